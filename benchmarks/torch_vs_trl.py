@@ -21,7 +21,10 @@ def measure(who, args, data, settings):
     with PeakMemory() as memory:
         if who == "xlatune":
             steps, _ = xlatune_runs.train(
-                args.model, data, settings | {"backend": args.backend, "num_devices": 1, "use_peft": True}
+                args.model,
+                data,
+                settings
+                | {"backend": args.backend, "num_devices": 1, "use_peft": True, "gradient_checkpointing": True},
             )
         else:
             steps = trl_peer.train(

@@ -146,6 +146,11 @@ def test_a_record_with_nothing_to_learn_is_left_out_with_a_warning(convert, reco
     assert convert.notes[-1].startswith("warning")
 
 
+def test_an_empty_question_is_pointed_out(convert):
+    assert convert({"question": " ", "answer": "a"}).messages[-1] == A
+    assert "a question is empty" in convert.notes[-1]
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [

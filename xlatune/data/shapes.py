@@ -115,6 +115,8 @@ def to_example(record: Any, config: SFTConfig, note: Note) -> Example | None:
     note(remark)
     if example is None:
         note("warning: left out, as there is no answer or text")
+    elif isinstance(example, Chat) and any(m["role"] == "user" and not m["content"].strip() for m in example.messages):
+        note("warning: a question is empty, and its answer is learned all the same")
     return example
 
 
