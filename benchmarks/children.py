@@ -1,5 +1,6 @@
 """Run a benchmark's cases one after another, each in a fresh process."""
 
+import itertools
 import multiprocessing
 import os
 import re
@@ -17,7 +18,7 @@ def in_child(function, *args, **kwargs):
 
 
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 

@@ -19,16 +19,17 @@ from xlatune.config import SFTConfig
 from xlatune.console import say
 from xlatune.data.batches import Batch, filler
 from xlatune.launch.rank import Rank
-from xlatune.mesh import AXES, fit_mesh
+from xlatune.mesh import ROW_AXES, fit_mesh
 from xlatune.model import attention, kernel_check
 from xlatune.model.forward import DeviceOps, Inputs
+from xlatune.model.four_bit import FourBitLinear
 from xlatune.optim import AdamW
 
 KERNELS: dict[str, Callable[[Tensor], attention.Kernel]] = {"flex": Flex, "sdpa": ByExample}
 
 
 class FsdpBackend(Backend):
-    takes_four_bit = True
+    four_bit_layer = FourBitLinear
 
     def __init__(self, config: SFTConfig, name: str, rank: Rank) -> None:
         super().__init__(config)
@@ -38,6 +39,7 @@ class FsdpBackend(Backend):
         self._device = device.open_device(name, rank)
         self._on_gpu = self._device.type == "cuda"
         self.device_kind = torch.cuda.get_device_name() if self._on_gpu else "CPU"
+        self.memory = torch.cuda.get_device_properties(self._device).total_memory if self._on_gpu else None
         self.peak_flops = device.peak_flops(self.device_kind)
         self.dtype = device.choose_dtype(
             config.asked_dtype, torch.cuda.get_device_capability() if self._on_gpu else None
@@ -47,9 +49,9 @@ class FsdpBackend(Backend):
     def load(self, job: Job) -> None:
         self._blueprint = job.blueprint
         self._choose_fast_paths(job)
-        devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=AXES)
+        devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=ROW_AXES)
         over = devices if self.mesh.data > 1 else devices["fsdp"]
-        self._model = sharding.shard_model(job.blueprint, over, self._compiled, self.config.gradient_checkpointing)
+        self._model = sharding.shard_model(job.blueprint, over, self._compiled, self.config.recomputation)
         sharding.fill(self._model, job, self.mesh, self.peers.index, self._device)
         # FSDP puts gathered copies into the layers while they run, so the sharded ones are held here.
         self._trained = [weight.get() for weight in job.blueprint.trained]
@@ -60,7 +62,7 @@ class FsdpBackend(Backend):
             self._shards, self._scale, devices.get_group("fsdp"), self.config.max_grad_norm, self._fused
         )
 
-    def _choose_fast_paths(self, job: Job) -> None:
+    def choose_attention(self, job: Job) -> str:
         blueprint, asked = job.blueprint, self.config.attention_kernel
         names = {
             "auto": ["flex", "sdpa"] if self._on_gpu else ["sdpa"],
@@ -71,6 +73,10 @@ class FsdpBackend(Backend):
         self._kernel = (
             "model" if blueprint.why_unpacked else next((n for n in names[asked] if self._trusts(n, job)), "plain")
         )
+        return self._kernel
+
+    def _choose_fast_paths(self, job: Job) -> None:
+        blueprint = job.blueprint
         self._chunked = self._all(checks.chunked_loss_works(self._device, self.dtype))
         self._fused = isinstance(self.optimizer, AdamW) and self._all(
             checks.fused_adamw_works(self.optimizer, self._device)

@@ -10,9 +10,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from xlatune.backends.contract import Job
+from xlatune.config import Recomputation
 from xlatune.mesh import Mesh
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.forward import LossModel
+from xlatune.model.products import recomputed_part
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -20,15 +22,18 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local()  # type: ignore[attr-defined]
 
 
-def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, recomputed: bool) -> LossModel:
+def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, recomputation: Recomputation) -> LossModel:
     for weight in blueprint.weights:
         weight.put(nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.trained))
     # Masters are fp32 and are cast as they are gathered; gradients are summed in fp32.
     policy = MixedPrecisionPolicy(blueprint.dtype, torch.float32, cast_forward_inputs=False)
     for layer in blueprint.layers:
+        part = recomputed_part(layer, recomputation)
+        if part and part is not layer:
+            part.forward = partial(checkpoint, part.forward, use_reentrant=False)
         if compiled:
             layer.forward = torch.compile(layer.forward, dynamic=False)
-        if recomputed:
+        if part is layer:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         fully_shard(layer, mesh=devices, mp_policy=policy)
     # Embeddings and the output layer stay together in the root: in a unit of its own, a tied one comes untied.

@@ -1,31 +1,32 @@
 """What a run will take of host memory and disk, known before any weight is read."""
 
-import math
-
 from upath import UPath
 
 from xlatune.backends.contract import Backend
 from xlatune.checkpoint import shelf, storage
+from xlatune.memory import moment_bytes
 from xlatune.model.blueprint import Blueprint
+from xlatune.optim import Optimizer
 from xlatune.resources import check_disk, check_memory
 from xlatune.schedule import Schedule
 
 
-def state_bytes(blueprint: Blueprint, backend: Backend) -> int:
+def state_bytes(blueprint: Blueprint, optimizer: Optimizer) -> int:
     """The trained weights and their moments, which is also a checkpoint's size."""
-    total = 0
-    for weight in blueprint.trained:
-        moments = backend.optimizer.moments(len(weight.shape)).values()
-        total += weight.nbytes + sum(4 * math.prod(weight.shape[dim] for dim in dims) for dims in moments)
-    return total
+    return sum(weight.nbytes + moment_bytes(weight, optimizer) for weight in blueprint.trained)
+
+
+def loading_bytes(blueprint: Blueprint) -> int:
+    """Of host memory, in one process."""
+    return 2 * max(weight.nbytes for weight in blueprint.weights)
 
 
 def check_host_memory(blueprint: Blueprint, backend: Backend) -> None:
-    needed = 2 * max(weight.nbytes for weight in blueprint.weights) * backend.local_processes
+    needed = loading_bytes(blueprint) * backend.local_processes
     if backend.device_kind == "CPU":  # its devices' memory is the host's
         # A trained weight counts once more, for its gradient.
-        held = state_bytes(blueprint, backend) + sum(weight.nbytes for weight in blueprint.weights)
-        needed += held * len(backend.devices) * backend.local_processes // backend.mesh.fsdp
+        held = state_bytes(blueprint, backend.optimizer) + sum(weight.nbytes for weight in blueprint.weights)
+        needed += held * len(backend.devices) * backend.local_processes // backend.mesh.copy_size
     backend.peers.each(lambda: check_memory(needed))
 
 
@@ -39,6 +40,6 @@ def check_output_disk(output: UPath, blueprint: Blueprint, backend: Backend, sch
         most = max(config.save_total_limit, 1 + config.load_best_model_at_end) + 1
         count = min(count, max(1, most - len(shelf.entries(output))))
     model = weights if blueprint.is_adapter else weights * blueprint.dtype.itemsize // 4
-    needed = (count * state_bytes(blueprint, backend) or weights) + model
+    needed = (count * state_bytes(blueprint, backend.optimizer) or weights) + model
     cure = "Set save_total_limit, save less often, or choose another output_dir."
     check_disk(output.path, needed, f"{count} checkpoint(s) and the result take", cure)

@@ -1,5 +1,6 @@
 """The `xlatune` command."""
 
+import json
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -7,8 +8,10 @@ from collections.abc import Callable, Sequence
 import xlatune
 from xlatune.arguments import Parser, SettingsParser, build_config
 from xlatune.backends.hardware import keep_off_metadata_server
-from xlatune.console import printable
+from xlatune.backends.xla import environment
+from xlatune.console import printable, quieten_libraries
 from xlatune.errors import RunError, UserError, did_you_mean
+from xlatune.plan.target import Target
 
 
 def _sft(argv: Sequence[str]) -> int:
@@ -29,6 +32,27 @@ def _inspect(argv: Sequence[str]) -> int:
     from xlatune.inspection import inspect
 
     inspect(config, as_json, shown)
+    return 0
+
+
+def _plan(argv: Sequence[str]) -> int:
+    """Compile a run for a TPU, with none at hand: does it fit, and what does it cost?"""
+    parser = SettingsParser("xlatune plan", str(_plan.__doc__))
+    parser.add_argument("--tpu", required=True, help="Such as v5e-1, v5e-8, v6e-32 or v4-8.")
+    parser.add_switch("--json", "Print the plan as JSON.")
+    parser.add_switch("--compile", "false gives only the arithmetic estimate.", default=True)
+    parser.add_argument("--save_hlo", metavar="FILE", help="Keep the step's module: as text, or as a proto in a .pb.")
+    given = parser.read(argv)
+    target, as_json = Target.named(given.pop("tpu")), given.pop("json")
+    options = given.pop("save_hlo"), given.pop("compile")
+    config = build_config({"output_dir": "unused"} | given)
+    environment.prepare(None, target.devices)
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", target.accelerator_type)  # torch_xla asks, if it sees chips
+    from xlatune.plan.planning import plan
+    from xlatune.plan.text import as_text
+
+    report = plan(config, target, *options)
+    print(json.dumps(report) if as_json else as_text(report))
     return 0
 
 
@@ -60,7 +84,12 @@ def _export(argv: Sequence[str]) -> int:
     return 0
 
 
-COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {"sft": _sft, "inspect": _inspect, "export": _export}
+COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
+    "sft": _sft,
+    "inspect": _inspect,
+    "plan": _plan,
+    "export": _export,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -72,6 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name == "--version":
         print(xlatune.__version__)
         return 0
+    quieten_libraries()
     try:
         if name not in COMMANDS:
             raise UserError(f"There is no command {name}.{did_you_mean(name, COMMANDS) or ' See `xlatune --help`.'}")

@@ -19,6 +19,7 @@ Scheduler = Literal[
     "warmup_stable_decay",
 ]
 Strategy = Literal["no", "steps", "epoch"]
+Recomputation = bool | Literal["mlp"]
 
 # Names that older TRL files carry, and what to write in their place.
 RENAMED = {
@@ -96,7 +97,11 @@ class SFTConfig:
     per_device_train_batch_size: int = setting(4, "Rows on each device in one pass.", least=1)
     per_device_eval_batch_size: int | None = setting(None, "The same for evaluation. Unset: as in training.", least=1)
     gradient_accumulation_steps: int = setting(1, "Passes in one step.", least=1)
-    gradient_checkpointing: bool = setting(True, "Recompute each layer in the backward pass, to save memory.")
+    gradient_checkpointing: Recomputation | None = setting(
+        None, "Recompute each layer in the backward pass, or only its MLP. Unset: as little as fits; on a CPU, all."
+    )
+    auto_fit: bool = setting(True, "Split a pass, and recompute more, as memory needs. The global batch stays.")
+    device_memory_gib: float | None = setting(None, "The memory to fit into. Unset: all of a device's.", least=1e-9)
     num_train_epochs: float = setting(3.0, "Passes over the data.", least=0)
     max_steps: int = setting(-1, "Steps to train for. When positive, it overrides num_train_epochs.", least=-1)
     optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw", "adafactor"] = setting(
@@ -142,11 +147,15 @@ class SFTConfig:
     num_devices: int | None = setting(
         None, "GPUs, CPU processes, or virtual devices for XLA on a CPU. Unset: every accelerator.", least=1
     )
-    mesh: str | None = setting(None, "How devices share the work, such as data=2,fsdp=4. Unset: all on fsdp.")
+    mesh: str | None = setting(
+        None,
+        "Sizes of the axes data, fsdp, context and tensor, as in data=2,fsdp=4. Unset: all on fsdp.",
+    )
     attention_kernel: Literal["auto", "plain", "splash", "flex", "sdpa"] = setting(
         "auto", "auto takes the device's fast kernel. On a CPU, splash runs through Pallas' interpreter."
     )
     xla_strategy: Literal["spmd", "classic"] = setting("spmd", "classic is XlaFullyShardedDataParallel.")
+    scan_layers: bool = setting(True, "On XLA, compile layers that are alike once, and run them in a loop.")
     torch_compile: bool | None = setting(None, "Compile each layer, on cuda or cpu. Unset: on a GPU only.")
     compilation_cache: bool = setting(True, "Keep compiled TPU programs on disk for the next run.")
 
@@ -168,7 +177,8 @@ class SFTConfig:
                 raise UserError(f"{entry.name} must be {bound}, not {value}.")
             if value is not None and below is not None and value >= below:
                 raise UserError(f"{entry.name} must be below {below}, not {value}.")
-        parse_mesh(self.mesh)
+        if self.max_length % parse_mesh(self.mesh).get("context", 1):
+            raise UserError(f"The context axis of mesh={self.mesh} must divide max_length={self.max_length}.")
         self._check_together()
         self._check_data()
 
@@ -196,6 +206,8 @@ class SFTConfig:
             self._refuse_changed(("eval_steps",), f"eval_strategy is {self.eval_strategy}. Remove one of the two")
         if self.save_strategy != "steps":
             self._refuse_changed(("save_steps",), f"save_strategy is {self.save_strategy}. Remove one of the two")
+        if not self.auto_fit:
+            self._refuse_changed(("device_memory_gib",), "auto_fit is false")
         if not self.push_to_hub:
             self._refuse_changed(("hub_",), "push_to_hub is not set")
         if self.lr_scheduler_type == "constant":
@@ -223,6 +235,10 @@ class SFTConfig:
     def asked_dtype(self) -> str:
         """`dtype`, with the `bf16` and `fp16` switches applied."""
         return "bfloat16" if self.bf16 else "float16" if self.fp16 else self.dtype
+
+    @property
+    def recomputation(self) -> Recomputation:
+        return True if self.gradient_checkpointing is None else self.gradient_checkpointing
 
     @property
     def wants_evaluation(self) -> bool:

@@ -1,5 +1,6 @@
 """Messages for the person who watches a run. Only the first process of a run speaks."""
 
+import logging
 import re
 import sys
 from contextvars import ContextVar
@@ -23,6 +24,11 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+def quieten_libraries() -> None:
+    # On some CPUs, importing bitsandbytes warns at length about an inference kernel that training never uses.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def can_redraw() -> bool:

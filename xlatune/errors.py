@@ -16,6 +16,14 @@ class RunError(RuntimeError):
     exit_status = 1
 
 
+class OutOfMemory(RunError):
+    """`retry_gib` is the `device_memory_gib` to start over with, if that could help and would lose nothing."""
+
+    def __init__(self, message: str, retry_gib: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_gib = retry_gib
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known word, led by a space; empty when none is near."""
     near = difflib.get_close_matches(word, list(known), n=1)

@@ -29,11 +29,11 @@ class Work(NamedTuple):
 class Feed:
     def __init__(self, rows: Rows, rows_per_device: int, backend: Backend, accumulation: int = 1) -> None:
         self.rows, self._backend = rows, backend
-        self.shape: RowShape = batches.shape_of(rows, rows_per_device)
-        self._pass_size = rows_per_device * backend.mesh.size
+        self.shape: RowShape = batches.shape_of(rows, rows_per_device, backend.mesh.context)
+        self._pass_size = rows_per_device * backend.mesh.row_groups
         self.global_batch = self._pass_size * accumulation
         self.steps_per_epoch = batches.steps_per_epoch(rows, self.global_batch)
-        self._own = [row for device in backend.devices for row in backend.mesh.rows(device, rows_per_device)]
+        self._own = sorted({row for device in backend.devices for row in backend.mesh.rows(device, rows_per_device)})
 
     def steps(self, done: int, total: int) -> Iterator[tuple[int, list[Any], Work]]:
         numbers = batches.steps_from(self.rows, self.global_batch, order_seed(self._backend.config), done)

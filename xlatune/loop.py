@@ -27,6 +27,7 @@ class Loop:
     step: int = 0  # the last one done
     unlogged: list[float] = field(default_factory=list)  # losses since the last log line
     best: tuple[float, int] | None = None  # the lowest evaluation loss that was saved, and its step
+    has_begun: bool = False  # a step is known to have run
     _tickets: list[Any] = field(default_factory=list)  # steps that nobody has read yet
     _timed: list[StepMetrics] = field(default_factory=list)
     _saved_at: float = field(default_factory=time.monotonic)
@@ -89,6 +90,7 @@ class Loop:
         steps, self._tickets = self.backend.read(self._tickets), []
         if steps and steps[-1].first_bad_step:
             raise self._not_finite("The loss or its gradient", steps[-1].first_bad_step)
+        self.has_begun |= bool(steps)
         self._timed += steps
         self.unlogged += [step.loss for step in steps]
 

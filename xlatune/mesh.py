@@ -1,44 +1,84 @@
 """The shape of the device mesh, and which part of a tensor each device holds."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from xlatune.errors import UserError, did_you_mean
 
-AXES = ("data", "fsdp")
+AXES = ("data", "fsdp", "context", "tensor")  # the last one has the closest neighbours
+ROW_AXES = ("data", "fsdp")  # devices that differ on these compute different rows
 Region = tuple[slice, ...]
+# The mesh axes that each split dimension is spread over. A bare number is one dimension, over fsdp.
+Split = Mapping[int, tuple[str, ...]] | int | None
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """`data` copies of the model, each sharded over `fsdp` devices with neighbouring numbers."""
+    """`data` copies of the model, each sharded over the other axes.
+
+    `context` devices share a row by its tokens, and `tensor` devices by its features.
+    """
 
     data: int
     fsdp: int
+    context: int = 1
+    tensor: int = 1
 
     @property
     def size(self) -> int:
-        return self.data * self.fsdp
+        return self.count(AXES)
+
+    @property
+    def row_groups(self) -> int:
+        """What the per-device batch is multiplied by."""
+        return self.count(ROW_AXES)
+
+    @property
+    def copy_size(self) -> int:
+        """The devices that hold one copy of the model."""
+        return self.size // self.data
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: size for axis, size in asdict(self).items() if axis in ROW_AXES or size > 1}
 
     def __str__(self) -> str:
-        return ",".join(f"{axis}={size}" for axis, size in asdict(self).items())
+        return ",".join(f"{axis}={size}" for axis, size in self.sizes.items())
+
+    def count(self, axes: Sequence[str]) -> int:
+        return math.prod(getattr(self, axis) for axis in axes)
+
+    def index(self, device: int, axes: Sequence[str]) -> int:
+        """The device's place among the `count(axes)` that differ on these axes only."""
+        place = 0
+        for axis in axes:
+            size = getattr(self, axis)
+            place = place * size + device // self.count(AXES[AXES.index(axis) + 1 :]) % size
+        return place
 
     def rows(self, device: int, per_device: int) -> range:
         """The rows of a pass that `device` computes."""
-        return range(device * per_device, (device + 1) * per_device)
+        group = self.index(device, ROW_AXES)
+        return range(group * per_device, (group + 1) * per_device)
 
-    def region(self, device: int, shape: tuple[int, ...], dim: int | None) -> Region:
-        """The part that `device` holds of a tensor split along `dim`. The last parts may be short or empty."""
+    def region(self, device: int, shape: tuple[int, ...], split: Split) -> Region:
+        """The part of a tensor that `device` holds. The last parts may be short or empty."""
         region = [slice(0, size) for size in shape]
-        if dim is not None:
-            length = math.ceil(shape[dim] / self.fsdp)
-            start = device % self.fsdp * length
+        for dim, axes in _by_dim(split).items():
+            length = math.ceil(shape[dim] / self.count(axes))
+            start = self.index(device, axes) * length
             region[dim] = slice(min(start, shape[dim]), min(start + length, shape[dim]))
         return tuple(region)
 
-    def saves(self, device: int, dim: int | None) -> bool:
+    def saves(self, device: int, split: Split) -> bool:
         """Whether `device` is the one, of all that hold the same part, that writes it out."""
-        return device == 0 if dim is None else device < self.fsdp
+        used = {axis for axes in _by_dim(split).values() for axis in axes}
+        return self.index(device, [axis for axis in AXES if axis not in used]) == 0
+
+
+def _by_dim(split: Split) -> Mapping[int, tuple[str, ...]]:
+    return {split: ("fsdp",)} if isinstance(split, int) else split or {}
 
 
 def parse_mesh(text: str | None) -> dict[str, int]:
@@ -59,10 +99,10 @@ def devices_asked(num_devices: int | None, mesh: str | None) -> int | None:
 
 
 def fit_mesh(text: str | None, devices: int) -> Mesh:
-    """Give the axis that `text` leaves out the remaining devices."""
+    """The remaining devices go to fsdp or, if `text` sets that, to data."""
     sizes = parse_mesh(text)
     rest = max(1, devices // math.prod(sizes.values()))
-    mesh = Mesh(data=sizes.get("data", rest if "fsdp" in sizes else 1), fsdp=sizes.get("fsdp", rest))
+    mesh = Mesh(**{"data": rest if "fsdp" in sizes else 1, "fsdp": rest} | sizes)
     if mesh.size != devices:
         raise UserError(f"mesh {text} does not fit {devices} device(s): its sizes must multiply to {devices}.")
     return mesh

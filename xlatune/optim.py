@@ -20,7 +20,10 @@ Coefficients = Sequence[Tensor] | Sequence[float]
 
 @dataclass(frozen=True)
 class Whole:
-    """The tensor that an update is part of, for a backend that passes one shard of dimension 0."""
+    """The tensor that an update is part of, for a backend that passes one shard of dimension 0.
+
+    An update may also cover a stack of such tensors, along dimensions in front.
+    """
 
     shape: Shape
     add_shards: Callable[[Tensor], Tensor] = lambda tensor: tensor
@@ -82,17 +85,19 @@ class Adafactor:
     ) -> tuple[Tensor, dict[str, Tensor]]:
         rate, old, new = now
         square = grad * grad + 1e-30
-        if grad.dim() < 2:
+        rank = len(whole.shape)
+        if rank < 2:
             state = {"exp_avg_sq": moments["exp_avg_sq"] * old + square * new}
             change = grad * state["exp_avg_sq"].rsqrt()
         else:
-            over_rows = whole.add_shards if grad.dim() == 2 else lambda tensor: tensor
+            over_rows = whole.add_shards if rank == 2 else lambda tensor: tensor
             row = moments["exp_avg_sq_row"] * old + square.mean(-1) * new
             col = moments["exp_avg_sq_col"] * old + over_rows(square.sum(-2)) / whole.shape[-2] * new
             row_mean = over_rows(row.sum(-1, keepdim=True)) / whole.shape[-2]
             state = {"exp_avg_sq_row": row, "exp_avg_sq_col": col}
             change = grad * (row / row_mean).rsqrt().unsqueeze(-1) * col.rsqrt().unsqueeze(-2)
-        rms = (whole.add_shards((change * change).sum()) / math.prod(whole.shape)).sqrt()
+        squares = (change * change).sum(tuple(range(-rank, 0)), keepdim=True) if rank else change * change
+        rms = (whole.add_shards(squares) / math.prod(whole.shape)).sqrt()
         change = change * (rate / rms.clamp(min=1.0))
         if decay and self.weight_decay:
             change = change + weight * (rate * self.weight_decay)

@@ -23,6 +23,7 @@ from xlatune.schedule import Schedule
 
 METRICS = "metrics.jsonl"
 _LIBRARIES = ("torch", "torch_xla", "libtpu", "jax", "transformers", "peft", "trl", "datasets", "bitsandbytes")
+_PACE = ("per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing")
 _UPLOAD_SECONDS = 30  # an object store cannot append, and limits how often one object changes
 
 
@@ -113,7 +114,8 @@ def write_run(output: UPath, backend: Backend, facts: dict[str, Any]) -> None:
         "backend": backend.name,
         "device": backend.device_kind,
         "num_devices": backend.mesh.size,
-        "mesh": vars(backend.mesh),
+        "mesh": backend.mesh.sizes,
+        "pace": {name: getattr(backend.config, name) for name in _PACE},
     }
     content = json.dumps(hardware | backend.facts() | facts | {"versions": versions}, indent=2)
 

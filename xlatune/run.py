@@ -16,10 +16,12 @@ from xlatune.checkpoint.model_files import model_files
 from xlatune.checkpoint.resume import Start, find_start, read_run, sound
 from xlatune.checkpoint.saver import Contents, Saver
 from xlatune.console import say, warn
-from xlatune.data.prepare import prepare
+from xlatune.data.prepare import Data, prepare
 from xlatune.errors import UserError
 from xlatune.feed import Feed
+from xlatune.fitting import Fit, explaining_memory, fit
 from xlatune.loop import Loop
+from xlatune.memory import Estimator
 from xlatune.model.blueprint import Blueprint, limits_of
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
@@ -38,15 +40,11 @@ def run(backend: Backend, started: float, train_dataset: Any, eval_dataset: Any)
 
     # The data comes first: its faults should cost no download of weights.
     limits = limits_of(files)
-    data = prepare(config, files.tokenizer(), limits, backend.mesh.size, train_dataset, eval_dataset)
-    training = Feed(data.train, config.per_device_train_batch_size, backend, config.gradient_accumulation_steps)
-    eval_rows = config.per_device_eval_batch_size or config.per_device_train_batch_size
-    evaluation = Feed(data.eval, eval_rows, backend) if data.eval else None
+    data = prepare(config, files.tokenizer(), limits, backend.mesh.row_groups, train_dataset, eval_dataset)
+    training, evaluation = _feeds(data, backend)
     schedule = Schedule(config, training.steps_per_epoch)
 
-    blueprint = Blueprint(config, files, backend.dtype, NewTokens(data.new_tokens))
-    if blueprint.is_four_bit and not backend.takes_four_bit:
-        raise UserError(f"The {backend.name} backend has no 4-bit weights. Use a 16-bit model, or the cuda backend.")
+    blueprint = Blueprint(config, files, backend.dtype, NewTokens(data.new_tokens), None, backend.four_bit_layer)
     budget.check_host_memory(blueprint, backend)
     repository = config.push_to_hub and peers.first(
         lambda: push.open_repository(config.hub_model_id, output, config.hub_private_repo)
@@ -57,7 +55,7 @@ def run(backend: Backend, started: float, train_dataset: Any, eval_dataset: Any)
 
     with claimed(output, peers) as claim:
         with storage.reading_from(output):
-            start = find_start(config, output, identity, backend.mesh.size, peers)
+            start = find_start(config, output, identity, backend.mesh.row_groups, peers)
         if start.is_done:
             say(f"{output} already holds this run, finished. To train it again, set overwrite_output_dir=true.")
             result = TrainResult(config.output_dir, schedule.total, None, read_history(output))
@@ -67,8 +65,11 @@ def run(backend: Backend, started: float, train_dataset: Any, eval_dataset: Any)
             contents = _contents(
                 backend, blueprint, identity, start, model_files(blueprint, data.tokenizer, data.end_tokens)
             )
-            shapes = training.shape, evaluation.shape if evaluation else None
-            backend.load(Job(blueprint, *shapes, start.checkpoint, saved.get("numbers", {})))
+            chosen = _fit(backend, _job(blueprint, training, evaluation, start))
+            backend.config = chosen.config
+            training, evaluation = _feeds(data, backend)
+            with explaining_memory(chosen, has_begun=lambda: False):
+                backend.load(_job(blueprint, training, evaluation, start))
 
             peers.first(lambda: _make_way(output, start))
             write_run(output, backend, contents.facts | {"finished": False})
@@ -77,7 +78,8 @@ def run(backend: Backend, started: float, train_dataset: Any, eval_dataset: Any)
             place = saved.get("step", 0), saved.get("unlogged_losses", []), _best_so_far(output, saved, backend)
             loop = Loop(backend, schedule, training, evaluation, report, saver, stopper, *place)
             with closing(report), closing(saver), stopper.listening():
-                stop = loop.run()
+                with explaining_memory(chosen, has_begun=lambda: loop.has_begun):
+                    stop = loop.run()
                 outcome = {"finished": False} if stop else _export(loop, output, start)
                 write_run(output, backend, contents.facts | {"step": loop.step} | outcome)
             say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
@@ -85,6 +87,29 @@ def run(backend: Backend, started: float, train_dataset: Any, eval_dataset: Any)
         if repository and result.finished:
             peers.first(lambda: push.push(output, (read_run(output) or {})["model_files"], repository))
     return result
+
+
+def _feeds(data: Data, backend: Backend) -> tuple[Feed, Feed | None]:
+    config, rows = backend.config, backend.config.per_device_train_batch_size
+    evaluation = Feed(data.eval, config.per_device_eval_batch_size or rows, backend) if data.eval else None
+    return Feed(data.train, rows, backend, config.gradient_accumulation_steps), evaluation
+
+
+def _job(blueprint: Blueprint, training: Feed, evaluation: Feed | None, start: Start) -> Job:
+    numbers = start.checkpoint.index.get("numbers", {}) if start.checkpoint else {}
+    return Job(blueprint, training.shape, evaluation.shape if evaluation else None, start.checkpoint, numbers)
+
+
+def _fit(backend: Backend, job: Job) -> Fit:
+    holds_scores = backend.choose_attention(job) in ("plain", "model")
+    estimator = Estimator(
+        job.blueprint, backend.optimizer, backend.mesh, job.train_shape, holds_scores, backend.is_one_graph
+    )
+    smallest = min(backend.peers.gather(backend.memory or 0))  # all must choose alike
+    chosen = fit(backend.config, estimator, smallest or None)
+    if chosen.reason:
+        say(chosen.reason)
+    return chosen
 
 
 def _announce(
@@ -125,7 +150,9 @@ def _contents(
         "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},
     }
     buffers = blueprint.load_buffers()
-    return Contents(facts, files, {} if blueprint.is_adapter else buffers, budget.state_bytes(blueprint, backend))
+    return Contents(
+        facts, files, {} if blueprint.is_adapter else buffers, budget.state_bytes(blueprint, backend.optimizer)
+    )
 
 
 def _make_way(output: UPath, start: Start) -> None:

@@ -6,6 +6,7 @@ variables before transformers is imported.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import time
@@ -15,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from xlatune.backends.choose import Choice, choose, look_around, start
 from xlatune.backends.hardware import keep_off_metadata_server
 from xlatune.config import SFTConfig
-from xlatune.console import say, speaking
-from xlatune.errors import UserError
+from xlatune.console import quieten_libraries, say, speaking, warn
+from xlatune.errors import OutOfMemory, UserError, first_line
 from xlatune.result import TrainResult
 from xlatune.stopping import pass_on
 
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 def train(
     config: SFTConfig, train_dataset: Any = None, eval_dataset: Any = None, *, adapter: Any = None
 ) -> TrainResult:
+    keep_off_metadata_server()
+    from xlatune.launch.rank import launcher_variables
+
     if adapter is not None:
         from xlatune.model.given_adapter import as_folder
 
@@ -34,15 +38,23 @@ def train(
             raise UserError("The adapter is given twice: as an object and as adapter_name_or_path. Keep one.")
         with as_folder(adapter) as folder:
             return train(replace(config, use_peft=True, adapter_name_or_path=folder), train_dataset, eval_dataset)
-    result = _launch(config, train_dataset, eval_dataset)
-    pass_on(result.stopped_for)
-    return result
-
-
-def _launch(config: SFTConfig, train_dataset: Any, eval_dataset: Any) -> TrainResult:
     started = time.time()
+    while True:
+        try:
+            result = _launch(config, started, train_dataset, eval_dataset)
+        except OutOfMemory as error:
+            if error.retry_gib is None or int((launcher_variables(os.environ) or {}).get("WORLD_SIZE", 1)) > 1:
+                raise  # another launcher's processes cannot be made to start over together
+            warn(f"{first_line(error)} Starting over with less on the device at a time.")
+            config = replace(config, device_memory_gib=error.retry_gib)
+        else:
+            pass_on(result.stopped_for)
+            return result
+        gc.collect()
+
+
+def _launch(config: SFTConfig, started: float, train_dataset: Any, eval_dataset: Any) -> TrainResult:
     config = replace(config)  # checks again what was assigned after it was built
-    keep_off_metadata_server()
     from xlatune.launch import external, supervisor
     from xlatune.launch.rank import Rank, launcher_variables
 
@@ -63,6 +75,7 @@ def _launch(config: SFTConfig, train_dataset: Any, eval_dataset: Any) -> TrainRe
 
 
 def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, *datasets: Any) -> TrainResult:
+    quieten_libraries()
     speaking.set(rank.index == 0)
     say(f"Backend {choice.name}: {choice.reason}.")
     backend = start(config, choice, rank)

@@ -12,7 +12,7 @@ from xlatune.backends.hardware import Tpu, find_tpu
 from xlatune.backends.xla import environment
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
-from xlatune.mesh import devices_asked, parse_mesh
+from xlatune.mesh import ROW_AXES, devices_asked, parse_mesh
 
 if TYPE_CHECKING:
     from xlatune.backends.contract import Backend
@@ -58,6 +58,8 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
         )
     if config.xla_strategy != "spmd":
         raise UserError(f"xla_strategy would have no effect on the {name} backend. Remove it, or set backend=xla.")
+    if not config.scan_layers or parse_mesh(config.mesh).keys() - ROW_AXES:
+        raise UserError(f"scan_layers and the context and tensor axes are for the xla backend, not for {name}.")
     if name == "cuda" and not machine.gpus:
         raise UserError("backend is cuda, but torch sees no GPU. Check nvidia-smi, and that torch is a CUDA build.")
     if name == "cuda":

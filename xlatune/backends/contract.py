@@ -16,6 +16,7 @@ from xlatune.config import SFTConfig
 from xlatune.data.batches import Batch, RowShape
 from xlatune.mesh import Mesh, Region
 from xlatune.model.blueprint import Blueprint, Weight
+from xlatune.model.four_bit import FourBitLinear
 from xlatune.optim import make_optimizer
 from xlatune.peers import Peers
 
@@ -84,11 +85,17 @@ class Backend(ABC):
     dtype: torch.dtype
     peak_flops: float | None  # of one device, if known
     local_processes = 1  # of this run, on this host
-    takes_four_bit = False
+    memory: int | None = None  # of one device, if it has its own
+    four_bit_layer: type[FourBitLinear] | None = None
+    is_one_graph = False  # the whole step, so that a compiler decides what is kept
 
     def __init__(self, config: SFTConfig) -> None:
         self.config = config
         self.optimizer = make_optimizer(config)
+
+    @abstractmethod
+    def choose_attention(self, job: Job) -> str:
+        """Check the fast kernels on the device, and name the one to use. It comes first, as memory depends on it."""
 
     @abstractmethod
     def load(self, job: Job) -> None:

@@ -6,14 +6,39 @@ from pathlib import Path
 
 _GOOGLE = "0x1ae0"
 _CHIP_BY_PCI_ID = {"0x0027": "v3", "0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e", "0x0076": "v7"}
-# bf16 FLOP a second of one XLA device. On v3 and v7 that is half a chip. v2 shares v3's PCI id.
-PEAK_FLOPS = {"v3": 61.5e12, "v4": 275e12, "v5e": 197e12, "v5p": 459e12, "v6e": 918e12, "v7": 1153.5e12}
+
+
+@dataclass(frozen=True)
+class Chip:
+    """One XLA device. On v3 and v7 that is half a chip. v2 shares v3's PCI id."""
+
+    peak_flops: float  # in bf16
+    memory_gib: float  # that the compiler may use
+    hertz: float
+
+    @property
+    def memory(self) -> int:
+        return int(self.memory_gib * 2**30)
+
+
+CHIPS = {
+    "v3": Chip(61.5e12, 15.48, 0.94e9),
+    "v4": Chip(275e12, 30.75, 1.05e9),
+    "v5e": Chip(197e12, 15.75, 1.5e9),
+    "v5p": Chip(459e12, 95.74, 1.75e9),
+    "v6e": Chip(918e12, 31.25, 1.75e9),
+    "v7": Chip(1153.5e12, 94.75, 2.2e9),
+}
 
 
 @dataclass(frozen=True)
 class Tpu:
     generation: str
     chips: int  # on this host
+
+    @property
+    def chip(self) -> Chip:
+        return CHIPS[self.generation]
 
 
 def find_tpu(pci: Path = Path("/sys/bus/pci/devices")) -> Tpu | None:

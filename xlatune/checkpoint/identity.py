@@ -19,6 +19,7 @@ MAY_CHANGE = frozenset(
     save_strategy save_steps save_minutes save_total_limit max_minutes load_best_model_at_end
     push_to_hub hub_model_id hub_private_repo
     backend num_devices mesh attention_kernel xla_strategy torch_compile compilation_cache
+    auto_fit device_memory_gib scan_layers
     """.split()  # noqa: SIM905
 )
 LENGTH = ("max_steps", "num_train_epochs")

@@ -46,7 +46,7 @@ class Saver:
         backend, started = self._backend, time.perf_counter()
         progress = progress | {"numbers": backend.numbers_to_save()}
         groups = {"weights": backend.weight_shards(), "optimizer": backend.moment_shards()}
-        share = self._contents.nbytes * min(1, len(backend.devices) * backend.local_processes / backend.mesh.fsdp)
+        share = self._contents.nbytes * min(1, len(backend.devices) * backend.local_processes / backend.mesh.copy_size)
         if share < free_memory() / 2:
             copies = {group: list(shards) for group, shards in groups.items()}
             self._writing = self._thread.submit(copy_context().run, self._save, progress, copies, best_step, started)

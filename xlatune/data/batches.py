@@ -20,9 +20,10 @@ class RowShape(NamedTuple):
     """All that a compiled step needs to know about the data."""
 
     length: int
-    targets: int  # the most trained tokens that a row holds, rounded up
+    targets: int  # the most trained tokens that a part of a row may hold, rounded up
     longest_example: int
     rows_per_device: int
+    parts: int = 1  # of a row, each on its own device; `order` and `targets` go part by part
 
 
 class Batch(NamedTuple):
@@ -36,10 +37,10 @@ class Batch(NamedTuple):
     row_seeds: np.ndarray  # for dropout
 
 
-def shape_of(rows: Rows, rows_per_device: int) -> RowShape:
+def shape_of(rows: Rows, rows_per_device: int, parts: int = 1) -> RowShape:
     tile = 128 if rows.length > 1024 else 32
-    targets = min(rows.length, math.ceil(rows.trained_tokens.max() / tile) * tile)
-    return RowShape(rows.length, targets, int(rows.examples.table["length"].max()), rows_per_device)
+    targets = min(rows.length // parts, math.ceil(rows.trained_tokens.max() / tile) * tile)
+    return RowShape(rows.length, targets, int(rows.examples.table["length"].max()), rows_per_device, parts)
 
 
 def steps_per_epoch(rows: Rows, global_batch: int) -> int:
@@ -72,7 +73,7 @@ def filler(shape: RowShape) -> Batch:
     """One device's rows of made-up tokens, to try a kernel on."""
     places = np.tile(np.arange(shape.length, dtype=np.int32), (shape.rows_per_device, 1))
     tokens = places % 97
-    return Batch(tokens, places, np.ones_like(places), places, tokens[:, : shape.targets], places[:, 0])
+    return Batch(tokens, places, np.ones_like(places), places, tokens[:, : shape.targets * shape.parts], places[:, 0])
 
 
 def build(rows: Rows, numbers: Sequence[int], shape: RowShape, row_seeds: Sequence[int]) -> Batch:
@@ -86,6 +87,7 @@ def build(rows: Rows, numbers: Sequence[int], shape: RowShape, row_seeds: Sequen
             tokens[row, start:end], positions[row, start:end], segments[row, start:end] = ids, range(len(ids)), segment
             following[row, start : end - 1] = np.where(trained[1:], ids[1:], NO_TARGET)
             start = end
+    following = following.reshape(len(numbers) * shape.parts, -1)
     order = np.argsort(following == NO_TARGET, axis=1, kind="stable").astype(np.int32)
-    targets = np.take_along_axis(following, order[:, : shape.targets], axis=1)
-    return Batch(tokens, positions, segments, order, targets, np.array(row_seeds, np.int32))
+    targets = np.take_along_axis(following, order[:, : shape.targets], axis=1).reshape(len(numbers), -1)
+    return Batch(tokens, positions, segments, order.reshape(tokens.shape), targets, np.array(row_seeds, np.int32))

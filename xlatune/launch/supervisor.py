@@ -112,5 +112,4 @@ def _cause(folder: Path, statuses: list[int | None]) -> Exception:
                 return RunError(f"Worker {index} was ended by signal 9. {PROBABLY_MEMORY}")
             how = f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
             return RunError(f"Worker {index} ended with {how}. What it printed is above.")
-    index, (_, kind, text) = min(reports.items(), key=lambda item: item[1][0])
-    return kind(text) if kind in (UserError, RunError) else RunError(f"Worker {index} failed:\n{text}")
+    return min(reports.values(), key=lambda report: report[0])[1]

@@ -40,8 +40,9 @@ def main(folder: Path, port: int, index: int, count: int) -> None:
     except KeyboardInterrupt:
         os._exit(130)
     except Exception as error:
-        kind = next((kind for kind in (UserError, RunError) if isinstance(error, kind)), None)
-        _leave(folder / f"{index}.failure", (time.time(), kind, str(error) if kind else traceback.format_exc()))
+        is_foreseen = isinstance(error, UserError | RunError)
+        cause = error if is_foreseen else RunError(f"Worker {index} failed:\n{traceback.format_exc()}")
+        _leave(folder / f"{index}.failure", (time.time(), cause))
         os._exit(1)  # a process group that is torn down in order waits for peers that may never come
 
 

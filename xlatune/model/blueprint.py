@@ -45,6 +45,11 @@ class Weight:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether it holds the codes or the scales of a 4-bit layer."""
+        return _is_packed(self.slots[0])
+
     def put(self, tensor: Tensor) -> None:
         """Make `tensor` this weight in every layer that shares it."""
         for module, attribute in self.slots:
@@ -53,6 +58,10 @@ class Weight:
     def get(self) -> Tensor:
         module, attribute = self.slots[0]
         return module._parameters[attribute]  # type: ignore[return-value]
+
+
+def _is_packed(slot: tuple[nn.Module, str]) -> bool:
+    return isinstance(slot[0], four_bit.FourBitLinear) and slot[1] != "bias"
 
 
 def plain_name(path: str) -> str:
@@ -98,6 +107,7 @@ class Blueprint:
         dtype: torch.dtype,
         new_tokens: NewTokens | None = None,
         given: GivenAdapter | None = None,
+        four_bit_layer: type[four_bit.FourBitLinear] | None = four_bit.FourBitLinear,
     ) -> None:
         self.files, self.dtype, self._seed = files, dtype, config.seed
         self.new_tokens = new_tokens or NewTokens()
@@ -106,7 +116,7 @@ class Blueprint:
         self._token_layers = {path for path, module in self.base.named_modules() if module in ends}
         # Files hold a tied tensor under one of its names, and an adapter may split it into copies.
         self._ties = {name: names for names in _paths_by_parameter(self.base).values() for name in names}
-        self._is_published_in_4bit = bool(files.raw_config().get("quantization_config"))
+        self.is_published_in_4bit = bool(files.raw_config().get("quantization_config"))
         self.why_unpacked = attention.why_unpacked(self.base)
         if not self.why_unpacked:
             self.base.set_attn_implementation(attention.NAME)
@@ -123,9 +133,9 @@ class Blueprint:
             )
             self.model = adapters.add_adapter(self.base, settings, config.model_revision)
         self._last_quantised: tuple[nn.Module, four_bit.Codes] | None = None
-        self.is_four_bit = config.load_in_4bit or self._is_published_in_4bit
+        self.is_four_bit = config.load_in_4bit or self.is_published_in_4bit
         if self.is_four_bit:
-            self._make_four_bit(config)
+            self._make_four_bit(config, four_bit_layer)
         self.layers = find_layers(self.base)
         self.weights = self._list_weights()
         self.trained = [weight for weight in self.weights if weight.trained]
@@ -140,17 +150,26 @@ class Blueprint:
         config = {name: value for name, value in self.files.raw_config().items() if name not in ignored}
         return xxhash.xxh3_128_hexdigest(json.dumps([config, self.stored.fingerprint()], sort_keys=True).encode())
 
-    def _make_four_bit(self, config: SFTConfig) -> None:
+    def _make_four_bit(self, config: SFTConfig, kind_of_layer: type[four_bit.FourBitLinear] | None) -> None:
+        if kind_of_layer is None:
+            raise UserError("xla_strategy=classic has no 4-bit weights. Use xla_strategy=spmd, or a 16-bit model.")
         if not self.is_adapter:
             raise UserError(f"{self.files.name} is in 4 bits, which cannot be trained whole. Add use_peft=true.")
         head = set(self.base.get_output_embeddings().modules())
         for path, layer in list(self.model.named_modules()):
             if four_bit.can_quantise(layer) and layer not in head:
                 kind: str | None = config.bnb_4bit_quant_type
-                if self._is_published_in_4bit:
-                    kind = four_bit.published_kind(self.stored, plain_name(f"{path}.weight"))
+                if self.is_published_in_4bit:
+                    kind = self._published_kind(plain_name(f"{path}.weight"))
                 if kind:
-                    four_bit.FourBitLinear.convert(layer, kind, self.dtype)
+                    kind_of_layer.convert(layer, kind, self.dtype)
+
+    def _published_kind(self, name: str) -> str | None:
+        if not self.files.config_only:
+            return four_bit.published_kind(self.stored, name)
+        settings = self.files.raw_config()["quantization_config"]
+        is_skipped = any(f".{layer}." in f".{name}" for layer in settings.get("llm_int8_skip_modules") or ())
+        return None if is_skipped else settings.get("bnb_4bit_quant_type", "fp4")
 
     def _list_weights(self) -> list[Weight]:
         saved = adapters.saved_names(self.model) if self.is_adapter else {}
@@ -162,7 +181,7 @@ class Blueprint:
             trained = parameter.requires_grad
             name, *aliases = saved[id(parameter)] if trained and self.is_adapter else found[:1]
             decays = not isinstance(slots[0][0], nn.LayerNorm) and not _NO_DECAY.search(found[0].lower())
-            dtype = torch.float32 if trained else self.dtype
+            dtype = torch.float32 if trained else parameter.dtype if _is_packed(slots[0]) else self.dtype
             weights.append(
                 Weight(name, tuple(aliases), tuple(found), slots, tuple(parameter.shape), dtype, trained, decays)
             )
@@ -183,8 +202,8 @@ class Blueprint:
             layer = self.model.get_submodule(weight.paths[0].partition(".trainable_tokens_delta.")[0])
             return self.weight_of(layer.base_layer)[list(self.new_tokens.ids)]
         layer, attribute = weight.slots[0]
-        if isinstance(layer, four_bit.FourBitLinear) and attribute != "bias":
-            return four_bit.as_parameter(getattr(self._codes_of(layer), attribute), self.dtype)
+        if isinstance(layer, four_bit.FourBitLinear) and weight.is_packed:
+            return getattr(layer.arranged(self._codes_of(layer)), attribute)
         return self._stored(weight.paths, weight.shape)
 
     def _stored(self, paths: Sequence[str], shape: tuple[int, ...]) -> Tensor:
@@ -211,7 +230,7 @@ class Blueprint:
         # A layer's codes, scales and DoRA magnitudes are asked for one after the other.
         if self._last_quantised is None or self._last_quantised[0] is not layer:
             path = self._owning(layer, "codes").paths[0].removesuffix("codes") + "weight"
-            if self._is_published_in_4bit:
+            if self.is_published_in_4bit:
                 codes = four_bit.read_published(self.stored, plain_name(path), layer.kind)
             else:
                 weight = self._stored([path], layer.shape[::-1] if layer.is_transposed else layer.shape)

@@ -5,7 +5,6 @@ import math
 from torch import nn
 
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.four_bit import FourBitLinear
 
 
 class Flops:
@@ -17,8 +16,7 @@ class Flops:
         for weight in blueprint.weights:
             # Forward and the input's gradient cost 2 FLOP a weight each, its own gradient 2 more.
             layer, attribute = weight.slots[0]
-            is_packed = isinstance(layer, FourBitLinear) and attribute != "bias"
-            count = weight.nbytes * 2 * (attribute == "codes") if is_packed else math.prod(weight.shape)
+            count = weight.nbytes * 2 * (attribute == "codes") if weight.is_packed else math.prod(weight.shape)
             cost = (6 if weight.trained else 4) * count
             if any(module in head for module, _ in weight.slots):
                 self._per_target += cost

@@ -25,9 +25,10 @@ class DeviceOps(LossOps):
     def __init__(self, kernel: attention.Kernel) -> None:
         self.kernel = kernel
 
-    def pick(self, hidden: Tensor, order: Tensor, count: int) -> Tensor:
-        """The hidden states at the first `count` places of `order`."""
-        return hidden[torch.arange(len(hidden), device=hidden.device)[:, None], order[:, :count].long()]
+    def pick(self, hidden: Tensor, order: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden states that predict `targets`, and those, in rows of the backend's choosing."""
+        rows = torch.arange(len(hidden), device=hidden.device)[:, None]
+        return hidden[rows, order[:, : targets.shape[1]].long()], targets
 
 
 class LossModel(nn.Module):
@@ -42,17 +43,17 @@ class LossModel(nn.Module):
 
     def forward(self, inputs: Inputs, ops: DeviceOps) -> Tensor:
         head = self.model.get_output_embeddings()
-        count = inputs.targets.shape[1]
-        hidden = ops.pick(self._hidden(inputs, ops, head), inputs.order, count)
+        hidden, targets = ops.pick(self.hidden(inputs, ops), inputs.order, inputs.targets)
         trained = [getattr(module, name) for module, name in self._trained_in_head]
-        return ops.loss(hidden, inputs.targets, lambda part: self._finish(head(part)), trained, self._config.vocab_size)
+        return ops.loss(hidden, targets, lambda part: self._finish(head(part)), trained, self._config.vocab_size)
 
-    def _hidden(self, inputs: Inputs, ops: DeviceOps, head: nn.Module) -> Tensor:
+    def hidden(self, inputs: Inputs, ops: DeviceOps) -> Tensor:
         """What the model gives its output layer.
 
         That layer answers with a few known numbers in place of logits. What the model then makes
         of them shows whether `_finish` treats logits as the model does.
         """
+        head = self.model.get_output_embeddings()
         seen: list[Tensor] = []
         known = torch.linspace(-50, 50, 8).view(1, 1, 8)
 

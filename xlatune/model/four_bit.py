@@ -25,11 +25,11 @@ class Codes(NamedTuple):
     scales: Tensor  # fp32
 
 
-def _bitsandbytes() -> Any:
+def bitsandbytes() -> Any:
     try:
         import bitsandbytes.functional
     except ImportError:
-        raise UserError("4-bit weights need bitsandbytes. Install xlatune[gpu].") from None
+        raise UserError("4-bit weights need bitsandbytes. Install it with pip.") from None
     return bitsandbytes.functional
 
 
@@ -43,24 +43,35 @@ class FourBitLinear(nn.Module):
     bias: Tensor | None
     kind: str
     shape: tuple[int, int]  # outputs, inputs
+    compute_dtype: torch.dtype
     is_transposed: bool  # it was a Conv1D, which stores inputs by outputs
 
     @classmethod
     def convert(cls, layer: Any, kind: str, dtype: torch.dtype) -> None:
         """In place, so that an adapter around the layer keeps it."""
-        _bitsandbytes()
+        bitsandbytes()
         layer.kind, layer.is_transposed = kind, isinstance(layer, Conv1D)
         layer.shape = tuple(layer.weight.T.shape if layer.is_transposed else layer.weight.shape)
         del layer.weight
         layer.__class__ = cls
-        count = math.prod(layer.shape)
-        for name, size in (("codes", math.ceil(count / 2)), ("scales", 4 * math.ceil(count / BLOCK))):
-            empty = torch.empty(math.ceil(size / dtype.itemsize), dtype=dtype, device="meta")
+        layer.compute_dtype = dtype
+        for name, empty in layer.empty()._asdict().items():
             layer.register_parameter(name, nn.Parameter(empty, requires_grad=False))
+
+    def empty(self) -> Codes:
+        """The shapes and types of what `arranged` gives."""
+        count, dtype = math.prod(self.shape), self.compute_dtype
+        sizes = (math.ceil(count / 2), 4 * math.ceil(count / BLOCK))
+        return Codes(*(torch.empty(math.ceil(size / dtype.itemsize), dtype=dtype, device="meta") for size in sizes))
+
+    def arranged(self, given: Codes) -> Codes:
+        """bitsandbytes' codes and scales, as this layer holds them."""
+        raws, dtype = (part.view(torch.uint8) for part in given), self.compute_dtype
+        return Codes(*(F.pad(raw, (0, -len(raw) % dtype.itemsize)).view(dtype) for raw in raws))
 
     def expand(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """The weight, outputs by inputs."""
-        library, count = _bitsandbytes(), math.prod(self.shape)
+        library, count = bitsandbytes(), math.prod(self.shape)
         # As one row, since bitsandbytes' CPU kernel assumes that no block crosses the end of a row.
         state = library.QuantState(
             scales.view(torch.float32), (1, count), blocksize=BLOCK, quant_type=self.kind, dtype=dtype
@@ -96,7 +107,7 @@ def quantise(weight: Tensor, kind: str, dtype: torch.dtype) -> Codes:
     device = "cuda" if torch.cuda.is_initialized() else "cpu"
     codes, scales = [], []
     for part in weight.flatten().split(_AT_A_TIME):
-        packed, state = _bitsandbytes().quantize_4bit(part.to(device, dtype), blocksize=BLOCK, quant_type=kind)
+        packed, state = bitsandbytes().quantize_4bit(part.to(device, dtype), blocksize=BLOCK, quant_type=kind)
         codes.append(packed.flatten().cpu())
         scales.append(state.absmax.float().cpu())
     return Codes(torch.cat(codes), torch.cat(scales))
@@ -108,7 +119,7 @@ def published_kind(stored: StoredTensors, name: str) -> str | None:
 
 
 def read_published(stored: StoredTensors, name: str, kind: str) -> Codes:
-    library = _bitsandbytes()
+    library = bitsandbytes()
     parts = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", f"quant_state.bitsandbytes__{kind}")
     found = {part: stored.read(f"{name}.{part}") for part in parts if f"{name}.{part}" in stored}
     state = library.QuantState.from_dict(found, torch.device("cpu"))
@@ -117,8 +128,3 @@ def read_published(stored: StoredTensors, name: str, kind: str) -> Codes:
     scales = library.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
     scales = scales.float().repeat_interleave(state.blocksize // BLOCK)[: math.ceil(math.prod(state.shape) / BLOCK)]
     return Codes(stored.read(name).flatten().view(torch.uint8), scales)
-
-
-def as_parameter(data: Tensor, dtype: torch.dtype) -> Tensor:
-    raw = data.view(torch.uint8)
-    return F.pad(raw, (0, -len(raw) % dtype.itemsize)).view(dtype)

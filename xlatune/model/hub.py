@@ -22,7 +22,8 @@ def lasting_name(name: str) -> str:
 
 
 class ModelFiles:
-    def __init__(self, config: SFTConfig) -> None:
+    def __init__(self, config: SFTConfig, config_only: bool = False) -> None:
+        self.config_only = config_only  # no weight may be fetched
         self.name = os.path.expanduser(config.model_name_or_path)
         self.lasting_name = lasting_name(self.name)
         self.revision = config.model_revision

@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import itertools
 import os
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
+import pytest
 import torch
 
 from tests.support.children import train
@@ -52,37 +54,75 @@ class _Traced(Exception):
     pass
 
 
-def save_step_module(settings, path, as_on_tpu):
-    """Write the module that the run's first step would compile."""
-    backend, private = _modules(settings)
+def step_module(settings):
+    """The module that the run's first step would compile, as a proto and as text."""
+    _, private = _modules(settings)
     import torch_xla
 
-    from xlatune.backends.hardware import Tpu
-
     def capture(outputs, donated):
-        Path(path).write_bytes(torch_xla._XLAC._get_xla_tensors_hlo_proto(outputs))
-        seen["text"] = torch_xla._XLAC._get_xla_tensors_hlo(outputs)
-        raise _Traced
+        raise _Traced(private.module_of(outputs), torch_xla._XLAC._get_xla_tensors_hlo(outputs))
 
-    load = backend.XlaBackend.load
-
-    def load_as_on_tpu(self, job):
-        self._tpu = Tpu("v5e", 8) if as_on_tpu else None
-        with patch("xlatune.model.kernel_check.trusted", return_value=True):  # only a TPU could run it
-            load(self, job)
-
-    seen = {}
-    with patch.object(private, "compile_graph", capture), patch.object(backend.XlaBackend, "load", load_as_on_tpu):  # noqa: SIM117
-        with contextlib.suppress(_Traced):
-            train(settings)
-    return seen["text"]
+    with patch.object(private, "compile_graph", capture), pytest.raises(_Traced) as traced:
+        train(settings)
+    return traced.value.args
 
 
-def with_tpu_products(function, settings, *args, **kwargs):
+def as_planned(dump, donated):
+    """A module that XLA dumped, taken to StableHLO and back as a planned one is."""
+    from xlatune.backends.xla import jax_private
+
+    content = Path(dump).read_bytes()  # an HloProto, whose first field is the module
+    start = 1 + next(place for place in range(1, 10) if content[place] < 128)
+    length = sum((byte & 127) << 7 * place for place, byte in enumerate(content[1:start]))
+    return jax_private.with_donors(content[start : start + length], donated)[1].as_hlo_text()
+
+
+def with_tpu_products(function, settings):
     """Call `function` with fp32 products traced as they are for a TPU."""
     _modules(settings)
-    with patch("xlatune.backends.xla.products._rounds_fp32", return_value=True):
-        return function(settings, *args, **kwargs)
+    from xlatune.backends.xla import products
+
+    with products.as_on_tpu():
+        return function(settings)
+
+
+def with_stacks_filled_on_the_devices(settings):
+    _modules(settings)
+    with patch("xlatune.backends.xla.state.SMALL_STACK", 0):
+        train(settings)
+
+
+def train_with_one_refusal(settings):
+    """Only a TPU's compiler checks memory, so its words are put into the CPU's mouth."""
+    _, private = _modules(settings)
+    words = "RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Ran out of memory in memory space hbm."
+    answers = itertools.chain([ValueError(words)], itertools.repeat(DEFAULT))
+    with patch.object(private, "compile_graph", side_effect=answers, wraps=private.compile_graph):
+        train(settings)
+
+
+def longest_repeats(kinds):
+    from xlatune.backends.xla import repeats
+
+    found = repeats.longest_repeats(kinds)
+    return found and tuple(found[:3])
+
+
+def rotation_error(settings):
+    _, private = _modules(settings)
+    import torch_xla
+    from transformers.models.llama import modeling_llama as llama
+
+    from xlatune.backends.xla.backend import XlaBackend
+    from xlatune.backends.xla.rotary import rotating_by_product
+    from xlatune.config import SFTConfig
+
+    heads = torch.randn(2, 3, 5, 32).bfloat16()
+    on_device = XlaBackend(SFTConfig(**settings), None).sharding.put_whole(heads)
+    with rotating_by_product(llama.LlamaRMSNorm(1)):
+        rotated = llama.rotate_half(on_device)
+    products = torch_xla._XLAC._get_xla_tensors_hlo([rotated]).count(" dot(")
+    return products, (rotated.cpu() - llama.rotate_half(heads)).abs().max().item()
 
 
 def train_with_leaking_splash(settings):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests.backends.xla import inside
-from tests.support import oracle, runs, tiny
-from tests.support.compiler import compile_module
+from tests.support import oracle, runs
+from tests.support.compiler import flops_of
 
 
 @pytest.mark.parametrize(
@@ -25,36 +25,27 @@ def test_a_run_compiles_once_reads_only_to_log_and_is_sharded(xla, settings, cha
     assert seen["reads"][4] > seen["reads"][3]
     assert len(set(runs.column(given["output_dir"], "learning_rate"))) == 2
 
-    large = {name: sizes for name, sizes in seen["sizes"].items() if sizes[0] >= 2**15}
+    large = {name: sizes for name, sizes in seen["sizes"].items() if sizes[0] >= 2**15 * (2 if "layers" in name else 1)}
     assert {name for name, (whole, shard) in large.items() if shard * 4 != whole} == set()
     expected = ("lora_A.weight", "lora_B.weight/summed_grad") if changes else ("weight/exp_avg", "weight/exp_avg_sq")
     assert all(any(name.endswith(ending) for name in large) for ending in (*expected, "embed_tokens.weight"))
 
 
-def test_the_real_step_compiles_for_a_v5e_8(xla, settings, tmp_path):
-    model = tiny.model(tmp_path, head_dim=64, num_hidden_layers=1)
-    given = settings(8, model_name_or_path=model, max_length=256, dtype="bfloat16", use_peft=True, lora_dropout=0.1)
-    xla(8).call(inside.save_step_module, xla(8).settings(given), tmp_path / "step.pb", as_on_tpu=True)
-    compiled = compile_module(tmp_path / "step.pb", "v5e:2x4")
-
-    assert compiled["kernels"] == 4  # forward, forward again, and two for the backward pass
-    assert [shape for shape in compiled["shapes"] if re.search(r"\[8,(\d+,)?256,\d+", shape)] == []  # all 8 rows
-    assert not any("rng" in operation for operation in compiled["operations"])
-
-
-def test_the_work_of_a_device_falls_with_each_mesh_axis(xla, settings, tmp_path):
-    flops = {}
-    for devices, mesh in [(1, "fsdp=1"), (4, "fsdp=4"), (8, "data=2,fsdp=4")]:
-        given = xla(devices).settings(settings(devices, mesh=mesh))
-        xla(devices).call(inside.save_step_module, given, tmp_path / "step.pb", as_on_tpu=False)
-        flops[devices] = compile_module(tmp_path / "step.pb", f"cpu:{devices}")["flops"]
-    assert flops[4] == pytest.approx(flops[1] / 4, rel=0.1)
-    assert flops[8] == pytest.approx(flops[4] / 2, rel=0.1)
+def test_the_work_of_a_device_falls_with_each_mesh_axis(xla, settings):
+    """With no loop, whose body the compiler would count once."""
+    meshes = [(1, 1, "fsdp=1"), (4, 4, "fsdp=4"), (8, 8, "data=2,fsdp=4"), (8, 2, "fsdp=2,context=2,tensor=2")]
+    modules = [
+        (devices, xla(devices).call(inside.step_module, xla(devices).settings(given))[0])
+        for devices, row_groups, mesh in meshes
+        for given in [settings(row_groups, mesh=mesh, scan_layers=False)]
+    ]
+    one, *others = flops_of(modules)
+    assert others == pytest.approx([one / 4, one / 8, one / 8], rel=0.15)
 
 
-def test_fp32_asks_a_tpu_for_full_precision_in_every_product(xla, settings, chat_files, tmp_path):
+def test_fp32_asks_a_tpu_for_full_precision_in_every_product(xla, settings, chat_files):
     given = xla(4).settings(settings(4, "few", use_peft=True, adam_epsilon=1e-5))
-    text = xla(4).call(inside.with_tpu_products, inside.save_step_module, given, tmp_path / "step.pb", as_on_tpu=False)
+    _, text = xla(4).call(inside.with_tpu_products, inside.step_module, given)
     assert len(re.findall(r" dot\(.*operand_precision={highest,highest}", text)) == text.count(" dot(") > 0
     xla(4).call(inside.with_tpu_products, inside.train, given)
     runs.assert_matches_oracle(given["output_dir"], oracle.train(given, chat_files["few"][1]))

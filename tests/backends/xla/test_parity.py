@@ -45,11 +45,11 @@ def test_the_curve_is_the_same_on_any_mesh_and_with_accumulation(xla, settings, 
         assert runs.column(xla(devices).train(settings(devices, **shared, **layout))) == pytest.approx(one, abs=1e-4)
 
 
-def test_dropout_masks_depend_on_neither_the_mesh_nor_recomputation(xla, settings):
+def test_dropout_masks_depend_on_neither_the_mesh_nor_the_loop_nor_recomputation(xla, settings):
     shared = {"use_peft": True, "learning_rate": 1e-2}
     without = runs.column(xla(1).train(settings(1, **shared)))
     shared["lora_dropout"] = 0.3
-    one = runs.column(xla(1).train(settings(1, gradient_checkpointing=False, **shared)))
+    one = runs.column(xla(1).train(settings(1, gradient_checkpointing=False, scan_layers=False, **shared)))
     four = runs.column(xla(4).train(settings(4, gradient_accumulation_steps=2, **shared)))
     assert four == pytest.approx(one, abs=1e-4)
     assert abs(one[-1] - without[-1]) > 1e-2

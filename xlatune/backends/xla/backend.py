@@ -9,22 +9,26 @@ import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.experimental.callback import on_ready_event
 
-from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update, moment_name
-from xlatune.backends.hardware import PEAK_FLOPS, Tpu
+from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
+from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla import private, runtime
 from xlatune.backends.xla.graph import Graph, Tensors
-from xlatune.backends.xla.kernels import choose_kernel
-from xlatune.backends.xla.sharding import Sharding
+from xlatune.backends.xla.kernels import choose_kernel, make_kernel
+from xlatune.backends.xla.sharding import ROWS, Sharding
+from xlatune.backends.xla.state import load_state, saved_shards
 from xlatune.backends.xla.step import METRICS, NUMBERS, Step
 from xlatune.config import SFTConfig
 from xlatune.console import say, speaking
 from xlatune.data.batches import Batch
 from xlatune.errors import UserError
-from xlatune.mesh import fit_mesh
+from xlatune.mesh import Mesh, fit_mesh
+from xlatune.model.tiled_four_bit import TiledFourBitLinear
 
 
 class XlaBackend(Backend):
     name = "xla"
+    four_bit_layer = TiledFourBitLinear
+    is_one_graph = True
 
     def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
         super().__init__(config)
@@ -40,7 +44,7 @@ class XlaBackend(Backend):
         self.mesh = fit_mesh(config.mesh, count)
         self.devices = private.local_devices()
         self.device_kind = f"TPU {tpu.generation}" if tpu else "CPU"
-        self.peak_flops = PEAK_FLOPS[tpu.generation] if tpu else None
+        self.peak_flops, self.memory = (tpu.chip.peak_flops, tpu.chip.memory) if tpu else (None, None)
         self.dtype = runtime.choose_dtype(config, tpu)
         self.sharding = Sharding(self.mesh, self.devices)
         runtime.keep_compilations(config, tpu)
@@ -50,33 +54,28 @@ class XlaBackend(Backend):
         self._graphs: dict[str, Graph] = {}
         self._running: Tensor | None = None
 
+    def choose_attention(self, job: Job) -> str:
+        by_rows = Sharding(Mesh(1, self.mesh.size), self.devices)
+
+        def run_once(function: Callable[[Tensors], Tensors], row: Tensors) -> Tensors:
+            """Give every device the same row, and return what this host's last one made of it."""
+            inputs = {name: by_rows.put_rows(torch.cat([tensor] * len(self.devices))) for name, tensor in row.items()}
+            graph = Graph(lambda given: {name: by_rows.pin(t, ROWS) for name, t in function(given).items()}, inputs)
+            return {name: private.to_shards(tensor)[-1] for name, tensor in graph(inputs).items()}
+
+        self._kernel = choose_kernel(self.config.attention_kernel, bool(self._tpu), job, (by_rows, run_once))
+        return self._kernel
+
     def load(self, job: Job) -> None:
-        self._blueprint = job.blueprint
-        asked = self.config.attention_kernel
-        self._kernel_name, kernel = choose_kernel(asked, bool(self._tpu), job, self.sharding, self._run_once)
+        kernel = make_kernel(self._kernel, bool(self._tpu), job, self.sharding)
         self.step = Step(job, self.config, self.optimizer, self.sharding, kernel)
-        for name, place, source in self.step.first_state():
-            self.state[name] = self.sharding.put(source, *place)
-            del source  # or two tensors would be in host memory while the next is read
-
-    def _run_once(self, function: Callable[[Tensors], Tensors], row: Tensors) -> Tensors:
-        """Give every device the same row, and return what this host's last one made of it."""
-        inputs = {name: self.sharding.put_rows(torch.cat([tensor] * len(self.devices))) for name, tensor in row.items()}
-
-        def pinned(inputs: Tensors) -> Tensors:
-            return {name: self.sharding.pin_rows(tensor) for name, tensor in function(inputs).items()}
-
-        return {name: private.to_shards(tensor)[-1] for name, tensor in Graph(pinned, inputs)(inputs).items()}
+        self.state = load_state(job, self.step.layout, self.sharding)
 
     def put(self, batch: Batch) -> Tensors:
         return {f"/{name}": self.sharding.put_rows(torch.from_numpy(rows)) for name, rows in batch._asdict().items()}
 
-    def numbers(self, update: Update) -> Tensors:
-        coefficients = self.optimizer.coefficients(update.step, update.learning_rate)
-        return {NUMBERS: self.sharding.put_whole(torch.tensor([1 / update.trained_tokens, update.step, *coefficients]))}
-
     def train_step(self, passes: Sequence[Tensors], update: Update) -> Tensor:
-        numbers = self.numbers(update)
+        numbers = {NUMBERS: self.sharding.put_whole(self.step.numbers(update))}
         if self.step.accumulates:
             for rows in passes:
                 self._run(self.step.accumulate, rows | numbers)
@@ -107,24 +106,19 @@ class XlaBackend(Backend):
         return sum(private.to_shards(loss)[0].item() for loss in losses)
 
     def weight_shards(self) -> Iterator[Shard]:
-        return self._shards(weight.name for weight in self._blueprint.trained)
+        entries = self.step.layout.entries.values()
+        return saved_shards((e for e in entries if e.unit.first.trained and not e.moment), self.state, self.sharding)
 
     def moment_shards(self) -> Iterator[Shard]:
-        trained, moments = self._blueprint.trained, self.optimizer.moments
-        return self._shards(moment_name(weight, moment) for weight in trained for moment in moments(len(weight.shape)))
-
-    def _shards(self, names: Iterator[str]) -> Iterator[Shard]:
-        for name in names:
-            yield from self.sharding.shards(name, self.state[name], self.step.places[name].dim)
+        return saved_shards((e for e in self.step.layout.entries.values() if e.moment), self.state, self.sharding)
 
     def facts(self) -> dict[str, Any]:
         return runtime.counters(since=self._counted_before) | {
             "graphs": list(self._graphs),
-            "attention_kernel": self._kernel_name,
+            "attention_kernel": self._kernel,
+            "looped_layers": len(repeats.layers) if (repeats := self.step.layout.repeats) else 0,
         }
 
     def close(self) -> None:
         self.state.clear()
         self._graphs.clear()
-        if hasattr(self, "step"):
-            self.step.release()

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel, checkpoint_module
 
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
-from xlatune.backends.hardware import PEAK_FLOPS, Tpu
+from xlatune.backends.hardware import Tpu
 from xlatune.backends.row_shards import RowShards
 from xlatune.backends.xla import private, runtime
 from xlatune.backends.xla.graph import Tensors
-from xlatune.backends.xla.kernels import choose_kernel
+from xlatune.backends.xla.kernels import choose_kernel, make_kernel
 from xlatune.backends.xla.ops import XlaOps, needing_grad
 from xlatune.backends.xla.sharding import Sharding
 from xlatune.config import SFTConfig
@@ -26,10 +26,12 @@ from xlatune.launch.rank import Rank
 from xlatune.mesh import Mesh, fit_mesh
 from xlatune.model.blueprint import replace_modules
 from xlatune.model.forward import Inputs, LossModel
+from xlatune.model.products import recomputed_part
 from xlatune.optim import clip_factor
 from xlatune.peers import Peers
 
 Pass = tuple[Inputs, int]
+_OWN_ROWS = Sharding(Mesh(1, 1), [0])  # a replica knows of no other
 
 
 class ClassicBackend(Backend):
@@ -48,13 +50,13 @@ class ClassicBackend(Backend):
                 "or on one CPU device. Use xla_strategy=spmd."
             )
         self.mesh = fit_mesh(config.mesh, count)
-        if self.mesh.data > 1:
-            raise UserError("xla_strategy=classic has no data axis. Remove mesh, or use xla_strategy=spmd.")
+        if self.mesh.fsdp < count:
+            raise UserError("xla_strategy=classic has only the fsdp axis. Remove mesh, or use xla_strategy=spmd.")
         index = xr.global_ordinal()  # the chips' order need not be the processes'
         self.peers, self.devices, self.local_processes = Peers(index, count, rank.store), [index], rank.local_count
         speaking.set(self.peers.is_first)
         self.device_kind = f"TPU {tpu.generation}" if tpu else "CPU"
-        self.peak_flops = PEAK_FLOPS[tpu.generation] if tpu else None
+        self.peak_flops = tpu.chip.peak_flops if tpu else None
         self.dtype = runtime.choose_dtype(config, tpu)
         self._device, self._on_tpu = torch_xla.device(), bool(tpu)
         runtime.keep_compilations(config, tpu)
@@ -64,12 +66,13 @@ class ClassicBackend(Backend):
     def _round_trip(self, value: Tensor) -> Tensor:
         return value.to(self._device).cpu()
 
+    def choose_attention(self, job: Job) -> str:
+        self._kernel = choose_kernel(self.config.attention_kernel, self._on_tpu, job, (_OWN_ROWS, self._run_once))
+        return self._kernel
+
     def load(self, job: Job) -> None:
-        blueprint, own_rows = job.blueprint, Sharding(Mesh(1, 1), [0])
-        self._kernel_name, kernel = choose_kernel(
-            self.config.attention_kernel, self._on_tpu, job, own_rows, self._run_once
-        )
-        self._ops = XlaOps(kernel, own_rows)
+        blueprint = job.blueprint
+        self._ops = XlaOps(make_kernel(self._kernel, self._on_tpu, job, _OWN_ROWS), _OWN_ROWS)
         model = LossModel(blueprint)
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
         blueprint.move_buffers(self._device)
@@ -88,8 +91,10 @@ class ClassicBackend(Backend):
             shards.update({weight: private.classic_shard(parameter) for weight, parameter in parameters.items()})
             return wrapped
 
-        recomputed = checkpoint_module if self.config.gradient_checkpointing else lambda layer: layer
-        replace_modules(model, {layer: wrap(recomputed(layer)) for layer in blueprint.layers})
+        for layer in blueprint.layers:
+            if part := recomputed_part(layer, self.config.recomputation):
+                checkpoint_module(part)
+        replace_modules(model, {layer: wrap(layer) for layer in blueprint.layers})
         self._model = wrap(model)
         self._trained: list[Tensor] = [shards[weight] for weight in blueprint.trained]
         self._shards = RowShards(job, self._trained, self.optimizer, self.mesh, self.peers.index)
@@ -155,7 +160,7 @@ class ClassicBackend(Backend):
         return self._shards.moment_shards()
 
     def facts(self) -> dict[str, Any]:
-        return runtime.counters(since=self._counted_before) | {"attention_kernel": self._kernel_name}
+        return runtime.counters(since=self._counted_before) | {"attention_kernel": self._kernel}
 
     def close(self) -> None:
         for name in ("_model", "_trained", "_shards"):

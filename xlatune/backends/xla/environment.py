@@ -1,13 +1,35 @@
 """Set the variables that torch_xla and jax read once, before either starts."""
 
 import os
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 
 from xlatune.backends.hardware import Tpu
 from xlatune.console import say
 
 # They silently narrow every fp32 tensor, the optimizer's masters too.
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
+
+
+def compiler_flags(generation: str, environ: Mapping[str, str]) -> str:
+    """The TPU compiler's, for training and planning alike. Those that the user has set stand."""
+    flags = {
+        # torch_xla adds these by itself, but only where it sees chips.
+        "xla_tpu_use_enhanced_launch_barrier": "false",
+        "xla_latency_hiding_scheduler_rerun": "1",
+        "xla_tpu_prefer_async_allgather_to_allreduce": "true",
+        "xla_tpu_enable_flash_attention": "false",
+        # Splitting each product around a ring of permutes more than doubles its cycles and the bytes moved.
+        "xla_jf_spmd_threshold_for_windowed_einsum_mib": "1000000",
+    }
+    if generation.startswith("v5"):
+        flags |= {"xla_enable_async_all_gather": "true", "xla_enable_async_collective_permute": "true"}
+    if generation in ("v5e", "v6e"):  # of their 128 MiB of fast memory; with 16, the largest products run at half speed
+        flags["xla_tpu_scoped_vmem_limit_kib"] = "32768"
+    return _with_flags(environ.get("LIBTPU_INIT_ARGS", ""), flags)
+
+
+def _with_flags(given: str, flags: dict[str, str]) -> str:
+    return " ".join([*given.split(), *(f"--{name}={value}" for name, value in flags.items() if name not in given)])
 
 
 def prepare(
@@ -20,6 +42,7 @@ def prepare(
     environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns about its own partitioner at each compilation
     if tpu:
         environ["PJRT_DEVICE"] = "TPU"
+        environ["LIBTPU_INIT_ARGS"] = compiler_flags(tpu.generation, environ)
         if per_chip and environ.get("TPU_PROCESS_ADDRESSES") == "local":  # Kaggle's, and only right for one process
             del environ["TPU_PROCESS_ADDRESSES"]
             environ.pop("CLOUD_TPU_TASK_ID", None)
@@ -33,5 +56,4 @@ def prepare(
     flags = {"xla_backend_optimization_level": "1", "xla_llvm_disable_expensive_passes": "true"}
     if (devices or 1) >= (os.cpu_count() or 1):
         flags |= {"xla_cpu_multi_thread_eigen": "false", "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-    given = environ.get("XLA_FLAGS", "")
-    environ["XLA_FLAGS"] = " ".join([*given.split(), *(f"--{k}={v}" for k, v in flags.items() if k not in given)])
+    environ["XLA_FLAGS"] = _with_flags(environ.get("XLA_FLAGS", ""), flags)

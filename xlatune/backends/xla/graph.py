@@ -1,7 +1,9 @@
 """A function of named tensors that is traced and compiled once, and from then on only run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
+import torch_xla.core.xla_model as xm
 from torch import Tensor
 
 from xlatune.backends.xla import private
@@ -10,11 +12,11 @@ from xlatune.errors import RunError, UserError
 Tensors = dict[str, Tensor]
 
 
-def trace(function: Callable[[Tensors], Tensors], inputs: Mapping[str, Tensor]) -> Tensors:
-    # Clones share their source's buffer, and keep barriers and sharding marks off the caller's tensors.
+@contextmanager
+def tracing() -> Iterator[None]:
     try:
         with private.tracing():
-            return function({name: tensor.clone() for name, tensor in inputs.items()})
+            yield
     except RuntimeError as error:
         if "unexpected execution" not in str(error).lower():
             raise
@@ -24,14 +26,22 @@ def trace(function: Callable[[Tensors], Tensors], inputs: Mapping[str, Tensor]) 
         ) from error
 
 
+def trace(function: Callable[[Tensors], Tensors], inputs: Mapping[str, Tensor]) -> tuple[Tensors, list[str | Tensor]]:
+    """The outputs, and the graph's parameters: each an input's name, or a tensor that the trace put on the device."""
+    xm.wait_device_ops()
+    with tracing():
+        # Clones share their source's buffer, and keep barriers and sharding marks off the caller's tensors.
+        outputs = function({name: tensor.clone() for name, tensor in inputs.items()})
+    names = {private.identity(tensor): name for name, tensor in inputs.items()}
+    parameters = private.parameters_of(list(outputs.values()), list(inputs.values()))
+    return outputs, [names.get(private.identity(tensor), tensor) for tensor in parameters]
+
+
 class Graph:
     """An output named like an input replaces it: the input's buffer is donated, and must not be used again."""
 
     def __init__(self, function: Callable[[Tensors], Tensors], inputs: Mapping[str, Tensor]) -> None:
-        outputs = trace(function, inputs)
-        names = {private.identity(tensor): name for name, tensor in inputs.items()}
-        parameters = private.parameters_of(list(outputs.values()), list(inputs.values()))
-        self._parameters = [names.get(private.identity(tensor), tensor) for tensor in parameters]
+        outputs, self._parameters = trace(function, inputs)
         self._outputs = list(outputs)
         self._to_confirm = {name: private.sharding_of(inputs[name]) for name in outputs if name in inputs}
         self._key = private.compile_graph(list(outputs.values()), [inputs[name] for name in self._to_confirm])

@@ -2,7 +2,7 @@
 
 import datetime
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -27,3 +27,36 @@ def lowering_for_libtpu_of(date: datetime.date) -> Iterator[None]:
             if name.startswith("jax.") and vars(module).get("is_cloud_tpu_older_than") is original:
                 patches.enter_context(patch.object(module, "is_cloud_tpu_older_than", older_than))
         yield
+
+
+def with_donors(proto: bytes, donated: Sequence[int]) -> tuple[str, Any]:
+    """An HLO module as StableHLO, which jax's client takes, and as HLO again. The way there drops donated buffers."""
+    from jax._src.interpreters import mlir
+    from jax._src.lib import _jax
+    from jax._src.lib.mlir import ir
+
+    with mlir.make_ir_context():
+        module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(proto))
+        main = ir.SymbolTable(module.operation)["main"]
+        given = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else [()] * len(main.arguments)
+        attributes = [{entry.name: entry.attr for entry in entries} for entries in given]
+        for number in donated:
+            attributes[number]["jax.buffer_donor"] = ir.BoolAttr.get(True)
+        main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entries) for entries in attributes])
+        text = module.operation.get_asm()
+    return text, _jax.mlir.mlir_module_to_xla_computation(text, use_tuple_args=False, return_tuple=False)
+
+
+def compile_for(program: str, devices: Sequence[Any]) -> Any:
+    """With the options that torch_xla sets. jax's public way compiles only what jax has traced."""
+    import numpy as np
+    from jax._src.compiler import get_compile_options
+    from jax._src.lib import _jax
+
+    client = devices[0].client
+    options = get_compile_options(1, len(devices), np.array([devices]), backend=client)
+    options.executable_build_options.use_spmd_partitioning = True
+    options.executable_build_options.use_shardy_partitioner = False
+    options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
+    method = client.compile_and_load if client.platform == "cpu" else client.compile
+    return method(program.encode(), _jax.DeviceList(tuple(devices)), options)

@@ -2,30 +2,41 @@
 
 from xlatune.backends.contract import Job
 from xlatune.backends.xla.blocked import Blocked
-from xlatune.backends.xla.sharding import Sharding
+from xlatune.backends.xla.sharding import HEADS, Sharding
 from xlatune.console import say, warn
-from xlatune.errors import first_line
+from xlatune.errors import UserError, first_line
 from xlatune.model import kernel_check
 from xlatune.model.attention import Kernel
 
 
-def choose_kernel(
-    asked: str, on_tpu: bool, job: Job, sharding: Sharding, run: kernel_check.Runner
-) -> tuple[str, Kernel]:
-    plain, blueprint = Blocked(job.longest_example), job.blueprint
+def choose_kernel(asked: str, on_tpu: bool, job: Job, trial: tuple[Sharding, kernel_check.Runner] | None) -> str:
+    """`trial` says where to check a fast kernel. Without it there is no device, and the kernel is taken on trust."""
+    blueprint = job.blueprint
     if blueprint.why_unpacked:
-        return "model", plain
+        return "model"
     if asked == "plain" or (asked == "auto" and not on_tpu):
         say("Attention: plain" + (", as asked." if asked == "plain" else ", since the splash kernel needs a TPU."))
-        return "plain", plain
+        return "plain"
     try:
         from xlatune.backends.xla.splash import LARGEST_BLOCK, Splash
     except (ImportError, RuntimeError) as error:
         warn(f"The splash kernel needs jax ({first_line(error)}). Using plain attention, which takes more memory.")
-        return "plain", plain
+        return "plain"
+    if trial is None:
+        return "splash"
     length = min(job.train_shape.length, 2 * LARGEST_BLOCK)
     # The probe's longest example is 70% of its row. Saying so puts the windowed mask on trial too.
-    trial = Splash(sharding, length * 3 // 4 + 1, interpret=not on_tpu)
-    if not kernel_check.trusted("splash", trial, blueprint.base.config, blueprint.dtype, length, run):
-        return "plain", plain
-    return "splash", Splash(sharding, job.longest_example, interpret=not on_tpu)
+    kernel = Splash(trial[0], length * 3 // 4 + 1, interpret=not on_tpu)
+    is_trusted = kernel_check.trusted("splash", kernel, blueprint.base.config, blueprint.dtype, length, trial[1])
+    return "splash" if is_trusted else "plain"
+
+
+def make_kernel(name: str, on_tpu: bool, job: Job, sharding: Sharding) -> Kernel:
+    ways = sharding.mesh.count(HEADS[1])
+    if name != "model" and (heads := job.blueprint.base.config.get_text_config().num_attention_heads) % ways:
+        raise UserError(f"context × tensor is {ways}, which does not divide the model's {heads} attention heads.")
+    if name != "splash":
+        return Blocked(job.longest_example)
+    from xlatune.backends.xla.splash import Splash
+
+    return Splash(sharding, job.longest_example, interpret=not on_tpu)

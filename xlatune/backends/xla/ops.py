@@ -1,24 +1,32 @@
 """The forward pass's device operations, as they suit XLA."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
-from xlatune.backends.xla.sharding import Sharding
-from xlatune.model.attention import Kernel
+from xlatune.backends.xla.sharding import HEADS, PARTS, TOKENS, Sharding
+from xlatune.model.attention import Kernel, Rule
 from xlatune.model.forward import DeviceOps
 
 
 class XlaOps(DeviceOps):
     def __init__(self, kernel: Kernel, sharding: Sharding) -> None:
-        super().__init__(kernel)
-        self._sharding, self.row_shards = sharding, sharding.mesh.size
+        super().__init__(partial(_by_heads, kernel, sharding))
+        self._sharding, self.row_shards = sharding, sharding.mesh.row_groups * sharding.mesh.context
 
-    def pick(self, hidden: Tensor, order: Tensor, count: int) -> Tensor:
-        return _Pick.apply(hidden, order, count, self._sharding)
+    def pick(self, hidden: Tensor, order: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each device's part of a row becomes a row of its own."""
+        rows = len(hidden) * self._sharding.mesh.context
+        hidden, order, targets = (
+            self._sharding.pin(tensor.reshape(rows, -1, *tensor.shape[2:]), PARTS)
+            for tensor in (self._sharding.pin(hidden, TOKENS), order, targets)
+        )
+        return _Pick.apply(hidden, order, targets.shape[1], self._sharding), targets
 
     def after(self, tensor: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         tensor = tensor.clone()
@@ -37,6 +45,19 @@ class XlaOps(DeviceOps):
         return loss, (powers * (counted / total) - is_target.float()).to(logits.dtype) if with_grad else None
 
 
+def _by_heads(
+    kernel: Kernel, sharding: Sharding, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule
+) -> Tensor:
+    """Devices that share a row trade their tokens for heads, so each attends over the whole row."""
+    ways = sharding.mesh.count(HEADS[1])
+    if ways == 1:
+        return kernel(query, key, value, segments, rule)
+    copies = ways // math.gcd(ways, key.shape[1])
+    key, value = (tensor[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for tensor in (key, value))
+    query, key, value = (sharding.pin(tensor, HEADS) for tensor in (query, key, value))
+    return sharding.pin(kernel(query, key, value, segments, rule), {0: HEADS[0], 2: HEADS[1]})
+
+
 def needing_grad(embedded: Tensor) -> Tensor:
     """A recomputed layer is only visited in the backward pass if one of its inputs needs a gradient."""
     if torch.is_grad_enabled() and not embedded.requires_grad:
@@ -44,11 +65,13 @@ def needing_grad(embedded: Tensor) -> Tensor:
     return embedded
 
 
-def _take(values: Tensor, places: Tensor) -> Tensor:
-    """values[row, places[row]], as one gather of whole vectors."""
+def _take(values: Tensor, places: Tensor, sharding: Sharding) -> Tensor:
+    """values[row, places[row]], as one gather of whole vectors on each device."""
+    values, places = sharding.to_local(values, PARTS), sharding.to_local(places, PARTS)
     rows, length, width = values.shape
     starts = torch.arange(rows, device=places.device, dtype=places.dtype)[:, None] * length
-    return values.reshape(-1, width).index_select(0, (places + starts).flatten()).view(rows, -1, width)
+    taken = values.reshape(-1, width).index_select(0, (places + starts).flatten())
+    return sharding.to_global(taken.view(rows, -1, width), PARTS)
 
 
 class _Pick(torch.autograd.Function):
@@ -57,11 +80,11 @@ class _Pick(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, order: Tensor, count: int, sharding: Sharding) -> Tensor:
         ctx.order, ctx.sharding = order, sharding
-        return sharding.on_each_device(_take, hidden, order[:, :count])
+        return _take(hidden, order[:, :count], sharding)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         count = grad.shape[1]
         slots = ctx.order.argsort(dim=1).int()
-        spread = ctx.sharding.on_each_device(_take, grad, slots.clamp(max=count - 1))
+        spread = _take(grad, slots.clamp(max=count - 1), ctx.sharding)
         return torch.where((slots < count)[..., None], spread, 0.0), None, None, None

@@ -1,11 +1,12 @@
 """Every use of torch_xla's private names, each with its reason. A test fails when one moves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch_xla
+import torch_xla.core.xla_builder as xb
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
@@ -37,6 +38,37 @@ def call(name: str, computation: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
     return _C._xla_user_computation(f"xla::{name}", list(inputs), computation)
 
 
+def lower(outputs: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> tuple[Any, list[int | Tensor]]:
+    """A computation of `outputs`, and for each parameter the index of its stand-in, or the data that it takes.
+
+    This is how torch_xla's scan makes a loop's body.
+    """
+    context = _C.lowering.LoweringContext("body")
+    context.build(list(outputs))
+    needs: dict[int, int | Tensor] = context.device_parameter_id_tensor_mapping()
+    needs |= {context.tensor_parameter_id(tensor): index for index, tensor in enumerate(stand_ins)}
+    needs.pop(-1, None)  # those that are not used
+    return xb.computation_from_module_proto("body", context.hlo()), [needs[number] for number in sorted(needs)]
+
+
+def sharded_placeholders(wanted: Iterable[tuple[Sequence[int], torch.dtype, Any]]) -> list[Tensor]:
+    """Graph inputs of a shape, a type and a sharding, with no data. Every other pending tensor loses its value.
+
+    `mark_sharding` refuses a placeholder. An annotation is accepted, and outlives the node that it was put on.
+    """
+    tensors = []
+    for shape, dtype, sharding in wanted:
+        tensors.append(xb.create_placeholder_tensor(tuple(shape), dtype))
+        _C._xla_annotate_custom_sharding(tensors[-1], sharding)
+    _C._clear_pending_irs(_C._xla_get_default_device())
+    return tensors
+
+
+def module_of(outputs: Sequence[Tensor]) -> bytes:
+    """The HLO module that `compile_graph` would compile, less its list of donated buffers."""
+    return _C._get_xla_tensors_hlo_proto(list(outputs))
+
+
 def set_matmul_precision(precision: str) -> None:
     """The public setter logs a warning on every call."""
     _C._xla_set_mat_mul_precision(precision)
@@ -65,7 +97,8 @@ def parameters_of(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[T
 
 
 def identity(tensor: Tensor) -> int:
-    return _C._xla_get_tensor_id(tensor)
+    """The same for all tensors over one buffer. It changes when a pending result arrives."""
+    return _C._get_tensors_handle([tensor])[0]
 
 
 def compile_graph(outputs: Sequence[Tensor], donated: Sequence[Tensor]) -> bytes:

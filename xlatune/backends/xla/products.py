@@ -1,14 +1,25 @@
 """Products of tensors at the precision that was asked for."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch_xla.runtime as xr
 from torch import Tensor
 
+_for_tpu = False
 
-def _rounds_fp32() -> bool:
-    return xr.device_type() == "TPU"
+
+@contextmanager
+def as_on_tpu() -> Iterator[None]:
+    """To trace for a TPU that is not there. The backward pass runs on another thread, so it holds for all."""
+    global _for_tpu
+    _for_tpu = True
+    try:
+        yield
+    finally:
+        _for_tpu = False
 
 
 def einsum(equation: str, left: Tensor, right: Tensor) -> Tensor:
@@ -17,7 +28,7 @@ def einsum(equation: str, left: Tensor, right: Tensor) -> Tensor:
     torch_xla's einsum ignores the matmul precision, so on a TPU it would round fp32 factors to
     bf16. Those go through a batched product, which obeys it. A CPU never rounds, and is slower that way.
     """
-    if left.dtype != torch.float32 or not _rounds_fp32():
+    if left.dtype != torch.float32 or not (_for_tpu or xr.device_type() == "TPU"):
         return torch.einsum(equation, left, right)
     first, second, result = equation.replace("->", ",").split(",")
     sizes = dict(zip(first + second, left.shape + right.shape, strict=True))

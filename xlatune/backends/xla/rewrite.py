@@ -1,23 +1,58 @@
 """Torch functions that are traced differently for XLA, in any model and with no change to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch_xla.core.xla_model as xm
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from xlatune.backends.xla.products import einsum
-from xlatune.backends.xla.sharding import Sharding
+from xlatune.backends.xla.sharding import PARTS, TOKENS, Sharding, Spec
+from xlatune.backends.xla.tensor_plan import Cut
 from xlatune.seeds import derive_seed
+
+_WIDE = 512  # outputs; an adapter's narrow half has fewer
 
 
 class Rewrites(TorchFunctionMode):
-    def __init__(self, sharding: Sharding, row_seeds: Tensor) -> None:
+    def __init__(self, sharding: Sharding, row_seeds: Tensor, cuts: Mapping[nn.Module, Cut] | None = None) -> None:
         super().__init__()
-        self._sharding, self._row_seeds = sharding, row_seeds
-        self.dropouts = 0  # traced so far; a recomputed layer winds it back to draw the same masks
+        self._sharding, self._row_seeds, self._cuts = sharding, row_seeds, cuts or {}
+        self._cut: Cut | None = None  # of the linear layer in progress
+        self._settled: tuple[Any, Any] = None, None  # the last wide product's input, and the same behind a barrier
+        self._layer: int | Tensor = -1
+        self._dropouts = 0  # so far in that layer
+
+    @contextmanager
+    def in_layer(self, number: int | Tensor) -> Iterator[None]:
+        """A layer draws the same masks whether it is recomputed, in a loop or neither."""
+        before = self._layer, self._dropouts
+        self._layer, self._dropouts, self._settled = number, 0, (None, None)
+        yield
+        self._layer, self._dropouts = before
+
+    @contextmanager
+    def following_cuts(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for module, cut in self._cuts.items():
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_, cut=cut: setattr(self, "_cut", cut)))
+                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_cut", None)))
+            yield
+
+    def spec_after(self, module: nn.Module, output: Tensor) -> Spec:
+        return self._spec(output, self._cuts.get(module), is_output=True)
+
+    def _spec(self, tensor: Tensor, cut: Cut | None, is_output: bool) -> Spec:
+        rows = len(self._row_seeds)
+        if tensor.dim() < 3 or len(tensor) not in (rows, rows * self._sharding.mesh.context):
+            return PARTS  # rows and tokens in one dimension
+        spec = TOKENS if len(tensor) == rows else PARTS
+        is_cut = cut == Cut(is_output, tensor.shape[-1])
+        return {**spec, tensor.dim() - 1: ("tensor",)} if is_cut else spec
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replacements: dict[Any, Callable[..., Any]] = {F.linear: self._linear, F.dropout: self._dropout}
@@ -25,21 +60,32 @@ class Rewrites(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """torch's own merges rows with tokens, which can lose their sharding."""
-        if input.dim() != 3 or len(input) != len(self._row_seeds):
+        rows = len(self._row_seeds)
+        if input.dim() != 3 or len(input) not in (rows, rows * self._sharding.mesh.context):
             return F.linear(input, weight, bias)
-        # With both sides pinned to rows, the compiler gathers the weight and leaves activations in place.
-        output = self._sharding.pin_rows(_Linear.apply(self._sharding.pin_rows(input), weight))
+        # With both sides pinned, the compiler gathers the weight and leaves activations in place.
+        spec = self._spec(input, self._cut, is_output=False)
+        # The compiler would fuse the work that makes the input into the product, and repeat it for each of its tiles.
+        if len(weight) >= _WIDE and self._settled[0] is not input:
+            self._settled = input, self._sharding.pin(input.detach(), spec).clone()
+            xm.optimization_barrier_([self._settled[1]])
+        is_settled = self._settled[0] is input and (len(weight) >= _WIDE or not torch.is_grad_enabled())
+        pinned = self._sharding.pin(input, spec)
+        output = _Linear.apply(pinned, weight, self._settled[1] if is_settled else pinned.detach())
+        output = self._sharding.pin(output, self._spec(output, self._cut, is_output=True))
         return output if bias is None else output + bias
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         """A mask hashed from each value's place. XLA's random bits are made whole on every device."""
         if not training or p == 0:
             return input
-        self.dropouts += 1
+        self._dropouts += 1
         rows = len(self._row_seeds)
         shape = input.shape[1:] if len(input) == rows else torch.Size([input.numel() // rows])
-        places = torch.arange(shape.numel(), device=input.device, dtype=torch.int32).view(shape)
-        seeds = scramble(self._row_seeds ^ (derive_seed(self.dropouts) & 0x7FFFFFFF))
+        places = input.new_zeros((), dtype=torch.int32)
+        for size in shape:  # one arange of them all would be a constant of that size in the program
+            places = places[..., None] * size + torch.arange(size, device=input.device, dtype=torch.int32)
+        seeds = scramble(scramble(self._row_seeds ^ (derive_seed(self._dropouts) & 0x7FFFFFFF)) + self._layer)
         bits = scramble(places * _signed(0x9E3779B1) + seeds.view(rows, *[1] * len(shape)))
         keep = (bits & 0xFFFFFF) >= round(p * 2**24)
         return torch.where(keep.view(input.shape), input / (1 - p) if p < 1 else input, 0.0)
@@ -47,12 +93,12 @@ class Rewrites(TorchFunctionMode):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, same_input: Tensor) -> Tensor:
         ctx.save_for_backward(input, weight)
-        return einsum("bsi,oi->bso", input, weight)
+        return einsum("bsi,oi->bso", same_input, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         input, weight = ctx.saved_tensors
         weight_grad = None
         if ctx.needs_input_grad[1]:
@@ -61,7 +107,7 @@ class _Linear(torch.autograd.Function):
                 weight_grad = einsum("bsi,bso->io", input, grad).T
             else:
                 weight_grad = einsum("bso,bsi->oi", grad, input)
-        return einsum("bso,oi->bsi", grad, weight), weight_grad
+        return einsum("bso,oi->bsi", grad, weight), weight_grad, None
 
 
 def scramble(bits: Tensor) -> Tensor:

@@ -1,108 +1,122 @@
 """Where each tensor lives on the mesh: moving it there and back, and holding the compiler to it."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch_xla.distributed.spmd as xs
 from torch import Tensor
 
-from xlatune.backends.contract import Shard, Sliceable
+from xlatune.backends.contract import Sliceable
 from xlatune.backends.xla import private
-from xlatune.mesh import AXES, Mesh
+from xlatune.mesh import AXES, ROW_AXES, Mesh, Region
 
-# Below this many values, gathering a tensor costs more time than keeping it whole costs memory.
-SMALLEST_SHARDED = 2**15
-Spec = tuple[Any, ...]
+Spec = Mapping[int, tuple[str, ...]]  # the mesh axes that each split dimension is spread over
+
+ROWS: Spec = {0: ROW_AXES}
+TOKENS: Spec = {0: ROW_AXES, 1: ("context",)}  # [rows, length, ...]
+BETWEEN_LAYERS: Spec = {0: ROW_AXES, 1: ("context", "tensor")}
+PARTS: Spec = {0: (*ROW_AXES, "context")}  # [rows × context, length / context, ...]
+HEADS: Spec = {0: ROW_AXES, 1: ("tensor", "context")}  # [rows, heads, ...]: attention needs whole rows
 
 
-def split_dim(shape: Sequence[int], parts: int) -> int | None:
-    """The longest dimension that divides evenly, or else the longest."""
-    if parts == 1 or math.prod(shape) < SMALLEST_SHARDED:
-        return None
-    return max(range(len(shape)), key=lambda dim: (shape[dim] % parts == 0, shape[dim]))
+class Place(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    spec: Spec
+
+    def stacked(self, count: int) -> "Place":
+        return Place((count, *self.shape), self.dtype, stacked(self.spec))
+
+
+def stacked(spec: Spec) -> Spec:
+    """The same, behind a first dimension that is whole."""
+    return {dim + 1: axes for dim, axes in spec.items()}
 
 
 class Sharding:
     def __init__(self, mesh: Mesh, devices: Sequence[int]) -> None:
-        self.mesh, self._devices = mesh, devices
+        self.mesh, self.devices = mesh, devices
 
     @cached_property
-    def xla_mesh(self) -> Any:
-        return xs.Mesh(list(range(self.mesh.size)), (self.mesh.data, self.mesh.fsdp), AXES)
+    def _xla_mesh(self) -> Any:
+        return xs.Mesh(list(range(self.mesh.size)), tuple(getattr(self.mesh, axis) for axis in AXES), AXES)
 
-    def along(self, dim: int | None, rank: int) -> Spec:
-        return tuple("fsdp" if index == dim else None for index in range(rank))
+    def _partition(self, spec: Spec, rank: int) -> tuple[Any, ...]:
+        wide = (tuple(axis for axis in spec.get(dim, ()) if getattr(self.mesh, axis) > 1) for dim in range(rank))
+        return tuple(axes or None for axes in wide)
 
-    def by_rows(self, rank: int) -> Spec:
-        return (AXES if self.mesh.size > 1 else None,) + (None,) * (rank - 1)
+    def _op(self, spec: Spec, rank: int) -> Any:
+        partition = self._partition(spec, rank)
+        return self._xla_mesh.get_op_sharding(partition if any(partition) else ())
 
-    def _op(self, spec: Spec) -> Any:
-        return self.xla_mesh.get_op_sharding(spec if any(spec) else ())
+    def local_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
+        return tuple(part.stop for part in self.mesh.region(0, tuple(shape), spec))
 
-    def put(self, source: Sliceable, shape: tuple[int, ...], dtype: torch.dtype, dim: int | None) -> Tensor:
+    def put(self, source: Sliceable, place: Place) -> Tensor:
         """Read only the parts that this host's devices hold."""
-        padded = [part.stop for part in self.mesh.region(0, shape, dim)]
-        parts: dict[int, Tensor] = {}
+        parts: dict[str, Tensor] = {}
         shards = []
-        for device in self._devices:
-            place = 0 if dim is None else device % self.mesh.fsdp
-            if place not in parts:
-                data = source[self.mesh.region(device, shape, dim)]
-                parts[place] = torch.zeros(padded, dtype=dtype)
-                parts[place][tuple(map(slice, data.shape))] = data
-            shards.append(parts[place])
-        return private.from_shards(shards, self._op(self.along(dim, len(shape))), shape)
+        for device in self.devices:
+            region = self.mesh.region(device, place.shape, place.spec)
+            if str(region) not in parts:
+                data = source[region]
+                parts[str(region)] = torch.zeros(self.local_shape(place.shape, place.spec), dtype=place.dtype)
+                parts[str(region)][tuple(map(slice, data.shape))] = data
+            shards.append(parts[str(region)])
+        return private.from_shards(shards, self._op(place.spec, len(place.shape)), place.shape)
 
     def put_whole(self, tensor: Tensor) -> Tensor:
-        return self.put(tensor, tuple(tensor.shape), tensor.dtype, None)
+        return self.put(tensor, Place(tuple(tensor.shape), tensor.dtype, {}))
 
     def put_rows(self, rows: Tensor) -> Tensor:
-        """`rows` are those of this host's devices, in their order."""
-        shards = rows.chunk(len(self._devices))
-        shape = (len(shards[0]) * self.mesh.size, *rows.shape[1:])
-        return private.from_shards(shards, self._op(self.by_rows(rows.dim())), shape)
+        """`rows` are those of this host's devices, in rising order and each once."""
+        groups = [self.mesh.index(device, ROW_AXES) for device in self.devices]
+        blocks = dict(zip(sorted(set(groups)), rows.chunk(len(set(groups))), strict=True))
+        shape = (len(blocks[groups[0]]) * self.mesh.row_groups, *rows.shape[1:])
+        return private.from_shards([blocks[group] for group in groups], self._op(ROWS, rows.dim()), shape)
 
-    def shards(self, name: str, tensor: Tensor, dim: int | None) -> Iterator[Shard]:
-        if any(self.mesh.saves(device, dim) for device in self._devices):
-            shape = tuple(tensor.shape)
-            for device, data in zip(self._devices, private.to_shards(tensor), strict=True):
-                region = self.mesh.region(device, shape, dim)
-                if self.mesh.saves(device, dim):
-                    yield Shard(name, shape, region, data[tuple(slice(part.stop - part.start) for part in region)])
+    def pretend(self, places: Mapping[str, Place]) -> dict[str, Tensor]:
+        """Tensors that trace like those of `put`, and take no memory."""
+        wanted = {name: (shape, dtype, self._op(spec, len(shape))) for name, (shape, dtype, spec) in places.items()}
+        return dict(zip(wanted, private.sharded_placeholders(wanted.values()), strict=True))
+
+    def parts_to_save(self, tensor: Tensor, spec: Spec) -> Iterator[tuple[Region, Tensor]]:
+        if any(self.mesh.saves(device, spec) for device in self.devices):
+            for device, data in zip(self.devices, private.to_shards(tensor), strict=True):
+                region = self.mesh.region(device, tuple(tensor.shape), spec)
+                if self.mesh.saves(device, spec):
+                    yield region, data[tuple(slice(part.stop - part.start) for part in region)]
 
     def pin(self, tensor: Tensor, spec: Spec) -> Tensor:
         """The same values, which the compiler must lay out as `spec`; and so their gradient."""
-        return tensor if self.mesh.size == 1 else _Pin.apply(tensor, self.xla_mesh, spec)
-
-    def pin_rows(self, tensor: Tensor) -> Tensor:
-        return self.pin(tensor, self.by_rows(tensor.dim()))
-
-    def to_local(self, tensor: Tensor) -> Tensor:
-        """Each device's own rows, for code that the compiler must not partition."""
         if self.mesh.size == 1:
             return tensor
-        pinned = self.pin_rows(tensor.detach())
-        return xs.enable_manual_sharding(pinned, self.by_rows(tensor.dim()), mesh=self.xla_mesh).global_tensor
+        return _Pin.apply(tensor, self._xla_mesh, self._partition(spec, tensor.dim()))
 
-    def to_global(self, tensor: Tensor) -> Tensor:
+    def to_local(self, tensor: Tensor, spec: Spec) -> Tensor:
+        """Each device's own part, for code that the compiler must not partition."""
         if self.mesh.size == 1:
             return tensor
-        shape = (len(tensor) * self.mesh.size, *tensor.shape[1:])
-        return xs.disable_manual_sharding(tensor, self.by_rows(tensor.dim()), shape, mesh=self.xla_mesh).global_tensor
+        partition = self._partition(spec, tensor.dim())
+        fresh = tensor.detach() * 1  # torch_xla would take a barrier's output for the whole tuple of them
+        return xs.enable_manual_sharding(self.pin(fresh, spec), partition, mesh=self._xla_mesh).global_tensor
 
-    def on_each_device(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        return self.to_global(function(*map(self.to_local, tensors)))
+    def to_global(self, tensor: Tensor, spec: Spec) -> Tensor:
+        if self.mesh.size == 1:
+            return tensor
+        shape = [size * self.mesh.count(spec.get(dim, ())) for dim, size in enumerate(tensor.shape)]
+        partition = self._partition(spec, tensor.dim())
+        return xs.disable_manual_sharding(tensor, partition, shape, mesh=self._xla_mesh).global_tensor
 
 
 class _Pin(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, mesh: Any, spec: Spec) -> Tensor:
-        ctx.mesh, ctx.spec = mesh, spec
-        return xs.annotate_custom_sharding(tensor.clone(), mesh, spec).global_tensor
+    def forward(ctx: Any, tensor: Tensor, mesh: Any, partition: tuple[Any, ...]) -> Tensor:
+        ctx.mesh, ctx.partition = mesh, partition
+        return xs.annotate_custom_sharding(tensor.clone(), mesh, partition).global_tensor
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return xs.annotate_custom_sharding(grad.clone(), ctx.mesh, ctx.spec).global_tensor, None, None
+        return xs.annotate_custom_sharding(grad.clone(), ctx.mesh, ctx.partition).global_tensor, None, None

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.backends.xla import jax_private, libtpu_build, private
-from xlatune.backends.xla.sharding import Sharding
+from xlatune.backends.xla.sharding import HEADS, ROWS, Sharding
+from xlatune.backends.xla.tape import keep
 from xlatune.console import warn
 from xlatune.model.attention import Rule, plain
 
@@ -42,8 +43,7 @@ class Splash:
             segments = F.pad(segments, (0, extra))
         # No token attends further back than its example is long, so blocks beyond that are skipped.
         window = min(rule.window or length, self._longest)
-        rows = len(query) // self._sharding.mesh.size
-        shapes = tuple((rows, *tensor.shape[1:]) for tensor in (query, key, value))
+        shapes = tuple(self._sharding.local_shape(tensor.shape, HEADS) for tensor in (query, key, value))
         dtype = str(query.dtype).removeprefix("torch.")
         programs = _lower(shapes, dtype, window if window < length else None, rule.softcap, self._interpret)
         output = _Attend.apply(query, key, value, segments, programs, self._sharding)
@@ -51,8 +51,8 @@ class Splash:
 
 
 class _Programs(NamedTuple):
-    forward: Any  # query, key, value, segments -> output, residuals...
-    backward: Any  # the output's gradient, residuals... -> the three gradients
+    forward: Any  # query, key, value, segments -> the output, and the logarithm of each query's summed scores
+    backward: Any  # the output's gradient, those two, the four inputs -> the three gradients
 
 
 @functools.cache
@@ -64,20 +64,28 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
     blocks = splash.BlockSizes(
         block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
     )
-    trees = []
 
-    def forward(query: Any, key: Any, value: Any, segments: Any) -> tuple[Any, ...]:
+    def both_ways(query: Any, key: Any, value: Any, segments: Any) -> tuple[Any, list[Any], Any]:
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * heads), block_sizes=blocks, attn_logits_soft_cap=softcap, interpret=interpret
         )
         each_row = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, segment_ids=splash.SegmentIds(ids, ids)))
         output, pull_back = jax.vjp(lambda q, k, v: each_row(q, k, v, segments), query, key, value)
-        residuals, tree = jax.tree.flatten(pull_back)
-        trees.append(tree)
-        return output, *residuals
+        return output, *jax.tree.flatten(pull_back)
 
-    def backward(grad: Any, *residuals: Any) -> Any:
-        return jax.tree.unflatten(trees[-1], residuals)(grad)
+    def forward(*inputs: Any) -> tuple[Any, Any]:
+        output, residuals, _ = both_ways(*inputs)
+        (logsumexp,) = (residual for residual in residuals if residual.shape == (rows, heads, length))
+        return output, logsumexp
+
+    def backward(grad: Any, output: Any, logsumexp: Any, *inputs: Any) -> Any:
+        """With these two given, nothing reads the forward kernel's results, and it is left out."""
+        again, residuals, tree = both_ways(*inputs)
+        known = [
+            logsumexp if residual.shape == logsumexp.shape else output if residual is again else residual
+            for residual in residuals
+        ]
+        return jax.tree.unflatten(tree, known)(grad)
 
     def computation(function: Callable[..., Any], inputs: list[Any]) -> tuple[Any, list[Any]]:
         traced = jax.jit(function, keep_unused=True).trace(*inputs)
@@ -90,7 +98,7 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
     target = nullcontext() if interpret else jax_private.lowering_for_libtpu_of(libtpu_build.code_date())
     with target, jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
         forward_program, outputs = computation(forward, inputs)
-        return _Programs(forward_program, computation(backward, outputs)[0])
+        return _Programs(forward_program, computation(backward, [outputs[0], *outputs, *inputs])[0])
 
 
 class _Attend(torch.autograd.Function):
@@ -98,12 +106,19 @@ class _Attend(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, programs: _Programs, sharding: Sharding
     ) -> Tensor:
-        local = [sharding.to_local(tensor) for tensor in (query, key, value, segments)]
-        output, *ctx.residuals = private.call("splash", programs.forward, local)
+        ctx.inputs = *(keep(tensor, HEADS) for tensor in (query, key, value)), segments
         ctx.programs, ctx.sharding = programs, sharding
-        return sharding.to_global(output.clone())
+        results = private.call("splash", programs.forward, _local(sharding, *ctx.inputs))
+        ctx.results = [keep(sharding.to_global(result, HEADS), HEADS) for result in results]
+        return ctx.results[0].clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = private.call("splash_backward", ctx.programs.backward, [ctx.sharding.to_local(grad), *ctx.residuals])
-        return *map(ctx.sharding.to_global, grads), None, None, None
+        local = _local(ctx.sharding, grad, *ctx.results, *ctx.inputs)
+        grads = private.call("splash_backward", ctx.programs.backward, local)
+        return *(ctx.sharding.to_global(grad, HEADS) for grad in grads), None, None, None
+
+
+def _local(sharding: Sharding, *tensors: Tensor) -> list[Tensor]:
+    """The last one is the segments."""
+    return [*(sharding.to_local(tensor, HEADS) for tensor in tensors[:-1]), sharding.to_local(tensors[-1], ROWS)]

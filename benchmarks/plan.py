@@ -1,0 +1,76 @@
+"""Large runs, compiled for TPUs by `xlatune plan`: memory, cycles and compilation time, beside the arithmetic estimate.
+
+python -m benchmarks.plan [WORD ...]    (only the cases whose names hold one of the words)
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.children import print_table
+
+LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "tie_word_embeddings": False}
+LLAMA |= {"max_position_embeddings": 131072, "rope_theta": 500000.0}
+EIGHT = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+MODELS = {
+    "8B": EIGHT,
+    "2-layer": EIGHT | {"num_hidden_layers": 2},
+    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
+}
+LORA, QLORA, ALL = "--use_peft", "--use_peft --load_in_4bit", "--gradient_checkpointing"
+# name: model, TPU, tokens in a row, flags
+CASES = {
+    "8B, v5e-8, 8,192, every layer recomputed": ("8B", "v5e-8", 8192, f"{LORA} {ALL}"),
+    "the same, LoRA dropout 0.05": ("8B", "v5e-8", 8192, f"{LORA} {ALL} --lora_dropout 0.05"),
+    "the same, 2 layers, no dropout": ("2-layer", "v5e-8", 8192, f"{LORA} {ALL}"),
+    "8B, v5e-8, 2,048": ("8B", "v5e-8", 2048, LORA),
+    "8B, v5e-8, 65,536 over context=8": ("8B", "v5e-8", 65536, f"{LORA} --mesh context=8"),
+    "8B, v5e-8, 2,048, full, Adafactor": ("8B", "v5e-8", 2048, "--optim adafactor"),
+    "8B, v5e-1, 4,096, QLoRA": ("8B", "v5e-1", 4096, QLORA),
+    "70B, v5e-8, 2,048, QLoRA": ("70B", "v5e-8", 2048, QLORA),
+    "70B, v6e-32, 8,192": ("70B", "v6e-32", 8192, LORA),
+    "too large: 8B, v5e-1, 2,048": ("8B", "v5e-1", 2048, LORA),
+    "too large: 8B, v5e-8, 32,768": ("8B", "v5e-8", 32768, LORA),
+    "too large: 8B, v5e-8, 8,192, full, AdamW": ("8B", "v5e-8", 8192, ""),
+}
+
+
+def plan(folder, model, tpu, length, flags):
+    Path(folder, "config.json").write_text(json.dumps(LLAMA | MODELS[model]))
+    given = f"--tpu {tpu} --max_length {length} --per_device_train_batch_size 1 {flags} --json"
+    command = [sys.executable, "-m", "xlatune", "plan", "--model_name_or_path", folder, *given.split()]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def row(name, found):
+    def memory(report):
+        return f"{report['peak_hbm_gib']:.2f}" + ("" if report["fits"] else ", no fit")
+
+    recomputed = {True: "all", "mlp": "MLPs", False: "none"}[found["gradient_checkpointing"]]
+    cells = [name, recomputed, memory(found), memory(found["estimate"]), f"{found['compile_seconds']:.0f}"]
+    if not found["fits"]:
+        return [*cells, "", "", ""]
+    shares = [f"{found[key] / found['floor_cycles']:.2f}" for key in ("cycles", "kernel_cycles_at_peak")]
+    return [*cells, *shares, f"{sum(found['collective_gib'].values()):.1f}"]
+
+
+def main(words):
+    chosen = {name: case for name, case in CASES.items() if not words or any(word in name for word in words)}
+    header = [
+        "case",
+        "recomputed",
+        "peak GiB",
+        "estimate",
+        "compile s",
+        "cycles / floor",
+        "kernel / floor",
+        "GiB received",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        print_table(header, (row(name, plan(folder, *case)) for name, case in chosen.items()))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,133 @@
+"""`xlatune plan`, through the command and with the real TPU compiler."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.backends.xla import inside
+from tests.support import tiny
+from tests.support.children import QUICK_COMPILER, Child
+from tests.support.commands import Command
+from xlatune import UserError
+from xlatune.plan import costs
+from xlatune.plan.target import Target
+from xlatune.plan.text import as_text
+
+LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+LLAMA_8B |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+
+
+def plan(**settings):
+    command = Command(settings | {"json": True}, ("xlatune", "plan"))
+    assert command.finish(600) == 0, command.output
+    return json.loads(command.output.splitlines()[-1])
+
+
+def test_a_config_alone_compiles_for_a_v5e_8_with_the_kernel_in_a_loop(tmp_path):
+    tiny.model(tmp_path, head_dim=64, num_hidden_layers=3)
+    for path in tmp_path.iterdir():
+        if path.name != "config.json":
+            path.unlink()
+    given = {"model_name_or_path": tmp_path, "tpu": "v5e-8", "max_length": 256, "per_device_train_batch_size": 1}
+    given |= {"use_peft": True, "lora_dropout": 0.1, "gradient_checkpointing": "mlp"}
+    found = plan(**given)
+
+    assert (found["fits"], found["estimate"]["fits"], found["from_cache"]) == (True, True, False)
+    assert 0 < found["peak_hbm_gib"] < 0.1
+    assert found["kernel_calls"] == 3 * 3  # a layer's forward kernel, not run again, and two for its backward pass
+    assert found["cycles"] > found["floor_cycles"] > 0
+    assert found["collective_gib"]["all-gather"] > 0
+    # Each frozen weight forward and backward, the MLP's first two once more, and about a fifth for the adapter.
+    frozen = 3 * 128 * (2 * 256 + 2 * 128 + 3 * 256) + 384 * 128
+    assert 1 < found["flops"] / (256 * (4 * frozen + 2 * 3 * 2 * 256 * 128)) < 1.4
+    text = Path(found["compiler_files"][0], "compiled.txt").read_text()
+    assert re.findall(r"\[(?:3,)?8,(?:\d+,)?256,\d+\]", text) == []  # all 8 rows on one chip
+    assert "rng" not in {step.operation[:3] for step, _, _ in costs.walk(text)}
+    assert "Estimate, not a measurement" in as_text(found)
+    assert plan(**given) == found | {"from_cache": True}
+
+
+def test_the_module_is_the_one_in_xlas_dump_of_a_real_step(settings, tmp_path):
+    given = settings(4, use_peft=True, dtype="bfloat16", attention_kernel="plain", max_steps=1)
+    given |= {"gradient_checkpointing": True}
+    child = Child(
+        4, XLA_FLAGS=f"{QUICK_COMPILER} --xla_dump_to={tmp_path} --xla_dump_hlo_as_proto --xla_dump_hlo_as_text"
+    )
+    child.train(given)
+    plan(**given, tpu="v5e-4", save_hlo=tmp_path / "planned.txt")
+
+    (dumped,) = tmp_path.glob("*.before_optimizations.txt")
+    donated = [int(number) for number in re.findall(r"\((\d+), \{\}\)", dumped.read_text().partition("\n")[0])]
+    assert len(donated) == 14 * 3 + 1  # the adapter's stacks, their two moments, and the not-finite flag
+    real = child.call(inside.as_planned, dumped.with_suffix(".hlo.pb"), donated)
+    child.close()
+
+    def bare(text):
+        return re.sub(r"^HloModule \S+|, metadata=\{.*?\}$", "", text, flags=re.M).splitlines()
+
+    assert bare((tmp_path / "planned.txt").read_text()) == bare(real)
+
+
+def test_what_does_not_fit_is_told_what_would(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    found = plan(model_name_or_path=tmp_path, tpu="v5e-1", use_peft=True, max_length=2048, compile=False)
+    assert (found["fits"], found["compiled"]) == (False, False)
+    assert found["would_fit"] == ["--use_peft true --load_in_4bit true", "--tpu v5e-4"]
+    assert found["hbm_gib_by_use"]["frozen_weights"] == found["download_gib"] == 8_030_261_248 * 2 / 2**30
+    assert found["checkpoint_gib"] == 41_943_040 * 12 / 2**30
+    assert "does not fit on v5e-1" in as_text(found)
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "hosts", "topology"),
+    [
+        ("v5e-1", 1, 1, "v5e:1x1"),
+        ("v5litepod-8", 8, 1, "v5e:2x4"),
+        ("V6E-32", 32, 8, "v6e:4x8"),
+        ("v4-8", 4, 1, "v4:2x2x1"),
+        ("v5p-32", 16, 4, "v5p:2x2x4"),
+        ("v3-8", 8, 1, "v3:2x2"),
+    ],
+)
+def test_a_name_gives_the_slice(name, devices, hosts, topology):
+    target = Target.named(name)
+    assert (target.devices, target.hosts, target.topology) == (devices, hosts, topology)
+
+
+def test_an_unknown_tpu_is_refused():
+    with pytest.raises(UserError, match="no TPU v5-8. Did you mean v5[ep]-8"):
+        Target.named("v5-8")
+
+
+MODULE = """HloModule m
+
+%gathering (a: bf16[2,8]) -> bf16[8,8] {
+  %a = bf16[2,8]{1,0} parameter(0)
+  ROOT %g = bf16[8,8]{1,0} all-gather(%a), channel_id=1, replica_groups={{0,1,2,3}}, dimensions={0}
+}
+
+%body (p: s32[]) -> s32[] {
+  %w = bf16[8,4]{1,0} parameter(0)
+  %start = bf16[8,8]{1,0} fusion(%w), calls=%gathering, backend_config={"estimated_cycles":"10"}
+  %done = bf16[8,8]{1,0} fusion(%w), calls=%gathering, backend_config={"estimated_cycles":"5"}
+  %c = bf16[16,4]{1,0} convolution(%x, %w), dim_labels=bf_io->bf
+  ROOT %k = f32[1]{0} custom-call(%c), custom_call_target="tpu_custom_call"
+}
+
+%until (p: s32[]) -> pred[] {
+  %limit = s32[] constant(7)
+  ROOT %less = pred[] compare(%p, %limit), direction=LT
+}
+
+ENTRY %main (p: s32[]) -> s32[] {
+  %sum = f32[100]{0} all-reduce(%p), channel_id=2, replica_groups=[2,4]<=[8], backend_config={"estimated_cycles":"1000"}
+  ROOT %loop = s32[] while(%p), condition=%until, body=%body
+}
+"""
+
+
+def test_a_loop_counts_for_each_turn_and_a_collective_once_however_it_is_fused():
+    collectives = {"all-gather": 7 * 128 * 3 // 4, "all-reduce": 2 * 400 * 3 // 4}
+    assert costs.read(MODULE) == (1000 + 7 * 15, 7 * 2 * 16 * 4 * 8, 7, collectives)

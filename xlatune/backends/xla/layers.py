@@ -1,0 +1,233 @@
+"""Run the model's layers for one trace: with their weights bound, recomputed, and those that repeat in one loop.
+
+A layer's forward pass records no gradients. The backward pass runs it again from its input and its
+tape, and differentiates that. torch's own checkpointing does not run on XLA tensors.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch_xla.core.xla_model as xm
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from xlatune.backends.xla.graph import Tensors
+from xlatune.backends.xla.layout import Layout, Unit, slots_of
+from xlatune.backends.xla.rewrite import Rewrites
+from xlatune.backends.xla.scan import Body, scan, take
+from xlatune.backends.xla.sharding import BETWEEN_LAYERS, Sharding, Spec
+from xlatune.backends.xla.tape import Tape, keep, playing
+from xlatune.config import Recomputation
+from xlatune.model.blueprint import Blueprint
+from xlatune.model.products import kept_products
+
+Slots = Sequence[tuple[nn.Module, str]]
+
+
+class Call(NamedTuple):
+    """A layer, as the model called it."""
+
+    layer: nn.Module
+    number: int | Tensor
+    tensors: Sequence[Tensor]  # among its arguments; the first is the hidden state
+    arguments: Any
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
+        return self._replace(tensors=tensors)
+
+
+class Layers:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        layout: Layout,
+        sharding: Sharding,
+        rewrites: Rewrites,
+        state: Tensors,
+        recomputation: Recomputation,
+    ) -> None:
+        self.blueprint, self.sharding, self.state, self.repeats = blueprint, sharding, state, layout.repeats
+        self._rewrites, self._recomputation = rewrites, recomputation
+        self._unit_at = {slot: unit for unit in layout.units for weight in unit.weights for slot in weight.slots}
+        self.grads: dict[Unit, Tensor] = {}
+        self._first_turn: list[Call] = []
+
+    def units(self, layer: nn.Module) -> list[Unit]:
+        return list(dict.fromkeys(self._unit_at[slot] for slot in slots_of(layer)))
+
+    def add_grads(self, grads: Mapping[Unit, Tensor]) -> None:
+        self.grads |= {unit: self.grads[unit] + grad if unit in self.grads else grad for unit, grad in grads.items()}
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Meanwhile, the model's forward pass is the step's. The backward pass must run in here too."""
+        inside = {slot for layer in self.blueprint.layers for slot in slots_of(layer)}
+        outside = [slot for slot in slots_of(self.blueprint.base) if slot not in inside]
+        with ExitStack() as undo:
+            for number, layer in enumerate(self.blueprint.layers):
+                layer.forward = partial(self._called, layer, number)
+                undo.callback(delattr, layer, "forward")
+                for module in kept_products(layer, self._recomputation):
+                    undo.enter_context(module.register_forward_hook(self._keep))
+            leaves = undo.enter_context(self._bound(outside, self.held(map(self._unit_at.__getitem__, outside))))
+            yield
+            self.add_grads(_grads_of(leaves))
+
+    def held(self, units: Iterable[Unit], turn: Tensor | None = None) -> dict[Unit, Tensor]:
+        whole = {unit: self.state[unit.first.name] for unit in units}
+        return whole if turn is None else {unit: take(stack, turn) for unit, stack in whole.items()}
+
+    @contextmanager
+    def _bound(self, slots: Slots, held: Mapping[Unit, Tensor]) -> Iterator[dict[Unit, Tensor]]:
+        """Yields the tensors that will get the weights' gradients."""
+        values, leaves = {}, {}
+        for unit, value in held.items():
+            if unit.first.trained:  # cast first, so that less is gathered
+                value = leaves[unit] = value.to(self.blueprint.dtype, copy=True).requires_grad_(torch.is_grad_enabled())
+            values[unit] = self.sharding.pin(value, unit.spec)
+            if unit.first.is_packed:  # gather the codes, not the four times larger weight
+                values[unit] = self.sharding.pin(values[unit], _tensor_axis_of(unit.spec))
+        before = [module._parameters[name] for module, name in slots]
+        try:
+            for module, name in slots:
+                module._parameters[name] = values[self._unit_at[module, name]]  # type: ignore[assignment]
+            yield leaves
+        finally:
+            for (module, name), parameter in zip(slots, before, strict=True):
+                module._parameters[name] = parameter
+
+    def scan(
+        self, body: Body, carry: Sequence[Tensor], fixed: Sequence[Tensor], reverse: bool = False
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        assert self.repeats
+        return scan(body, self.repeats.turns, carry, fixed, self.state.values(), self.sharding, reverse)
+
+    def _keep(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return keep(output, self._rewrites.spec_after(module, output))
+
+    def _called(self, layer: nn.Module, number: int, *args: Any, **kwargs: Any) -> Any:
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        call = Call(layer, number, tensors, (args, kwargs))
+        if not self.repeats or number not in self.repeats.layers:
+            trees: list[Any] = []
+            outputs = _Recomputed.apply(self, call, trees, *tensors)
+            return pytree.tree_unflatten(outputs, trees[0])
+        # The loop runs once its body is known. The other layers that it stands for pass its result on.
+        hidden = tensors[0]
+        if len(self._first_turn) < self.repeats.period:
+            self._first_turn.append(call)
+            if len(self._first_turn) == self.repeats.period:
+                hidden = _Looped.apply(self, self._first_turn, torch.is_grad_enabled(), hidden)
+        return self.repeats.shaped(hidden)
+
+    def forward(self, call: Call, held: Mapping[Unit, Tensor], tape: Tape | None) -> tuple[Any, dict[Unit, Tensor]]:
+        tensors = iter([self.sharding.pin(call.tensors[0], BETWEEN_LAYERS), *call.tensors[1:]])
+        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(tensors), call.arguments)
+        tape = None if self._recomputation is True else tape
+        with self._bound(slots_of(call.layer), held) as leaves, self._rewrites.in_layer(call.number), playing(tape):
+            (hidden, *others), tree = pytree.tree_flatten(type(call.layer).forward(call.layer, *args, **kwargs))
+        return pytree.tree_unflatten([self.sharding.pin(hidden, BETWEEN_LAYERS), *others], tree), leaves
+
+    def backward(
+        self, call: Call, held: Mapping[Unit, Tensor], kept: Sequence[Tensor], grads: Sequence[Any], fenced: bool
+    ) -> tuple[list[Tensor | None], dict[Unit, Tensor]]:
+        """The gradients of the call's tensors, and of the layer's weights."""
+        needs = [tensor.requires_grad for tensor in call.tensors]
+        tensors, held, grads = pytree.tree_map_only(Tensor, lambda t: t.detach().clone(), (call.tensors, held, grads))
+        if fenced:
+            # Without a barrier the compiler finds the same work in the forward pass, and keeps its
+            # results after all. The weights pass it too, or their gathered copies would be kept.
+            xm.optimization_barrier_([*tensors, *held.values(), *(grad for grad in grads if grad is not None)])
+        for tensor, needed in zip(tensors, [True, *needs[1:]], strict=True):
+            tensor.requires_grad_(needed)
+        with torch.enable_grad(), self._rewrites:
+            output, leaves = self.forward(call.with_tensors(tensors), held, Tape(kept, grads[0] if fenced else None))
+        pairs = zip(pytree.tree_leaves(output), grads, strict=False)
+        learning = [(value, grad) for value, grad in pairs if getattr(value, "requires_grad", False)]
+        torch.autograd.backward([value for value, _ in learning], [grad for _, grad in learning])
+        return [tensor.grad for tensor in tensors], _grads_of(leaves)
+
+
+def _grads_of(leaves: Mapping[Unit, Tensor]) -> dict[Unit, Tensor]:
+    return {unit: leaf.grad for unit, leaf in leaves.items() if leaf.grad is not None}
+
+
+def _tensor_axis_of(spec: Spec) -> Spec:
+    return {dim: axes for dim, axes in spec.items() if axes == ("tensor",)}
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layers: Layers, call: Call, trees: list[Any], *tensors: Tensor) -> Any:
+        ctx.layers, ctx.call, ctx.tape = layers, call, Tape()
+        outputs, tree = pytree.tree_flatten(layers.forward(call, layers.held(layers.units(call.layer)), ctx.tape)[0])
+        trees.append(tree)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        layers, kept = ctx.layers, [value for value, _ in ctx.tape.written]
+        given, learned = layers.backward(ctx.call, layers.held(layers.units(ctx.call.layer)), kept, grads, fenced=True)
+        layers.add_grads(learned)
+        return None, None, None, *given
+
+
+class _Looped(torch.autograd.Function):
+    """`calls` are those of the first turn. Each later turn differs from it only in its weights and its number."""
+
+    @staticmethod
+    def forward(ctx: Any, layers: Layers, calls: list[Call], learns: bool, hidden: Tensor) -> Tensor:
+        counts = []  # of what each call yields: its input, then its tape
+
+        def turn(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
+            (hidden,), yielded = carry, []
+            for call in _in_turn(calls, index, fixed):
+                tape, held = Tape(), layers.held(layers.units(call.layer), index)
+                output, _ = layers.forward(call.with_tensors([hidden, *call.tensors[1:]]), held, tape)
+                yielded += [(hidden, BETWEEN_LAYERS), *tape.written]
+                counts.append(1 + len(tape.written))
+                hidden = pytree.tree_leaves(output)[0]
+            return [hidden], yielded if learns else []
+
+        (hidden,), ctx.stacks = layers.scan(turn, [hidden], _fixed(calls))
+        ctx.layers, ctx.calls, ctx.counts = layers, calls, counts
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        layers, calls, units = ctx.layers, ctx.calls, []
+
+        def turn(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
+            (grad,), yielded = carry, []
+            saved = iter([take(stack, index) for stack in fixed[: len(ctx.stacks)]])
+            tapes = [[next(saved) for _ in range(count)] for count in ctx.counts]
+            these = _in_turn(calls, index, fixed[len(ctx.stacks) :])
+            for call, (hidden, *kept) in reversed(list(zip(these, tapes, strict=True))):
+                held = layers.held(layers.units(call.layer), index)
+                call = call.with_tensors([hidden, *call.tensors[1:]])
+                (grad, *_), learned = layers.backward(call, held, kept, [grad], fenced=len(calls) > 1)
+                units.extend(learned)
+                yielded += [(value, unit.spec) for unit, value in learned.items()]
+            return [grad], yielded
+
+        fixed = [*ctx.stacks, *_fixed(calls)]
+        (grad,), stacks = layers.scan(turn, [grad], fixed, reverse=True)
+        layers.add_grads(dict(zip(units, stacks, strict=True)))
+        return None, None, None, grad
+
+
+def _fixed(calls: Sequence[Call]) -> list[Tensor]:
+    return [tensor for call in calls for tensor in call.tensors[1:]]
+
+
+def _in_turn(calls: Sequence[Call], index: Tensor, fixed: Sequence[Tensor]) -> list[Call]:
+    rest = iter(fixed)
+    return [
+        call._replace(
+            number=index * len(calls) + call.number, tensors=[call.tensors[0], *(next(rest) for _ in call.tensors[1:])]
+        )
+        for call in calls
+    ]

@@ -1,0 +1,76 @@
+"""bitsandbytes' 4-bit values, laid out for a TPU and expanded with plain operations.
+
+bitsandbytes puts a block's 64 weights, and each byte's two, side by side along the last dimension.
+A TPU would have to shuffle its lanes to part them. Here the weight is transposed, so that a block
+runs down a tile and whole rows of bytes expand at once.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from xlatune.model.four_bit import BLOCK, Codes, FourBitLinear, bitsandbytes
+
+
+class TiledFourBitLinear(FourBitLinear):
+    """codes is [blocks in a line, 32, lines]: byte j holds a block's weights j and j + 32. A line is one output."""
+
+    levels: list[float]
+
+    @classmethod
+    def convert(cls, layer: Any, kind: str, dtype: torch.dtype) -> None:
+        super().convert(layer, kind, dtype)
+        layer.levels = _levels(kind)
+
+    @property
+    def _grid(self) -> tuple[int, int]:
+        """Lines, and blocks in each. Where blocks cross the ends of the weight's rows, each block is a line."""
+        outputs, inputs = self.shape
+        return (math.ceil(outputs * inputs / BLOCK), 1) if inputs % BLOCK else (outputs, inputs // BLOCK)
+
+    def empty(self) -> Codes:
+        lines, blocks = self._grid
+        return Codes(
+            torch.empty(blocks, BLOCK // 2, lines, dtype=torch.uint8, device="meta"),
+            torch.empty(blocks, lines, dtype=torch.float32, device="meta"),
+        )
+
+    def arranged(self, given: Codes) -> Codes:
+        lines, blocks = self._grid
+        pairs = F.pad(given.codes, (0, lines * blocks * BLOCK // 2 - len(given.codes)))
+        first, second = pairs.view(lines, blocks, 2, BLOCK // 4).unbind(2)
+        codes = torch.stack([(first & 0xF0) | (second >> 4), (first << 4) | (second & 0x0F)], -1).flatten(2)
+        return Codes(codes.permute(1, 2, 0), given.scales.view(lines, blocks).T)
+
+    def _columns(self) -> Tensor:
+        """The weight, inputs by outputs."""
+        codes = self.codes.int()
+        places = torch.cat([codes >> 4, codes & 0x0F], 1)
+        bits = [(places & (1 << bit)) != 0 for bit in range(4)]
+        # A tree of choices, since a TPU is slow to look values up.
+        values = [self.scales.new_full((), level) for level in self.levels]
+        for bit in bits:
+            values = [torch.where(bit, high, low) for low, high in zip(values[::2], values[1::2], strict=True)]
+        columns = (values[0] * self.scales[:, None]).to(self.compute_dtype).flatten(0, 1)
+        if self.shape[1] % BLOCK:
+            return columns.T.flatten()[: math.prod(self.shape)].view(self.shape).T
+        return columns
+
+    @property
+    def weight(self) -> Tensor:
+        return self._columns() if self.is_transposed else self._columns().T
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self._columns().T, self.bias)
+
+
+@functools.cache
+def _levels(kind: str) -> list[float]:
+    """What each of the 16 codes stands for, as bitsandbytes itself expands them."""
+    codes = (torch.arange(BLOCK // 2, dtype=torch.uint8) % 16 * 16)[:, None]
+    state = bitsandbytes().QuantState(torch.ones(1), (1, BLOCK), blocksize=BLOCK, quant_type=kind, dtype=torch.float32)
+    return bitsandbytes().dequantize_4bit(codes, state).flatten()[:32:2].tolist()

@@ -1,0 +1,1 @@
+"""Compile a run for a TPU that is not there."""

@@ -1,0 +1,221 @@
+"""`xlatune plan`: whether a run fits a TPU and what it costs there, first by arithmetic, then by the compiler."""
+
+import math
+import shutil
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xlatune import budget
+from xlatune.backends.contract import Job
+from xlatune.backends.xla import runtime
+from xlatune.backends.xla.kernels import choose_kernel
+from xlatune.config import SFTConfig
+from xlatune.console import say
+from xlatune.data.batches import RowShape, shape_of
+from xlatune.data.prepare import Data, prepare
+from xlatune.errors import UserError
+from xlatune.fitting import GIB, Fit, fit
+from xlatune.memory import Estimator
+from xlatune.mesh import fit_mesh
+from xlatune.model.blueprint import Blueprint, limits_of
+from xlatune.model.flops import Flops
+from xlatune.model.hub import ModelFiles
+from xlatune.model.tiled_four_bit import TiledFourBitLinear
+from xlatune.model.vocabulary import NewTokens
+from xlatune.optim import make_optimizer
+from xlatune.plan import compiler
+from xlatune.plan.compiler import Compiled
+from xlatune.plan.target import Target
+from xlatune.resources import size_text
+
+
+@dataclass
+class Draft:
+    """A run as training would set it up on the target, with no weight read."""
+
+    config: SFTConfig
+    target: Target
+    dtype: torch.dtype
+    kernel: str = "splash"
+    data: Data | None = None
+
+    def __post_init__(self) -> None:
+        config, self.mesh = self.config, fit_mesh(self.config.mesh, self.target.devices)
+        self.optimizer = make_optimizer(config)
+        new_tokens = NewTokens(self.data.new_tokens if self.data else ())
+        files = ModelFiles(config, config_only=True)
+        self.blueprint = Blueprint(config, files, self.dtype, new_tokens, None, TiledFourBitLinear)
+
+    def job(self, rows: int) -> Job:
+        length, parts = self.config.max_length, self.mesh.context
+        if self.data is None:  # the worst case: one example fills a row, and all of it carries loss
+            return Job(self.blueprint, RowShape(length, length // parts, length, rows, parts), None)
+        evaluation = shape_of(self.data.eval, rows, parts) if self.data.eval else None
+        return Job(self.blueprint, shape_of(self.data.train, rows, parts), evaluation)
+
+    def fit(self, memory_gib: float | None = None) -> Fit:
+        estimator = Estimator(
+            self.blueprint, self.optimizer, self.mesh, self.job(1).train_shape, self.kernel != "splash"
+        )
+        config = replace(self.config, device_memory_gib=memory_gib) if memory_gib else self.config
+        return fit(config, estimator, self.target.tpu.chip.memory)
+
+    @cached_property
+    def fits_by_estimate(self) -> bool:
+        return self.fit().estimate.total <= self.target.tpu.chip.memory
+
+
+def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compiles: bool = True) -> dict[str, Any]:
+    if config.backend not in ("auto", "xla", "torchtpu") or config.xla_strategy != "spmd":
+        raise UserError("A plan is for the xla backend with its spmd strategy. Remove backend and xla_strategy.")
+    if config.num_devices not in (None, target.devices):
+        raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
+    files, data = ModelFiles(config, config_only=True), None
+    if config.dataset_name:
+        data = prepare(config, files.tokenizer(), limits_of(files), fit_mesh(config.mesh, target.devices).row_groups)
+    draft = Draft(config, target, runtime.choose_dtype(config, target.tpu), data=data)
+    draft.kernel = choose_kernel(config.attention_kernel, True, draft.job(1), None)
+    chosen, memory = draft.fit(), target.tpu.chip.memory
+    verdict = "fits" if draft.fits_by_estimate else "does not fit"
+    say(f"By arithmetic it {verdict}: about {size_text(chosen.estimate.total)} of each chip's {size_text(memory)}.")
+    report: dict[str, Any] = {
+        "tpu": str(target),
+        "fits": draft.fits_by_estimate,
+        "compiled": compiles,
+        "hbm_gib": memory / GIB,
+        "estimate": {"fits": draft.fits_by_estimate, "peak_hbm_gib": chosen.estimate.total / GIB},
+    }
+    if compiles:
+        chosen, compiled = _compile(draft, chosen)
+        report |= _from_compiler(draft, chosen, compiled)
+        if save_hlo:
+            shutil.copyfile(
+                compiled[0].folder / ("given.pb" if save_hlo.endswith(".pb") else "given.txt"), Path(save_hlo)
+            )
+    report |= _from_settings(draft, chosen, report.get("peak_hbm_gib"))
+    shortfall = max(1.0, report.get("peak_hbm_gib", 0) * GIB / chosen.estimate.total)
+    return report | {"would_fit": [] if report["fits"] else _cures(draft, 0.9 * memory / shortfall)}
+
+
+def _compile(draft: Draft, chosen: Fit) -> tuple[Fit, list[Compiled]]:
+    """Steps down as training would, until the compiler accepts the step or nothing smaller is left."""
+    compiler.check_installed()
+    from xlatune.plan import tracing
+
+    tracing.start(draft.target.devices)
+    while True:
+        say("Tracing the step.")
+        job = draft.job(chosen.config.per_device_train_batch_size)
+        modules = tracing.modules(chosen.config, job, draft.mesh, draft.kernel)
+        compiled = [compiler.compile_module(module, draft.target) for module in modules]
+        if all(graph.fits for graph in compiled) or chosen.is_last:
+            return chosen, compiled
+        say("The compiler needs more memory than that. Training would try again with less at a time.")
+        chosen = draft.fit(chosen.less_memory_gib)
+
+
+def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[str, Any]:
+    report: dict[str, Any] = {
+        "fits": all(graph.fits for graph in compiled),
+        "peak_hbm_gib": max(graph.peak for graph in compiled) / GIB,
+        "compile_seconds": sum(graph.seconds for graph in compiled),
+        "from_cache": all(graph.is_cached for graph in compiled),
+        "compiler_files": [str(graph.folder) for graph in compiled],
+    }
+    if not report["fits"]:
+        return report
+    config, chip = chosen.config, draft.target.tpu.chip
+    runs = [(graph.costs, config.gradient_accumulation_steps if graph is compiled[0] else 1) for graph in compiled]
+    collectives: Counter[str] = Counter()
+    cycles = flops = kernel_calls = 0
+    for costs, times in runs:
+        assert costs
+        cycles, flops = cycles + times * costs.cycles, flops + times * costs.flops
+        kernel_calls += times * costs.kernel_calls
+        collectives.update({kind: times * size for kind, size in costs.collectives.items()})
+    rows = config.per_device_train_batch_size * config.gradient_accumulation_steps
+    sharing, job = draft.mesh.context * draft.mesh.tensor, draft.job(rows)
+    useful = Flops(draft.blueprint)
+    floor = useful.of(rows * config.max_length, rows * job.train_shape.targets * draft.mesh.context, 0) / sharing
+    # Both backward kernels form the scores anew: 9 products a pair where 6 are useful, or 11 if recomputed.
+    products = (11 if config.recomputation is True else 9) * bool(kernel_calls)
+    kernel_flops = (
+        useful.of(0, 0, rows * _visited_pairs(config.max_length, job.longest_example)) * products / 6 / sharing
+    )
+    per_cycle = chip.peak_flops / chip.hertz
+    return report | {
+        "flops": flops,
+        "cycles": cycles,
+        "floor_cycles": round(floor / per_cycle),
+        "kernel_calls": kernel_calls,
+        "kernel_flops": round(kernel_flops),
+        "kernel_cycles_at_peak": round(kernel_flops / per_cycle),
+        "collective_gib": {kind: size / GIB for kind, size in collectives.items()},
+        "estimated_step_seconds": (cycles + kernel_flops / per_cycle) / chip.hertz,
+    }
+
+
+def _visited_pairs(length: int, longest_example: int) -> int:
+    """Of a query and a key, in the blocks that the kernel does not skip."""
+    from xlatune.backends.xla.splash import LARGEST_BLOCK, TILE
+
+    length += -length % TILE
+    block = math.gcd(length, LARGEST_BLOCK)
+    reach = math.ceil((longest_example - 1) / block) + 1
+    return sum(min(row + 1, reach) for row in range(length // block)) * block**2
+
+
+def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[str, Any]:
+    blueprint, config = draft.blueprint, chosen.config
+    parts = {name: size / GIB for name, size in chosen.estimate._asdict().items()}
+    if peak_gib is not None:
+        parts["working"] = max(0.0, peak_gib - sum(parts.values()) + parts["working"])
+    stored = sum(weight.numel() * weight.element_size() for weight in blueprint.build_plain().parameters())
+    frozen = sum(weight.nbytes for weight in blueprint.weights if not weight.trained)
+    checkpoint = budget.state_bytes(blueprint, draft.optimizer)
+    return {
+        "hbm_gib_by_use": parts,
+        "mesh": draft.mesh.sizes,
+        "attention_kernel": draft.kernel,
+        "per_device_train_batch_size": config.per_device_train_batch_size,
+        "gradient_accumulation_steps": config.gradient_accumulation_steps,
+        "gradient_checkpointing": config.gradient_checkpointing,
+        "host_ram_gib": (budget.loading_bytes(blueprint) + checkpoint / draft.target.hosts) / GIB,
+        "download_gib": (frozen if blueprint.is_published_in_4bit else stored) / GIB,
+        "checkpoint_gib": checkpoint / GIB,
+    }
+
+
+def _cures(draft: Draft, most: float) -> list[str]:
+    """Each one change that, by arithmetic, brings it down to `most` bytes."""
+    config, devices = draft.config, draft.target.devices
+
+    def first_fitting(options: list[dict[str, Any]]) -> list[str]:
+        for changes in options:
+            try:
+                changed = replace(draft, config=replace(config, **changes), data=None)
+            except UserError:  # the other settings rule it out
+                continue
+            if changed.fit().estimate.total <= most:
+                return [" ".join(f"--{name} {str(value).lower()}" for name, value in changes.items())]
+        return []
+
+    halvings = [2**power for power in range(1, 10)]
+    lighter: list[list[dict[str, Any]]] = [
+        [{"auto_fit": True}] * (not config.auto_fit),
+        [{"gradient_checkpointing": True}] * (config.recomputation is not True),
+        [{"optim": "adafactor"}] * (config.optim != "adafactor"),
+        [{"use_peft": True}] * (not config.use_peft)
+        + [{"use_peft": True, "load_in_4bit": True}] * (not config.load_in_4bit),
+        [{"max_length": config.max_length // part} for part in halvings if config.max_length // part >= 128],
+        [{"mesh": f"context={size}"} for size in halvings if devices % size == 0 and size > draft.mesh.context],
+    ]
+    larger = (target for target in draft.target.larger() if replace(draft, target=target).fit().estimate.total <= most)
+    return [cure for options in lighter for cure in first_fitting(options)] + [
+        f"--tpu {t}" for t in [next(larger, None)] if t
+    ]

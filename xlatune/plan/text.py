@@ -1,0 +1,38 @@
+"""A plan, for a person to read."""
+
+from typing import Any
+
+from xlatune.fitting import describe
+from xlatune.memory import Pace
+
+
+def as_text(plan: dict[str, Any]) -> str:
+    peak, source = plan["estimate"]["peak_hbm_gib"], "by arithmetic"
+    if plan["compiled"]:
+        peak, source = plan["peak_hbm_gib"], f"says the TPU compiler, after {plan['compile_seconds']:.0f} s"
+    verdict = "fits" if plan["fits"] else "does not fit"
+    pace = Pace(
+        plan["per_device_train_batch_size"], plan["gradient_accumulation_steps"], plan["gradient_checkpointing"]
+    )
+    lines = [
+        f"It {verdict} on {plan['tpu']}: {peak:.2f} of {plan['hbm_gib']:.2f} GiB a chip, {source}.",
+        *(f"  {name.replace('_', ' '):18}{size:7.2f} GiB" for name, size in plan["hbm_gib_by_use"].items()),
+        f"A step takes {describe(pace)}.",
+        f"A host needs {plan['host_ram_gib']:.1f} GiB of RAM beside Python's own. The model takes "
+        f"{plan['download_gib']:.1f} GiB of disk, and each checkpoint {plan['checkpoint_gib']:.2f} GiB.",
+    ]
+    if "cycles" in plan:
+        moved = ", ".join(f"{size:.2f} GiB by {kind}" for kind, size in plan["collective_gib"].items())
+        lines += [
+            f"In a step, a chip does {plan['flops']:.3g} FLOP, and {plan['kernel_flops']:.3g} more in attention.",
+            f"It receives {moved or 'nothing from other chips'}.",
+            f"The compiler estimates {plan['cycles']:.3g} cycles outside the kernel, "
+            f"{plan['cycles'] / plan['floor_cycles']:.2f} times the floor.",
+            f"Estimate, not a measurement: {plan['estimated_step_seconds']:.2f} s a step, "
+            "with the kernel at the chip's peak and no wait for other chips.",
+        ]
+    if not plan["fits"]:
+        lines.append(
+            "By arithmetic, any one of these would fit:" if plan["would_fit"] else "No one change makes it fit."
+        )
+    return "\n".join(lines + [f"  {cure}" for cure in plan["would_fit"]])

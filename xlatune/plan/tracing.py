@@ -1,0 +1,52 @@
+"""The graphs of a run's training step, traced for a TPU on inputs that hold no data."""
+
+import math
+
+import torch
+import torch_xla.runtime as xr
+
+from xlatune.backends.contract import Job, Update
+from xlatune.backends.xla import private, products, runtime
+from xlatune.backends.xla.graph import trace
+from xlatune.backends.xla.kernels import make_kernel
+from xlatune.backends.xla.sharding import ROWS, Place, Sharding
+from xlatune.backends.xla.step import NUMBERS, Step
+from xlatune.config import SFTConfig
+from xlatune.data.batches import filler
+from xlatune.errors import UserError
+from xlatune.mesh import Mesh
+from xlatune.optim import make_optimizer
+from xlatune.plan.compiler import Module
+
+
+def start(devices: int) -> None:
+    if not xr.is_spmd():
+        xr.use_spmd()
+    if xr.device_type() != "CPU" or runtime.count_devices(None) != devices:
+        raise UserError(f"XLA has already started in this process, on other devices. {runtime.RESTART}")
+
+
+def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str) -> list[Module]:
+    sharding = Sharding(mesh, range(mesh.size))
+    step = Step(job, config, make_optimizer(config), sharding, make_kernel(kernel, True, job, sharding))
+    rows = {
+        f"/{name}": Place((len(array) * mesh.row_groups, *array.shape[1:]), torch.int32, ROWS)
+        for name, array in filler(job.train_shape)._asdict().items()
+    }
+    numbers = {NUMBERS: Place(tuple(step.numbers(Update(1, 0.0, 1)).shape), torch.float32, {})}
+    inputs = sharding.pretend(step.layout.places | rows | numbers)
+    found = []
+    for function in step.functions:
+        with products.as_on_tpu():
+            outputs, parameters = trace(function, inputs)
+        names = [parameter if isinstance(parameter, str) else None for parameter in parameters]
+        beside = [place for name, place in step.layout.places.items() if name not in names]
+        found.append(
+            Module(
+                function.__name__,
+                private.module_of(list(outputs.values())),
+                [number for number, name in enumerate(names) if name in outputs],
+                sum(math.prod(sharding.local_shape(shape, spec)) * dtype.itemsize for shape, dtype, spec in beside),
+            )
+        )
+    return found
