@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= examples/pirate.jsonl
 
-.PHONY: setup demo test gpu lint pins
+.PHONY: setup demo test platforms gpu lint pins
 
 setup: .venv/.ready
 
@@ -16,7 +16,11 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/platforms
+
+# Kaggle's and Colab's versions, each in an environment of its own, and the notebooks in them.
+platforms: setup
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/platforms
 
 # The CUDA tests, then the benchmark against TRL: make gpu DATA=messages.jsonl
 gpu: setup
@@ -28,6 +32,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/shellcheck scripts/*.sh .ci/run .ci/environment
 
 # Writes down the versions now in .venv as the ones that CI installs.
 pins:

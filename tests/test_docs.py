@@ -32,3 +32,10 @@ def test_the_tests_that_the_docs_name_exist():
     named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/backends.md").read_text()))
     written = set(re.findall(r"def (test_\w+)", "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))))
     assert named and named <= written
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+def test_each_platforms_settings_train(path, tiny_model, tmp_path):
+    small = f"--model_name_or_path {tiny_model} --dataset_name {ROOT}/examples/pirate.jsonl --output_dir {tmp_path}"
+    assert main(["sft", str(path), *small.split(), "--max_steps=1", "--max_length=256"]) == 0
+    assert (tmp_path / "adapter_model.safetensors").exists()

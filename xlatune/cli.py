@@ -12,6 +12,7 @@ from xlatune.backends.xla import environment
 from xlatune.console import printable, quieten_libraries
 from xlatune.errors import RunError, UserError, did_you_mean
 from xlatune.plan.target import Target
+from xlatune.stopping import stop_with_stdin
 
 
 def _sft(argv: Sequence[str]) -> int:
@@ -84,11 +85,26 @@ def _export(argv: Sequence[str]) -> int:
     return 0
 
 
+def _doctor(argv: Sequence[str]) -> int:
+    """Check this machine, try a short run on it, and print a report."""
+    parser = Parser("xlatune doctor", str(_doctor.__doc__))
+    parser.add_argument("--backend", default="auto", help="The one to try; default auto.")
+    backend, as_given = parser.read(argv)["backend"], dict(os.environ)
+    build_config({"model_name_or_path": "unused", "output_dir": "unused", "backend": backend})
+    keep_off_metadata_server()
+    from xlatune.doctor.report import examine
+
+    report, is_well = examine(backend, as_given)
+    print(report)
+    return 0 if is_well else 1
+
+
 COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "sft": _sft,
     "inspect": _inspect,
     "plan": _plan,
     "export": _export,
+    "doctor": _doctor,
 }
 
 
@@ -102,6 +118,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(xlatune.__version__)
         return 0
     quieten_libraries()
+    if os.environ.pop("XLATUNE_END_WITH_STDIN", None):
+        stop_with_stdin()
     try:
         if name not in COMMANDS:
             raise UserError(f"There is no command {name}.{did_you_mean(name, COMMANDS) or ' See `xlatune --help`.'}")

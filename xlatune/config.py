@@ -143,7 +143,9 @@ class SFTConfig:
     overwrite_output_dir: bool = setting(False, "Replace a finished run, or another run, in output_dir.")
 
     # Hardware
-    backend: Literal["auto", "xla", "cuda", "cpu"] = setting("auto", "The engine. auto prefers a TPU, then a GPU.")
+    backend: Literal["auto", "xla", "torchtpu", "cuda", "cpu"] = setting(
+        "auto", "The engine. auto prefers a TPU, then a GPU."
+    )
     num_devices: int | None = setting(
         None, "GPUs, CPU processes, or virtual devices for XLA on a CPU. Unset: every accelerator.", least=1
     )
@@ -156,7 +158,7 @@ class SFTConfig:
     )
     xla_strategy: Literal["spmd", "classic"] = setting("spmd", "classic is XlaFullyShardedDataParallel.")
     scan_layers: bool = setting(True, "On XLA, compile layers that are alike once, and run them in a loop.")
-    torch_compile: bool | None = setting(None, "Compile each layer, on cuda or cpu. Unset: on a GPU only.")
+    torch_compile: bool | None = setting(None, "Compile each layer, on any backend but xla. Unset: unless it is cpu.")
     compilation_cache: bool = setting(True, "Keep compiled TPU programs on disk for the next run.")
 
     def __new__(cls, *positional: Any, **given: Any) -> Self:

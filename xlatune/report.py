@@ -2,27 +2,24 @@
 
 import json
 import math
-import platform
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from importlib import metadata
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm.auto import tqdm
 from upath import UPath
 
-import xlatune
 from xlatune.backends.contract import Backend, StepMetrics
 from xlatune.checkpoint import storage
 from xlatune.checkpoint.resume import RUN
 from xlatune.console import can_redraw, progress, say
 from xlatune.feed import Work
 from xlatune.model.flops import Flops
+from xlatune.result import METRICS
 from xlatune.schedule import Schedule
+from xlatune.versions import installed
 
-METRICS = "metrics.jsonl"
-_LIBRARIES = ("torch", "torch_xla", "libtpu", "jax", "transformers", "peft", "trl", "datasets", "bitsandbytes")
 _PACE = ("per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing")
 _UPLOAD_SECONDS = 30  # an object store cannot append, and limits how often one object changes
 
@@ -100,16 +97,7 @@ class Report:
             self.flush()
 
 
-def read_history(output: UPath) -> list[dict[str, Any]]:
-    path = output / METRICS
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-
-
 def write_run(output: UPath, backend: Backend, facts: dict[str, Any]) -> None:
-    versions = {"xlatune": xlatune.__version__, "python": platform.python_version()}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
     hardware = {
         "backend": backend.name,
         "device": backend.device_kind,
@@ -117,7 +105,7 @@ def write_run(output: UPath, backend: Backend, facts: dict[str, Any]) -> None:
         "mesh": backend.mesh.sizes,
         "pace": {name: getattr(backend.config, name) for name in _PACE},
     }
-    content = json.dumps(hardware | backend.facts() | facts | {"versions": versions}, indent=2)
+    content = json.dumps(hardware | backend.facts() | facts | {"versions": installed()}, indent=2)
 
     def write() -> None:
         with storage.writing_to(output):

@@ -1,7 +1,10 @@
 """What `train` returns."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
+
+METRICS = "metrics.jsonl"
 
 
 @dataclass(frozen=True)
@@ -20,3 +23,9 @@ class TrainResult:
         """The latest evaluation loss, if the run had evaluation data."""
         losses = [line["eval_loss"] for line in self.log_history if "eval_loss" in line]
         return losses[-1] if losses else None
+
+
+def read_history(output: Any) -> list[dict[str, Any]]:
+    """`output` is a run's folder, as a path."""
+    path = output / METRICS
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

@@ -26,8 +26,8 @@ from xlatune.model.blueprint import Blueprint, limits_of
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
 from xlatune.model.vocabulary import NewTokens
-from xlatune.report import Report, read_history, write_run
-from xlatune.result import TrainResult
+from xlatune.report import Report, write_run
+from xlatune.result import TrainResult, read_history
 from xlatune.schedule import Schedule
 from xlatune.stopping import Stopper
 

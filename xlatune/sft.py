@@ -62,13 +62,15 @@ def _launch(config: SFTConfig, started: float, train_dataset: Any, eval_dataset:
     choice = choose(config, machine)
     job = (config, choice, started, train_dataset, eval_dataset)
     variables = launcher_variables(os.environ)
-    if variables and choice.name != "xla":
+    if variables and choice.name in ("cuda", "cpu"):
         if config.num_devices not in (None, int(variables["WORLD_SIZE"])):
             raise UserError(f"num_devices is {config.num_devices}, but the launcher started {variables['WORLD_SIZE']}.")
         with external.joined(variables) as rank:
             return run_as(rank, *job)
     if variables and int(variables["LOCAL_WORLD_SIZE"]) > 1:
-        raise UserError("The xla backend takes one process a host. Start it with python, not with a launcher.")
+        raise UserError(
+            f"The {choice.name} backend takes one process a host. Start it with python, not with a launcher."
+        )
     if choice.name == "cuda" and choice.processes > machine.gpus:
         raise UserError(f"{choice.processes} devices were asked for, but torch sees {machine.gpus} GPU(s).")
     return supervisor.supervise(choice.processes, job) if choice.processes > 1 else run_as(Rank(), *job)

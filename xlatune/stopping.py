@@ -1,6 +1,7 @@
 """Requests to stop: SIGTERM, Ctrl-C, a notebook's interrupt and the time limit."""
 
 import math
+import os
 import signal
 import threading
 import time
@@ -44,6 +45,18 @@ class Stopper:
         if self._signal is not None:
             return signal.Signals(self._signal).name
         return "max_minutes" if time.time() + seconds_needed >= self._deadline else None
+
+
+def stop_with_stdin() -> None:
+    """Send this process SIGTERM when the one that holds its input has gone, as a restarted notebook kernel has."""
+
+    def wait() -> None:
+        os.read(0, 1)
+        for descriptor in (1, 2):  # nobody reads them now, and a broken pipe must not stop the save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def pass_on(reason: str | None) -> None:

@@ -6,6 +6,7 @@ from xlatune.backends.hardware import Tpu, find_tpu
 from xlatune.backends.xla import environment
 
 XLA = frozenset({"torch_xla", "libtpu"})
+TORCHTPU = frozenset({"torch_tpu", "libtpu"})
 KAGGLE = Machine(Tpu("v5e", 8), 0, XLA)
 
 
@@ -18,6 +19,7 @@ def config(**settings):
     [
         pytest.param(KAGGLE, "xla", 1, "8 TPU v5e", id="Kaggle TPU"),
         pytest.param(Machine(Tpu("v6e", 1), 0, XLA), "xla", 1, "1 TPU v6e", id="Colab, runtime 2026.07"),
+        pytest.param(Machine(Tpu("v5e", 1), 0, TORCHTPU), "torchtpu", 1, "1 TPU v5e", id="Colab today"),
         pytest.param(Machine(Tpu("v4", 4), 1, XLA), "xla", 1, "4 TPU v4", id="TPU VM"),
         pytest.param(Machine(None, 2, frozenset()), "cuda", 2, "2 GPU", id="Kaggle T4 pair"),
         pytest.param(Machine(None, 1, XLA), "cuda", 1, "no TPU", id="torch_xla beside a GPU"),
@@ -35,12 +37,10 @@ def test_auto(machine, name, processes, reason):
 @pytest.mark.parametrize(
     ("machine", "settings", "cure"),
     [
-        pytest.param(
-            Machine(Tpu("v5e", 1), 0, frozenset({"torch_tpu", "libtpu"})),
-            {},
-            "runtime version 2026.07",
-            id="Colab today",
-        ),
+        (Machine(Tpu("v5e", 1), 0, TORCHTPU), {"backend": "xla"}, "comes with TorchTPU"),
+        (Machine(Tpu("v6e", 4), 0, TORCHTPU), {}, "one chip, not on 4. Use the xla backend"),
+        (KAGGLE, {"backend": "torchtpu"}, "torch_tpu cannot be found"),
+        (KAGGLE, {"backend": "cpu", "mesh": "tensor=2"}, "are for the xla backend"),
         (Machine(Tpu("v5e", 4), 0, frozenset()), {}, r"xlatune\[tpu\]"),
         (Machine(Tpu("v5e", 4), 0, frozenset({"torch_xla"})), {}, "libtpu cannot be found"),
         (Machine(None, 0, frozenset()), {"backend": "xla"}, r"xlatune\[cpu\]"),

@@ -1,18 +1,14 @@
 """Full and read-only disks, object stores, and two runs in one folder."""
 
-import os
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 from unittest.mock import patch
 
-import fsspec
 import pytest
 
 from tests.support import runs
 from tests.support.children import train, train_until
-from tests.support.servers import free_port, serving
+from tests.support.servers import object_store
 from xlatune import RunError, UserError
 from xlatune.checkpoint import lock, shelf, storage
 from xlatune.checkpoint.export import export
@@ -73,50 +69,8 @@ def test_without_room_for_a_copy_the_save_is_streamed(cpu, settings, capsys):
 
 @pytest.fixture(scope="module", params=["gs", "s3"])
 def bucket(request, tmp_path_factory):
-    """Google's protocol against an emulator, and S3's against rclone's server. Neither client looks for credentials."""
-    port = free_port()
-    address = f"http://127.0.0.1:{port}"
-    if request.param == "gs":
-        command = [
-            sys.executable,
-            "-m",
-            "gcp_storage_emulator",
-            "start",
-            "--host=127.0.0.1",
-            f"--port={port}",
-            "--in-memory",
-            "--default-bucket=bucket",
-        ]
-        options = {"token": "anon", "endpoint_url": address, "project": "none"}
-    else:
-        if not shutil.which("rclone"):
-            pytest.skip("needs rclone 1.65 or later")
-        folder = tmp_path_factory.mktemp("store")
-        (folder / "bucket").mkdir()
-        command = ["rclone", "serve", "s3", folder, f"--addr=127.0.0.1:{port}", "--auth-key=key,secret"]
-        options = {
-            "key": "key",
-            # rclone answers a range request with the checksum of the whole object.
-            "config_kwargs": {"response_checksum_validation": "when_required"},
-            "secret": "secret",
-            "endpoint_url": address,
-            "client_kwargs": {"region_name": "us-east-1"},
-        }
-    # gcsfs would otherwise ask Google what kind of bucket it is.
-    variables = {
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-        "STORAGE_EMULATOR_HOST": address,
-        "NO_GCE_CHECK": "true",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    configured = dict.fromkeys(("gs", "gcs") if request.param == "gs" else ("s3",), options)
-    with (
-        serving(command, port),
-        patch.dict(os.environ, variables),
-        patch.dict(fsspec.config.conf, configured),
-        patch.object(lock, "LEASE_SECONDS", 2.0),
-    ):
-        yield f"{request.param}://bucket"
+    with object_store(request.param, tmp_path_factory.mktemp("store")) as url, patch.object(lock, "LEASE_SECONDS", 2.0):
+        yield url
 
 
 def test_data_checkpoints_and_output_in_an_object_store(cpu, settings, chat_files, bucket, tmp_path):

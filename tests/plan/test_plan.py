@@ -39,9 +39,9 @@ def test_a_config_alone_compiles_for_a_v5e_8_with_the_kernel_in_a_loop(tmp_path)
     assert found["kernel_calls"] == 3 * 3  # a layer's forward kernel, not run again, and two for its backward pass
     assert found["cycles"] > found["floor_cycles"] > 0
     assert found["collective_gib"]["all-gather"] > 0
-    # Each frozen weight forward and backward, the MLP's first two once more, and about a fifth for the adapter.
-    frozen = 3 * 128 * (2 * 256 + 2 * 128 + 3 * 256) + 384 * 128
-    assert 1 < found["flops"] / (256 * (4 * frozen + 2 * 3 * 2 * 256 * 128)) < 1.4
+    frozen, adapter = 3 * 128 * (2 * 256 + 2 * 128 + 3 * 256) + 384 * 128, 3 * 16 * 2432
+    again, rotating = 3 * 2 * 256 * 128, 3 * 384 * 64
+    assert found["flops"] == pytest.approx(256 * (4 * frozen + 6 * adapter + 2 * again + 4 * rotating), rel=0.08)
     text = Path(found["compiler_files"][0], "compiled.txt").read_text()
     assert re.findall(r"\[(?:3,)?8,(?:\d+,)?256,\d+\]", text) == []  # all 8 rows on one chip
     assert "rng" not in {step.operation[:3] for step, _, _ in costs.walk(text)}

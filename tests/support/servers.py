@@ -2,12 +2,19 @@
 
 import base64
 import json
+import os
+import shutil
 import socket
 import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import patch
+
+import fsspec
+import pytest
 
 
 def free_port():
@@ -29,6 +36,53 @@ def serving(command, port):
     finally:
         process.kill()
         process.wait()
+
+
+@contextmanager
+def object_store(kind, folder):
+    """Google's protocol against an emulator, and S3's against rclone's server. Neither client looks for credentials."""
+    port = free_port()
+    address = f"http://127.0.0.1:{port}"
+    if kind == "gs":
+        command = [
+            sys.executable,
+            "-m",
+            "gcp_storage_emulator",
+            "start",
+            "--host=127.0.0.1",
+            f"--port={port}",
+            "--in-memory",
+            "--default-bucket=bucket",
+        ]
+        options = {"token": "anon", "endpoint_url": address, "project": "none"}
+    else:
+        if not shutil.which("rclone"):
+            pytest.skip("needs rclone 1.65 or later")
+        (folder / "bucket").mkdir()
+        command = ["rclone", "serve", "s3", folder, f"--addr=127.0.0.1:{port}", "--auth-key=key,secret"]
+        options = {
+            "key": "key",
+            # rclone answers a range request with the checksum of the whole object.
+            "config_kwargs": {"response_checksum_validation": "when_required"},
+            "secret": "secret",
+            "endpoint_url": address,
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+    # gcsfs would otherwise ask Google what kind of bucket it is.
+    variables = {
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "STORAGE_EMULATOR_HOST": address,
+        "NO_GCE_CHECK": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    configured = dict.fromkeys(("gs", "gcs") if kind == "gs" else ("s3",), options)
+    variables |= {f"FSSPEC_{name.upper()}": json.dumps(options) for name in configured}  # for child processes
+    with (
+        serving(command, port),
+        patch.dict(os.environ, variables),
+        patch.dict(fsspec.config.conf, configured),
+    ):
+        yield f"{kind}://bucket"
 
 
 @contextmanager

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from xlatune.backends.contract import Backend
     from xlatune.launch.rank import Rank
 
-_KERNELS = {"xla": ("splash",), "cuda": ("flex", "sdpa"), "cpu": ("sdpa",)}
+_KERNELS = {"xla": ("splash",), "torchtpu": ("sdpa",), "cuda": ("flex", "sdpa"), "cpu": ("sdpa",)}
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,9 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
         raise UserError(f"xla_strategy would have no effect on the {name} backend. Remove it, or set backend=xla.")
     if not config.scan_layers or parse_mesh(config.mesh).keys() - ROW_AXES:
         raise UserError(f"scan_layers and the context and tensor axes are for the xla backend, not for {name}.")
+    if name == "torchtpu":
+        _check_torchtpu(machine, asked)
+        return Choice(name, reason, 1, machine.tpu)
     if name == "cuda" and not machine.gpus:
         raise UserError("backend is cuda, but torch sees no GPU. Check nvidia-smi, and that torch is a CUDA build.")
     if name == "cuda":
@@ -69,7 +72,8 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
 
 def _by_hardware(machine: Machine) -> tuple[str, str]:
     if machine.tpu:
-        return "xla", f"this host has {machine.tpu.chips} TPU {machine.tpu.generation} chip(s)"
+        name = "torchtpu" if machine.libraries & {"torch_xla", "torch_tpu"} == {"torch_tpu"} else "xla"
+        return name, f"this host has {machine.tpu.chips} TPU {machine.tpu.generation} chip(s)"
     if machine.gpus:
         return "cuda", f"there is no TPU, and {machine.gpus} GPU(s)"
     if machine.has_nvidia_driver:
@@ -77,11 +81,21 @@ def _by_hardware(machine: Machine) -> tuple[str, str]:
     return "cpu", "there is no TPU and no GPU"
 
 
+def _check_torchtpu(machine: Machine, devices: int | None) -> None:
+    if "torch_tpu" not in machine.libraries:
+        raise UserError("backend is torchtpu, but torch_tpu cannot be found. Leave backend on auto.")
+    if (chips := max(devices or 1, machine.tpu.chips if machine.tpu else 1)) > 1:
+        raise UserError(
+            f"The torchtpu backend runs on one chip, not on {chips}. Use the xla backend: "
+            "install xlatune[tpu] in a new environment, since torch_xla cannot share one with TorchTPU."
+        )
+
+
 def _check_xla(config: SFTConfig, machine: Machine) -> None:
     if machine.tpu and "torch_xla" not in machine.libraries and "torch_tpu" in machine.libraries:
         raise UserError(
-            "This TPU comes with TorchTPU, which xlatune does not run on, and torch_xla cannot share its environment. "
-            "In Colab, choose the runtime version 2026.07; elsewhere, install xlatune[tpu] in a new environment."
+            "This TPU comes with TorchTPU, and torch_xla cannot share its environment. "
+            "Leave backend on auto, or install xlatune[tpu] in a new environment."
         )
     if missing := sorted({"torch_xla", "libtpu" if machine.tpu else "torch_xla"} - machine.libraries):
         extra, lead = ("tpu", "There is a TPU, but") if machine.tpu else ("cpu", "backend is xla, but")
@@ -93,6 +107,10 @@ def _check_xla(config: SFTConfig, machine: Machine) -> None:
 
 
 def start(config: SFTConfig, choice: Choice, rank: Rank) -> Backend:
+    if choice.name == "torchtpu":
+        from xlatune.backends.torchtpu.backend import TorchTpuBackend
+
+        return TorchTpuBackend(config, choice.tpu)
     if choice.name != "xla":
         os.environ.setdefault("USE_TORCH_XLA", "0")  # or transformers and accelerate import it just because it is there
         return importlib.import_module("gpu_backend.backend").FsdpBackend(config, choice.name, rank)

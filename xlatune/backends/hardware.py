@@ -1,8 +1,11 @@
-"""Find a TPU without loading a library or asking a metadata server."""
+"""What is known of a TPU without loading its library or asking a metadata server."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
+
+from xlatune.console import say
+from xlatune.errors import UserError, first_line
 
 _GOOGLE = "0x1ae0"
 _CHIP_BY_PCI_ID = {"0x0027": "v3", "0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e", "0x0076": "v7"}
@@ -48,6 +51,24 @@ def find_tpu(pci: Path = Path("/sys/bus/pci/devices")) -> Tpu | None:
             found.append(_CHIP_BY_PCI_ID.get(vendor.with_name("device").read_text().strip()))
     chips = [generation for generation in found if generation]
     return Tpu(chips[0], len(chips)) if chips else None
+
+
+def choose_dtype(asked: str, tpu: Tpu | None) -> str:
+    if asked == "float16":
+        raise UserError("This backend does not compute in float16, since a TPU has none. Use dtype=bfloat16.")
+    if asked != "auto":
+        return asked
+    name = "bfloat16" if tpu else "float32"
+    say(f"Computing in {name}: " + ("a TPU's own type." if tpu else "XLA's bfloat16 is very slow on a CPU."))
+    return name
+
+
+def not_started(error: Exception) -> UserError:
+    return UserError(
+        f"The TPU is there but did not start: {first_line(error)}\n"
+        "One process can hold it at a time, so end any other (an earlier notebook kernel, or one that imported "
+        "jax). `xlatune doctor` names that process, and checks the versions."
+    )
 
 
 def keep_off_metadata_server() -> None:

@@ -1,6 +1,6 @@
 """Trained weights and their optimizer state, for backends with one process a device and shards of dimension 0."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from xlatune.backends.contract import Job, Shard, moment_name
 from xlatune.mesh import Mesh
 from xlatune.model.blueprint import Weight
-from xlatune.optim import Coefficients, Optimizer, Whole
+from xlatune.optim import Coefficients, Optimizer, Whole, clip_factor
 
 
 class RowShards:
@@ -38,6 +38,23 @@ class RowShards:
             )
             for old, changed in ((value, new), *((moments[name], state[name]) for name in state)):
                 old.copy_(torch.where(skip, old, changed))
+
+    def step(
+        self,
+        grads: Sequence[Tensor],
+        loss: Tensor,
+        numbers: Tensor,
+        first_bad: Tensor,
+        max_norm: float,
+        add_shards: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Clip and update, with all that changes from step to step in tensors. Returns `first_bad` and the metrics."""
+        _, step, *coefficients = numbers.unbind()
+        norm = add_shards(torch.stack([(grad * grad).sum() for grad in grads]).sum()).sqrt()
+        factor, is_bad = clip_factor(norm, max_norm), ~(loss + norm).isfinite()
+        self.update((grad * factor for grad in grads), coefficients, add_shards, skip=is_bad)
+        first_bad = torch.where((first_bad == 0) & is_bad, step, first_bad)
+        return first_bad, torch.stack([loss, norm, first_bad[0]])
 
     def weight_shards(self) -> Iterator[Shard]:
         for weight, value in zip(self.weights, self.values, strict=True):

@@ -17,6 +17,7 @@ import psutil
 import torch.distributed as dist
 
 from xlatune.errors import RunError, UserError
+from xlatune.paths import child_environment
 from xlatune.result import TrainResult
 from xlatune.stopping import on_stop_signals, pass_on
 
@@ -89,7 +90,7 @@ def _start(folder: Path, port: int, index: int, count: int) -> subprocess.Popen[
     is_notebook = sys.stderr is not sys.__stderr__  # a cell shows only what goes through Python
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "xlatune.launch.worker", *map(str, (folder, port, index, count))],
-        env=defaults | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path)},
+        env=defaults | child_environment(),
         stdin=subprocess.PIPE,  # closes when this process dies, which ends the worker
         stdout=subprocess.PIPE if is_notebook else None,
         stderr=subprocess.STDOUT if is_notebook else None,

@@ -31,6 +31,13 @@ class DeviceOps(LossOps):
         return hidden[rows, order[:, : targets.shape[1]].long()], targets
 
 
+def needing_grad(embedded: Tensor) -> Tensor:
+    """A recomputed layer is only visited in the backward pass if one of its inputs needs a gradient."""
+    if torch.is_grad_enabled() and not embedded.requires_grad:
+        return embedded.detach().requires_grad_().clone()
+    return embedded
+
+
 class LossModel(nn.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()

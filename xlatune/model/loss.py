@@ -43,6 +43,18 @@ class LossOps:
         return tensor
 
 
+def cross_entropy_by_comparing(logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
+    """Compares where torch would gather and scatter, which are slow on a TPU."""
+    exact = logits.float()
+    counted = (targets >= 0).unsqueeze(-1).float()
+    is_target = torch.arange(logits.shape[-1], device=logits.device, dtype=targets.dtype) == targets.unsqueeze(-1)
+    shifted = exact - exact.amax(-1, keepdim=True)
+    powers = shifted.exp()
+    total = powers.sum(-1, keepdim=True)
+    loss = (total.log() * counted).sum() - torch.where(is_target, shifted, 0.0).sum()
+    return loss, (powers * (counted / total) - is_target.float()).to(logits.dtype) if with_grad else None
+
+
 def chunk_length(tokens: int, rows: int, vocabulary: int, budget: int) -> int:
     """Tokens of each row in a chunk, for `rows` rows on a device: even parts, in whole TPU tiles."""
     chunks = math.ceil(tokens * rows * vocabulary / budget)

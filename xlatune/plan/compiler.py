@@ -18,7 +18,7 @@ from filelock import FileLock
 from xlatune.backends.xla.environment import compiler_flags
 from xlatune.console import can_redraw, progress, say
 from xlatune.errors import RunError, UserError
-from xlatune.paths import cache_folder
+from xlatune.paths import cache_folder, child_environment
 from xlatune.plan import costs
 from xlatune.plan.target import Target
 
@@ -41,7 +41,10 @@ class Compiled(NamedTuple):
 
 def check_installed() -> None:
     if missing := [name for name in ("torch_xla", "jax", "libtpu") if not util.find_spec(name)]:
-        raise UserError(f"Planning needs {' and '.join(missing)}, but no TPU. Install xlatune[tpu].")
+        raise UserError(
+            f"The compiler's verdict needs {' and '.join(missing)}, but no TPU. "
+            "Install xlatune[tpu] in an environment without TorchTPU, or set compile=false."
+        )
 
 
 def compile_module(module: Module, target: Target) -> Compiled:
@@ -71,7 +74,6 @@ def _run(folder: Path, module: Module, target: Target, flags: str) -> None:
         "JAX_PLATFORMS": "cpu",
         "LIBTPU_INIT_ARGS": flags,
         "XLA_FLAGS": "",  # they are for the CPU's compiler
-        "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
     }
     command = [sys.executable, "-P", "-m", __name__, str(folder), target.topology, json.dumps(list(module.donated))]
     title = f"Compiling the {module.name} graph for {target}"
@@ -80,7 +82,7 @@ def _run(folder: Path, module: Module, target: Target, flags: str) -> None:
     with (
         tempfile.TemporaryFile("w+") as log,
         progress(title, None, bar_format="{desc}: {elapsed}") as bar,
-        subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log) as child,
+        subprocess.Popen(command, env=child_environment(**variables), stdout=log, stderr=log) as child,
     ):
         try:
             while child.poll() is None:
@@ -93,7 +95,12 @@ def _run(folder: Path, module: Module, target: Target, flags: str) -> None:
     if "lockfile" in said or "already in use" in said:
         raise UserError("Another process has libtpu loaded, and it admits one at a time. Plan before or after a run.")
     if child.returncode:
-        raise RunError(f"The TPU compiler ended with status {child.returncode}:\n{said[-2000:]}")
+        raise RunError(f"The TPU compiler ended with status {child.returncode}:\n{_cause(said)}")
+
+
+def _cause(said: str) -> str:
+    errors = [line[:600] for line in said.splitlines() if re.match(r"\S*Error: ", line)]
+    return errors[-1] if errors else said[-2000:]
 
 
 def _main(folder: Path, topology: str, donated: list[int]) -> None:

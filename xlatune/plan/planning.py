@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import util
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,7 @@ import torch
 
 from xlatune import budget
 from xlatune.backends.contract import Job
-from xlatune.backends.xla import runtime
-from xlatune.backends.xla.kernels import choose_kernel
+from xlatune.backends.hardware import choose_dtype
 from xlatune.config import SFTConfig
 from xlatune.console import say
 from xlatune.data.batches import RowShape, shape_of
@@ -41,8 +41,8 @@ class Draft:
     config: SFTConfig
     target: Target
     dtype: torch.dtype
-    kernel: str = "splash"
-    data: Data | None = None
+    kernel: str
+    data: Data | None
 
     def __post_init__(self) -> None:
         config, self.mesh = self.config, fit_mesh(self.config.mesh, self.target.devices)
@@ -76,10 +76,13 @@ def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compile
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
     files, data = ModelFiles(config, config_only=True), None
+    limits = limits_of(files)
     if config.dataset_name:
-        data = prepare(config, files.tokenizer(), limits_of(files), fit_mesh(config.mesh, target.devices).row_groups)
-    draft = Draft(config, target, runtime.choose_dtype(config, target.tpu), data=data)
-    draft.kernel = choose_kernel(config.attention_kernel, True, draft.job(1), None)
+        data = prepare(config, files.tokenizer(), limits, fit_mesh(config.mesh, target.devices).row_groups)
+    if config.backend == "torchtpu" or not util.find_spec("torch_xla"):
+        say("These are the xla backend's figures. TorchTPU compiles each layer by itself, and its peak will differ.")
+    kernel = "model" if limits.why_unpacked else "plain" if config.attention_kernel == "plain" else "splash"
+    draft = Draft(config, target, getattr(torch, choose_dtype(config.asked_dtype, target.tpu)), kernel, data)
     chosen, memory = draft.fit(), target.tpu.chip.memory
     verdict = "fits" if draft.fits_by_estimate else "does not fit"
     say(f"By arithmetic it {verdict}: about {size_text(chosen.estimate.total)} of each chip's {size_text(memory)}.")

@@ -27,6 +27,7 @@ def start(devices: int) -> None:
 
 
 def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str) -> list[Module]:
+    runtime.set_precision(job.blueprint.dtype)
     sharding = Sharding(mesh, range(mesh.size))
     step = Step(job, config, make_optimizer(config), sharding, make_kernel(kernel, True, job, sharding))
     rows = {

@@ -41,7 +41,11 @@ def watch(settings):
     def noting_close(self):
         seen["compilations"].append(samples("CompileTime"))
         seen["fallbacks"] = metrics.executed_fallback_ops()
-        seen["sizes"] = {name: (t.numel(), private.to_shards(t)[0].numel()) for name, t in self.state.items()}
+        members = {unit.first.name: len(unit.weights) for unit in self.step.layout.units}
+        seen["sizes"] = {  # of one layer's part of a stack
+            name: tuple(t.numel() // members.get(name.split("/")[0], 1) for t in (whole, private.to_shards(whole)[0]))
+            for name, whole in self.state.items()
+        }
         close(self)
 
     metrics.clear_all()

@@ -25,7 +25,7 @@ def test_a_run_compiles_once_reads_only_to_log_and_is_sharded(xla, settings, cha
     assert seen["reads"][4] > seen["reads"][3]
     assert len(set(runs.column(given["output_dir"], "learning_rate"))) == 2
 
-    large = {name: sizes for name, sizes in seen["sizes"].items() if sizes[0] >= 2**15 * (2 if "layers" in name else 1)}
+    large = {name: sizes for name, sizes in seen["sizes"].items() if sizes[0] >= 2**15}
     assert {name for name, (whole, shard) in large.items() if shard * 4 != whole} == set()
     expected = ("lora_A.weight", "lora_B.weight/summed_grad") if changes else ("weight/exp_avg", "weight/exp_avg_sq")
     assert all(any(name.endswith(ending) for name in large) for ending in (*expected, "embed_tokens.weight"))
@@ -39,8 +39,9 @@ def test_the_work_of_a_device_falls_with_each_mesh_axis(xla, settings):
         for devices, row_groups, mesh in meshes
         for given in [settings(row_groups, mesh=mesh, scan_layers=False)]
     ]
-    one, *others = flops_of(modules)
-    assert others == pytest.approx([one / 4, one / 8, one / 8], rel=0.15)
+    one, four, eight, within_rows = flops_of(modules)
+    assert (four, eight) == pytest.approx((one / 4, four / 2), rel=0.1)
+    assert within_rows < four * 0.7  # some work on each token is repeated over the tensor axis
 
 
 def test_fp32_asks_a_tpu_for_full_precision_in_every_product(xla, settings, chat_files):

@@ -63,7 +63,7 @@ class XlaBackend(Backend):
             graph = Graph(lambda given: {name: by_rows.pin(t, ROWS) for name, t in function(given).items()}, inputs)
             return {name: private.to_shards(tensor)[-1] for name, tensor in graph(inputs).items()}
 
-        self._kernel = choose_kernel(self.config.attention_kernel, bool(self._tpu), job, (by_rows, run_once))
+        self._kernel = choose_kernel(self.config.attention_kernel, bool(self._tpu), job, by_rows, run_once)
         return self._kernel
 
     def load(self, job: Job) -> None:

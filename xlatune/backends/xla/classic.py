@@ -16,7 +16,7 @@ from xlatune.backends.row_shards import RowShards
 from xlatune.backends.xla import private, runtime
 from xlatune.backends.xla.graph import Tensors
 from xlatune.backends.xla.kernels import choose_kernel, make_kernel
-from xlatune.backends.xla.ops import XlaOps, needing_grad
+from xlatune.backends.xla.ops import XlaOps
 from xlatune.backends.xla.sharding import Sharding
 from xlatune.config import SFTConfig
 from xlatune.console import speaking
@@ -25,9 +25,8 @@ from xlatune.errors import UserError
 from xlatune.launch.rank import Rank
 from xlatune.mesh import Mesh, fit_mesh
 from xlatune.model.blueprint import replace_modules
-from xlatune.model.forward import Inputs, LossModel
+from xlatune.model.forward import Inputs, LossModel, needing_grad
 from xlatune.model.products import recomputed_part
-from xlatune.optim import clip_factor
 from xlatune.peers import Peers
 
 Pass = tuple[Inputs, int]
@@ -67,7 +66,7 @@ class ClassicBackend(Backend):
         return value.to(self._device).cpu()
 
     def choose_attention(self, job: Job) -> str:
-        self._kernel = choose_kernel(self.config.attention_kernel, self._on_tpu, job, (_OWN_ROWS, self._run_once))
+        self._kernel = choose_kernel(self.config.attention_kernel, self._on_tpu, job, _OWN_ROWS, self._run_once)
         return self._kernel
 
     def load(self, job: Job) -> None:
@@ -130,16 +129,13 @@ class ClassicBackend(Backend):
 
     @torch.no_grad()
     def _update(self, total: Tensor, numbers: Tensor) -> Tensor:
-        _, step, *coefficients = numbers.unbind()
         grads = [torch.zeros_like(shard) if shard.grad is None else shard.grad for shard in self._trained]
-        loss = _add_replicas(total)[0]
-        norm = _add_replicas(torch.stack([(grad * grad).sum() for grad in grads]).sum()).sqrt()
-        factor, is_bad = clip_factor(norm, self.config.max_grad_norm), ~(loss + norm).isfinite()
-        self._shards.update((grad * factor for grad in grads), coefficients, _add_replicas, skip=is_bad)
         for shard in self._trained:
             shard.grad = None
-        self._first_bad = torch.where((self._first_bad == 0) & is_bad, step, self._first_bad)
-        return torch.stack([loss, norm, self._first_bad[0]])
+        self._first_bad, ticket = self._shards.step(
+            grads, _add_replicas(total)[0], numbers, self._first_bad, self.config.max_grad_norm, _add_replicas
+        )
+        return ticket
 
     def read(self, tickets: Sequence[Tensor]) -> list[StepMetrics]:
         return [StepMetrics.of(ticket.cpu()) for ticket in tickets]

@@ -15,7 +15,7 @@ def lowering_for_libtpu_of(date: datetime.date) -> Iterator[None]:
     jax picks its Mosaic version by asking its own backend how old it is. Ours is held to the CPU,
     so jax would take the newest version off a TPU, and the oldest on one.
     """
-    from jax._src import cloud_tpu_init, tpu_custom_call  # noqa: F401
+    from jax._src import cloud_tpu_init, tpu_custom_call
     from jax._src.pallas.mosaic import lowering  # noqa: F401
 
     def older_than(year: int, month: int, day: int, *_: Any) -> bool:
@@ -23,6 +23,8 @@ def lowering_for_libtpu_of(date: datetime.date) -> Iterator[None]:
 
     original = cloud_tpu_init.is_cloud_tpu_older_than
     with ExitStack() as patches:
+        if older_than(2025, 7, 27):  # jax 0.7 goes back only to version 7 by itself; Kaggle's libtpu reads 4
+            patches.enter_context(patch.object(tpu_custom_call, "get_ir_version", lambda context: 4))
         for name, module in list(sys.modules.items()):
             if name.startswith("jax.") and vars(module).get("is_cloud_tpu_older_than") is original:
                 patches.enter_context(patch.object(module, "is_cloud_tpu_older_than", older_than))

@@ -9,8 +9,7 @@ from xlatune.model import kernel_check
 from xlatune.model.attention import Kernel
 
 
-def choose_kernel(asked: str, on_tpu: bool, job: Job, trial: tuple[Sharding, kernel_check.Runner] | None) -> str:
-    """`trial` says where to check a fast kernel. Without it there is no device, and the kernel is taken on trust."""
+def choose_kernel(asked: str, on_tpu: bool, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str:
     blueprint = job.blueprint
     if blueprint.why_unpacked:
         return "model"
@@ -22,12 +21,10 @@ def choose_kernel(asked: str, on_tpu: bool, job: Job, trial: tuple[Sharding, ker
     except (ImportError, RuntimeError) as error:
         warn(f"The splash kernel needs jax ({first_line(error)}). Using plain attention, which takes more memory.")
         return "plain"
-    if trial is None:
-        return "splash"
     length = min(job.train_shape.length, 2 * LARGEST_BLOCK)
     # The probe's longest example is 70% of its row. Saying so puts the windowed mask on trial too.
-    kernel = Splash(trial[0], length * 3 // 4 + 1, interpret=not on_tpu)
-    is_trusted = kernel_check.trusted("splash", kernel, blueprint.base.config, blueprint.dtype, length, trial[1])
+    kernel = Splash(sharding, length * 3 // 4 + 1, interpret=not on_tpu)
+    is_trusted = kernel_check.trusted("splash", kernel, blueprint.base.config, blueprint.dtype, length, run)
     return "splash" if is_trusted else "plain"
 
 

@@ -12,9 +12,12 @@ from torch import Tensor
 from xlatune.backends.xla.sharding import HEADS, PARTS, TOKENS, Sharding
 from xlatune.model.attention import Kernel, Rule
 from xlatune.model.forward import DeviceOps
+from xlatune.model.loss import cross_entropy_by_comparing
 
 
 class XlaOps(DeviceOps):
+    cross_entropy = staticmethod(cross_entropy_by_comparing)
+
     def __init__(self, kernel: Kernel, sharding: Sharding) -> None:
         super().__init__(partial(_by_heads, kernel, sharding))
         self._sharding, self.row_shards = sharding, sharding.mesh.row_groups * sharding.mesh.context
@@ -33,17 +36,6 @@ class XlaOps(DeviceOps):
         xm.optimization_barrier_([tensor, *earlier])
         return tensor
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
-        """Compares where torch would gather and scatter, which are slow on a TPU."""
-        exact = logits.float()
-        counted = (targets >= 0).unsqueeze(-1).float()
-        is_target = torch.arange(logits.shape[-1], device=logits.device, dtype=targets.dtype) == targets.unsqueeze(-1)
-        shifted = exact - exact.amax(-1, keepdim=True)
-        powers = shifted.exp()
-        total = powers.sum(-1, keepdim=True)
-        loss = (total.log() * counted).sum() - torch.where(is_target, shifted, 0.0).sum()
-        return loss, (powers * (counted / total) - is_target.float()).to(logits.dtype) if with_grad else None
-
 
 def _by_heads(
     kernel: Kernel, sharding: Sharding, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule
@@ -56,13 +48,6 @@ def _by_heads(
     key, value = (tensor[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for tensor in (key, value))
     query, key, value = (sharding.pin(tensor, HEADS) for tensor in (query, key, value))
     return sharding.pin(kernel(query, key, value, segments, rule), {0: HEADS[0], 2: HEADS[1]})
-
-
-def needing_grad(embedded: Tensor) -> Tensor:
-    """A recomputed layer is only visited in the backward pass if one of its inputs needs a gradient."""
-    if torch.is_grad_enabled() and not embedded.requires_grad:
-        return embedded.detach().requires_grad_().clone()
-    return embedded
 
 
 def _take(values: Tensor, places: Tensor, sharding: Sharding) -> Tensor:

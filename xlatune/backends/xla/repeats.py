@@ -15,11 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from xlatune.backends.xla.graph import tracing
-from xlatune.backends.xla.ops import needing_grad
 from xlatune.data.batches import RowShape
 from xlatune.model.attention import Rule
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.forward import DeviceOps, Inputs, LossModel
+from xlatune.model.forward import DeviceOps, Inputs, LossModel, needing_grad
 
 
 class Repeats(NamedTuple):

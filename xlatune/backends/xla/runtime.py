@@ -10,11 +10,12 @@ import torch_xla.debug.metrics as metrics
 import torch_xla.runtime as xr
 from torch import Tensor
 
+from xlatune.backends import hardware
 from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla import private
 from xlatune.config import SFTConfig
 from xlatune.console import say
-from xlatune.errors import UserError, first_line
+from xlatune.errors import UserError
 from xlatune.paths import cache_folder
 from xlatune.peers import PATIENCE, Peers
 
@@ -22,15 +23,14 @@ RESTART = "Restart the Python process (in a notebook, the kernel) and run xlatun
 
 
 def choose_dtype(config: SFTConfig, tpu: Tpu | None) -> torch.dtype:
-    name = config.asked_dtype
-    if name == "float16":
-        raise UserError("The xla backend does not compute in float16, since a TPU has none. Use dtype=bfloat16.")
-    if name == "auto":
-        name = "bfloat16" if tpu else "float32"
-        say(f"Computing in {name}: " + ("a TPU's own type." if tpu else "XLA's bfloat16 is very slow on a CPU."))
-    # By default a TPU rounds fp32 factors to bf16 before it multiplies them.
-    private.set_matmul_precision("highest" if name == "float32" else "default")
-    return getattr(torch, name)
+    dtype = getattr(torch, hardware.choose_dtype(config.asked_dtype, tpu))
+    set_precision(dtype)
+    return dtype
+
+
+def set_precision(dtype: torch.dtype) -> None:
+    """By default a TPU rounds fp32 factors to bf16 before it multiplies them."""
+    private.set_matmul_precision("highest" if dtype == torch.float32 else "default")
 
 
 def count_devices(tpu: Tpu | None) -> int:
@@ -40,11 +40,7 @@ def count_devices(tpu: Tpu | None) -> int:
     except RuntimeError as error:
         if not tpu:
             raise
-        raise UserError(
-            f"The TPU is there but did not start: {first_line(error)}\n"
-            "One process can hold it at a time, so end any other (an earlier notebook kernel, or one that imported "
-            "jax). Else check that libtpu is the version that torch_xla asks for."
-        ) from None
+        raise hardware.not_started(error) from None
     if tpu and "TPU" not in str(xr.global_runtime_device_attributes()[0]["name"]):
         raise UserError(f"XLA has already started on the CPU in this process, although there is a TPU. {RESTART}")
     return count

@@ -11,14 +11,14 @@ from xlatune.backends.contract import Job, Update, moment_name
 from xlatune.backends.xla.graph import Tensors
 from xlatune.backends.xla.layers import Layers
 from xlatune.backends.xla.layout import FIRST_BAD_STEP, LOSS, Layout, Unit
-from xlatune.backends.xla.ops import XlaOps, needing_grad
+from xlatune.backends.xla.ops import XlaOps
 from xlatune.backends.xla.repeats import find_repeats
 from xlatune.backends.xla.rewrite import Rewrites
 from xlatune.backends.xla.rotary import rotating_by_product
 from xlatune.backends.xla.sharding import BETWEEN_LAYERS, Sharding
 from xlatune.config import SFTConfig
 from xlatune.model.attention import Kernel
-from xlatune.model.forward import Inputs, LossModel
+from xlatune.model.forward import Inputs, LossModel, needing_grad
 from xlatune.optim import Optimizer, Whole, clip_factor
 
 METRICS = "/metrics"

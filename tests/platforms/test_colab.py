@@ -1,0 +1,72 @@
+"""The torchtpu backend on its CPU stand-in, with Colab's versions."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import notebooks, oracle, runs, tiny
+from tests.support.children import train_until
+
+CASES = runs.METHODS | {"qlora": {"use_peft": True, "load_in_4bit": True, "gradient_accumulation_steps": 2}}
+
+
+@pytest.fixture(scope="module")
+def watched(colab, settings, xla, tmp_path_factory):
+    """name -> (settings, what was seen). One process trains them all."""
+    model = tiny.model(tmp_path_factory.mktemp("three"), num_hidden_layers=3, intermediate_size=320)
+    shared = {"model_name_or_path": model, "max_steps": 7, "warmup_steps": 2}  # crosses an epoch's edge
+    cases = CASES | {
+        "resumed": CASES["lora"],
+        "kept": {"gradient_checkpointing": False, "max_steps": 1, "warmup_steps": 0},
+    }
+    cases["dropout"] = CASES["lora"] | {"lora_dropout": 0.3, "dtype": "bfloat16", "max_steps": 4}
+    given = {name: settings(**shared | changes, backend="torchtpu") for name, changes in cases.items()}
+    xla(4).call(train_until, xla(4).settings(given["resumed"] | {"per_device_train_batch_size": 2}), 3)
+    seen = json.loads(
+        colab.run(Path(__file__).with_name("watched.py"), json.dumps(list(given.values()))).splitlines()[-1]
+    )
+    return dict(zip(given, zip(given.values(), seen, strict=True), strict=True))
+
+
+@pytest.mark.parametrize("name", [*CASES, "resumed"])
+def test_the_curve_is_the_cpu_backends_and_nothing_compiles_after_the_second_step(watched, cpu, tmp_path, name):
+    given, seen = watched[name]
+    expected = runs.column(cpu(1).train(given | {"output_dir": str(tmp_path)}))
+    assert runs.column(given["output_dir"]) == pytest.approx(expected, abs=1e-3)
+    assert len(seen["compilations"]) == (4 if name == "resumed" else 7)
+    assert len(set(seen["compilations"][1:])) == 1
+    assert seen["graphs"] == 1  # for all three layers
+    assert runs.facts(given["output_dir"])["backend"] == "torchtpu"
+
+
+def test_recomputation_survives_compilation(watched):
+    """The MLP is 320 wide, and the hidden state 128."""
+    assert (watched["full"][1]["widest_kept"], watched["kept"][1]["widest_kept"]) == (128, 320)
+
+
+def test_dropout_in_bf16_trains_and_does_not_recompile(watched):
+    given, seen = watched["dropout"]
+    losses, exact = runs.column(given["output_dir"]), runs.column(watched["lora"][0]["output_dir"])
+    assert losses[:3] == pytest.approx(exact[:3], abs=0.1)
+    assert losses[-1] < losses[0]
+    assert len(set(seen["compilations"][1:])) == 1
+
+
+def test_the_notebook_trains_saves_and_reloads_and_leaves_torch_alone(colab, chat_files, tiny_model, tmp_path):
+    path, held_out = chat_files["held_out"]
+    output, merged = tmp_path / "run", tmp_path / "merged"
+    given = {"SOURCE": str(colab.source), "MODEL": tiny_model, "DATA": chat_files["many"][0], "BACKEND": "torchtpu"}
+    given["SETTINGS"] = {"max_length": 128, "max_steps": 4, "learning_rate": 1e-3, "eval_dataset_name": path}
+    opened = "colab-tpu", colab.python, colab.variables, tmp_path
+    with notebooks.sitting(*opened, OUTPUT=str(output), EXPORT=str(merged), **given) as sitting:
+        sitting.run_all()
+    assert colab.versions() == colab.pins
+    assert runs.facts(output)["backend"] == "torchtpu"
+    assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(merged, None, held_out)], abs=1e-3)
+
+
+def test_a_plan_says_whose_figures_it_gives(colab, tiny_model):
+    command = f"{colab.python} -m xlatune plan --model_name_or_path {tiny_model} --tpu v5e-1 --compile false 2>&1"
+    said = colab.run("-c", f"import os; os.system({command!r})")
+    assert "These are the xla backend's figures" in said and "It fits on v5e-1" in said

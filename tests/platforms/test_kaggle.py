@@ -1,0 +1,72 @@
+"""torch_xla 2.8 with Kaggle's libtpu, and the notebook for a GPU."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import notebooks, oracle, runs
+
+SMALL = {"max_length": 128, "learning_rate": 1e-3, "max_steps": 4}
+
+
+def test_the_notebook_finishes_across_two_sittings(kaggle, cpu, settings, chat_files, tiny_model, tmp_path):
+    path, held_out = chat_files["held_out"]
+    output, adapter = tmp_path / "working/run", tmp_path / "working/adapter"
+    places = {"OUTPUT": str(output), "EXPORT": str(adapter), "INPUTS": str(tmp_path / "input")}
+    shared = {"SOURCE": str(kaggle.source), "MODEL": tiny_model, "DATA": chat_files["many"][0], "BACKEND": "xla"}
+    small = SMALL | {"num_devices": 8, "eval_dataset_name": path}
+    opened = "kaggle-tpu", kaggle.python, kaggle.variables, tmp_path
+
+    with notebooks.sitting(*opened, SETTINGS=small | {"max_minutes": 1e-6}, **shared, **places) as first:
+        first.run_all()
+        assert "Stopped after step 1" in notebooks.text(first.cells[-3].outputs)
+    shutil.move(tmp_path / "working", tmp_path / "input/first-sitting")
+    with notebooks.sitting(*opened, SETTINGS=small, **shared, **places) as second:
+        second.run_all(skip=["doctor"])
+        assert "Resuming from" in notebooks.text(second.cells[second.index("train")].outputs)
+
+    assert kaggle.versions() == kaggle.pins
+    assert runs.facts(output)["versions"]["torch_xla"] == "2.8.0"
+    unbroken = cpu(1).train(settings(use_peft=True, **SMALL))
+    assert runs.column(output) == pytest.approx(runs.column(unbroken), abs=1e-3)
+    assert runs.column(output, "eval_loss") == pytest.approx(
+        [oracle.saved_loss(adapter, tiny_model, held_out)], abs=1e-4
+    )
+
+
+def test_the_step_compiles_for_a_v5e_8_with_kaggles_libtpu(kaggle, tiny_model):
+    words = f"-m xlatune plan --model_name_or_path {tiny_model} --tpu v5e-8 --use_peft --json"
+    found = json.loads(kaggle.run(*words.split()))
+    assert (found["fits"], found["kernel_calls"]) == (True, 2 * 3)
+
+
+def test_the_gpu_notebook_survives_an_interrupt_and_a_second_run(chat_files, tiny_model, tmp_path):
+    """In the pinned environment, where pip only pretends: it would replace the checkout's own install."""
+    output, merged = tmp_path / "run", tmp_path / "merged"
+    variables = os.environ | {"PIP_DRY_RUN": "1", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+    given = {"SOURCE": str(Path(__file__).parents[2]), "MODEL": tiny_model, "DATA": chat_files["many"][0]}
+    given["SETTINGS"] = SMALL | {"max_steps": 150, "per_device_train_batch_size": 1}
+    with notebooks.sitting("gpu", sys.executable, variables, tmp_path, **given) as sitting:
+        train = sitting.index("train")
+        sitting.run_all(stop=train)
+        assert "problem" not in (report := notebooks.text(sitting.cells[sitting.index("doctor")].outputs))
+        assert "Ran on 1 CPU device(s)" in report
+
+        sitting.interrupt_when(output / "metrics.jsonl")
+        assert sitting.run(sitting.cells[train])[-1]["ename"] == "KeyboardInterrupt"
+        stopped = runs.facts(output)["step"]
+        assert 0 < stopped < 150 and (output / f"checkpoint-{stopped}").exists()
+        assert notebooks.text(sitting.run("import psutil; print(psutil.Process().children())")) == "[]\n"
+
+        sitting.run_all(start=train)
+        plot = next(shown for shown in sitting.cells[train].outputs if "data" in shown)["data"]["image/svg+xml"]
+        assert f"loss {runs.column(output)[-1]:.4f}" in plot
+        assert notebooks.text(sitting.cells[train + 2].outputs).strip()
+        assert "already holds this run" in notebooks.text(sitting.run(sitting.cells[train]))
+        assert notebooks.text(sitting.run("print('torch' in sys.modules)")) == "False\n"
+    assert runs.column(output, "step") == list(range(1, 151))
+    assert oracle.saved_loss(merged, None, chat_files["held_out"][1]) < runs.column(output)[0] - 1

@@ -1,0 +1,1 @@
+"""One chip through TorchTPU, which Colab ships in place of torch_xla."""

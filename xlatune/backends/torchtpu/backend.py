@@ -1,0 +1,151 @@
+"""The contract, kept on one chip with compiled layers, and deferred operations around them."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
+from xlatune.backends.hardware import Tpu, choose_dtype, not_started
+from xlatune.backends.row_shards import RowShards
+from xlatune.backends.torchtpu import private
+from xlatune.backends.torchtpu.ops import TpuOps, masked_sdpa, tpu
+from xlatune.config import SFTConfig
+from xlatune.data.batches import Batch
+from xlatune.errors import UserError
+from xlatune.mesh import Mesh
+from xlatune.model import attention, kernel_check
+from xlatune.model.forward import Inputs, LossModel, needing_grad
+from xlatune.model.products import recomputed_part
+from xlatune.model.tiled_four_bit import TiledFourBitLinear
+from xlatune.peers import Peers
+
+
+class TorchTpuBackend(Backend):
+    name = "torchtpu"
+    four_bit_layer = TiledFourBitLinear
+
+    def __init__(self, config: SFTConfig, chip: Tpu | None) -> None:
+        # Left to itself, the compiler may keep what it likes, expanded 4-bit weights too.
+        super().__init__(replace(config, gradient_checkpointing=config.recomputation))
+        if getattr(torch.accelerator.current_accelerator(), "type", None) != "tpu":
+            raise UserError("backend is torchtpu, but TorchTPU sees no TPU. Choose a TPU runtime, or set backend=cpu.")
+        self.mesh, self.devices, self.peers = Mesh(1, 1), [0], Peers()
+        self.device_kind = f"TPU {chip.generation}" if chip else "CPU"
+        self.peak_flops, self.memory = (chip.chip.peak_flops, chip.chip.memory) if chip else (None, None)
+        self.dtype = getattr(torch, choose_dtype(config.asked_dtype, chip))
+        self._device = torch.device("tpu")
+        torch.set_float32_matmul_precision("highest")
+        tpu.eager_mode = tpu.EagerMode.DEFER_AND_FUSE
+        try:
+            self._first_bad = torch.zeros(1).to(self._device)
+        except RuntimeError as error:
+            raise not_started(error) from None
+        self._compiled_before = private.compilations()
+
+    def choose_attention(self, job: Job) -> str:
+        def run(function: Callable[[Any], kernel_check.Probe], probe: kernel_check.Probe) -> kernel_check.Probe:
+            return function({key: tensor.to(self._device) for key, tensor in probe.items()})
+
+        blueprint, length = job.blueprint, min(job.train_shape.length, 1024)
+        self._kernel = "model" if blueprint.why_unpacked else "plain"
+        is_wanted = self._kernel == "plain" and self.config.attention_kernel != "plain"
+        if is_wanted and kernel_check.trusted("sdpa", masked_sdpa, blueprint.base.config, self.dtype, length, run):
+            self._kernel = "sdpa"
+        return self._kernel
+
+    def load(self, job: Job) -> None:
+        blueprint, masters = job.blueprint, []
+        self._ops = TpuOps(masked_sdpa if self._kernel == "sdpa" else attention.plain)
+        blueprint.move_buffers(self._device)
+        for weight in blueprint.weights:
+            value = job.weight(weight)[self.mesh.region(0, weight.shape, None)].to(weight.dtype)
+            value = value.contiguous().to(self._device)
+            if weight.trained:
+                masters.append(value)
+                value = value.to(self.dtype, copy=True)
+            weight.put(nn.Parameter(value, weight.trained))
+        self._copies = [weight.get() for weight in blueprint.trained]  # of the masters, to compute with
+        self._shards = RowShards(job, masters, self.optimizer, self.mesh, 0)
+        # So that the first layer is compiled like the others.
+        blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
+        for layer in blueprint.layers:
+            # Each layer's two passes are programs of their own. In one, the compiler would undo the recomputation.
+            if part := recomputed_part(layer, self.config.recomputation):
+                part.forward = partial(checkpoint, part.forward, use_reentrant=False)
+            if self.config.torch_compile is not False:
+                layer.forward = torch.compile(partial(_call, layer.forward), backend="tpu", dynamic=False)
+        self._model = LossModel(blueprint)
+        torch.accelerator.synchronize()
+
+    def put(self, batch: Batch) -> Batch:
+        return batch  # moving it from another thread would cut the deferred work in a different place each time
+
+    def _inputs(self, batch: Batch) -> Inputs:
+        return Inputs(*(torch.from_numpy(rows).to(self._device) for rows in batch[: len(Inputs._fields)]))
+
+    def train_step(self, passes: Sequence[Batch], update: Update) -> Tensor:
+        self._model.train()
+        coefficients = self.optimizer.coefficients(update.step, update.learning_rate)
+        numbers = torch.tensor([1 / update.trained_tokens, update.step, *coefficients]).to(self._device)
+        total = torch.zeros(1).to(self._device)
+        sums = [torch.zeros_like(master) for master in self._shards.values]
+        torch.accelerator.synchronize()  # from here on, each pass does the same work, however many there are
+        for batch in passes:
+            torch.manual_seed(int(batch.row_seeds[0]))
+            loss = self._model(self._inputs(batch), self._ops) * numbers[0]
+            loss.backward()
+            total += loss.detach()
+            for so_far, copy in zip(sums, self._copies, strict=True):
+                if copy.grad is not None:
+                    so_far += copy.grad
+                copy.grad = None
+            del loss
+            torch.accelerator.synchronize()
+        with torch.no_grad():
+            self._first_bad, ticket = self._shards.step(
+                sums, total[0], numbers, self._first_bad, self.config.max_grad_norm
+            )
+            for copy, master in zip(self._copies, self._shards.values, strict=True):
+                copy.copy_(master)
+        del sums
+        torch.accelerator.synchronize()
+        return ticket
+
+    def read(self, tickets: Sequence[Tensor]) -> list[StepMetrics]:
+        return [StepMetrics.of(ticket.cpu()) for ticket in tickets]
+
+    @torch.no_grad()
+    def evaluate(self, passes: Iterator[Batch]) -> float:
+        self._model.eval()
+        return sum(self._model(self._inputs(batch), self._ops).item() for batch in passes)
+
+    def weight_shards(self) -> Iterator[Shard]:
+        return self._shards.weight_shards()
+
+    def moment_shards(self) -> Iterator[Shard]:
+        return self._shards.moment_shards()
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "compilations": private.compilations() - self._compiled_before,
+            "cpu_fallbacks": 0,  # TorchTPU raises where it has no operation
+            "attention_kernel": self._kernel,
+            "compiled_layers": self.config.torch_compile is not False,
+        }
+
+    def close(self) -> None:
+        for name in ("_model", "_copies", "_shards"):
+            vars(self).pop(name, None)
+        torch.compiler.reset()
+        gc.collect()
+
+
+def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Dynamo does not start a trace in torch's own `checkpoint`."""
+    return forward(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""`xlatune doctor`: what is wrong with this machine, and a short run to prove the rest."""

@@ -1,0 +1,83 @@
+"""Gather the findings into a report that is safe to paste."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+
+from xlatune.backends.choose import choose, look_around
+from xlatune.backends.hardware import find_tpu
+from xlatune.config import SFTConfig
+from xlatune.console import printable, say
+from xlatune.doctor import findings, self_test
+from xlatune.doctor.findings import Finding
+from xlatune.errors import UserError, first_line
+from xlatune.paths import child_environment
+from xlatune.versions import installed
+
+_PATIENCE = 600  # seconds
+
+
+def examine(backend: Any, environ: Mapping[str, str]) -> tuple[str, bool]:
+    """The report, and whether it is free of problems. `environ` is as the user set it."""
+    tpu = find_tpu()
+    found = [*_about_hardware(backend), *findings.about_versions(installed(), tpu), *findings.about_variables(environ)]
+    found += [*(findings.about_holders() if tpu else ()), *findings.about_room(Path(constants.HF_HUB_CACHE))]
+    if any(finding.level == "problem" for finding in found):
+        found.append(Finding("warning", "The self-test was not run.", "Mend the problems above first."))
+    else:
+        say("Running the self-test. On a TPU it takes a minute or two.")
+        found += _self_test(backend)
+    lines = [f"{level:8}{text}" + (f"\n{'':8}-> {cure}" if level != "ok" else "") for level, text, cure in found]
+    is_well = all(finding.level != "problem" for finding in found)
+    return without_secrets(printable("\n".join(["xlatune doctor", *lines])), environ), is_well
+
+
+def _about_hardware(backend: Any) -> Iterator[Finding]:
+    yield Finding("ok", f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores.")
+    try:
+        machine = look_around()
+        choice = choose(SFTConfig(model_name_or_path="unused", output_dir="unused", backend=backend), machine)
+    except UserError as error:
+        yield Finding("problem", "No backend can start.", str(error))
+    except Exception as error:  # a broken torch fails in many ways
+        yield Finding("problem", f"torch does not start: {first_line(error)}", "Install it again.")
+    else:
+        is_unused = machine.has_nvidia_driver and not machine.gpus and not machine.tpu
+        yield Finding(
+            "warning" if is_unused else "ok", f"Backend {choice.name}: {choice.reason}.", "Install a CUDA torch."
+        )
+
+
+def _self_test(backend: str) -> list[Finding]:
+    """In a child, so that a crash or a hang is reported too."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-P", "-m", self_test.__name__, folder, backend]
+        try:
+            done = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=_PATIENCE)
+        except subprocess.TimeoutExpired:
+            return [Finding("problem", f"The self-test did not end in {_PATIENCE} s.", "Please report this.")]
+        if done.returncode:
+            words = "\n".join(done.stderr.splitlines()[-15:])
+            return [
+                Finding(
+                    "problem", f"The self-test ended with status {done.returncode}:\n{words}", "Please report this."
+                )
+            ]
+        return [Finding(*finding) for finding in json.loads(Path(folder, self_test.FINDINGS).read_text())]
+
+
+def without_secrets(text: str, environ: Mapping[str, str]) -> str:
+    for name, value in environ.items():
+        if len(value) >= 8 and re.search("TOKEN|SECRET|KEY|PASS|CREDENTIAL|AUTH", name, re.I):
+            text = text.replace(value, f"<{name}>")
+    text = re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+", "<hidden>", text)
+    return re.sub(rf"{re.escape(str(Path.home()))}(?=/)", "~", text)

@@ -1,0 +1,123 @@
+"""xlatune from a notebook. All work runs in child processes, so the kernel never holds the TPU or imports torch."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import yaml
+from upath import UPath
+
+from xlatune.arguments import build_config
+from xlatune.errors import RunError, UserError
+from xlatune.paths import child_environment
+from xlatune.plot import loss_plot
+from xlatune.result import TrainResult, read_history
+
+
+def doctor(backend: str = "auto") -> None:
+    _command("doctor", "--backend", backend)
+
+
+def inspect(settings: Mapping[str, Any], examples: int = 2) -> None:
+    with _as_file(settings) as path:
+        _command("inspect", path, "--examples", str(examples))
+
+
+def train(settings: Mapping[str, Any]) -> TrainResult:
+    """Train, with a live plot. An interrupt saves and stops; running it again goes on from there."""
+    from IPython.display import SVG, display
+
+    name = build_config(dict(settings)).output_dir
+    output, shown = UPath(os.path.expanduser(name)), display(SVG(loss_plot([])), display_id=True)
+    drawn: list[dict[str, Any]] = []
+
+    def redraw() -> None:
+        with suppress(OSError, ValueError):  # a line may be half written
+            if (history := read_history(output)) != drawn and shown:
+                drawn[:] = history
+                shown.update(SVG(loss_plot(history)))
+
+    with _as_file(settings) as path:
+        try:
+            _command("sft", path, meanwhile=redraw)
+        finally:
+            redraw()
+    facts = json.loads((output / "run.json").read_text())
+    return TrainResult(name, facts["step"], None if facts["finished"] else "max_minutes", read_history(output))
+
+
+def ask(output_dir: str, *questions: str) -> list[str]:
+    """The trained model's answers. They are made on a GPU or on the CPU."""
+    command = [sys.executable, "-P", "-m", "xlatune.answers", os.path.expanduser(output_dir), *questions]
+    done = subprocess.run(command, env=child_environment(USE_TORCH_XLA="0"), capture_output=True, text=True)
+    if done.returncode:
+        raise RunError(f"The model in {output_dir} did not answer. Has its run finished?\n{done.stderr[-1500:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def export(source: str, output_dir: str, **options: Any) -> None:
+    """`options` are the flags of `xlatune export`."""
+    _command("export", str(source), *(f"--{k}={v}" for k, v in {"output_dir": output_dir, **options}.items()))
+
+
+@contextmanager
+def _as_file(settings: Mapping[str, Any]) -> Iterator[str]:
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(json.loads(json.dumps(dict(settings), default=str)), file)
+        file.flush()
+        yield file.name
+
+
+def _command(*words: str, meanwhile: Callable[[], None] = lambda: None) -> None:
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-m", "xlatune", *words],
+        env=child_environment(PYTHONUNBUFFERED="1", FORCE_COLOR="1", XLATUNE_END_WITH_STDIN="1"),
+        stdin=subprocess.PIPE,  # closes if the kernel is restarted
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,  # or an interrupt would reach it twice, and the second does not wait for the save
+    )
+    said: list[str] = []
+
+    def listen() -> None:
+        said.extend(child.stdout or ())
+
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    shown, interrupted = 0, False
+    try:
+        while listener.is_alive() and child.poll() is None:
+            try:
+                listener.join(1)
+                lines = said[shown:]
+                shown += len(lines)
+                print("".join(lines), end="", flush=True)
+                meanwhile()
+            except KeyboardInterrupt:
+                if interrupted:
+                    raise
+                interrupted = True
+                child.send_signal(signal.SIGINT)
+                print("Saving, then stopping. Interrupt again to stop at once.", flush=True)
+        child.wait()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+        listener.join(5)
+        print("".join(said[shown:]), end="", flush=True)
+    if interrupted:
+        raise KeyboardInterrupt
+    if child.returncode:
+        cause = "".join(said).partition("xlatune: error: ")[2].strip()
+        how = "was killed, probably for lack of host memory" if child.returncode == -signal.SIGKILL else "failed"
+        raise (UserError if child.returncode == 2 else RunError)(cause or f"xlatune {words[0]} {how}. See above.")
