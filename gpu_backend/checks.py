@@ -56,7 +56,7 @@ class _Reached(Exception):
 
 def compiled_layers_work(blueprint: Blueprint, device: torch.device, inputs: Inputs, ops: DeviceOps) -> bool:
     """Tries the first layer, with its real weights, before the model is sharded: a failure then harms nothing."""
-    layer, model = blueprint.layers[0], LossModel(blueprint).eval()
+    layer, model = blueprint.layers[0], LossModel(blueprint.base, blueprint.path).eval()
     unneeded = {module for other in blueprint.layers[1:] for module in other.modules()}
     unneeded.add(blueprint.base.get_output_embeddings())
     empty = {weight: weight.get() for weight in blueprint.weights if weight.slots[0][0] not in unneeded}

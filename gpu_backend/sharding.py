@@ -7,14 +7,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 from xlatune.backends.contract import Job
 from xlatune.config import Recomputation
 from xlatune.mesh import Mesh
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.forward import LossModel
-from xlatune.model.products import recomputed_part
+from xlatune.model.products import wrap_layer
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -27,17 +26,11 @@ def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, recom
         weight.put(nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.trained))
     # Masters are fp32 and are cast as they are gathered; gradients are summed in fp32.
     policy = MixedPrecisionPolicy(blueprint.dtype, torch.float32, cast_forward_inputs=False)
+    model, compiler = blueprint.loss_model(), partial(torch.compile, dynamic=False) if compiled else None
     for layer in blueprint.layers:
-        part = recomputed_part(layer, recomputation)
-        if part and part is not layer:
-            part.forward = partial(checkpoint, part.forward, use_reentrant=False)
-        if compiled:
-            layer.forward = torch.compile(layer.forward, dynamic=False)
-        if part is layer:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        wrap_layer(layer, recomputation, compiler, recomputes_inside=recomputation == "mlp" and not model.routers)
         fully_shard(layer, mesh=devices, mp_policy=policy)
     # Embeddings and the output layer stay together in the root: in a unit of its own, a tied one comes untied.
-    model = LossModel(blueprint)
     fully_shard(model, mesh=devices, mp_policy=policy, reshard_after_forward=False)
     return model
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from xlatune.config import SFTConfig
 from xlatune.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from xlatune.result import TrainResult
+    from xlatune.trainer.front import SFTTrainer
 
 __version__ = "0.1.0"
-__all__ = ["RunError", "SFTConfig", "UserError", "train"]
+__all__ = ["RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
 
 
 def train(
@@ -26,3 +27,15 @@ def train(
     from xlatune import sft  # late, so that `python -m xlatune.sft` does not import itself twice
 
     return sft.train(config, train_dataset, eval_dataset, adapter=adapter)
+
+
+def __getattr__(name: str) -> Any:
+    """`SFTTrainer` needs torch, which `import xlatune` must not load."""
+    if name != "SFTTrainer":
+        raise AttributeError(f"module 'xlatune' has no attribute {name!r}")
+    from xlatune.backends.xla.environment import prepare_early
+
+    prepare_early()
+    from xlatune.trainer.front import SFTTrainer
+
+    return SFTTrainer

@@ -2,26 +2,36 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from xlatune.console import quieten_libraries
+from xlatune.config import SFTConfig
+from xlatune.console import quieten_libraries, say, warn
+from xlatune.errors import first_line
+from xlatune.model.empty import auto_class
+
+
+def load_plain(name: str, device_map: str, **source: Any) -> Any:
+    return auto_class(AutoConfig.from_pretrained(name, **source), name).from_pretrained(
+        name, device_map=device_map, **source
+    )
 
 
 def load_result(folder: str, trust_remote_code: bool = False) -> tuple[Any, Any]:
     """The model and its tokenizer, on a GPU if there is one. A TPU would compile for each new length."""
-    on_gpu = torch.cuda.is_available()
-    options = {"trust_remote_code": trust_remote_code, "device_map": "auto" if on_gpu else "cpu"}
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    if not Path(folder, "adapter_config.json").exists():
-        return AutoModelForCausalLM.from_pretrained(folder, **options), tokenizer
-    adapter = PeftConfig.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision, **options)
+    adapter = PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
+    name, revision = (adapter.base_model_name_or_path, adapter.revision) if adapter else (folder, None)
+    model = load_plain(
+        name, "auto" if torch.cuda.is_available() else "cpu", revision=revision, trust_remote_code=trust_remote_code
+    )
+    if adapter is None:
+        return model, tokenizer
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model.generation_config = GenerationConfig.from_pretrained(folder)
@@ -42,6 +52,19 @@ def answer(model: Any, tokenizer: Any, questions: Sequence[str], most_tokens: in
         )
         answers.append(tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True))
     return answers
+
+
+def show_samples(config: SFTConfig, load: Callable[[], tuple[Any, Any]]) -> None:
+    questions = config.sample_prompts or []
+    try:
+        pairs = list(zip(questions, answer(*load(), questions), strict=True))
+    except Exception as error:  # the run is saved, and must not seem to have failed
+        warn(f"No sample answers: {first_line(error)}")
+        return
+    for question, reply in pairs:
+        say(f"{question}\n  -> {reply}")
+    lines = (json.dumps({"prompt": question, "answer": reply}) + "\n" for question, reply in pairs)
+    Path(config.output_dir, "samples.jsonl").expanduser().write_text("".join(lines))
 
 
 if __name__ == "__main__":

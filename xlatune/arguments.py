@@ -9,6 +9,7 @@ from typing import Any, NoReturn, get_origin
 
 import yaml
 
+from xlatune import trl_settings
 from xlatune.config import SFTConfig, check_name
 from xlatune.errors import UserError, did_you_mean
 from xlatune.values import alternatives, coerce, describe
@@ -57,9 +58,11 @@ class SettingsParser(Parser):
                 options = {"nargs": "?", "const": True}
             elif any(get_origin(kind) is list for kind in kinds):
                 options = {"nargs": "+"}
-            default = "" if entry.default in (MISSING, None) else f"; default {entry.default}"
+            default = "" if entry.default in (MISSING, None, "") else f"; default {entry.default}"
             text = f"{entry.metadata['help']} [{' or '.join(map(describe, kinds))}{default}]".replace("%", "%%")
             self.add_argument(f"--{entry.name}", default=argparse.SUPPRESS, metavar="X", help=text, **options)
+        for name in sorted(trl_settings.NAMES):
+            self.add_argument(f"--{name}", nargs="?", const=True, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
     def refuse(self, word: str) -> None:
         if word.startswith("--"):
@@ -74,7 +77,7 @@ class SettingsParser(Parser):
         given = {
             name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in given.items()
         }
-        return (read_yaml(files[0]) if files else {}) | given
+        return trl_settings.translate(read_yaml(files[0]) if files else {}) | trl_settings.translate(given)
 
 
 def _with_underscores(word: str) -> str:
@@ -111,4 +114,4 @@ def read_yaml(path: str) -> dict[str, Any]:
 
 
 def build_config(settings: dict[str, Any]) -> SFTConfig:
-    return SFTConfig(**{"model_name_or_path": None, "output_dir": None} | settings)  # type: ignore[arg-type]
+    return SFTConfig(**settings).with_model()

@@ -1,8 +1,11 @@
 """The settings of a run, checked when built. One that TRL also has keeps TRL's name and meaning."""
 
-from dataclasses import MISSING, dataclass, field, fields
+import functools
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
+from xlatune import trl_settings
 from xlatune.errors import UserError, did_you_mean
 from xlatune.mesh import parse_mesh
 from xlatune.values import coerce
@@ -21,15 +24,6 @@ Scheduler = Literal[
 Strategy = Literal["no", "steps", "epoch"]
 Recomputation = bool | Literal["mlp"]
 
-# Names that older TRL files carry, and what to write in their place.
-RENAMED = {
-    "max_seq_length": "max_length",
-    "warmup_ratio": "warmup_steps (a value below 1 is a share of the run)",
-    "evaluation_strategy": "eval_strategy",
-    "torch_dtype": "dtype",
-    "tpu_num_cores": "num_devices",
-}
-
 
 def setting(default: Any, help: str, *, least: float | None = None, below: float | None = None) -> Any:
     return field(default=default, metadata={"help": help, "least": least, "below": below})
@@ -38,7 +32,7 @@ def setting(default: Any, help: str, *, least: float | None = None, below: float
 @dataclass(kw_only=True)
 class SFTConfig:
     # Model
-    model_name_or_path: str = setting(MISSING, "A hub id, or a folder with a config, a tokenizer and safetensors.")
+    model_name_or_path: str = setting("", "A hub id, or a folder with a config, a tokenizer and safetensors.")
     model_revision: str | None = setting(None, "The branch, tag or commit of a hub model.")
     trust_remote_code: bool = setting(False, "Run the Python code that a model's repository ships.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
@@ -59,6 +53,7 @@ class SFTConfig:
     use_dora: bool = setting(False, "Train each output's magnitude apart from its direction (DoRA).")
     load_in_4bit: bool = setting(False, "Hold the frozen linear layers in 4 bits (QLoRA).")
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = setting("nf4", "Their number format.")
+    use_bnb_nested_quant: bool = setting(False, "Round their scales as double quantisation does.")
 
     # Data
     dataset_name: str | list[str] | None = setting(None, "Training data: files, folders, globs, URLs or hub ids.")
@@ -87,15 +82,19 @@ class SFTConfig:
     allow_dropped_content: bool = setting(False, "Train although the template leaves out tools or a turn.")
     eos_token: str | None = setting(None, "The token that ends a text. Unset: the tokenizer's.")
     overlong_examples: Literal["cut", "drop"] = setting("cut", "What to do with an example longer than max_length.")
+    split_long_text: bool = setting(True, "Spread a long plain text over rows, where it would count as over-long.")
     max_length: int = setting(1024, "Tokens in a row, and so in the longest example.", least=2)
     packing: bool = setting(True, "Put several examples in a row. They never see each other.")
     assistant_only_loss: bool = setting(True, "In a conversation, learn the assistant's turns only.")
     completion_only_loss: bool = setting(True, "Of a prompt and a completion, learn the completion only.")
     train_sampling_strategy: Literal["random", "sequential"] = setting("random", "The order of rows in an epoch.")
+    data_seed: int | None = setting(None, "Decides that order. Unset: seed.", least=0, below=2**53)
+    dataloader_drop_last: bool = setting(False, "Leave out an epoch's last step if it has too few rows.")
 
     # Optimisation
     per_device_train_batch_size: int = setting(4, "Rows on each device in one pass.", least=1)
     per_device_eval_batch_size: int | None = setting(None, "The same for evaluation. Unset: as in training.", least=1)
+    batch_is_global: bool = setting(False, "Read those two as the rows of all devices together.")
     gradient_accumulation_steps: int = setting(1, "Passes in one step.", least=1)
     gradient_checkpointing: Recomputation | None = setting(
         None, "Recompute each layer in the backward pass, or only its MLP. Unset: as little as fits; on a CPU, all."
@@ -116,6 +115,9 @@ class SFTConfig:
     adam_beta2: float = setting(0.999, "AdamW's decay of the mean squared gradient.", least=0, below=1)
     adam_epsilon: float = setting(1e-8, "Added to AdamW's denominator.", least=1e-30)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 does not clip.", least=0)
+    router_aux_loss_coef: float | None = setting(
+        None, "The weight of a mixture of experts' balancing loss. Unset: the model's own.", least=0
+    )
     seed: int = setting(42, "Decides the order of the data, new weights and dropout.", least=0, below=2**53)
 
     # Output
@@ -124,6 +126,10 @@ class SFTConfig:
     eval_strategy: Strategy | None = setting(None, "When to evaluate, besides at the end. Unset: by eval_steps.")
     eval_steps: float | None = setting(None, "Steps between evaluations; below 1, a share of the run.", least=1e-9)
     eval_on_start: bool = setting(False, "Evaluate before the first step too.")
+    report_to: list[Literal["tensorboard", "wandb", "all"]] | None = setting(None, "Where else the metrics go.")
+    run_name: str | None = setting(None, "The run's name in Weights & Biases. Unset: that of output_dir.")
+    sample_prompts: list[str] | None = setting(None, "Questions for the trained model to answer at the end.")
+    profile_steps: list[int] | None = setting(None, "The step to profile, or the first and the last.")
     push_to_hub: bool = setting(False, "Upload the result to the Hugging Face hub.")
     hub_model_id: str | None = setting(None, "Its name there. Unset: that of output_dir.")
     hub_private_repo: bool = setting(True, "Make a new repository private.")
@@ -161,14 +167,6 @@ class SFTConfig:
     torch_compile: bool | None = setting(None, "Compile each layer, on any backend but xla. Unset: unless it is cpu.")
     compilation_cache: bool = setting(True, "Keep compiled TPU programs on disk for the next run.")
 
-    def __new__(cls, *positional: Any, **given: Any) -> Self:
-        for name in given:
-            check_name(name)
-        absent = [name for name in ("model_name_or_path", "output_dir") if not given.get(name)]
-        if given and absent:  # copy and pickle pass nothing
-            raise UserError(f"Set {' and '.join(absent)}: a run needs a model and a folder to save to.")
-        return super().__new__(cls)
-
     def __post_init__(self) -> None:
         for entry in fields(self):
             value = coerce(entry.name, getattr(self, entry.name), entry.type)
@@ -201,13 +199,17 @@ class SFTConfig:
         if self.adapter_name_or_path:
             self._refuse_changed(("lora_", "use_rslora", "use_dora"), "the given adapter has settings of its own")
         if not self.load_in_4bit:
-            self._refuse_changed(("bnb_",), "load_in_4bit is not set")
+            self._refuse_changed(("bnb_", "use_bnb_"), "load_in_4bit is not set")
         if self.optim == "adafactor":
             self._refuse_changed(("adam_",), "optim is adafactor. Remove one of the two")
         if self.eval_strategy in ("no", "epoch"):
             self._refuse_changed(("eval_steps",), f"eval_strategy is {self.eval_strategy}. Remove one of the two")
         if self.save_strategy != "steps":
             self._refuse_changed(("save_steps",), f"save_strategy is {self.save_strategy}. Remove one of the two")
+        if (steps := self.profile_steps) and not (len(steps) <= 2 and 1 <= steps[0] <= steps[-1]):
+            raise UserError(f"profile_steps is one step, or the first and the last, not {steps}.")
+        if self.sample_prompts and "://" in self.output_dir:
+            raise UserError("sample_prompts needs a local output_dir, to load the result from.")
         if not self.auto_fit:
             self._refuse_changed(("device_memory_gib",), "auto_fit is false")
         if not self.push_to_hub:
@@ -232,6 +234,27 @@ class SFTConfig:
         for entry in fields(self):
             if entry.name.startswith(prefixes) and getattr(self, entry.name) != entry.default:
                 raise UserError(f"{entry.name} would have no effect: {because}.")
+
+    def with_model(self) -> Self:
+        """A trainer is told its model apart from its settings, so only a run insists on it."""
+        if not self.model_name_or_path:
+            raise UserError("Set model_name_or_path: a run needs a model.")
+        return self
+
+    def for_devices(self, count: int) -> Self:
+        """With batch sizes that are per device, for `count` devices that compute different rows."""
+        if not self.batch_is_global:
+            return self
+        rows, evaluated = self.per_device_train_batch_size, self.per_device_eval_batch_size
+        if rows % count:
+            raise UserError(
+                f"per_device_train_batch_size is here the batch of all {count} devices, so {rows} cannot be."
+            )
+        sizes: dict[str, Any] = {
+            "per_device_train_batch_size": rows // count,
+            "per_device_eval_batch_size": evaluated and -(-evaluated // count),
+        }
+        return replace(self, batch_is_global=False, **sizes)
 
     @property
     def asked_dtype(self) -> str:
@@ -260,7 +283,23 @@ class SFTConfig:
 
 def check_name(name: str) -> None:
     known = [entry.name for entry in fields(SFTConfig)]
-    if name in RENAMED:
-        raise UserError(f"{name} is an old name. Use {RENAMED[name]}.")
-    if name not in known:
+    if name not in known and name not in trl_settings.NAMES:
         raise UserError(f"There is no setting {name}.{did_you_mean(name, known) or ' `xlatune sft --help` lists all.'}")
+
+
+def _taking_trls_names(initialise: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(initialise)
+    def translating(self: SFTConfig, output_dir: str | None = None, **given: Any) -> None:
+        for name in given:
+            check_name(name)
+        if not output_dir:
+            raise UserError("Set output_dir: a run needs a folder to save to.")
+        given = trl_settings.translate(given)
+        if given.get("report_to") in ([], ["none"]):
+            del given["report_to"]
+        initialise(self, output_dir=output_dir, **given)
+
+    return translating
+
+
+SFTConfig.__init__ = _taking_trls_names(SFTConfig.__init__)  # type: ignore[method-assign]

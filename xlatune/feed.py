@@ -32,15 +32,22 @@ class Feed:
         self.shape: RowShape = batches.shape_of(rows, rows_per_device, backend.mesh.context)
         self._pass_size = rows_per_device * backend.mesh.row_groups
         self.global_batch = self._pass_size * accumulation
-        self.steps_per_epoch = batches.steps_per_epoch(rows, self.global_batch)
         self._own = sorted({row for device in backend.devices for row in backend.mesh.rows(device, rows_per_device)})
 
+    @property
+    def steps_per_epoch(self) -> int:
+        return batches.steps_per_epoch(self.rows, self.global_batch, self._backend.config.dataloader_drop_last)
+
     def steps(self, done: int, total: int) -> Iterator[tuple[int, list[Any], Work]]:
-        numbers = batches.steps_from(self.rows, self.global_batch, order_seed(self._backend.config), done)
+        config = self._backend.config
+        numbers = batches.steps_from(
+            self.rows, self.global_batch, order_seed(config), done, config.dataloader_drop_last
+        )
         return _ahead(lambda item: self._step(*item), zip(range(done + 1, total + 1), numbers, strict=False))
 
-    def once_through(self) -> Iterator[Any]:
-        return _ahead(lambda numbers: self._put(numbers, 0, 0), batches.epoch(self.rows, self.global_batch, None))
+    def mean_loss(self) -> float:
+        passes = _ahead(lambda numbers: self._put(numbers, 0, 0), batches.epoch(self.rows, self.global_batch, None))
+        return self._backend.evaluate(passes) / int(self.rows.trained_tokens.sum())
 
     def _step(self, step: int, numbers: np.ndarray) -> tuple[int, list[Any], Work]:
         real = numbers[numbers != batches.EMPTY]

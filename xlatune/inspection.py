@@ -11,16 +11,17 @@ from xlatune.console import printable
 from xlatune.data.batches import steps_per_epoch
 from xlatune.data.examples import Examples
 from xlatune.data.prepare import Data, prepare
-from xlatune.mesh import devices_asked
-from xlatune.model.blueprint import limits_of
+from xlatune.mesh import devices_asked, fit_mesh
 from xlatune.model.hub import ModelFiles
+from xlatune.model.trial import limits_of
 from xlatune.schedule import Schedule
 
 _BINS, _BAR = 10, 40
 
 
 def inspect(config: SFTConfig, as_json: bool, shown: int) -> None:
-    files, devices = ModelFiles(config), devices_asked(config.num_devices, config.mesh) or 1
+    devices = fit_mesh(config.mesh, devices_asked(config.num_devices, config.mesh) or 1).row_groups
+    config, files = config.for_devices(devices), ModelFiles(config)
     limits = limits_of(files)
     data = prepare(config, files.tokenizer(), limits, devices)
     if as_json:
@@ -38,7 +39,7 @@ def inspect(config: SFTConfig, as_json: bool, shown: int) -> None:
     _show_examples(data, shown)
     _show_lengths(np.concatenate([corpus.lengths for corpus in data.as_read.corpora]), config.max_length)
     batch = devices * config.per_device_train_batch_size * config.gradient_accumulation_steps
-    schedule = Schedule(config, steps_per_epoch(data.train, batch))
+    schedule = Schedule(config, steps_per_epoch(data.train, batch, config.dataloader_drop_last))
     print(f"\n{len(data.train.examples):,} examples make {len(data.train):,} rows, {data.train.fullness:.1%} full.")
     print(
         f"On {devices} device(s) a step takes {batch} rows: {schedule.steps_per_epoch:,} steps an epoch, "

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from xlatune.feed import Feed
 from xlatune.report import Report
 from xlatune.schedule import Schedule
 from xlatune.stopping import Stopper
+from xlatune.watchers import Watcher
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Loop:
     report: Report
     saver: Saver
     stopper: Stopper
+    watchers: Sequence[Watcher]
     step: int = 0  # the last one done
     unlogged: list[float] = field(default_factory=list)  # losses since the last log line
     best: tuple[float, int] | None = None  # the lowest evaluation loss that was saved, and its step
@@ -41,21 +44,27 @@ class Loop:
         stop, first = None, self.step + 1
         for step, passes, work in self.training.steps(self.step, self.schedule.total):
             self.step, started = step, time.monotonic()
+            for watcher in self.watchers:
+                watcher.before_step(step)
             update = Update(self.step, self.schedule.learning_rate(self.step), work.trained_tokens)
             self._tickets.append(self.backend.train_step(passes, update))
             self.report.stepped(self.step, work)
-            if self.schedule.logs(self.step):
-                self._catch_up()
-                self.report.log(self.step, self._timed, self.unlogged)
-                self._timed, self.unlogged = [], []
+            for watcher in self.watchers:
+                watcher.after_step(step)
+            ends = self._wished("end")
+            if self._wished("log") or ends or self.schedule.logs(self.step):
+                self._log()
             if self.step > first:  # the first one's time is its compilation's
                 self._step_seconds = max(time.monotonic() - started, 0.9 * self._step_seconds)
-            is_best = self.schedule.evaluates(self.step) and self._evaluate()
+            evaluates = self._wished("evaluate") or ends or self.schedule.evaluates(self.step)
+            is_best = evaluates and self._evaluate()
+            ends |= self._wished("end")
             stop, is_overdue = self._agree()
-            reasons = {"steps": self.schedule.saves(self.step), "stop": stop, "best": is_best, "minutes": is_overdue}
+            is_due = self._wished("save") or self.schedule.saves(self.step)
+            reasons = {"steps": is_due, "stop": stop, "best": is_best, "minutes": is_overdue}
             if reason := next((name for name, holds in reasons.items() if holds), None):
                 self._save(reason)
-            if stop:
+            if stop or ends:
                 break
         self.saver.wait()
         return stop
@@ -64,6 +73,15 @@ class Loop:
         """What a checkpoint records. The data's position, the learning rate and all randomness follow from the step."""
         lists = {"log_history": list(self.report.history), "unlogged_losses": list(self.unlogged)}
         return {"step": self.step, "total_steps": self.schedule.total, "reason": reason, "best": self.best, **lists}
+
+    def _wished(self, what: str) -> bool:
+        wishful = [watcher for watcher in self.watchers if watcher.has_wishes]
+        return bool(wishful) and any(self.backend.peers.gather(any([watcher.wishes(what) for watcher in wishful])))  # noqa: C419
+
+    def _log(self) -> None:
+        self._catch_up()
+        self.report.log(self.step, self._timed, self.unlogged)
+        self._timed, self.unlogged = [], []
 
     def _agree(self) -> tuple[str | None, bool]:
         """Signals and clocks differ between processes, and all must act at the same step."""
@@ -84,6 +102,9 @@ class Loop:
         with self.report.paused():
             self.saver.save(self.progress(reason), self.best[1] if self.best else None)
         self._saved_at = time.monotonic()
+        for watcher in (watcher for watcher in self.watchers if watcher.has_wishes):
+            self.saver.wait()  # a callback may read the files
+            watcher.saved(self.step)
 
     def _catch_up(self) -> None:
         """Wait for the device and read its metrics. Nothing is evaluated or saved without this check."""
@@ -101,9 +122,7 @@ class Loop:
         self._catch_up()
         started = time.monotonic()
         with self.report.paused():
-            loss = self.backend.evaluate(self.evaluation.once_through()) / int(
-                self.evaluation.rows.trained_tokens.sum()
-            )
+            loss = self.evaluation.mean_loss()
         self._eval_seconds = time.monotonic() - started
         if not math.isfinite(loss):
             raise self._not_finite("The evaluation loss", self.step)

@@ -115,4 +115,6 @@ class Estimator:
         size = self.blueprint.dtype.itemsize
         weights = vocabulary * hidden * (size * (self.mesh.fsdp * self.mesh.context > 1) + size * is_trained)
         logits = min(LossOps.chunk_logits, pace.rows * self.shape.targets * vocabulary) * (size + 4)
+        if self.blueprint.path.why_whole_logits:
+            logits += 4 * pace.rows * self.shape.length * vocabulary * size // self.mesh.context
         return (weights + logits) // self.mesh.tensor + self._activations(pace, 4 * hidden)

@@ -19,6 +19,7 @@ from xlatune.model.flops import Flops
 from xlatune.result import METRICS
 from xlatune.schedule import Schedule
 from xlatune.versions import installed
+from xlatune.watchers import Watcher
 
 _PACE = ("per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing")
 _UPLOAD_SECONDS = 30  # an object store cannot append, and limits how often one object changes
@@ -26,8 +27,15 @@ _UPLOAD_SECONDS = 30  # an object store cannot append, and limits how often one 
 
 class Report:
     def __init__(
-        self, output: UPath, backend: Backend, schedule: Schedule, flops: Flops, history: list[dict[str, Any]]
+        self,
+        output: UPath,
+        backend: Backend,
+        schedule: Schedule,
+        flops: Flops,
+        history: list[dict[str, Any]],
+        watchers: Sequence[Watcher],
     ) -> None:
+        self._watchers = watchers
         self._path, self._backend, self._schedule, self._flops = output / METRICS, backend, schedule, flops
         self.history = history
         self._work = Work(0, 0, 0)
@@ -83,6 +91,8 @@ class Report:
                 file.write(json.dumps(line) + "\n")
         elif time.perf_counter() - self._uploaded > _UPLOAD_SECONDS:
             self.flush()
+        for watcher in self._watchers:
+            watcher.recorded(line)
 
     def flush(self) -> None:
         self._uploaded = time.perf_counter()

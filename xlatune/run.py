@@ -1,7 +1,7 @@
 """One run on a started backend, top to bottom."""
 
 import math
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from upath import UPath
@@ -20,31 +20,37 @@ from xlatune.data.prepare import Data, prepare
 from xlatune.errors import UserError
 from xlatune.feed import Feed
 from xlatune.fitting import Fit, explaining_memory, fit
+from xlatune.given import Given
 from xlatune.loop import Loop
 from xlatune.memory import Estimator
-from xlatune.model.blueprint import Blueprint, limits_of
+from xlatune.model.blueprint import Blueprint
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
+from xlatune.model.trial import limits_of
 from xlatune.model.vocabulary import NewTokens
 from xlatune.report import Report, write_run
 from xlatune.result import TrainResult, read_history
 from xlatune.schedule import Schedule
 from xlatune.stopping import Stopper
+from xlatune.watchers import watchers_for
 
 
-def run(backend: Backend, started: float, train_dataset: Any, eval_dataset: Any) -> TrainResult:
+def run(backend: Backend, started: float, given: Given) -> TrainResult:
+    backend.config = backend.config.for_devices(backend.mesh.row_groups)
     config, peers, output = backend.config, backend.peers, storage.locate(backend.config.output_dir)
-    files = ModelFiles(config)
+    files = given.files or ModelFiles(config)
     if output == storage.locate(files.lasting_name):
         raise UserError("output_dir is the base model's own folder, which the run would overwrite. Choose another.")
 
     # The data comes first: its faults should cost no download of weights.
     limits = limits_of(files)
-    data = prepare(config, files.tokenizer(), limits, backend.mesh.row_groups, train_dataset, eval_dataset)
+    data = prepare(config, files.tokenizer(), limits, backend.mesh.row_groups, given.train_dataset, given.eval_dataset)
     training, evaluation = _feeds(data, backend)
     schedule = Schedule(config, training.steps_per_epoch)
 
-    blueprint = Blueprint(config, files, backend.dtype, NewTokens(data.new_tokens), None, backend.four_bit_layer)
+    blueprint = Blueprint(
+        config, files, backend.dtype, NewTokens(data.new_tokens), given.adapter, backend.four_bit_layer
+    )
     budget.check_host_memory(blueprint, backend)
     repository = config.push_to_hub and peers.first(
         lambda: push.open_repository(config.hub_model_id, output, config.hub_private_repo)
@@ -52,13 +58,14 @@ def run(backend: Backend, started: float, train_dataset: Any, eval_dataset: Any)
     eval_print = data.eval.fingerprint if data.eval else None
     model_prints = blueprint.fingerprint(), blueprint.given.fingerprint() if blueprint.given else None
     identity = Identity.of(config, *model_prints, data.train.fingerprint, eval_print, training.global_batch)
+    watchers = [*watchers_for(config, output, peers.is_first), *given.watchers]
 
     with claimed(output, peers) as claim:
         with storage.reading_from(output):
             start = find_start(config, output, identity, backend.mesh.row_groups, peers)
         if start.is_done:
             say(f"{output} already holds this run, finished. To train it again, set overwrite_output_dir=true.")
-            result = TrainResult(config.output_dir, schedule.total, None, read_history(output))
+            result = TrainResult(config.output_dir, (read_run(output) or {})["step"], None, read_history(output))
         else:
             saved = _announce(start, backend, blueprint, training, schedule)
             peers.first(lambda: budget.check_output_disk(output, blueprint, backend, schedule, saved.get("step", 0)))
@@ -73,12 +80,14 @@ def run(backend: Backend, started: float, train_dataset: Any, eval_dataset: Any)
 
             peers.first(lambda: _make_way(output, start))
             write_run(output, backend, contents.facts | {"finished": False})
-            report = Report(output, backend, schedule, Flops(blueprint), saved.get("log_history", []))
+            report = Report(output, backend, schedule, Flops(blueprint), saved.get("log_history", []), watchers)
             saver, stopper = Saver(backend, output, claim, contents), Stopper(started, config.max_minutes)
             place = saved.get("step", 0), saved.get("unlogged_losses", []), _best_so_far(output, saved, backend)
-            loop = Loop(backend, schedule, training, evaluation, report, saver, stopper, *place)
+            loop = Loop(backend, schedule, training, evaluation, report, saver, stopper, watchers, *place)
             with closing(report), closing(saver), stopper.listening():
-                with explaining_memory(chosen, has_begun=lambda: loop.has_begun):
+                with explaining_memory(chosen, has_begun=lambda: loop.has_begun), ExitStack() as following:
+                    for watcher in watchers:
+                        following.enter_context(watcher.following(backend, schedule, loop.step, report.history))
                     stop = loop.run()
                 outcome = {"finished": False} if stop else _export(loop, output, start)
                 write_run(output, backend, contents.facts | {"step": loop.step} | outcome)
@@ -123,6 +132,15 @@ def _announce(
         f"{schedule.total:,} steps of {training.global_batch} rows, {schedule.steps_per_epoch:,} an epoch; "
         f"peak learning rate {rate}."
     )
+    if blueprint.path.why_whole_logits:
+        warn(f"This model's logits are held whole, which takes more memory, as {blueprint.path.why_whole_logits}.")
+    if blueprint.router_weight:
+        say(f"Adding the routers' balancing loss, weighted by {blueprint.router_weight:g}.")
+    elif (
+        getattr(blueprint.base.config.get_text_config(), "router_aux_loss_coef", 0)
+        and config.router_aux_loss_coef is None
+    ):
+        warn(f"This model trains without a router loss, as {blueprint.path.why_no_router_loss}.")
     if start.checkpoint is None:
         return {}
     saved = start.checkpoint.index
@@ -144,6 +162,7 @@ def _contents(
 ) -> Contents:
     facts = identity.facts() | {
         "sitting": start.sitting,
+        "path": blueprint.path._asdict(),
         "base_model": blueprint.files.lasting_name,
         "dtype": str(backend.dtype).removeprefix("torch."),
         "new_tokens": list(blueprint.new_tokens.ids),

@@ -18,6 +18,7 @@ from xlatune.backends.hardware import keep_off_metadata_server
 from xlatune.config import SFTConfig
 from xlatune.console import quieten_libraries, say, speaking, warn
 from xlatune.errors import OutOfMemory, UserError, first_line
+from xlatune.given import Given
 from xlatune.result import TrainResult
 from xlatune.stopping import pass_on
 
@@ -29,8 +30,6 @@ def train(
     config: SFTConfig, train_dataset: Any = None, eval_dataset: Any = None, *, adapter: Any = None
 ) -> TrainResult:
     keep_off_metadata_server()
-    from xlatune.launch.rank import launcher_variables
-
     if adapter is not None:
         from xlatune.model.given_adapter import as_folder
 
@@ -38,10 +37,24 @@ def train(
             raise UserError("The adapter is given twice: as an object and as adapter_name_or_path. Keep one.")
         with as_folder(adapter) as folder:
             return train(replace(config, use_peft=True, adapter_name_or_path=folder), train_dataset, eval_dataset)
+    result = run_given(config, Given(train_dataset, eval_dataset))
+    if result.finished and config.sample_prompts:
+        from xlatune import answers
+
+        if speaking.get():
+            answers.show_samples(
+                config, lambda: answers.load_result(os.path.expanduser(config.output_dir), config.trust_remote_code)
+            )
+    return result
+
+
+def run_given(config: SFTConfig, given: Given) -> TrainResult:
+    from xlatune.launch.rank import launcher_variables
+
     started = time.time()
     while True:
         try:
-            result = _launch(config, started, train_dataset, eval_dataset)
+            result = _launch(config, started, given)
         except OutOfMemory as error:
             if error.retry_gib is None or int((launcher_variables(os.environ) or {}).get("WORLD_SIZE", 1)) > 1:
                 raise  # another launcher's processes cannot be made to start over together
@@ -53,15 +66,17 @@ def train(
         gc.collect()
 
 
-def _launch(config: SFTConfig, started: float, train_dataset: Any, eval_dataset: Any) -> TrainResult:
-    config = replace(config)  # checks again what was assigned after it was built
+def _launch(config: SFTConfig, started: float, given: Given) -> TrainResult:
+    config = replace(config).with_model()  # checks again what was assigned after it was built
     from xlatune.launch import external, supervisor
     from xlatune.launch.rank import Rank, launcher_variables
 
     machine = look_around()
     choice = choose(config, machine)
-    job = (config, choice, started, train_dataset, eval_dataset)
     variables = launcher_variables(os.environ)
+    if given.files and not variables:
+        choice = _in_this_process(choice, config)
+    job = (config, choice, started, given)
     if variables and choice.name in ("cuda", "cpu"):
         if config.num_devices not in (None, int(variables["WORLD_SIZE"])):
             raise UserError(f"num_devices is {config.num_devices}, but the launcher started {variables['WORLD_SIZE']}.")
@@ -76,15 +91,26 @@ def _launch(config: SFTConfig, started: float, train_dataset: Any, eval_dataset:
     return supervisor.supervise(choice.processes, job) if choice.processes > 1 else run_as(Rank(), *job)
 
 
-def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, *datasets: Any) -> TrainResult:
+def _in_this_process(choice: Choice, config: SFTConfig) -> Choice:
+    if choice.tpu or choice.name in ("xla", "torchtpu"):
+        say("The trainer runs in this process, which keeps the TPU until it ends.")
+    if choice.processes == 1:
+        return choice
+    if config.num_devices or config.mesh or choice.name != "cuda":
+        raise UserError("SFTTrainer starts no processes. Start the script with torchrun, or use xlatune.train.")
+    return replace(choice, processes=1, reason=f"{choice.reason}; one is used, unless torchrun starts the script")
+
+
+def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, given: Given) -> TrainResult:
     quieten_libraries()
     speaking.set(rank.index == 0)
     say(f"Backend {choice.name}: {choice.reason}.")
     backend = start(config, choice, rank)
+    from xlatune.evaluation import evaluate
     from xlatune.run import run
 
     try:
-        result = run(backend, started, *datasets)
+        result = evaluate(backend, given) if given.only_evaluates else run(backend, started, given)
     except BaseException:
         if backend.peers.count == 1:  # with peers, an orderly close could wait for ever
             backend.close()

@@ -32,6 +32,7 @@ def export(*words):
         ({"tie_word_embeddings": False}, {"lora_modules_to_save": ["lm_head"]}, False),
         ({"model_type": "gpt2", "num_key_value_heads": 4}, {"use_dora": True}, True),
         ({}, {"load_in_4bit": True, "use_dora": True}, True),
+        ({"model_type": "mixtral", "num_local_experts": 4}, {}, True),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")

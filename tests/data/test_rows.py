@@ -53,7 +53,8 @@ def test_an_epoch_trains_each_marked_token_once_and_nothing_crosses_between_exam
     predicted = []
     for numbers in batches.epoch(rows, rng.randint(1, 9), seed):
         batch = batches.build(rows, numbers, batches.shape_of(rows, 1), [0] * len(numbers))
-        for tokens, positions, segments, order, targets, _ in zip(*batch, strict=True):
+        for tokens, positions, segments, order, targets, shares, _ in zip(*batch, strict=True):
+            assert shares.sum() == pytest.approx((targets >= 0).sum())
             assert sorted(order) == list(range(48))
             for segment in set(segments) - {0}:
                 own = tokens[segments == segment]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.optimization import Adafactor
 from trl.chat_template_utils import get_training_chat_template
 
@@ -24,14 +24,16 @@ def labelled(folder, records):
         yield ids, ids.masked_fill(torch.tensor([marked["assistant_masks"]]) == 0, -100)
 
 
-def mean_loss(model, examples):
+def mean_loss(model, examples, **options):
     counts = [(labels[:, 1:] != -100).sum() for _, labels in examples]
-    losses = [model(input_ids=ids, labels=labels).loss for ids, labels in examples]
+    losses = [model(input_ids=ids, labels=labels, **options).loss for ids, labels in examples]
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
 def load(folder, **options):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
+    is_multimodal = "ConditionalGeneration" in Path(folder, "config.json").read_text()
+    kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
 
 
 def load_output(output, base):
@@ -66,9 +68,10 @@ def train(settings, records, model=None):
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / config.max_steps)
     examples = list(labelled(config.model_name_or_path, records))
     losses, norms = [], []
+    routed = {"output_router_logits": True} if hasattr(model.config, "router_aux_loss_coef") else {}
     for _ in range(config.max_steps):
         optimizer.zero_grad()
-        loss = mean_loss(model, examples)
+        loss = mean_loss(model, examples, **routed)
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(named.values(), config.max_grad_norm).item())

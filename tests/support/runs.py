@@ -44,6 +44,9 @@ def assert_matches_oracle(output, expected, tolerance=1e-4):
     assert column(output) == pytest.approx(losses, abs=tolerance)
     assert column(output, "grad_norm") == pytest.approx(norms, rel=tolerance)
     found = final_state(output)
-    assert found.keys() == state.keys()
+    assert state.keys() <= found.keys()
+    assert not any(
+        found[name].any() for name in found.keys() - state.keys()
+    )  # torch keeps no moments without gradients
     errors = {name: ((found[name] - want).norm() / want.norm()).item() for name, want in state.items()}
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}

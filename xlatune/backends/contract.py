@@ -6,6 +6,7 @@ what is trained on, or when to log, evaluate or save.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -127,6 +128,12 @@ class Backend(ABC):
     def numbers_to_save(self) -> dict[str, Any]:
         """Any other state that a resumed run needs, as JSON values."""
         return {}
+
+    @contextmanager
+    def profiling(self, folder: str) -> Iterator[None]:
+        """Of the steps started meanwhile."""
+        with torch.profiler.profile(on_trace_ready=torch.profiler.tensorboard_trace_handler(folder)):
+            yield
 
     @abstractmethod
     def facts(self) -> dict[str, Any]:

@@ -19,7 +19,8 @@ MAY_CHANGE = frozenset(
     save_strategy save_steps save_minutes save_total_limit max_minutes load_best_model_at_end
     push_to_hub hub_model_id hub_private_repo
     backend num_devices mesh attention_kernel xla_strategy torch_compile compilation_cache
-    auto_fit device_memory_gib scan_layers
+    auto_fit device_memory_gib scan_layers batch_is_global
+    report_to run_name sample_prompts profile_steps
     """.split()  # noqa: SIM905
 )
 LENGTH = ("max_steps", "num_train_epochs")

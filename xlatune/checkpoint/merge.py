@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.layer import ParamWrapper
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
@@ -25,7 +26,8 @@ def merged(
     facts: dict[str, Any], adapter: Mapping[str, Promise], adapter_config: bytes, trust_remote_code: bool
 ) -> tuple[Promises, Promises, bytes]:
     """The merged model's weights, buffers and config.json."""
-    kept = {name: facts["settings"][name] for name in ("model_revision", "seed", "load_in_4bit", "bnb_4bit_quant_type")}
+    names = ("model_revision", "seed", "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
+    kept = {name: value for name, value in facts["settings"].items() if name in names}
     # Whether to run a model's code is for the person who exports to say, not for a file.
     config = SFTConfig(
         model_name_or_path=facts["base_model"],
@@ -71,6 +73,11 @@ class _Merger:
             layer = self._blueprint.base.get_submodule(path)
         except AttributeError:
             return None, []
+        while isinstance(layer, ParamWrapper) and layer.parameter_name != attribute:  # one for each bare weight
+            layer = layer.base_layer
+        if isinstance(layer, ParamWrapper):
+            own = {layer.lora_A["default"], layer.lora_B["default"]}
+            return layer, [weight for weight in self._blueprint.trained if weight.slots[0][0] in own]
         if attribute != "weight" or not isinstance(layer, LoraLayer | TrainableTokensWrapper):
             return None, []
         inside = set(layer.modules())
@@ -97,6 +104,8 @@ class _Merger:
         if isinstance(layer, TrainableTokensWrapper):
             rows = torch.tensor(self._blueprint.new_tokens.ids)
             return value.index_copy(0, rows, parts[0].get().to(value.dtype))
+        if weight and isinstance(layer, ParamWrapper):  # it puts the change where the weight is
+            weight.put(torch.empty(0))
         value = layer.get_delta_weight("default").add_(value)
         if "default" in layer.lora_magnitude_vector:
             dora = layer.lora_magnitude_vector["default"]

@@ -29,7 +29,7 @@ def open_repository(name: str | None, folder: UPath, private: bool) -> str:
         return HfApi().create_repo(name or folder.name, private=private, exist_ok=True).repo_id
 
 
-def push(folder: UPath, names: Sequence[str], repository: str) -> None:
+def push(folder: UPath, names: Sequence[str], repository: str, commit_message: str | None = None) -> None:
     """Only the model's own files go: no checkpoint, and nothing else that lies in the folder."""
     message = "The model is saved, but its upload failed: {cause}\nTry again with `xlatune export --push_to_hub`."
     with _explained(RunError, message), tempfile.TemporaryDirectory() as copy:
@@ -39,6 +39,7 @@ def push(folder: UPath, names: Sequence[str], repository: str) -> None:
         HfApi().upload_folder(
             repo_id=repository,
             folder_path=folder.path if storage.is_local(folder) else copy,
+            commit_message=commit_message,
             allow_patterns=list(names),
         )
     say(f"Uploaded to the hub as {repository}.")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xlatune.data.rows import Rows
+from xlatune.errors import UserError
 from xlatune.seeds import derive_seed
 
 EMPTY = -1  # a row with no example, which fills the last step of an epoch
@@ -27,13 +28,14 @@ class RowShape(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """int32 arrays with one entry a row. The first five are the model's `Inputs`."""
+    """Arrays with one entry a row. All but the last are the model's `Inputs`."""
 
     tokens: np.ndarray
     positions: np.ndarray  # from 0 in each example
     segments: np.ndarray  # examples count from 1, and padding is 0
     order: np.ndarray
     targets: np.ndarray
+    shares: np.ndarray  # float32, where the rest are int32
     row_seeds: np.ndarray  # for dropout
 
 
@@ -43,8 +45,12 @@ def shape_of(rows: Rows, rows_per_device: int, parts: int = 1) -> RowShape:
     return RowShape(rows.length, targets, int(rows.examples.table["length"].max()), rows_per_device, parts)
 
 
-def steps_per_epoch(rows: Rows, global_batch: int) -> int:
-    return math.ceil(len(rows) / global_batch)
+def steps_per_epoch(rows: Rows, global_batch: int, drop_last: bool = False) -> int:
+    if drop_last and len(rows) < global_batch:
+        raise UserError(
+            f"The data fills {len(rows)} rows and a step takes {global_batch}, so dataloader_drop_last leaves none."
+        )
+    return len(rows) // global_batch if drop_last else math.ceil(len(rows) / global_batch)
 
 
 def epoch(rows: Rows, global_batch: int, seed: int | None, number: int = 0) -> np.ndarray:
@@ -61,11 +67,14 @@ def shuffled(count: int, seed: int | None, *names: object) -> np.ndarray:
     return np.random.RandomState(derive_seed(seed, *names) % 2**32).permutation(count)
 
 
-def steps_from(rows: Rows, global_batch: int, seed: int | None, done: int) -> Iterator[np.ndarray]:
+def steps_from(
+    rows: Rows, global_batch: int, seed: int | None, done: int, drop_last: bool = False
+) -> Iterator[np.ndarray]:
     """The rows of each step after the first `done`, without end."""
-    number, skipped = divmod(done, steps_per_epoch(rows, global_batch))
+    count = steps_per_epoch(rows, global_batch, drop_last)
+    number, skipped = divmod(done, count)
     while True:
-        yield from epoch(rows, global_batch, seed, number)[skipped:]
+        yield from epoch(rows, global_batch, seed, number)[skipped:count]
         number, skipped = number + 1, 0
 
 
@@ -73,12 +82,13 @@ def filler(shape: RowShape) -> Batch:
     """One device's rows of made-up tokens, to try a kernel on."""
     places = np.tile(np.arange(shape.length, dtype=np.int32), (shape.rows_per_device, 1))
     tokens = places % 97
-    return Batch(tokens, places, np.ones_like(places), places, tokens[:, : shape.targets * shape.parts], places[:, 0])
+    targets, ones = tokens[:, : shape.targets * shape.parts], np.ones_like(places)
+    return Batch(tokens, places, ones, places, targets, ones.astype(np.float32), places[:, 0])
 
 
 def build(rows: Rows, numbers: Sequence[int], shape: RowShape, row_seeds: Sequence[int]) -> Batch:
     tokens, positions, segments = np.zeros((3, len(numbers), shape.length), np.int32)
-    following = np.full_like(tokens, NO_TARGET)
+    following, shares = np.full_like(tokens, NO_TARGET), np.zeros(tokens.shape, np.float32)
     for row, number in enumerate(numbers):
         start = 0
         for segment, member in enumerate(rows.members(number) if number != EMPTY else (), 1):
@@ -86,8 +96,11 @@ def build(rows: Rows, numbers: Sequence[int], shape: RowShape, row_seeds: Sequen
             end = start + len(ids)
             tokens[row, start:end], positions[row, start:end], segments[row, start:end] = ids, range(len(ids)), segment
             following[row, start : end - 1] = np.where(trained[1:], ids[1:], NO_TARGET)
+            shares[row, start:end] = np.count_nonzero(trained[1:]) / len(ids)
             start = end
     following = following.reshape(len(numbers) * shape.parts, -1)
     order = np.argsort(following == NO_TARGET, axis=1, kind="stable").astype(np.int32)
     targets = np.take_along_axis(following, order[:, : shape.targets], axis=1).reshape(len(numbers), -1)
-    return Batch(tokens, positions, segments, order.reshape(tokens.shape), targets, np.array(row_seeds, np.int32))
+    return Batch(
+        tokens, positions, segments, order.reshape(tokens.shape), targets, shares, np.array(row_seeds, np.int32)
+    )

@@ -47,10 +47,10 @@ class Fitting:
     untrained: int  # with no token that carries loss
 
 
-def fit(corpus: Corpus, max_length: int, drop: bool = False) -> tuple[Examples, Fitting]:
+def fit(corpus: Corpus, max_length: int, drop: bool = False, splits: bool = True) -> tuple[Examples, Fitting]:
     lengths = corpus.lengths
     long = lengths > max_length
-    split = long & (corpus.kinds == DOCUMENT)
+    split = long & (corpus.kinds == DOCUMENT) & splits
     overlong = long & ~split
     # Pieces of a document overlap by one token, so that every token but its first is predicted once.
     stride = max_length - 1

@@ -34,7 +34,8 @@ class Data:
 
 
 def order_seed(config: SFTConfig) -> int | None:
-    return config.seed if config.train_sampling_strategy == "random" else None
+    seed = config.seed if config.data_seed is None else config.data_seed
+    return seed if config.train_sampling_strategy == "random" else None
 
 
 def prepare(
@@ -137,7 +138,7 @@ def _fitted(corpora: list[Corpus], config: SFTConfig) -> Examples:
                 warn(f"{count:,} record(s), the first at {place}: {remark.removeprefix('warning: ')}.")
             else:
                 say(f"{corpus.name}, {count:,} record(s): {remark}.")
-        examples, fitting = fit(corpus, config.max_length, drop=config.overlong_examples == "drop")
+        examples, fitting = fit(corpus, config.max_length, config.overlong_examples == "drop", config.split_long_text)
         longest = f"The longest has {fitting.longest:,} tokens"
         if fitting.untrained == len(examples):
             cure = (

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora.dora import DoraLinearLayer
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -19,20 +20,13 @@ from xlatune.model.vocabulary import LeanTokens
 from xlatune.seeds import derive_seed
 
 
-def lora_settings(model: Any, config: SFTConfig, new_tokens: Sequence[int]) -> Any:
+def lora_settings(model: Any, config: SFTConfig) -> Any:
     names = config.lora_target_modules or ["all-linear"]
     is_pattern = len(names) == 1 and not re.fullmatch(r"[\w.]+", names[0])
     whole = config.lora_modules_to_save or []
     if not is_pattern:
         _check_layers_exist(model, "lora_target_modules", names)
     _check_layers_exist(model, "lora_modules_to_save", whole)
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    paths = [name for name, module in model.named_modules() if module in ends]
-    is_tied = ends[0].weight is ends[1].weight
-    frozen_ends = [path for path in paths if not _named(path, whole)]
-    trains_an_end = frozen_ends != paths
-    # peft ties the output layer's new rows to the embedding's by itself.
-    token_layers = ([] if trains_an_end else paths[:1]) if is_tied else frozen_ends
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora_r,
@@ -40,11 +34,24 @@ def lora_settings(model: Any, config: SFTConfig, new_tokens: Sequence[int]) -> A
         lora_dropout=config.lora_dropout,
         target_modules=names[0] if is_pattern else names,
         modules_to_save=list(whole) or None,
-        ensure_weight_tying=trains_an_end and is_tied,
-        trainable_token_indices={path: list(new_tokens) for path in token_layers if new_tokens} or None,
         use_rslora=config.use_rslora,
         use_dora=config.use_dora,
     )
+
+
+def complete(settings: Any, model: Any, new_tokens: Sequence[int], idle: Sequence[str]) -> None:
+    """Keep tied layers tied, make new tokens trainable, and stay out of the parts that text never reaches."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    paths = [name for name, module in model.named_modules() if module in ends]
+    is_tied = ends[0].weight is ends[1].weight
+    frozen_ends = [path for path in paths if not _named(path, settings.modules_to_save or [])]
+    trains_an_end = frozen_ends != paths
+    settings.ensure_weight_tying |= trains_an_end and is_tied
+    # peft ties the output layer's new rows to the embedding's by itself.
+    token_layers = ([] if trains_an_end else paths[:1]) if is_tied else frozen_ends
+    settings.trainable_token_indices = {path: list(new_tokens) for path in token_layers if new_tokens} or None
+    if idle and not settings.exclude_modules:
+        settings.exclude_modules = rf"({'|'.join(map(re.escape, idle))})(\..*)?"
 
 
 def add_adapter(model: Any, settings: Any, revision: str | None) -> Any:
@@ -58,6 +65,8 @@ def add_adapter(model: Any, settings: Any, revision: str | None) -> Any:
     for module in adapted.modules():
         if type(module) is DoraLinearLayer:
             module.__class__ = LeanDora
+        elif type(module) is ParamWrapper:
+            module.__class__ = LeanParameter
         elif type(module) is TrainableTokensLayer:
             module.__class__ = LeanTokens
             module.trainable_tokens_original.clear()  # only for unmerging, and made of weights not yet loaded
@@ -86,11 +95,13 @@ def saved_names(model: Any) -> dict[int, list[str]]:
     return names
 
 
-def first_value(model: nn.Module, name: str, seed: int, base_weight: Callable[[nn.Module], Tensor]) -> Tensor:
+def first_value(model: Any, name: str, seed: int, base_weight: Callable[[nn.Module], Tensor]) -> Tensor:
     """peft's initial value for an adapter's tensor, drawn from the seed and the name alone."""
     path, kind = re.fullmatch(r"(.*)\.(lora_\w+)\.default(?:\.weight)?", name).groups()  # type: ignore[union-attr]
     shape = model.get_parameter(name).shape
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
+    if kind == "lora_A" and model.peft_config["default"].init_lora_weights == "gaussian":
+        return torch.randn(shape, generator=generator) / shape[0]
     if kind == "lora_A":
         bound = 1 / math.sqrt(math.prod(shape[1:]))
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
@@ -101,6 +112,19 @@ def first_value(model: nn.Module, name: str, seed: int, base_weight: Callable[[n
         inputs = 0 if layer.lora_magnitude_vector["default"].fan_in_fan_out else 1
         return torch.linalg.vector_norm(base_weight(layer.get_base_layer()), dim=inputs, dtype=torch.float32)
     return torch.zeros(shape)
+
+
+class LeanParameter(ParamWrapper):
+    """peft's adapter on a bare weight, such as a layer's experts, without torch's untraceable parametrize."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        held = self.get_base_layer()._parameters
+        weight = held[self.parameter_name]
+        held[self.parameter_name] = weight + self.get_delta_weight("default")
+        try:
+            return self.base_layer(*args, **kwargs)
+        finally:
+            held[self.parameter_name] = weight
 
 
 class LeanDora(DoraLinearLayer):

@@ -1,27 +1,27 @@
 """A model without weights, and where each weight will come from."""
 
+import copy
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 import xxhash
-from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from xlatune.config import SFTConfig
-from xlatune.data.example import ModelLimits
 from xlatune.errors import UserError
 from xlatune.model import adapters, attention, four_bit
+from xlatune.model.empty import empty_model, find_layers, other_parts
+from xlatune.model.forward import LossModel, Path
 from xlatune.model.given_adapter import GivenAdapter
 from xlatune.model.hub import ModelFiles
 from xlatune.model.stored import StoredTensors
+from xlatune.model.trial import path_of
 from xlatune.model.vocabulary import NewTokens
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")  # the rule of transformers' Trainer
@@ -69,36 +69,6 @@ def plain_name(path: str) -> str:
     return _ADAPTER_WRAPPING.sub("", path)
 
 
-def limits_of(files: ModelFiles) -> ModelLimits:
-    model = _empty_model(files, torch.float32)
-    config = model.config.get_text_config()
-    # Rotary positions and ALiBi go on past the trained length; a table of positions does not.
-    tables = sum(isinstance(module, nn.Embedding) for module in model.modules())
-    has_table = tables > 1 and not getattr(config, "rope_parameters", None)
-    positions = getattr(config, "max_position_embeddings", None) if has_table else None
-    return ModelLimits(attention.why_unpacked(model), positions, config.vocab_size)
-
-
-def _empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0) -> Any:
-    config = files.config()
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
-        raise UserError(f"{files.name} is a {config.model_type} model, not a causal language model.")
-    quantisation = vars(config).pop("quantization_config", None)
-    if quantisation and not quantisation.get("load_in_4bit"):
-        raise UserError(
-            f"{files.name} is quantised in another form than bitsandbytes' 4 bits. "
-            "Train on the model that it was made from."
-        )
-    text = config.get_text_config()
-    text.vocab_size = max(text.vocab_size, least_vocabulary)
-    with init_empty_weights(include_buffers=False):  # buffers are small, and some are in no file
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, attn_implementation="eager", trust_remote_code=files.trust_remote_code
-        )
-    model.tie_weights()
-    return model
-
-
 class Blueprint:
     def __init__(
         self,
@@ -117,22 +87,26 @@ class Blueprint:
         # Files hold a tied tensor under one of its names, and an adapter may split it into copies.
         self._ties = {name: names for names in _paths_by_parameter(self.base).values() for name in names}
         self.is_published_in_4bit = bool(files.raw_config().get("quantization_config"))
-        self.why_unpacked = attention.why_unpacked(self.base)
+        self.path = path_of(files)
+        self.why_unpacked = self.path.why_unpacked
+        self._idle = other_parts(self.base)
+        self.router_weight = _router_weight(config, self.base, self.path)
         if not self.why_unpacked:
             self.base.set_attn_implementation(attention.NAME)
         self.model, self.is_adapter = self.base, config.use_peft
         self.given = given or (GivenAdapter.load(config.adapter_name_or_path) if config.adapter_name_or_path else None)
-        if config.adapter_name_or_path and self.new_tokens.ids:
+        if self.given and self.given.tensors and self.new_tokens.ids:
             raise UserError(
                 "The chat template needs new tokens, which the given adapter lacks. "
                 "Set chat_template_path to one that does not."
             )
         if self.is_adapter:
-            settings = (
-                self.given.config if self.given else adapters.lora_settings(self.base, config, self.new_tokens.ids)
-            )
+            settings = copy.deepcopy(self.given.config) if self.given else adapters.lora_settings(self.base, config)
+            if not self.given or self.given.is_new:
+                adapters.complete(settings, self.base, self.new_tokens.ids, self._idle)
             self.model = adapters.add_adapter(self.base, settings, config.model_revision)
         self._last_quantised: tuple[nn.Module, four_bit.Codes] | None = None
+        self._is_nested = config.use_bnb_nested_quant
         self.is_four_bit = config.load_in_4bit or self.is_published_in_4bit
         if self.is_four_bit:
             self._make_four_bit(config, four_bit_layer)
@@ -142,7 +116,12 @@ class Blueprint:
 
     def build_plain(self) -> Any:
         """An empty model with no adapter."""
-        return _empty_model(self.files, self.dtype, max(self.new_tokens.ids, default=-1) + 1)
+        return empty_model(self.files, self.dtype, max(self.new_tokens.ids, default=-1) + 1)
+
+    def loss_model(self) -> LossModel:
+        head = set(self.base.get_output_embeddings().modules())
+        slots = ([slot for slot in weight.slots if slot[0] in head] for weight in self.trained)
+        return LossModel(self.base, self.path, [found[0] for found in slots if found], self.router_weight)
 
     def fingerprint(self) -> str:
         """Of the base model's content, wherever it lies and however it is split into files."""
@@ -181,6 +160,9 @@ class Blueprint:
             trained = parameter.requires_grad
             name, *aliases = saved[id(parameter)] if trained and self.is_adapter else found[:1]
             decays = not isinstance(slots[0][0], nn.LayerNorm) and not _NO_DECAY.search(found[0].lower())
+            decays &= not plain_name(found[0]).startswith(
+                tuple(f"{part}." for part in self._idle)
+            )  # they must stay as they are
             dtype = torch.float32 if trained else parameter.dtype if _is_packed(slots[0]) else self.dtype
             weights.append(
                 Weight(name, tuple(aliases), tuple(found), slots, tuple(parameter.shape), dtype, trained, decays)
@@ -190,11 +172,11 @@ class Blueprint:
     @cached_property
     def stored(self) -> StoredTensors:
         # The names are those of a model with no adapter in it.
-        return StoredTensors(self.files.weights(), self.build_plain() if self.is_adapter else self.base)
+        return self.files.tensors(self.build_plain() if self.is_adapter else self.base)
 
     def read(self, weight: Weight) -> Tensor:
         """The weight's first value, on the CPU and in any type. Cut it before casting it: it may be a mapped file."""
-        if self.given and weight.trained:
+        if self.given and self.given.tensors and weight.trained:
             return self.given.read(weight.name, weight.shape)
         if ".lora_" in weight.paths[0]:
             return adapters.first_value(self.model, weight.paths[0], self._seed, self.weight_of)
@@ -234,7 +216,9 @@ class Blueprint:
                 codes = four_bit.read_published(self.stored, plain_name(path), layer.kind)
             else:
                 weight = self._stored([path], layer.shape[::-1] if layer.is_transposed else layer.shape)
-                codes = four_bit.quantise(weight.T if layer.is_transposed else weight, layer.kind, self.dtype)
+                codes = four_bit.quantise(
+                    weight.T if layer.is_transposed else weight, layer.kind, self.dtype, self._is_nested
+                )
             self._last_quantised = layer, codes
         return self._last_quantised[1]
 
@@ -251,14 +235,23 @@ class Blueprint:
                 module._buffers[name] = buffer.to(device)
 
     def load_buffers(self) -> dict[str, Tensor]:
-        """Fill the buffers that the model's files hold, and return those."""
+        """Fill the buffers that the model's files hold. Returns those, and a full model's frozen weights."""
         kept = self.model.state_dict().keys()
         loaded = {}
         for path, buffer in self.model.named_buffers():
             name = plain_name(path)
             if path in kept and name in self.stored:
                 loaded[name] = buffer.copy_(self.stored.read(name))
-        return loaded
+        frozen = (weight for weight in self.weights if not (weight.trained or self.is_adapter))
+        return loaded | {weight.name: self.read(weight).clone() for weight in frozen}
+
+
+def _router_weight(config: SFTConfig, model: Any, path: Path) -> float:
+    asked = config.router_aux_loss_coef
+    weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0) if asked is None else asked
+    if asked and path.why_no_router_loss:
+        raise UserError(f"router_aux_loss_coef is set, but this model gets no router loss: {path.why_no_router_loss}.")
+    return 0.0 if path.why_no_router_loss else weight or 0.0
 
 
 def _paths_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
@@ -266,23 +259,3 @@ def _paths_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     for path, parameter in model.named_parameters(remove_duplicate=False):
         paths.setdefault(parameter, []).append(path)
     return paths
-
-
-def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if child in replacements:
-                setattr(parent, name, replacements[child])
-
-
-def find_layers(model: Any) -> list[nn.Module]:
-    """The repeated blocks, which are the units of sharding and of recomputation."""
-    named = set(getattr(model, "_no_split_modules", None) or ())
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    layers: list[nn.Module] = []
-    inside: set[nn.Module] = set()
-    for block in (block for blocks in lists for block in blocks):
-        if block not in inside and (isinstance(block, GradientCheckpointingLayer) or type(block).__name__ in named):
-            layers.append(block)
-            inside.update(block.modules())
-    return layers or list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=[]))

@@ -102,7 +102,7 @@ class _Product(torch.autograd.Function):
         return grad @ ctx.layer.expand(*ctx.saved_tensors, grad.dtype), None
 
 
-def quantise(weight: Tensor, kind: str, dtype: torch.dtype) -> Codes:
+def quantise(weight: Tensor, kind: str, dtype: torch.dtype, nested: bool = False) -> Codes:
     """Rounds to `dtype` first, as transformers does. Runs on the process's GPU if it has begun to use one."""
     device = "cuda" if torch.cuda.is_initialized() else "cpu"
     codes, scales = [], []
@@ -110,7 +110,11 @@ def quantise(weight: Tensor, kind: str, dtype: torch.dtype) -> Codes:
         packed, state = bitsandbytes().quantize_4bit(part.to(device, dtype), blocksize=BLOCK, quant_type=kind)
         codes.append(packed.flatten().cpu())
         scales.append(state.absmax.float().cpu())
-    return Codes(torch.cat(codes), torch.cat(scales))
+    exact = torch.cat(scales)
+    if nested:  # the values of double quantisation, though they are still held in fp32
+        rounded = bitsandbytes().quantize_blockwise(exact - exact.mean(), blocksize=256)
+        return Codes(torch.cat(codes), bitsandbytes().dequantize_blockwise(*rounded) + exact.mean())
+    return Codes(torch.cat(codes), exact)
 
 
 def published_kind(stored: StoredTensors, name: str) -> str | None:

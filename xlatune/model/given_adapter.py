@@ -1,5 +1,6 @@
 """An adapter that exists already, and that a run goes on training."""
 
+import copy
 import json
 import tempfile
 from collections.abc import Iterator
@@ -17,12 +18,14 @@ from torch import Tensor
 from xlatune.errors import UserError, first_line
 
 _PREFIX = "base_model.model."
+_SHAPING = ("r", "target_modules", "modules_to_save", "use_dora", "bias", "rank_pattern", "alpha_pattern")
 
 
 @dataclass(frozen=True)
 class GivenAdapter:
     config: Any
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    is_new: bool = False  # untrained, so a script makes it with other random values each time it is run
 
     @classmethod
     def load(cls, name: str) -> "GivenAdapter":
@@ -30,15 +33,17 @@ class GivenAdapter:
             config, tensors = PeftConfig.from_pretrained(name), load_peft_weights(name, device="cpu")
         except Exception as error:  # peft passes on the errors of the hub, of JSON and of safetensors
             raise UserError(f"Cannot load the adapter {name}: {first_line(error)}") from None
+        return cls.checked(config, tensors)
+
+    @classmethod
+    def checked(cls, config: Any, tensors: dict[str, Tensor], is_new: bool = False) -> "GivenAdapter":
+        config = copy.deepcopy(config)
         if not isinstance(config, LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
             raise UserError("The given adapter must be a LoRA or DoRA that left its base model as it was.")
-        if config.trainable_token_indices or config.target_parameters or config.layer_replication:
-            raise UserError(
-                "The given adapter has trainable tokens, target_parameters or repeated layers. "
-                "Merge it, and train on that."
-            )
+        if config.trainable_token_indices or config.layer_replication:
+            raise UserError("The given adapter has trainable tokens or repeated layers. Merge it, and train on that.")
         config.inference_mode = False
-        return cls(config, tensors)
+        return cls(config, tensors, is_new)
 
     @classmethod
     def of_config(cls, content: bytes) -> "GivenAdapter":
@@ -56,24 +61,32 @@ class GivenAdapter:
         digest = xxhash.xxh3_128(
             f"{self.config.lora_alpha} {self.config.lora_dropout} {self.config.use_rslora}".encode()
         )
-        for name in sorted(self.tensors):
+        if self.is_new:
+            shape = {name: getattr(self.config, name) for name in _SHAPING}
+            digest.update(json.dumps(shape, sort_keys=True, default=sorted).encode())
+        for name in sorted(() if self.is_new else self.tensors):
             digest.update(name.encode() + self.tensors[name].float().numpy().tobytes())
         return digest.hexdigest()
 
 
-@contextmanager
-def as_folder(model: Any) -> Iterator[str]:
-    """The active adapter of a PeftModel, or of a model that was given `add_adapter`, for any process to load."""
+def adapter_of(model: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The settings and a copy of the active adapter of a PeftModel, or of a model that was given `add_adapter`."""
     active = getattr(model, "active_adapters", []) if getattr(model, "peft_config", None) else []
     names = active() if callable(active) else active
     if len(names) != 1:
         raise UserError(f"adapter must be a model with one active adapter; this one has {len(names)}.")
     tensors = get_peft_model_state_dict(model, adapter_name=names[0], save_embedding_layers=False)
+    return model.peft_config[names[0]], {
+        _PREFIX + name.removeprefix(_PREFIX): tensor.detach().cpu().clone().contiguous()
+        for name, tensor in tensors.items()
+    }
+
+
+@contextmanager
+def as_folder(model: Any) -> Iterator[str]:
+    """A model's adapter, for any process to load."""
+    config, tensors = adapter_of(model)
     with tempfile.TemporaryDirectory() as folder:
-        model.peft_config[names[0]].save_pretrained(folder)
-        copies = {
-            _PREFIX + name.removeprefix(_PREFIX): tensor.detach().cpu().clone().contiguous()
-            for name, tensor in tensors.items()
-        }
-        save_file(copies, Path(folder, "adapter_model.safetensors"))
+        config.save_pretrained(folder)
+        save_file(tensors, Path(folder, "adapter_model.safetensors"))
         yield folder

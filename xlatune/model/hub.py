@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
+from xlatune.model.stored import StoredTensors
 from xlatune.resources import check_disk
 
 
@@ -24,6 +25,8 @@ def lasting_name(name: str) -> str:
 class ModelFiles:
     def __init__(self, config: SFTConfig, config_only: bool = False) -> None:
         self.config_only = config_only  # no weight may be fetched
+        self.max_length = config.max_length
+        self.path: Any = None  # how the model must be run, once that has been tried
         self.name = os.path.expanduser(config.model_name_or_path)
         self.lasting_name = lasting_name(self.name)
         self.revision = config.model_revision
@@ -57,6 +60,9 @@ class ModelFiles:
             if self._find("generation_config.json"):
                 return GenerationConfig.from_pretrained(self.name, revision=self.revision)
         return GenerationConfig.from_model_config(model_config)
+
+    def tensors(self, model: Any) -> StoredTensors:
+        return StoredTensors.in_files(self.weights(), model)
 
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""

@@ -1,8 +1,11 @@
 """The linear layers inside a block, and which of their results each level of recomputation keeps."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from xlatune.config import Recomputation
@@ -15,12 +18,26 @@ def recomputed_part(layer: nn.Module, recomputation: Recomputation) -> nn.Module
     return getattr(layer, "mlp", layer) if recomputation == "mlp" else layer
 
 
+def wrap_layer(
+    layer: nn.Module, recomputation: Recomputation, compiled: Callable[[Any], Any] | None, recomputes_inside: bool
+) -> None:
+    """With torch's own checkpointing: inside the compiled program, or around the whole of it."""
+    part = recomputed_part(layer, recomputation)
+    is_around = bool(part and compiled and not recomputes_inside)
+    if part and not is_around:
+        part.forward = partial(checkpoint, part.forward, use_reentrant=False)
+    if compiled:
+        layer.forward = compiled(layer.forward)
+    if is_around:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
 def products(layer: nn.Module) -> list[nn.Module]:
     """Each linear layer taken together with its adapter, and the adapters' narrow halves."""
     return [
         module
         for path, module in layer.named_modules()
-        if (isinstance(module, nn.Linear | Conv1D | FourBitLinear) or hasattr(module, "base_layer"))
+        if isinstance(_innermost(module), nn.Linear | Conv1D | FourBitLinear)
         and not {"base_layer", "lora_B"} & set(path.split("."))
     ]
 
@@ -31,9 +48,13 @@ def kept_products(layer: nn.Module, recomputation: Recomputation) -> list[nn.Mod
     return [module for module in products(layer) if module not in again]
 
 
+def _innermost(module: Any) -> Any:
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
+
+
 def sides(module: nn.Module) -> tuple[int, int]:
     """A linear layer's outputs and inputs."""
-    layer: Any = module.get_base_layer() if hasattr(module, "get_base_layer") else module  # type: ignore[operator]
+    layer = _innermost(module)
     if isinstance(layer, FourBitLinear):
         return layer.shape
     first, second = layer.weight.shape[-2:]

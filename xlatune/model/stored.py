@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,20 @@ from xlatune.errors import UserError, first_line
 
 
 class StoredTensors:
-    def __init__(self, paths: list[Path], model: Any) -> None:
-        """`model` is a plain transformers model, usually on the meta device."""
-        self._model = model
-        self._files: dict[str, Path] = {}
+    @classmethod
+    def in_files(cls, paths: list[Path], model: Any) -> "StoredTensors":
+        readers: dict[str, Callable[[], Tensor]] = {}
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    self._files.update(dict.fromkeys(file.keys(), path))
+                    readers |= {key: partial(_mapped, path, key) for key in file.keys()}  # noqa: SIM118
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{path} is damaged ({first_line(error)}). Download or copy it again.") from None
+        return cls(readers, model, get_model_conversion_mapping(model))
 
-        rules = get_model_conversion_mapping(model)
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]], model: Any, rules: Sequence[Any] = ()) -> None:
+        """`model` is a plain transformers model, usually on the meta device. `rules` lead to its names."""
+        self._model, self._readers = model, readers
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -36,7 +39,7 @@ class StoredTensors:
         # name -> the stored keys that make it, each with the pattern of its converter, if any
         self._sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
         self._first_target: dict[str, str] = {}  # one converter may split a tensor into several
-        for key in sorted(self._files, key=loading.dot_natural_key):
+        for key in sorted(self._readers, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
             if name not in expected and key in expected:
                 name, pattern = key, None
@@ -61,7 +64,7 @@ class StoredTensors:
     def fingerprint(self) -> str:
         """Covers a small tensor whole, and 16 stretches of a large one: all of a 70B model would take minutes."""
         digest = xxhash.xxh3_128()
-        for key in sorted(self._files):
+        for key in sorted(self._readers):
             tensor = self.raw(key)
             content = tensor.reshape(-1).view(torch.uint8)
             digest.update(f"{key} {tuple(tensor.shape)} {tensor.dtype}".encode())
@@ -70,6 +73,10 @@ class StoredTensors:
         return digest.hexdigest()
 
     def raw(self, key: str) -> Tensor:
-        """A view of the mapped file: only the parts that are used get read, and they go with the tensor."""
-        with safe_open(self._files[key], "pt") as file:
-            return file.get_tensor(key)
+        return self._readers[key]()
+
+
+def _mapped(path: Path, key: str) -> Tensor:
+    """A view of the file: only the parts that are used get read, and they go with the tensor."""
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key)

@@ -22,10 +22,11 @@ from xlatune.errors import UserError
 from xlatune.fitting import GIB, Fit, fit
 from xlatune.memory import Estimator
 from xlatune.mesh import fit_mesh
-from xlatune.model.blueprint import Blueprint, limits_of
+from xlatune.model.blueprint import Blueprint
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
 from xlatune.model.tiled_four_bit import TiledFourBitLinear
+from xlatune.model.trial import limits_of
 from xlatune.model.vocabulary import NewTokens
 from xlatune.optim import make_optimizer
 from xlatune.plan import compiler
@@ -75,6 +76,7 @@ def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compile
         raise UserError("A plan is for the xla backend with its spmd strategy. Remove backend and xla_strategy.")
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
+    config = config.for_devices(fit_mesh(config.mesh, target.devices).row_groups)
     files, data = ModelFiles(config, config_only=True), None
     limits = limits_of(files)
     if config.dataset_name:

@@ -31,7 +31,7 @@ def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str) -> list[Module
     sharding = Sharding(mesh, range(mesh.size))
     step = Step(job, config, make_optimizer(config), sharding, make_kernel(kernel, True, job, sharding))
     rows = {
-        f"/{name}": Place((len(array) * mesh.row_groups, *array.shape[1:]), torch.int32, ROWS)
+        f"/{name}": Place((len(array) * mesh.row_groups, *array.shape[1:]), torch.from_numpy(array).dtype, ROWS)
         for name, array in filler(job.train_shape)._asdict().items()
     }
     numbers = {NUMBERS: Place(tuple(step.numbers(Update(1, 0.0, 1)).shape), torch.float32, {})}

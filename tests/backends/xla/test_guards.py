@@ -62,7 +62,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_nothing(xla, settings
 
 
 def test_a_model_that_reads_values_in_its_forward_pass_is_refused(xla, settings, tmp_path):
-    model = tiny.model(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    model = tiny.model(
+        tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, max_position_embeddings=64
+    )
     with pytest.raises(UserError, match="values that it reads from the device"):
         xla(1).train(settings(model_name_or_path=model))
 

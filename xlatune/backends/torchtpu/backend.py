@@ -3,25 +3,24 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.hardware import Tpu, choose_dtype, not_started
 from xlatune.backends.row_shards import RowShards
 from xlatune.backends.torchtpu import private
-from xlatune.backends.torchtpu.ops import TpuOps, masked_sdpa, tpu
+from xlatune.backends.torchtpu.ops import TorchTpuOps, masked_sdpa, tpu
 from xlatune.config import SFTConfig
 from xlatune.data.batches import Batch
 from xlatune.errors import UserError
 from xlatune.mesh import Mesh
 from xlatune.model import attention, kernel_check
-from xlatune.model.forward import Inputs, LossModel, needing_grad
-from xlatune.model.products import recomputed_part
+from xlatune.model.experts import STATIC, use_experts
+from xlatune.model.forward import Inputs, needing_grad
+from xlatune.model.products import wrap_layer
 from xlatune.model.tiled_four_bit import TiledFourBitLinear
 from xlatune.peers import Peers
 
@@ -61,7 +60,7 @@ class TorchTpuBackend(Backend):
 
     def load(self, job: Job) -> None:
         blueprint, masters = job.blueprint, []
-        self._ops = TpuOps(masked_sdpa if self._kernel == "sdpa" else attention.plain)
+        self._ops = TorchTpuOps(masked_sdpa if self._kernel == "sdpa" else attention.plain)
         blueprint.move_buffers(self._device)
         for weight in blueprint.weights:
             value = job.weight(weight)[self.mesh.region(0, weight.shape, None)].to(weight.dtype)
@@ -74,13 +73,13 @@ class TorchTpuBackend(Backend):
         self._shards = RowShards(job, masters, self.optimizer, self.mesh, 0)
         # So that the first layer is compiled like the others.
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
+        self._model = blueprint.loss_model()
+        use_experts(self._model, STATIC)
+        # Each layer's two passes are programs of their own. In one, the compiler would undo the recomputation.
+        # Dynamo lets no router's logits out of a recomputed part.
+        compiled = None if self.config.torch_compile is False else _compiled
         for layer in blueprint.layers:
-            # Each layer's two passes are programs of their own. In one, the compiler would undo the recomputation.
-            if part := recomputed_part(layer, self.config.recomputation):
-                part.forward = partial(checkpoint, part.forward, use_reentrant=False)
-            if self.config.torch_compile is not False:
-                layer.forward = torch.compile(partial(_call, layer.forward), backend="tpu", dynamic=False)
-        self._model = LossModel(blueprint)
+            wrap_layer(layer, self.config.recomputation, compiled, recomputes_inside=not self._model.routers)
         torch.accelerator.synchronize()
 
     def put(self, batch: Batch) -> Batch:
@@ -146,6 +145,6 @@ class TorchTpuBackend(Backend):
         gc.collect()
 
 
-def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Dynamo does not start a trace in torch's own `checkpoint`."""
-    return forward(*args, **kwargs)
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    # Dynamo does not start a trace in torch's own `checkpoint`.
+    return torch.compile(lambda *args, **kwargs: forward(*args, **kwargs), backend="tpu", dynamic=False)

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.model.attention import Rule, plain, visible
-from xlatune.model.forward import DeviceOps
-from xlatune.model.loss import cross_entropy_by_comparing
+from xlatune.model.forward import TpuOps
 
 tpu: Any = getattr(torch, "tpu", None)
 
@@ -24,8 +23,6 @@ def masked_sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rul
     return F.scaled_dot_product_attention(query, key, value, mask, scale=rule.scale).transpose(1, 2).contiguous()
 
 
-class TpuOps(DeviceOps):
-    cross_entropy = staticmethod(cross_entropy_by_comparing)
-
+class TorchTpuOps(TpuOps):
     def after(self, tensor: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         return tpu.ops.optimization_barrier([tensor.detach(), *earlier])[0]

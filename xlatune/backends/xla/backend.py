@@ -27,6 +27,7 @@ from xlatune.model.tiled_four_bit import TiledFourBitLinear
 
 class XlaBackend(Backend):
     name = "xla"
+    profiling = staticmethod(runtime.profiling)
     four_bit_layer = TiledFourBitLinear
     is_one_graph = True
 

@@ -24,8 +24,8 @@ from xlatune.data.batches import Batch
 from xlatune.errors import UserError
 from xlatune.launch.rank import Rank
 from xlatune.mesh import Mesh, fit_mesh
-from xlatune.model.blueprint import replace_modules
-from xlatune.model.forward import Inputs, LossModel, needing_grad
+from xlatune.model.experts import STATIC, use_experts
+from xlatune.model.forward import Inputs, needing_grad
 from xlatune.model.products import recomputed_part
 from xlatune.peers import Peers
 
@@ -35,6 +35,7 @@ _OWN_ROWS = Sharding(Mesh(1, 1), [0])  # a replica knows of no other
 
 class ClassicBackend(Backend):
     name = "xla"
+    profiling = staticmethod(runtime.profiling)
 
     def __init__(self, config: SFTConfig, tpu: Tpu | None, rank: Rank) -> None:
         super().__init__(config)
@@ -72,7 +73,8 @@ class ClassicBackend(Backend):
     def load(self, job: Job) -> None:
         blueprint = job.blueprint
         self._ops = XlaOps(make_kernel(self._kernel, self._on_tpu, job, _OWN_ROWS), _OWN_ROWS)
-        model = LossModel(blueprint)
+        model = blueprint.loss_model()
+        use_experts(model, STATIC)
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
         blueprint.move_buffers(self._device)
         waiting, shards = list(blueprint.weights), {}
@@ -93,7 +95,10 @@ class ClassicBackend(Backend):
         for layer in blueprint.layers:
             if part := recomputed_part(layer, self.config.recomputation):
                 checkpoint_module(part)
-        replace_modules(model, {layer: wrap(layer) for layer in blueprint.layers})
+        for parent in list(model.modules()):
+            for name, child in parent.named_children():
+                if child in blueprint.layers:
+                    setattr(parent, name, wrap(child))
         self._model = wrap(model)
         self._trained: list[Tensor] = [shards[weight] for weight in blueprint.trained]
         self._shards = RowShards(job, self._trained, self.optimizer, self.mesh, self.peers.index)

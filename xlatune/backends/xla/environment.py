@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping, MutableMapping
+from importlib import util
 
-from xlatune.backends.hardware import Tpu
+from xlatune.backends.hardware import Tpu, find_tpu, keep_off_metadata_server
 from xlatune.console import say
 
 # They silently narrow every fp32 tensor, the optimizer's masters too.
@@ -30,6 +31,13 @@ def compiler_flags(generation: str, environ: Mapping[str, str]) -> str:
 
 def _with_flags(given: str, flags: dict[str, str]) -> str:
     return " ".join([*given.split(), *(f"--{name}={value}" for name, value in flags.items() if name not in given)])
+
+
+def prepare_early() -> None:
+    """A script may start XLA by itself before it trains, as building a TrainingArguments does."""
+    keep_off_metadata_server()
+    if (tpu := find_tpu()) and util.find_spec("torch_xla"):
+        prepare(tpu, None)
 
 
 def prepare(

@@ -18,10 +18,11 @@ from xlatune.backends.xla.graph import Tensors
 from xlatune.backends.xla.layout import Layout, Unit, slots_of
 from xlatune.backends.xla.rewrite import Rewrites
 from xlatune.backends.xla.scan import Body, scan, take
-from xlatune.backends.xla.sharding import BETWEEN_LAYERS, Sharding, Spec
+from xlatune.backends.xla.sharding import BETWEEN_LAYERS, PARTS, Sharding, Spec
 from xlatune.backends.xla.tape import Tape, keep, playing
 from xlatune.config import Recomputation
 from xlatune.model.blueprint import Blueprint
+from xlatune.model.experts import Routers
 from xlatune.model.products import kept_products
 
 Slots = Sequence[tuple[nn.Module, str]]
@@ -48,9 +49,10 @@ class Layers:
         rewrites: Rewrites,
         state: Tensors,
         recomputation: Recomputation,
+        routers: Routers,
     ) -> None:
         self.blueprint, self.sharding, self.state, self.repeats = blueprint, sharding, state, layout.repeats
-        self._rewrites, self._recomputation = rewrites, recomputation
+        self._rewrites, self._recomputation, self._routers = rewrites, recomputation, routers
         self._unit_at = {slot: unit for unit in layout.units for weight in unit.weights for slot in weight.slots}
         self.grads: dict[Unit, Tensor] = {}
         self._first_turn: list[Call] = []
@@ -109,27 +111,31 @@ class Layers:
         return keep(output, self._rewrites.spec_after(module, output))
 
     def _called(self, layer: nn.Module, number: int, *args: Any, **kwargs: Any) -> Any:
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = _tensors((args, kwargs))
         call = Call(layer, number, tensors, (args, kwargs))
         if not self.repeats or number not in self.repeats.layers:
             trees: list[Any] = []
-            outputs = _Recomputed.apply(self, call, trees, *tensors)
-            return pytree.tree_unflatten(outputs, trees[0])
+            output, routed = pytree.tree_unflatten(_Recomputed.apply(self, call, trees, *tensors), trees[0])
+            self._routers.give(routed)
+            return output
         # The loop runs once its body is known. The other layers that it stands for pass its result on.
         hidden = tensors[0]
         if len(self._first_turn) < self.repeats.period:
             self._first_turn.append(call)
             if len(self._first_turn) == self.repeats.period:
-                hidden = _Looped.apply(self, self._first_turn, torch.is_grad_enabled(), hidden)
+                hidden, *routed = _Looped.apply(self, self._first_turn, torch.is_grad_enabled(), hidden)
+                self._routers.give([logits for stack in routed for logits in stack.unbind()])
         return self.repeats.shaped(hidden)
 
     def forward(self, call: Call, held: Mapping[Unit, Tensor], tape: Tape | None) -> tuple[Any, dict[Unit, Tensor]]:
+        """Returns the layer's output paired with its routers' logits, and what `_bound` yields."""
         tensors = iter([self.sharding.pin(call.tensors[0], BETWEEN_LAYERS), *call.tensors[1:]])
         args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(tensors), call.arguments)
         tape = None if self._recomputation is True else tape
         with self._bound(slots_of(call.layer), held) as leaves, self._rewrites.in_layer(call.number), playing(tape):
             (hidden, *others), tree = pytree.tree_flatten(type(call.layer).forward(call.layer, *args, **kwargs))
-        return pytree.tree_unflatten([self.sharding.pin(hidden, BETWEEN_LAYERS), *others], tree), leaves
+        output = pytree.tree_unflatten([self.sharding.pin(hidden, BETWEEN_LAYERS), *others], tree)
+        return (output, self._routers.take(call.layer)), leaves
 
     def backward(
         self, call: Call, held: Mapping[Unit, Tensor], kept: Sequence[Tensor], grads: Sequence[Any], fenced: bool
@@ -140,15 +146,19 @@ class Layers:
         if fenced:
             # Without a barrier the compiler finds the same work in the forward pass, and keeps its
             # results after all. The weights pass it too, or their gathered copies would be kept.
-            xm.optimization_barrier_([*tensors, *held.values(), *(grad for grad in grads if grad is not None)])
+            xm.optimization_barrier_([*tensors, *held.values(), *grads])
         for tensor, needed in zip(tensors, [True, *needs[1:]], strict=True):
             tensor.requires_grad_(needed)
         with torch.enable_grad(), self._rewrites:
             output, leaves = self.forward(call.with_tensors(tensors), held, Tape(kept, grads[0] if fenced else None))
-        pairs = zip(pytree.tree_leaves(output), grads, strict=False)
-        learning = [(value, grad) for value, grad in pairs if getattr(value, "requires_grad", False)]
+        pairs = zip(_tensors(output), grads, strict=True)
+        learning = [(value, grad) for value, grad in pairs if value.requires_grad]
         torch.autograd.backward([value for value, _ in learning], [grad for _, grad in learning])
         return [tensor.grad for tensor in tensors], _grads_of(leaves)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _grads_of(leaves: Mapping[Unit, Tensor]) -> dict[Unit, Tensor]:
@@ -170,7 +180,8 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         layers, kept = ctx.layers, [value for value, _ in ctx.tape.written]
-        given, learned = layers.backward(ctx.call, layers.held(layers.units(ctx.call.layer)), kept, grads, fenced=True)
+        held = layers.held(layers.units(ctx.call.layer))
+        given, learned = layers.backward(ctx.call, held, kept, _tensors(grads), fenced=True)
         layers.add_grads(learned)
         return None, None, None, *given
 
@@ -179,43 +190,45 @@ class _Looped(torch.autograd.Function):
     """`calls` are those of the first turn. Each later turn differs from it only in its weights and its number."""
 
     @staticmethod
-    def forward(ctx: Any, layers: Layers, calls: list[Call], learns: bool, hidden: Tensor) -> Tensor:
-        counts = []  # of what each call yields: its input, then its tape
+    def forward(ctx: Any, layers: Layers, calls: list[Call], learns: bool, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Gives the hidden state, and a stack of logits for each router in a turn."""
+        ctx.layers, ctx.calls, ctx.kept, ctx.routed = layers, calls, [], []  # the last two count for each call
 
         def turn(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
-            (hidden,), yielded = carry, []
+            (hidden,), kept, routed = carry, [], []
             for call in _in_turn(calls, index, fixed):
                 tape, held = Tape(), layers.held(layers.units(call.layer), index)
-                output, _ = layers.forward(call.with_tensors([hidden, *call.tensors[1:]]), held, tape)
-                yielded += [(hidden, BETWEEN_LAYERS), *tape.written]
-                counts.append(1 + len(tape.written))
-                hidden = pytree.tree_leaves(output)[0]
-            return [hidden], yielded if learns else []
+                (output, logits), _ = layers.forward(call.with_tensors([hidden, *call.tensors[1:]]), held, tape)
+                kept += [(hidden, BETWEEN_LAYERS), *tape.written]
+                routed += [(tensor, PARTS) for tensor in logits]
+                ctx.kept.append(1 + len(tape.written))
+                ctx.routed.append(len(logits))
+                hidden = _tensors(output)[0]
+            return [hidden], routed + kept * learns
 
-        (hidden,), ctx.stacks = layers.scan(turn, [hidden], _fixed(calls))
-        ctx.layers, ctx.calls, ctx.counts = layers, calls, counts
-        return hidden
+        (hidden,), stacks = layers.scan(turn, [hidden], _fixed(calls))
+        ctx.stacks = stacks[sum(ctx.routed) :]
+        return hidden, *stacks[: sum(ctx.routed)]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        layers, calls, units = ctx.layers, ctx.calls, []
+    def backward(ctx: Any, grad: Tensor, *routed_grads: Tensor) -> tuple[Tensor | None, ...]:
+        layers, calls, units, stacks = ctx.layers, ctx.calls, [], [*ctx.stacks, *routed_grads]
 
         def turn(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
             (grad,), yielded = carry, []
-            saved = iter([take(stack, index) for stack in fixed[: len(ctx.stacks)]])
-            tapes = [[next(saved) for _ in range(count)] for count in ctx.counts]
-            these = _in_turn(calls, index, fixed[len(ctx.stacks) :])
-            for call, (hidden, *kept) in reversed(list(zip(these, tapes, strict=True))):
+            saved = iter([take(stack, index) for stack in fixed[: len(stacks)]])
+            tapes, routed = ([[next(saved) for _ in range(n)] for n in counts] for counts in (ctx.kept, ctx.routed))
+            these = _in_turn(calls, index, fixed[len(stacks) :])
+            for call, (hidden, *kept), more in reversed(list(zip(these, tapes, routed, strict=True))):
                 held = layers.held(layers.units(call.layer), index)
                 call = call.with_tensors([hidden, *call.tensors[1:]])
-                (grad, *_), learned = layers.backward(call, held, kept, [grad], fenced=len(calls) > 1)
+                (grad, *_), learned = layers.backward(call, held, kept, [grad, *more], fenced=len(calls) > 1)
                 units.extend(learned)
                 yielded += [(value, unit.spec) for unit, value in learned.items()]
             return [grad], yielded
 
-        fixed = [*ctx.stacks, *_fixed(calls)]
-        (grad,), stacks = layers.scan(turn, [grad], fixed, reverse=True)
-        layers.add_grads(dict(zip(units, stacks, strict=True)))
+        (grad,), learned = layers.scan(turn, [grad], [*stacks, *_fixed(calls)], reverse=True)
+        layers.add_grads(dict(zip(units, learned, strict=True)))
         return None, None, None, grad
 
 

@@ -11,13 +11,10 @@ from torch import Tensor
 
 from xlatune.backends.xla.sharding import HEADS, PARTS, TOKENS, Sharding
 from xlatune.model.attention import Kernel, Rule
-from xlatune.model.forward import DeviceOps
-from xlatune.model.loss import cross_entropy_by_comparing
+from xlatune.model.forward import TpuOps
 
 
-class XlaOps(DeviceOps):
-    cross_entropy = staticmethod(cross_entropy_by_comparing)
-
+class XlaOps(TpuOps):
     def __init__(self, kernel: Kernel, sharding: Sharding) -> None:
         super().__init__(partial(_by_heads, kernel, sharding))
         self._sharding, self.row_shards = sharding, sharding.mesh.row_groups * sharding.mesh.context

@@ -10,6 +10,8 @@ import torch_xla.core.xla_builder as xb
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
+from xlatune.errors import UserError
+
 _C: Any = torch_xla._XLAC
 
 
@@ -93,7 +95,10 @@ def tracing() -> Iterator[None]:
 
 def parameters_of(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """The graph's parameters in order: each one of `inputs`, or a tensor that the trace put on the device."""
-    return _C._get_tensors_xla_device_data_node(list(outputs), list(inputs))[1]
+    numbers, tensors = _C._get_tensors_xla_device_data_node(list(outputs), list(inputs))
+    if _C._get_seed_info_id() in numbers:  # it would be the same seed in every step
+        raise UserError("This model draws random numbers other than dropout's. It can train on another backend.")
+    return tensors
 
 
 def identity(tensor: Tensor) -> int:

@@ -73,7 +73,9 @@ def find_repeats(blueprint: Blueprint, shape: RowShape) -> Repeats | None:
         undo.enter_context(embedding.register_forward_hook(lambda module, args, output: needing_grad(output)))
         row = xb.create_placeholder_tensor((1, shape.length), torch.int32)
         with notes:
-            LossModel(blueprint).train().hidden(Inputs(row, row, row, row, row), DeviceOps(kernel))
+            LossModel(blueprint.base, blueprint.path).train().hidden(
+                Inputs(*[row] * len(Inputs._fields)), DeviceOps(kernel)
+            )
     found = longest_repeats(notes.kinds()) if notes.called == blueprint.layers else None
     if found is None or len({notes.outputs[number] for number in found.layers}) > 1:
         return None

@@ -2,11 +2,14 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
+import torch_xla.debug.profiler as profiler
 import torch_xla.runtime as xr
 from torch import Tensor
 
@@ -68,6 +71,17 @@ def join_hosts() -> Peers:
 
     store, index, count = next(dist.rendezvous("xla://", timeout=PATIENCE))
     return Peers(index, count, dist.PrefixStore("xlatune", store))
+
+
+@contextmanager
+def profiling(folder: str) -> Iterator[None]:
+    xm.wait_device_ops()
+    profiler.start_trace(folder)
+    try:
+        yield
+    finally:
+        xm.wait_device_ops()
+        profiler.stop_trace()
 
 
 def counters(since: dict[str, int] | None = None) -> dict[str, int]:

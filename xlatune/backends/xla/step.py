@@ -18,7 +18,8 @@ from xlatune.backends.xla.rotary import rotating_by_product
 from xlatune.backends.xla.sharding import BETWEEN_LAYERS, Sharding
 from xlatune.config import SFTConfig
 from xlatune.model.attention import Kernel
-from xlatune.model.forward import Inputs, LossModel, needing_grad
+from xlatune.model.experts import STATIC, use_experts
+from xlatune.model.forward import Inputs, needing_grad
 from xlatune.optim import Optimizer, Whole, clip_factor
 
 METRICS = "/metrics"
@@ -30,7 +31,8 @@ class Step:
     def __init__(self, job: Job, config: SFTConfig, optimizer: Optimizer, sharding: Sharding, kernel: Kernel) -> None:
         self._config, self._optimizer, self._sharding = config, optimizer, sharding
         self._blueprint, self._ops = job.blueprint, XlaOps(kernel, sharding)
-        self._model = LossModel(job.blueprint)
+        self._model = job.blueprint.loss_model()
+        use_experts(self._model, STATIC)
         self.accumulates = config.gradient_accumulation_steps > 1
         repeats = find_repeats(job.blueprint, job.train_shape) if config.scan_layers else None
         self.layout = Layout(job.blueprint, sharding.mesh, repeats, optimizer, self.accumulates)
@@ -80,7 +82,15 @@ class Step:
     def _forward(self, inputs: Tensors) -> Iterator[tuple[Tensor, Layers]]:
         """The model is as it was afterwards, so it holds on to nothing of the device's."""
         rewrites = Rewrites(self._sharding, inputs[ROW_SEEDS], self.layout.cuts)
-        layers = Layers(self._blueprint, self.layout, self._sharding, rewrites, inputs, self._config.recomputation)
+        layers = Layers(
+            self._blueprint,
+            self.layout,
+            self._sharding,
+            rewrites,
+            inputs,
+            self._config.recomputation,
+            self._model.routers,
+        )
         with ExitStack() as undo:
             for name, (module, attribute, buffer) in self.layout.buffers.items():
                 module._buffers[attribute] = inputs[name]

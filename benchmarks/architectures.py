@@ -1,0 +1,103 @@
+"""Every causal language model type in transformers, built tiny, trained for a step and held to its own code.
+
+python -m benchmarks.architectures cpu|xla [TYPE ...]
+"""
+
+import contextlib
+import io
+import math
+import os
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_DEVICE="CPU", OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error")
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tests.support import any_model, oracle, runs, tiny
+from tests.support.children import Child, train
+from xlatune import UserError
+from xlatune.errors import first_line
+
+RECORDS = tiny.chats(4, seed=5)
+
+
+def reference(model, folder, router_weight=0.0):
+    """The loss of the model's own logits, an example at a time, and its gradient's norm."""
+    examples = list(oracle.labelled(folder, RECORDS))
+    counts = [int((labels[0, 1:] != -100).sum()) for _, labels in examples]
+    loss = 0
+    for (ids, labels), count in zip(examples, counts, strict=True):
+        routed = {"output_router_logits": True} if router_weight else {}
+        output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **routed)
+        own = torch.nn.functional.cross_entropy(output.logits[0, :-1].float(), labels[0, 1:])
+        loss = loss + (own + (router_weight * output.aux_loss if router_weight else 0)) * count / sum(counts)
+    grads = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], materialize_grads=True)
+    return loss.item(), torch.cat([grad.flatten() for grad in grads]).double().norm().item()
+
+
+def build(folder, model_type):
+    for layers in (2, 4, 6):  # a hybrid may need more to hold one of each kind
+        try:
+            any_model.model(folder, model_type, layers)
+            model = oracle.load(folder).train()
+            with torch.device("meta"):  # loading makes even a fixed table of positions trainable
+                fixed = {name for name, p in type(model)(model.config).named_parameters() if not p.requires_grad}
+            for name, weight in model.named_parameters():
+                weight.requires_grad_(name not in fixed and weight.is_floating_point())
+            if all(map(math.isfinite, reference(model, folder))):
+                return model
+        except Exception as error:
+            cause = error
+    raise cause
+
+
+def attempt(model_type, backend):
+    with tempfile.TemporaryDirectory() as name, contextlib.redirect_stderr(io.StringIO()):
+        folder, output = f"{name}/model", f"{name}/run"
+        try:
+            model = build(folder, model_type)
+        except Exception as error:
+            return "not built", first_line(error)
+        data = tiny.write_jsonl(Path(name, "data.jsonl"), RECORDS)
+        given = {"model_name_or_path": folder, "dataset_name": data, "eval_dataset_name": data, "output_dir": output}
+        given |= {"max_length": 128, "max_steps": 1, "learning_rate": 1e-3, "save_strategy": "no", "backend": backend}
+        try:
+            train(given | {"dtype": "float32", "eval_dataset_name": data if backend == "cpu" else None})
+        except UserError as error:
+            return "refused", first_line(error)
+        except Exception as error:
+            return "FAILED", f"{type(error).__name__}: {first_line(error)}"
+        path = runs.facts(output)["path"]
+        weight = 0 if path["why_no_router_loss"] else getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
+        wanted = [*reference(model, folder, weight)]
+        found = [runs.column(output)[0], runs.column(output, "grad_norm")[0], *runs.column(output, "eval_loss")]
+        if backend == "cpu":  # the export is the same code on every backend
+            wanted.append(reference(oracle.load(output), folder)[0])
+        if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(found, wanted, strict=True)):
+            return "WRONG", f"{found} for {wanted}"
+        reasons = [why for why in (path["why_unpacked"], path["why_whole_logits"]) if why]
+        return ("plain path" if reasons else "fast path"), "; ".join(reasons)
+
+
+def main(backend, *types):
+    outcomes, child = defaultdict(list), None
+    for number, model_type in enumerate(types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)):
+        if child and number % 40 == 0:  # XLA keeps every program
+            child = child.close()
+        child = child or Child(1)
+        try:
+            outcome, why = child.call(attempt, model_type, backend)
+        except Exception as error:
+            outcome, why, child = "FAILED", first_line(error), None
+        print(f"{model_type}: {outcome}. {why[:230]}", flush=True)
+        outcomes[outcome].append(model_type)
+    for outcome, names in sorted(outcomes.items()):
+        print(f"| {outcome} | {len(names)} | {', '.join(names)} |")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

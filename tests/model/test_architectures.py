@@ -1,0 +1,128 @@
+"""Each named architecture on both engines, against plain transformers; and models that must not be packed."""
+
+import json
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama as llama
+
+from tests.backends.xla import inside
+from tests.support import any_model, oracle, runs
+from xlatune import SFTConfig, UserError
+from xlatune.model.hub import ModelFiles
+from xlatune.model.trial import path_of
+
+EXACT = {"data": "few", "adam_epsilon": 1e-4}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+NAMED = {
+    "mistral": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 24},
+    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": {},
+    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 512},
+    "olmo2": {},
+    "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "residual_multiplier": 0.5},
+    "smollm3": {},
+    "gpt2": {"vocab_size": 515},  # which no mesh divides
+    "gpt_neox": {},
+    "mixtral": {"router_aux_loss_coef": 0.5},
+    "qwen3_moe": {"router_aux_loss_coef": 0.5},
+    "gemma3": {"multimodal": True},
+}
+
+
+@pytest.mark.parametrize("model_type", NAMED)
+def test_a_named_architecture_matches_transformers(xla, cpu, settings, chat_files, tmp_path, model_type):
+    """Full fine-tuning, so that every gradient is compared."""
+    model = any_model.model(tmp_path, model_type, **NAMED[model_type])
+    path, held_out = chat_files["held_out"]
+    shared = {"model_name_or_path": model, "weight_decay": 0.1 * (model_type == "gemma3"), **EXACT}
+    expected = oracle.train(settings(**shared), chat_files["few"][1])
+
+    on_xla = settings(4, **shared)
+    seen = xla(4).call(inside.watch, xla(4).settings(on_xla))
+    runs.assert_matches_oracle(on_xla["output_dir"], expected)
+    assert (seen["compilations"], seen["fallbacks"]) == ([0, 1, 1, 1], [])
+
+    output = cpu(2).train(settings(2, eval_dataset_name=path, **shared))
+    runs.assert_matches_oracle(output, expected)
+    assert runs.facts(output)["path"]["why_unpacked"] is runs.facts(output)["path"]["why_whole_logits"] is None
+    for folder in (output, on_xla["output_dir"]):
+        assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(folder, model, held_out)], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"), [("qwen3_moe", {"scan_layers": False}), ("gemma3", {}), ("llava", {})]
+)
+def test_an_adapter_on_experts_or_beside_a_vision_tower_reloads(
+    xla, settings, chat_files, tmp_path, model_type, changes
+):
+    model = any_model.model(tmp_path, model_type, multimodal=model_type != "qwen3_moe")
+    path, held_out = chat_files["held_out"]
+    output = xla(4).train(settings(4, model_name_or_path=model, use_peft=True, eval_dataset_name=path, **changes))
+    assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(output, model, held_out)], abs=1e-4)
+    assert not any("vision" in name or "projector" in name for name in runs.final_state(output))
+
+
+def test_a_recurrent_model_gets_a_row_for_each_example(cpu, settings, chat_files, tmp_path):
+    given = settings(model_name_or_path=any_model.model(tmp_path, "mamba"), per_device_train_batch_size=19, **EXACT)
+    output = cpu(1).train(given)
+    assert runs.facts(output)["path"]["why_unpacked"]
+    runs.assert_matches_oracle(output, oracle.train(given, chat_files["few"][1]))
+
+
+def test_a_weight_that_the_model_keeps_frozen_is_in_the_result(cpu, settings, chat_files, tmp_path):
+    model, (path, held_out) = any_model.model(tmp_path, "ernie4_5_moe"), chat_files["held_out"]
+    output = cpu(1).train(settings(model_name_or_path=model, eval_dataset_name=path, max_steps=1))
+    assert not oracle.load(output, output_loading_info=True)[1]["missing_keys"]
+    assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(output, model, held_out)], abs=1e-4)
+
+
+def leaking(forward):
+    """Each token gets a little of the one before it, past any mask."""
+    return lambda self, x: forward(self, x + 0.1 * torch.nn.functional.pad(x, (0, 0, 1, -1)))
+
+
+def with_bent_logits(forward):
+    def bent(self, labels=None, **arguments):
+        output = forward(self, **arguments)
+        output["logits"] = output.logits + output.logits.sin()
+        if labels is not None:
+            output["loss"] = torch.nn.functional.cross_entropy(output.logits[0, :-1], labels[0, 1:])
+        return output
+
+    return bent
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "reason"),
+    [(llama.LlamaMLP, leaking, "why_unpacked"), (llama.LlamaForCausalLM, with_bent_logits, "why_whole_logits")],
+)
+def test_what_nobody_listed_is_found_and_trained_rightly(cpu, settings, chat_files, capsys, kind, change, reason):
+    given = settings(per_device_train_batch_size=19, **EXACT)
+    with patch.object(kind, "forward", change(kind.forward)):
+        output = cpu(1).train(given)
+        runs.assert_matches_oracle(output, oracle.train(given, chat_files["few"][1]))
+    path = runs.facts(output)["path"]
+    assert [name for name in ("why_unpacked", "why_whole_logits") if path[name]] == [reason]
+    assert path[reason] in capsys.readouterr().err
+
+
+def test_a_model_that_looks_ahead_is_refused(cpu, settings, tmp_path):
+    with pytest.raises(UserError, match="depends on what follows it"):
+        cpu(1).train(settings(model_name_or_path=any_model.model(tmp_path, "bert", is_decoder=False)))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_a_large_model_is_tried_from_its_config_alone(tmp_path, model_type):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+    Path(tmp_path, "config.json").write_text(json.dumps({"model_type": model_type, "vocab_size": 128256} | sizes))
+    path = path_of(ModelFiles(SFTConfig(model_name_or_path=str(tmp_path), output_dir="unused")))
+    assert (path.why_unpacked, path.why_whole_logits, bool(path.why_no_router_loss)) == (
+        None,
+        None,
+        model_type == "llama",
+    )

@@ -1,0 +1,24 @@
+"""What a caller hands a run as objects, beside its settings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xlatune.model.given_adapter import GivenAdapter
+    from xlatune.model.hub import ModelFiles
+    from xlatune.watchers import Watcher
+
+
+@dataclass(frozen=True)
+class Given:
+    train_dataset: Any = None
+    eval_dataset: Any = None
+    # These stay in the caller's process.
+    files: ModelFiles | None = None
+    adapter: GivenAdapter | None = None
+    watchers: Sequence[Watcher] = ()
+    only_evaluates: bool = False
+    trained: str | None = None  # a finished run whose weights to evaluate

@@ -1,0 +1,95 @@
+"""Build a model from its config, with no weights."""
+
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from xlatune.errors import UserError, first_line
+from xlatune.model.hub import ModelFiles
+
+
+def auto_class(config: Any, name: str) -> Any:
+    """A multimodal model keeps its own class, so that its result loads as the original does."""
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not getattr(config, "is_encoder_decoder", False):
+        causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        if causal is None or causal.__name__ not in (config.architectures or [causal.__name__]):
+            return AutoModelForImageTextToText
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
+    return AutoModelForCausalLM
+
+
+def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0) -> Any:
+    config = files.config()
+    kind = auto_class(config, files.name)
+    if vars(config).pop("quantization_config", None) and not files.raw_config()["quantization_config"].get(
+        "load_in_4bit"
+    ):
+        raise UserError(
+            f"{files.name} is quantised in another form than bitsandbytes' 4 bits. "
+            "Train on the model that it was made from."
+        )
+    text = config.get_text_config()
+    text.vocab_size = max(text.vocab_size, least_vocabulary)
+    try:
+        with init_empty_weights(include_buffers=False):  # buffers are small, and some are in no file
+            model = kind.from_config(
+                config, dtype=dtype, attn_implementation="eager", trust_remote_code=files.trust_remote_code
+            )
+    except (ImportError, ValueError) as error:
+        raise UserError(f"transformers cannot build {files.name}: {first_line(error)}") from None
+    model.tie_weights()
+    if not isinstance(model.get_output_embeddings(), nn.Module):
+        raise UserError(f"{type(model).__name__} does not name its output layer, so xlatune cannot train it.")
+    _settle_rotary(model, files.max_length)
+    return model
+
+
+def _settle_rotary(model: nn.Module, length: int) -> None:
+    """Some rotary layers read the positions back, to rescale past a limit. No row gets there, so they need not."""
+    for module in model.modules():
+        kind, config = getattr(module, "rope_type", None), getattr(module, "config", None)
+        if config and kind in ("dynamic", "longrope"):
+            original = config.rope_parameters.get("original_max_position_embeddings") if kind == "longrope" else None
+            if length <= (original or config.max_position_embeddings):
+                module.rope_type = "default"  # type: ignore[assignment]
+
+
+def other_parts(model: Any) -> list[str]:
+    """The paths of a multimodal model's towers, which text never reaches."""
+    if model.config.get_text_config() is model.config:
+        return []
+    text = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
+
+    def beside(module: nn.Module, path: str) -> list[str]:
+        if module in text or next(module.parameters(), None) is None:
+            return []
+        if not text & set(module.modules()):
+            return [path]
+        return [
+            found for name, child in module.named_children() for found in beside(child, f"{path}.{name}".lstrip("."))
+        ]
+
+    return beside(model, "")
+
+
+def find_layers(model: Any) -> list[nn.Module]:
+    """The repeated blocks, which are the units of sharding and of recomputation."""
+    named = set(getattr(model, "_no_split_modules", None) or ())
+    inside = {module for path in other_parts(model) for module in model.get_submodule(path).modules()}
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and module not in inside]
+    layers: list[nn.Module] = []
+    for block in (block for blocks in lists for block in blocks):
+        if block not in inside and (isinstance(block, GradientCheckpointingLayer) or type(block).__name__ in named):
+            layers.append(block)
+            inside.update(block.modules())
+    return layers or list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=[]))

@@ -1,0 +1,75 @@
+"""A model and a tokenizer that the caller has loaded, standing in for their files."""
+
+import copy
+import json
+import re
+from functools import partial
+from typing import Any
+
+from peft import PeftModel
+from torch import Tensor
+
+from xlatune.config import SFTConfig
+from xlatune.errors import UserError
+from xlatune.model.blueprint import plain_name
+from xlatune.model.hub import ModelFiles
+from xlatune.model.stored import StoredTensors
+
+_OF_ADAPTER = re.compile(r"\.(lora_\w+|trainable_tokens_\w+|modules_to_save)\.")
+
+
+def bare(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def check_loaded(model: Any) -> None:
+    if not hasattr(model, "config") or not hasattr(model, "named_parameters"):
+        raise UserError(f"model must be a name, a transformers model or a PeftModel, not a {type(model).__name__}.")
+    has_adapter = bool(getattr(model, "peft_config", None))
+    for name, weight in model.named_parameters():
+        if weight.is_meta:
+            raise UserError("Part of the model is offloaded. Pass its name: xlatune then streams it from its files.")
+        is_adapter = bool(_OF_ADAPTER.search(name))
+        if has_adapter and weight.requires_grad != is_adapter and "bias" not in name:
+            raise UserError(f"xlatune trains all of an adapter and nothing else, but {name} is set otherwise.")
+
+
+class GivenFiles(ModelFiles):
+    """What the caller has not given comes from the files."""
+
+    def __init__(self, config: SFTConfig, model: Any, tokenizer: Any) -> None:
+        super().__init__(config)
+        self._model, self._tokenizer = model and bare(model), getattr(tokenizer, "tokenizer", tokenizer)
+        self._is_whole = not config.use_peft
+        self.trust_remote_code |= model is not None  # its code is running already
+
+    def tokenizer(self) -> Any:
+        return super().tokenizer() if self._tokenizer is None else copy.deepcopy(self._tokenizer)
+
+    def config(self) -> Any:
+        return super().config() if self._model is None else copy.deepcopy(self._model.config)
+
+    def raw_config(self) -> dict[str, Any]:
+        return super().raw_config() if self._model is None else json.loads(self._model.config.to_json_string())
+
+    def generation_config(self, model_config: Any) -> Any:
+        if self._model is None:
+            return super().generation_config(model_config)
+        return copy.deepcopy(self._model.generation_config)
+
+    def tensors(self, model: Any) -> StoredTensors:
+        if self._model is None:
+            return super().tensors(model)
+        own = {plain_name(name) for name, _ in self._model.named_parameters() if not _OF_ADAPTER.search(name)}
+        if strange := own - model.state_dict().keys():
+            raise UserError(
+                f"The model has {min(strange)}, which its config does not build, so xlatune cannot train it."
+            )
+        frozen = {name for name, weight in self._model.named_parameters() if not weight.requires_grad}
+        if self._is_whole and (frozen := frozen & {name for name, p in model.named_parameters() if p.requires_grad}):
+            raise UserError(
+                f"{min(frozen)} is frozen, and xlatune trains a whole model or an adapter. Pass a peft_config."
+            )
+        state = self._model.state_dict()
+        kept = {plain_name(name): tensor for name, tensor in state.items() if not _OF_ADAPTER.search(name)}
+        return StoredTensors({name: partial(Tensor.cpu, tensor) for name, tensor in kept.items()}, model)
