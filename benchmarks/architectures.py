@@ -6,6 +6,7 @@ python -m benchmarks.architectures cpu|xla [TYPE ...]
 import contextlib
 import io
 import math
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from tests.support.children import Child, train
 from xlatune import UserError
 from xlatune.errors import first_line
 
+PATIENCE = 240  # seconds for one type
 RECORDS = tiny.chats(4, seed=5)
 
 
@@ -90,8 +92,10 @@ def main(backend, *types):
             child = child.close()
         child = child or Child(1)
         try:
-            outcome, why = child.call(attempt, model_type, backend)
+            outcome, why = child.submit(attempt, model_type, backend).result(PATIENCE)
         except Exception as error:
+            for process in multiprocessing.active_children():
+                process.kill()
             outcome, why, child = "FAILED", first_line(error), None
         print(f"{model_type}: {outcome}. {why[:230]}", flush=True)
         outcomes[outcome].append(model_type)

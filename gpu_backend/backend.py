@@ -98,7 +98,7 @@ class FsdpBackend(Backend):
             return function({key: tensor.to(self._device) for key, tensor in probe.items()})
 
         length = min(job.train_shape.length, 512)
-        return self._all(kernel_check.trusted(name, kernel, job.blueprint.base.config, self.dtype, length, run))
+        return self._all(kernel_check.trusted(name, kernel, job.blueprint.path.heads, self.dtype, length, run))
 
     def _all(self, passed: bool) -> bool:
         return all(self.peers.gather(passed))

@@ -94,7 +94,8 @@ class Estimator:
         )
 
     def _scores(self, pace: Pace) -> int:
-        heads = getattr(self.blueprint.base.config.get_text_config(), "num_attention_heads", 0) * self.holds_scores
+        counts = [heads.queries for heads in self.blueprint.path.heads]
+        heads = max(counts, default=self._hidden // 64) * self.holds_scores
         return 6 * pace.rows * heads * self.shape.length**2 // (self.mesh.context * self.mesh.tensor)
 
     def _for_layer(self, layer: nn.Module, pace: Pace) -> int:

@@ -162,7 +162,7 @@ def _contents(
 ) -> Contents:
     facts = identity.facts() | {
         "sitting": start.sitting,
-        "path": blueprint.path._asdict(),
+        "path": {name: why for name, why in blueprint.path._asdict().items() if name.startswith("why_")},
         "base_model": blueprint.files.lasting_name,
         "dtype": str(backend.dtype).removeprefix("torch."),
         "new_tokens": list(blueprint.new_tokens.ids),

@@ -1,7 +1,7 @@
 """Those who follow a run as it goes: the loss plot, TensorBoard, Weights & Biases and the profiler."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib import util
 from typing import Any
@@ -112,14 +112,14 @@ class _Profiler(Watcher):
     def __init__(self, output: UPath) -> None:
         self._folder, self._open = output / "profile", ExitStack()
 
-    def following(
-        self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]
-    ) -> AbstractContextManager[Any]:  # type: ignore[override]
+    @contextmanager
+    def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
         steps = backend.config.profile_steps or [0]
         if steps[0] > schedule.total:
             raise UserError(f"profile_steps begins at {steps[0]}, but the run has {schedule.total} steps.")
         self._backend, self._first, self._last = backend, max(steps[0], done + 1), steps[-1]
-        return self._open
+        with self._open:
+            yield
 
     def before_step(self, step: int) -> None:
         if step == self._first <= self._last:

@@ -67,11 +67,13 @@ def test_an_adapter_on_experts_or_beside_a_vision_tower_reloads(
     assert not any("vision" in name or "projector" in name for name in runs.final_state(output))
 
 
-def test_a_recurrent_model_gets_a_row_for_each_example(cpu, settings, chat_files, tmp_path):
-    given = settings(model_name_or_path=any_model.model(tmp_path, "mamba"), per_device_train_batch_size=19, **EXACT)
-    output = cpu(1).train(given)
-    assert runs.facts(output)["path"]["why_unpacked"]
-    runs.assert_matches_oracle(output, oracle.train(given, chat_files["few"][1]))
+def test_a_hybrid_model_gets_a_row_for_each_example(xla, cpu, settings, chat_files, tmp_path):
+    model = any_model.model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
+    expected = oracle.train(settings(model_name_or_path=model, **EXACT), chat_files["few"][1])
+    for engine in (cpu(1), xla(1)):
+        output = engine.train(settings(model_name_or_path=model, per_device_train_batch_size=19, **EXACT))
+        assert "other means than causal attention" in runs.facts(output)["path"]["why_unpacked"]
+        runs.assert_matches_oracle(output, expected)
 
 
 def test_a_weight_that_the_model_keeps_frozen_is_in_the_result(cpu, settings, chat_files, tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,17 @@ class Rule:
     window: int | None = None  # a token sees itself and the window - 1 before it
     softcap: float | None = None
     dropout: float = 0.0
+
+
+class Heads(NamedTuple):
+    """One layer's attention, as a kernel meets it."""
+
+    queries: int
+    keys: int
+    width: int
+    value_width: int
+    softcap: float | None
+    is_windowed: bool
 
 
 # query [rows, heads, length, dim], key and value [rows, kv heads, length, dim], and segments

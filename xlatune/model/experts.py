@@ -90,7 +90,8 @@ def _recorded(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
     for owner in model.modules():
         named = (getattr(owner, "_can_record_outputs", None) or {}).get("router_logits", [])
         for recorder in named if isinstance(named, list) else [named]:
-            kind, layer = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None)
+            kind: Any = getattr(recorder, "target_class", recorder)
+            layer = getattr(recorder, "layer_name", None)
             for path, module in owner.named_modules() if isinstance(kind, type) else ():
                 if isinstance(module, kind) and (not layer or f".{layer.strip('.')}." in f".{path}."):
                     yield module, getattr(recorder, "index", 1)

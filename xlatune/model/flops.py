@@ -22,10 +22,8 @@ class Flops:
                 self._per_target += cost
             elif not isinstance(layer, nn.Embedding):
                 self._per_token += cost
-        config = blueprint.base.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads) if heads else 0
-        self._per_pair = 12 * width * len(blueprint.layers)
+        # Of a model that keeps its own attention, only the products with weights are counted.
+        self._per_pair = sum(6 * heads.queries * (heads.width + heads.value_width) for heads in blueprint.path.heads)
 
     def of(self, tokens: int, trained_tokens: int, attended_pairs: int) -> int:
         return tokens * self._per_token + trained_tokens * self._per_target + attended_pairs * self._per_pair

@@ -27,6 +27,7 @@ class Path(NamedTuple):
     why_unpacked: str | None = None  # it keeps its own attention, and gets one example a row
     why_whole_logits: str | None = None
     why_no_router_loss: str | None = None
+    heads: tuple[attention.Heads, ...] = ()  # of each layer, where the attention is ours
 
 
 class DeviceOps(LossOps):

@@ -1,14 +1,14 @@
 """Compare a fast path with the plain one, on the device that is about to use it."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from xlatune.console import say, warn
 from xlatune.errors import first_line
-from xlatune.model.attention import Kernel, Rule, plain
+from xlatune.model.attention import Heads, Kernel, Rule, plain
 
 # The error's norm over the reference's. On a CPU, rounding alone gives 0.004 in bf16 and 0.0004 in
 # fp16, and a kernel that lets examples see each other gives 0.7.
@@ -20,25 +20,23 @@ Probe = dict[str, Tensor]  # query, key, value, segments, grad
 Runner = Callable[[Callable[[Probe], Probe], Probe], Probe]
 
 
-def trusted(name: str, kernel: Kernel, model_config: Any, dtype: torch.dtype, length: int, run: Runner) -> bool:
+def trusted(name: str, kernel: Kernel, layers: Sequence[Heads], dtype: torch.dtype, length: int, run: Runner) -> bool:
     """Whether `kernel` agrees with fp32 attention on the CPU, forward and backward, for this model's heads."""
-    config = model_config.get_text_config()
-    heads = config.num_attention_heads
-    groups = getattr(config, "num_key_value_heads", None) or heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    softcap = getattr(config, "attn_logit_softcapping", None)
-    windows = [None, length // 3] if getattr(config, "sliding_window", None) else [None]
-    rules = [Rule(dim**-0.5, window, softcap) for window in windows]
-    kept = min(groups, 2)  # two groups show a mix-up between them; more only cost time
-    probe = _probe(heads // groups * kept, kept, length, dim, dtype)
-    exact = {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in probe.items()}
-    if not agrees(
-        f"The {name} attention kernel",
-        "plainer attention",
-        lambda: run(lambda inputs: _both_ways(kernel, inputs, rules), probe).values(),
-        lambda: _both_ways(plain, exact, rules).values(),
-        TOLERANCE[dtype],
-    ):
+    rules: dict[Heads, list[Rule]] = {}
+    for heads in dict.fromkeys(layers):
+        rule = Rule(heads.width**-0.5, length // 3 if heads.is_windowed else None, heads.softcap)
+        rules.setdefault(heads._replace(softcap=None, is_windowed=False), []).append(rule)
+
+    def on_device() -> Iterator[Tensor]:
+        for heads, these in rules.items():
+            yield from run(partial(_both_ways, kernel, rules=these), _probe(heads, length, dtype)).values()
+
+    def on_cpu() -> Iterator[Tensor]:
+        for heads, these in rules.items():
+            exact = {key: t.float() if t.is_floating_point() else t for key, t in _probe(heads, length, dtype).items()}
+            yield from _both_ways(plain, exact, these).values()
+
+    if not agrees(f"The {name} attention kernel", "plainer attention", on_device, on_cpu, TOLERANCE[dtype]):
         return False
     say(f"Attention: the {name} kernel, which agrees with plain attention on this device.")
     return True
@@ -52,16 +50,27 @@ def agrees(what: str, instead: str, fast: Results, reference: Results, tolerance
         warn(f"{what} does not run here ({first_line(error)}). Using {instead}.")
         return False
     pairs = zip(got, (tensor.detach().float().cpu() for tensor in reference()), strict=True)
-    worst = float(torch.stack([(found - want).norm() / want.norm().clamp(min=1e-12) for found, want in pairs]).max())
+    worst = float(
+        torch.stack(
+            [(found - want).norm() / want.norm().clamp(min=1e-12) for found, want in pairs] or [torch.zeros(())]
+        ).max()
+    )
     if not worst <= tolerance:
         warn(f"{what} is off by {worst:.2g} on this device. Using {instead}.")
     return worst <= tolerance
 
 
-def _probe(heads: int, groups: int, length: int, dim: int, dtype: torch.dtype) -> Probe:
+def _probe(heads: Heads, length: int, dtype: torch.dtype) -> Probe:
     generator = torch.Generator().manual_seed(0)
-    shapes = {"query": (heads, length), "key": (groups, length), "value": (groups, length), "grad": (length, heads)}
-    probe = {name: torch.randn(1, *shape, dim, generator=generator).to(dtype) for name, shape in shapes.items()}
+    keys = min(heads.keys, 2)  # two groups show a mix-up between them; more only cost time
+    queries = heads.queries // heads.keys * keys
+    shapes = {
+        "query": (queries, length, heads.width),
+        "key": (keys, length, heads.width),
+        "value": (keys, length, heads.value_width),
+        "grad": (length, queries, heads.value_width),
+    }
+    probe = {name: torch.randn(1, *shape, generator=generator).to(dtype) for name, shape in shapes.items()}
     edges = torch.tensor([length // 7, length * 5 // 6])
     return probe | {"segments": (torch.arange(length)[None, :, None] >= edges).sum(-1).int() + 1}
 

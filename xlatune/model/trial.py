@@ -70,7 +70,7 @@ def _try(model: Any) -> Path:
         if not torch.cuda.is_available():
             raise UserError(f"{name} does not run on text alone here: {first_line(error)}") from None
         warn(f"{name} cannot be tried on a CPU ({first_line(error)}), so it gets the plainest path.")
-        return Path(*["it could not be tried"] * 3)
+        return Path(why := "it could not be tried", why, why)
     if not (followed - logits[1]).abs().max() <= 1e-3 * logits[1].abs().max():
         raise UserError(
             f"In {name}, a token's prediction depends on what follows it, so it cannot learn to predict the next one. "
@@ -78,11 +78,18 @@ def _try(model: Any) -> Path:
         )
     losses = [F.cross_entropy(z[:-1], tokens[1:]).item() for z, tokens in zip(logits, (first, second), strict=True)]
 
+    heads: list[attention.Heads] = []
+
+    def noting(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: attention.Rule) -> Tensor:
+        sizes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
+        heads.append(attention.Heads(*sizes, rule.softcap, bool(rule.window)))
+        return attention.plain(query, key, value, segments, rule)
+
     def fault(path: Path, rows: Sequence[Sequence[Tensor]], wrong: str) -> str | None:
         """Each example's loss by our way, against that of the model's own logits."""
         try:
             with torch.no_grad():
-                ours = [_loss(model, path, rows, tokens) for tokens in (first, second)]
+                ours = [_loss(model, path, rows, tokens, kernel=noting) for tokens in (first, second)]
         except Exception as error:
             return wrong if isinstance(error, UserError) else f"{wrong} ({first_line(error).rstrip('.')})"
         return None if all(abs(a - b) <= _TOLERANCE for a, b in zip(ours, losses, strict=True)) else wrong
@@ -96,7 +103,9 @@ def _try(model: Any) -> Path:
         return path._replace(why_unpacked=why)
     model.set_attn_implementation(attention.NAME)
     packed = path._replace(why_unpacked=None)
-    return path._replace(why_unpacked=fault(packed, [[first, second]], "examples in one row do not keep their losses"))
+    if why := fault(packed, [[first, second]], "examples in one row do not keep their losses"):
+        return path._replace(why_unpacked=why)
+    return packed._replace(heads=tuple(heads[: len(heads) // 2]))  # it ran for each example
 
 
 def _router_fault(model: Any, path: Path, tokens: Tensor, own: Callable[..., Any]) -> str | None:
@@ -111,7 +120,14 @@ def _router_fault(model: Any, path: Path, tokens: Tensor, own: Callable[..., Any
     return None if math.isclose(found, wanted, rel_tol=0.02) else "its own is of another form"
 
 
-def _loss(model: Any, path: Path, rows: Sequence[Sequence[Tensor]], trained: Tensor, router_weight: float = 0) -> float:
+def _loss(
+    model: Any,
+    path: Path,
+    rows: Sequence[Sequence[Tensor]],
+    trained: Tensor,
+    router_weight: float = 0,
+    kernel: attention.Kernel = attention.plain,
+) -> float:
     """The mean loss of the example `trained`, among `rows`."""
     length = sum(_LENGTHS) + 3
     tokens, positions, segments = torch.zeros(3, len(rows), length, dtype=torch.int32)
@@ -125,7 +141,7 @@ def _loss(model: Any, path: Path, rows: Sequence[Sequence[Tensor]], trained: Ten
                 targets[span][:-1], shares[span] = example[1:], 1 - 1 / len(example)
     inputs = Inputs(tokens, positions, segments, torch.arange(length).expand_as(tokens), targets, shares)
     with torch.set_grad_enabled(bool(router_weight)):
-        return LossModel(model, path, (), router_weight)(inputs, DeviceOps(attention.plain)).item() / (len(trained) - 1)
+        return LossModel(model, path, (), router_weight)(inputs, DeviceOps(kernel)).item() / (len(trained) - 1)
 
 
 def _with_noise(model: Any) -> Any:

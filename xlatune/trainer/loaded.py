@@ -39,7 +39,8 @@ class GivenFiles(ModelFiles):
 
     def __init__(self, config: SFTConfig, model: Any, tokenizer: Any) -> None:
         super().__init__(config)
-        self._model, self._tokenizer = model and bare(model), getattr(tokenizer, "tokenizer", tokenizer)
+        self._model = None if model is None else bare(model)
+        self._tokenizer = copy.deepcopy(getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
         self._is_whole = not config.use_peft
         self.trust_remote_code |= model is not None  # its code is running already
 

@@ -144,6 +144,7 @@ def train_with_leaking_splash(settings):
 
 
 def train_without_accelerate(settings):
+    torch.ones(1, requires_grad=True).backward()  # fixes autograd's threads before torch_xla is there
     import accelerate
     from accelerate.state import PartialState
 

@@ -54,7 +54,7 @@ class TorchTpuBackend(Backend):
         blueprint, length = job.blueprint, min(job.train_shape.length, 1024)
         self._kernel = "model" if blueprint.why_unpacked else "plain"
         is_wanted = self._kernel == "plain" and self.config.attention_kernel != "plain"
-        if is_wanted and kernel_check.trusted("sdpa", masked_sdpa, blueprint.base.config, self.dtype, length, run):
+        if is_wanted and kernel_check.trusted("sdpa", masked_sdpa, blueprint.path.heads, self.dtype, length, run):
             self._kernel = "sdpa"
         return self._kernel
 

@@ -104,6 +104,7 @@ class ClassicBackend(Backend):
         self._shards = RowShards(job, self._trained, self.optimizer, self.mesh, self.peers.index)
         self._first_bad = torch.zeros(1).to(self._device)
 
+    @torch.autograd.set_multithreading_enabled(False)  # as in `graph.tracing`
     def _run_once(self, function: Callable[[Tensors], Tensors], row: Tensors) -> Tensors:
         results = function({name: tensor.to(self._device) for name, tensor in row.items()})
         torch_xla.sync()
@@ -127,6 +128,7 @@ class ClassicBackend(Backend):
         torch_xla.sync()
         return ticket
 
+    @torch.autograd.set_multithreading_enabled(False)
     def _backward(self, inputs: Inputs, numbers: Tensor) -> Tensor:
         loss = self._model(inputs, self._ops) * numbers[0]
         (loss * self.mesh.size).backward()  # the wrapper averages over replicas; the step sums

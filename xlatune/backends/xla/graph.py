@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from unittest.mock import patch
 
+import torch
 import torch_xla.core.xla_model as xm
 from torch import Tensor
+from transformers import masking_utils
 
 from xlatune.backends.xla import private
 from xlatune.errors import RunError, UserError
@@ -15,14 +18,20 @@ Tensors = dict[str, Tensor]
 @contextmanager
 def tracing() -> Iterator[None]:
     try:
-        with private.tracing():
+        with (
+            private.tracing(),
+            # Autograd has no thread for XLA if any backward pass ran before torch_xla was imported.
+            torch.autograd.set_multithreading_enabled(False),
+            # Told that it is traced, transformers does not look into masks for short cuts.
+            patch.object(masking_utils, "is_tracing", lambda *_: True),
+        ):
             yield
     except RuntimeError as error:
         if "unexpected execution" not in str(error).lower():
             raise
         raise UserError(
-            "This model's forward pass depends on values that it reads from the device, "
-            "so XLA cannot compile it into one graph. It can train on another backend."
+            "This model's forward pass depends on values that it reads from the device, or on an operation that "
+            "torch_xla lacks, so XLA cannot compile it into one graph. It can train on another backend."
         ) from error
 
 

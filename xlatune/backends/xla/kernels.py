@@ -24,13 +24,13 @@ def choose_kernel(asked: str, on_tpu: bool, job: Job, sharding: Sharding, run: k
     length = min(job.train_shape.length, 2 * LARGEST_BLOCK)
     # The probe's longest example is 70% of its row. Saying so puts the windowed mask on trial too.
     kernel = Splash(sharding, length * 3 // 4 + 1, interpret=not on_tpu)
-    is_trusted = kernel_check.trusted("splash", kernel, blueprint.base.config, blueprint.dtype, length, run)
+    is_trusted = kernel_check.trusted("splash", kernel, blueprint.path.heads, blueprint.dtype, length, run)
     return "splash" if is_trusted else "plain"
 
 
 def make_kernel(name: str, on_tpu: bool, job: Job, sharding: Sharding) -> Kernel:
     ways = sharding.mesh.count(HEADS[1])
-    if name != "model" and (heads := job.blueprint.base.config.get_text_config().num_attention_heads) % ways:
+    if heads := next((heads.queries for heads in job.blueprint.path.heads if heads.queries % ways), None):
         raise UserError(f"context × tensor is {ways}, which does not divide the model's {heads} attention heads.")
     if name != "splash":
         return Blocked(job.longest_example)

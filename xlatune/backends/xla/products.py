@@ -13,7 +13,7 @@ _for_tpu = False
 
 @contextmanager
 def as_on_tpu() -> Iterator[None]:
-    """To trace for a TPU that is not there. The backward pass runs on another thread, so it holds for all."""
+    """To trace for a TPU that is not there."""
     global _for_tpu
     _for_tpu = True
     try:
