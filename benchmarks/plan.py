@@ -32,7 +32,7 @@ CASES = {
     "70B, v5e-8, 2,048, QLoRA": ("70B", "v5e-8", 2048, QLORA),
     "70B, v6e-32, 8,192": ("70B", "v6e-32", 8192, LORA),
     "too large: 8B, v5e-1, 2,048": ("8B", "v5e-1", 2048, LORA),
-    "too large: 8B, v5e-8, 32,768": ("8B", "v5e-8", 32768, LORA),
+    "too large: 70B, v5e-8, 2,048": ("70B", "v5e-8", 2048, LORA),
     "too large: 8B, v5e-8, 8,192, full, AdamW": ("8B", "v5e-8", 8192, ""),
 }
 

@@ -7,23 +7,28 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import Command
 from xlatune.cli import main
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize(("page", "count"), [("README.md", 3), ("docs/data.md", 1), ("docs/settings.md", 2)])
+@pytest.mark.parametrize(
+    ("page", "count"),
+    [("README.md", 4), ("docs/data.md", 1), ("docs/settings.md", 2), ("docs/trl.md", 1), ("docs/plan.md", 1)],
+)
 def test_the_examples_run(page, count, tiny_model, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     Path("examples/lora.yaml").write_text(Path("examples/lora.yaml").read_text().replace(MODEL, tiny_model))
     text = (ROOT / page).read_text().replace(MODEL, tiny_model).replace("\\\n", "")
-    commands = re.findall(r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export) .*)", text, re.M)
+    commands = re.findall(r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export|plan) .*)", text, re.M)
     programs = re.findall(r"```python\n(.*?)```", text, re.S)
     assert len(commands) + len(programs) == count
     for command in commands:
-        assert main(shlex.split(command, comments=True)) == 0
+        words = shlex.split(command, comments=True)
+        assert (Command({}, ("xlatune", *words)).finish() if words[0] == "plan" else main(words)) == 0
     for program in programs:
         exec(program, {})
 
@@ -39,3 +44,10 @@ def test_each_platforms_settings_train(path, tiny_model, tmp_path):
     small = f"--model_name_or_path {tiny_model} --dataset_name {ROOT}/examples/pirate.jsonl --output_dir {tmp_path}"
     assert main(["sft", str(path), *small.split(), "--max_steps=1", "--max_length=256"]) == 0
     assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_the_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+            titles = re.findall(r"^#+ (.*)", (page.parent / name).read_text(), re.M)
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles)], page

@@ -1,5 +1,6 @@
 """Build a model from its config, with no weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,19 +19,22 @@ from xlatune.model.hub import ModelFiles
 
 
 def auto_class(config: Any, name: str) -> Any:
-    """A multimodal model keeps its own class, so that its result loads as the original does."""
+    """A multimodal model that has no class for its text alone is built whole."""
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not getattr(config, "is_encoder_decoder", False):
-        causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-        if causal is None or causal.__name__ not in (config.architectures or [causal.__name__]):
-            return AutoModelForImageTextToText
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        return AutoModelForImageTextToText
+    if not hasattr(config, "auto_map"):
         raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
     return AutoModelForCausalLM
 
 
 def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0) -> Any:
     config = files.config()
-    kind = auto_class(config, files.name)
+    if files.model_class:
+        build = files.model_class._from_config
+    else:
+        build = partial(auto_class(config, files.name).from_config, trust_remote_code=files.trust_remote_code)
     if vars(config).pop("quantization_config", None) and not files.raw_config()["quantization_config"].get(
         "load_in_4bit"
     ):
@@ -42,9 +46,7 @@ def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0
     text.vocab_size = max(text.vocab_size, least_vocabulary)
     try:
         with init_empty_weights(include_buffers=False):  # buffers are small, and some are in no file
-            model = kind.from_config(
-                config, dtype=dtype, attn_implementation="eager", trust_remote_code=files.trust_remote_code
-            )
+            model = build(config, dtype=dtype, attn_implementation="eager")
     except (ImportError, ValueError) as error:
         raise UserError(f"transformers cannot build {files.name}: {first_line(error)}") from None
     model.tie_weights()

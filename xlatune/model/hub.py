@@ -23,6 +23,8 @@ def lasting_name(name: str) -> str:
 
 
 class ModelFiles:
+    model_class: Any = None  # if it is known without asking transformers
+
     def __init__(self, config: SFTConfig, config_only: bool = False) -> None:
         self.config_only = config_only  # no weight may be fetched
         self.max_length = config.max_length

@@ -42,7 +42,7 @@ class GivenFiles(ModelFiles):
         self._model = None if model is None else bare(model)
         self._tokenizer = copy.deepcopy(getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
         self._is_whole = not config.use_peft
-        self.trust_remote_code |= model is not None  # its code is running already
+        self.model_class = None if model is None else type(self._model)
 
     def tokenizer(self) -> Any:
         return super().tokenizer() if self._tokenizer is None else copy.deepcopy(self._tokenizer)
