@@ -30,6 +30,7 @@ def by_rows(pace):
         ({}, 1, (1, 12, True)),
         ({}, None, (6, 2, True)),
         ({"device_memory_gib": 8}, 99, (6, 2, True)),
+        ({"device_memory_gib": 99}, 8, (6, 2, True)),
         ({"gradient_checkpointing": False}, 12, (2, 6, False)),
         ({"auto_fit": False}, 1, (6, 2, True)),
     ],

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import trl
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer, BitsAndBytesConfig, EarlyStoppingCallback, TrainerCallback, TrainingArguments
 
@@ -93,14 +93,50 @@ def test_a_loaded_model_trains_from_its_own_weights_and_is_evaluated_before_and_
     )
     before = oracle.mean_loss(model, examples).item()
     assert trainer.evaluate() == {"eval_loss": pytest.approx(before, abs=1e-4)}
-    with pytest.raises(UserError, match="Call train"):
-        trainer.save_model()
     trainer.train()
     after = oracle.mean_loss(trainer.model, examples).item()
     assert after < before - 0.1
     assert trainer.evaluate(held_out, "test") == {"test_loss": pytest.approx(after, abs=1e-4)}
     trainer.save_model(tmp_path / "copy")
     assert json.loads((tmp_path / "copy/adapter_config.json").read_text())["r"] == 4
+
+    trainer.model, trainer.eval_dataset = trainer.model.merge_and_unload(), held_out[:5]
+    trainer.model.model.norm.weight.data *= 0.5
+    trainer.processing_class.model_max_length = 77
+    changed = oracle.mean_loss(trainer.model, examples[:5]).item()
+    assert trainer.evaluate() == {"eval_loss": pytest.approx(changed, abs=1e-4)}
+    trainer.save_model(tmp_path / "merged")
+    assert oracle.saved_loss(tmp_path / "merged", None, held_out[:5]) == pytest.approx(changed, abs=1e-4)
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").model_max_length == 77
+    with pytest.raises(UserError, match="has finished its run"):
+        trainer.train()
+
+
+def test_what_a_script_does_around_its_trainer(tiny_model, chat_files, tmp_path):
+    data = DatasetDict(train=Dataset.from_list(chat_files["few"][1]).rename_column("messages", "turns"))
+
+    def build(**settings):
+        args = trl.SFTConfig(str(tmp_path), max_steps=9, **ON_CPU)
+        trainer = SFTTrainer(
+            tiny_model, args, None, data, peft_config=LoraConfig(), formatting_func=as_text, **settings
+        )
+        trainer.args.max_steps = 3
+        return trainer
+
+    assert build(max_minutes=1e-6).train().global_step == 1
+    trainer = build()
+    trainer.model.print_trainable_parameters()  # looking at it must not make it another run
+    result = trainer.train(resume_from_checkpoint=True)
+    assert (result.global_step, trainer.state.log_history[-1]["train_loss"]) == (3, result.training_loss)
+    torch.testing.assert_close(trainer.model(TOKENS).logits, oracle.load_output(tmp_path, tiny_model)(TOKENS).logits)
+    trainer.save_metrics("train", result.metrics)
+    trainer.save_state()
+    assert json.loads((tmp_path / "train_results.json").read_text()) == result.metrics
+    assert json.loads((tmp_path / "trainer_state.json").read_text())["global_step"] == 3
+
+    build(overwrite_output_dir=True, learning_rate=1e-5).train()
+    with pytest.raises(UserError, match="Another run has since replaced"):
+        trainer.save_model(tmp_path / "copy")
 
 
 def test_qlora_is_the_same_from_a_name_and_from_a_model_loaded_in_4_bits(tiny_model, chat_files, tmp_path):
@@ -218,6 +254,8 @@ class InsideTheStep(TrainerCallback):
         ({"peft_config": LoraConfig(lora_bias=True)}, "cannot honour lora_bias"),
         ({"callbacks": [InsideTheStep]}, "InsideTheStep has on_optimizer_step"),
         ({"callbacks": [Peeking]}, r"uses model\.generate"),
+        ({"formatting_func": print}, "must return a record's text"),
+        ({"processing_class": "name"}, "must be a tokenizer"),
         ({"num_devices": 2}, "starts no processes"),
     ],
 )
@@ -261,14 +299,18 @@ gradient_checkpointing: true
 gradient_checkpointing_kwargs:
   use_reentrant: false
 log_level: info
+hub_model_id: me/model
+eval_steps: 100
 logging_steps: 1
 report_to: none
 overwrite_output_dir: true
 output_dir: {tmp_path / "out"}
 """)
-    assert main(["sft", "--config", str(tmp_path / "run.yaml"), "--use_liger_kernel"]) == 0
+    assert main(["sft", "--config", str(tmp_path / "run.yaml"), "--use_liger_kernel", "--no_packing"]) == 0
     said = capsys.readouterr().err
     assert "no effect on the result: attn_implementation, do_eval, gradient_checkpointing_kwargs, log_level." in said
+    assert "as in TRL: hub_model_id, eval_steps." in said
+    assert runs.facts(tmp_path / "out")["settings"]["packing"] is False
     assert "no effect on the result: use_liger_kernel." in said
     assert runs.column(tmp_path / "out", "learning_rate") == pytest.approx([0, 1e-4, 2e-4, 1e-4])
     assert len(runs.column(tmp_path / "out", "eval_loss")) == 1

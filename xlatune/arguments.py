@@ -77,14 +77,17 @@ class SettingsParser(Parser):
         given = {
             name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in given.items()
         }
-        return trl_settings.translate(read_yaml(files[0]) if files else {}) | trl_settings.translate(given)
+        written, given = trl_settings.translate(read_yaml(files[0]) if files else {}), trl_settings.translate(given)
+        in_file = [name for name in written if name not in given]
+        return trl_settings.without_moot(written | given, in_file, in_file)
 
 
 def _with_underscores(word: str) -> str:
     if not word.startswith("--"):
         return word
     name, equals, value = word[2:].partition("=")
-    return f"--{name.replace('-', '_')}{equals}{value}"
+    name = name.replace("-", "_")
+    return f"--{name[3:]}=false" if name.startswith("no_") and not equals else f"--{name}{equals}{value}"
 
 
 class _Loader(yaml.SafeLoader):

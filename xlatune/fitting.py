@@ -1,5 +1,6 @@
 """Choose the micro-batch and the recomputation that fit the device, keeping the global batch."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -41,7 +42,8 @@ def paces(config: SFTConfig, is_fitted: bool) -> list[Pace]:
 
 def fit(config: SFTConfig, estimator: Callable[[Pace], Estimate], memory: int | None) -> Fit:
     """`memory` is a device's own; None where the host's is used."""
-    memory = int(config.device_memory_gib * GIB) if config.device_memory_gib else memory
+    if config.device_memory_gib:
+        memory = int(min(config.device_memory_gib * GIB, memory or math.inf))
     estimates = {pace: estimator(pace) for pace in paces(config, config.auto_fit and memory is not None)}
     least = min(estimates, key=lambda pace: estimates[pace].total)
     fitting = (pace for pace, estimate in estimates.items() if not memory or estimate.total <= _FILLED * memory)

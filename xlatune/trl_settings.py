@@ -1,7 +1,7 @@
 """TRL's settings that are not ours, today's and those of 2024. Each is translated, noted as idle, or refused."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -169,3 +169,22 @@ def translate(given: Mapping[str, Any]) -> dict[str, Any]:
     if idle := sorted(name for name in given.keys() & IDLE if str(given[name]).lower() not in _OFF):
         say(f"Not used, and with no effect on the result: {', '.join(idle)}.")
     return ours
+
+
+def without_moot(settings: Mapping[str, Any], droppable: Collection[str], noted: Collection[str]) -> dict[str, Any]:
+    """TRL passes over a setting that another makes moot, and its files and objects are full of them."""
+
+    def word(name: str) -> str:
+        return str(settings.get(name)).lower().replace("false", "no")
+
+    moot = {
+        "adam_": word("optim") == "adafactor",
+        "eval_steps": word("eval_strategy") in ("no", "epoch"),
+        "save_steps": word("save_strategy") in ("no", "epoch"),
+        "hub_": word("push_to_hub") in ("no", "none"),
+        "warmup_steps": word("lr_scheduler_type") == "constant",
+    }
+    names = [name for name in droppable if name.startswith(tuple(start for start, holds in moot.items() if holds))]
+    if shown := [name for name in names if name in noted]:
+        say(f"With no effect beside the other settings, as in TRL: {', '.join(shown)}.")
+    return {name: value for name, value in settings.items() if name not in names}

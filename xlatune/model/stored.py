@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,18 +62,21 @@ class StoredTensors:
         return made[0] if isinstance(made, list) else made
 
     def fingerprint(self) -> str:
-        """Covers a small tensor whole, and 16 stretches of a large one: all of a 70B model would take minutes."""
-        digest = xxhash.xxh3_128()
-        for key in sorted(self._readers):
-            tensor = self.raw(key)
-            content = tensor.reshape(-1).view(torch.uint8)
-            digest.update(f"{key} {tuple(tensor.shape)} {tensor.dtype}".encode())
-            for stretch in [content] if len(content) <= 2**22 else [part[: 2**12] for part in content.chunk(16)]:
-                digest.update(stretch.numpy().data)
-        return digest.hexdigest()
+        return sampled_digest((key, self.raw(key)) for key in sorted(self._readers))
 
     def raw(self, key: str) -> Tensor:
         return self._readers[key]()
+
+
+def sampled_digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
+    """Covers a small tensor whole, and 16 stretches of a large one: all of a 70B model would take minutes."""
+    digest = xxhash.xxh3_128()
+    for key, tensor in tensors:
+        content = tensor.reshape(-1).view(torch.uint8)
+        digest.update(f"{key} {tuple(tensor.shape)} {tensor.dtype}".encode())
+        for stretch in [content] if len(content) <= 2**22 else [part[: 2**12] for part in content.chunk(16)]:
+            digest.update(stretch.cpu().numpy().data)
+    return digest.hexdigest()
 
 
 def _mapped(path: Path, key: str) -> Tensor:

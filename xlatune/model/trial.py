@@ -29,6 +29,7 @@ from xlatune.model.hub import ModelFiles
 _LENGTHS = (9, 14)  # of the two examples
 _TOLERANCE = 5e-4  # of a token's mean loss. A leak between examples gives a hundred times as much
 _RANK, _LARGE = 16, 2**18
+_UNTRIED = "it could not be tried"
 _BLIND = "xlatune_blind"
 # Rounding can tip a close choice between two experts, so in a trial they are all the same.
 ALL_EXPERTS_FUNCTIONS.register(_BLIND, lambda _, hidden, chosen, weights: hidden.tanh() * weights.sum(-1, keepdim=True))
@@ -70,7 +71,7 @@ def _try(model: Any) -> Path:
         if not torch.cuda.is_available():
             raise UserError(f"{name} does not run on text alone here: {first_line(error)}") from None
         warn(f"{name} cannot be tried on a CPU ({first_line(error)}), so it gets the plainest path.")
-        return Path(why := "it could not be tried", why, why)
+        return Path(_UNTRIED, _UNTRIED, _UNTRIED)
     if not (followed - logits[1]).abs().max() <= 1e-3 * logits[1].abs().max():
         raise UserError(
             f"In {name}, a token's prediction depends on what follows it, so it cannot learn to predict the next one. "
@@ -94,7 +95,7 @@ def _try(model: Any) -> Path:
             return wrong if isinstance(error, UserError) else f"{wrong} ({first_line(error).rstrip('.')})"
         return None if all(abs(a - b) <= _TOLERANCE for a, b in zip(ours, losses, strict=True)) else wrong
 
-    path = Path("not tried yet")
+    path = Path(why_unpacked=_UNTRIED)
     path = path._replace(why_whole_logits=fault(path, [[first], [second]], "it forms its logits in its own way"))
     if path.why_whole_logits and (why := fault(path, [[first], [second]], "its loss changes with the rows beside it")):
         raise UserError(f"xlatune cannot train {name}: {why}.")

@@ -42,6 +42,7 @@ class Draft:
     config: SFTConfig
     target: Target
     dtype: torch.dtype
+    files: ModelFiles
     kernel: str
     data: Data | None
 
@@ -49,8 +50,7 @@ class Draft:
         config, self.mesh = self.config, fit_mesh(self.config.mesh, self.target.devices)
         self.optimizer = make_optimizer(config)
         new_tokens = NewTokens(self.data.new_tokens if self.data else ())
-        files = ModelFiles(config, config_only=True)
-        self.blueprint = Blueprint(config, files, self.dtype, new_tokens, None, TiledFourBitLinear)
+        self.blueprint = Blueprint(config, self.files, self.dtype, new_tokens, None, TiledFourBitLinear)
 
     def job(self, rows: int) -> Job:
         length, parts = self.config.max_length, self.mesh.context
@@ -73,7 +73,11 @@ class Draft:
 
 def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compiles: bool = True) -> dict[str, Any]:
     if config.backend not in ("auto", "xla", "torchtpu") or config.xla_strategy != "spmd":
-        raise UserError("A plan is for the xla backend with its spmd strategy. Remove backend and xla_strategy.")
+        raise UserError(
+            "A plan is for the xla backend with its spmd strategy. Remove backend, use_cpu or xla_strategy."
+        )
+    if save_hlo and not compiles:
+        raise UserError("save_hlo would have no effect: with compile=false there is no module.")
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
     config = config.for_devices(fit_mesh(config.mesh, target.devices).row_groups)
@@ -84,7 +88,7 @@ def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compile
     if config.backend == "torchtpu" or not util.find_spec("torch_xla"):
         say("These are the xla backend's figures. TorchTPU compiles each layer by itself, and its peak will differ.")
     kernel = "model" if limits.why_unpacked else "plain" if config.attention_kernel == "plain" else "splash"
-    draft = Draft(config, target, getattr(torch, choose_dtype(config.asked_dtype, target.tpu)), kernel, data)
+    draft = Draft(config, target, getattr(torch, choose_dtype(config.asked_dtype, target.tpu)), files, kernel, data)
     chosen, memory = draft.fit(), target.tpu.chip.memory
     verdict = "fits" if draft.fits_by_estimate else "does not fit"
     say(f"By arithmetic it {verdict}: about {size_text(chosen.estimate.total)} of each chip's {size_text(memory)}.")
@@ -116,7 +120,7 @@ def _compile(draft: Draft, chosen: Fit) -> tuple[Fit, list[Compiled]]:
     while True:
         say("Tracing the step.")
         job = draft.job(chosen.config.per_device_train_batch_size)
-        modules = tracing.modules(chosen.config, job, draft.mesh, draft.kernel)
+        modules = tracing.modules(chosen.config, job, draft.mesh, draft.kernel, draft.target.tpu)
         compiled = [compiler.compile_module(module, draft.target) for module in modules]
         if all(graph.fits for graph in compiled) or chosen.is_last:
             return chosen, compiled

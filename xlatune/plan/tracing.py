@@ -6,6 +6,7 @@ import torch
 import torch_xla.runtime as xr
 
 from xlatune.backends.contract import Job, Update
+from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla import private, products, runtime
 from xlatune.backends.xla.graph import trace
 from xlatune.backends.xla.kernels import make_kernel
@@ -26,10 +27,10 @@ def start(devices: int) -> None:
         raise UserError(f"XLA has already started in this process, on other devices. {runtime.RESTART}")
 
 
-def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str) -> list[Module]:
+def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, tpu: Tpu) -> list[Module]:
     runtime.set_precision(job.blueprint.dtype)
     sharding = Sharding(mesh, range(mesh.size))
-    step = Step(job, config, make_optimizer(config), sharding, make_kernel(kernel, True, job, sharding))
+    step = Step(job, config, make_optimizer(config), sharding, make_kernel(kernel, tpu, job, sharding))
     rows = {
         f"/{name}": Place((len(array) * mesh.row_groups, *array.shape[1:]), torch.from_numpy(array).dtype, ROWS)
         for name, array in filler(job.train_shape)._asdict().items()

@@ -6,7 +6,6 @@ from typing import Any
 
 from xlatune import trl_settings
 from xlatune.config import SFTConfig
-from xlatune.console import say
 from xlatune.errors import UserError
 
 _OURS = {entry.name: entry.default for entry in dataclasses.fields(SFTConfig)}
@@ -21,8 +20,8 @@ _LORA = (
 
 def settings_of(args: Any) -> dict[str, Any]:
     """Every value of a transformers or TRL settings object holds, defaults included."""
-    if args is None or isinstance(args, SFTConfig):
-        return dataclasses.asdict(args) if args else {"output_dir": "trainer_output"}
+    if isinstance(args, SFTConfig):
+        return dataclasses.asdict(args)
     kind = next((k for k in type(args).__mro__ if k.__module__.startswith(("trl.", "transformers."))), None)
     if kind is None or not dataclasses.is_dataclass(kind):
         raise UserError(f"args must be an SFTConfig or a TrainingArguments, not a {type(args).__name__}.")
@@ -38,26 +37,18 @@ def settings_of(args: Any) -> dict[str, Any]:
         given["gradient_checkpointing"] = given.pop("activation_checkpointing")
     for name in ("disable_tqdm", "do_eval", "local_rank"):  # it sets these by itself
         given.pop(name, None)
+    if given.get("max_length", 0) is None:
+        raise UserError(
+            "xlatune cannot honour max_length=None: rows have one length. `xlatune inspect` shows the longest."
+        )
     given["completion_only_loss"] = given.get("completion_only_loss") is not False
     given["torch_compile"] = given.get("torch_compile") or None
     given["hub_private_repo"] = bool(given.get("hub_private_repo"))
     given["gradient_checkpointing"] = bool(given.get("gradient_checkpointing"))
-    return _without_idle(trl_settings.translate(_AS_IN_TRL | given))
-
-
-def _without_idle(settings: dict[str, Any]) -> dict[str, Any]:
-    """An object cannot leave a value out, so one that has no effect is no mistake here."""
-    idle = {
-        "adam_": settings["optim"] == "adafactor",
-        "eval_steps": settings["eval_strategy"] != "steps",
-        "save_steps": settings["save_strategy"] != "steps",
-        "hub_": not settings["push_to_hub"],
-        "warmup_steps": settings["lr_scheduler_type"] == "constant",
-    }
-    names = [name for name in settings if name.startswith(tuple(start for start, holds in idle.items() if holds))]
-    if changed := [name for name in names if settings[name] != _OURS[name] and not name.startswith("hub_")]:
-        say(f"With no effect beside the other settings, as in TRL: {', '.join(changed)}.")
-    return {name: value for name, value in settings.items() if name not in names}
+    settings = trl_settings.translate(_AS_IN_TRL | given)
+    # An object cannot leave a value out, so only those that were set are worth a word.
+    set_ones = [name for name in settings if settings[name] not in (_OURS.get(name), False)]
+    return trl_settings.without_moot(settings, settings, set_ones)
 
 
 def four_bit_settings(quantisation: Any) -> dict[str, Any]:
@@ -87,11 +78,15 @@ def formatted(dataset: Any, format: Callable[[Any], Any]) -> Any:
         from datasets import Dataset
 
         dataset = Dataset.from_list(list(dataset))
-    first = next(iter(dataset))
+    first = next(iter(dataset), None)
+    if not isinstance(first, Mapping):  # the reader will say what is wrong with it
+        return dataset
     try:
-        takes_one = isinstance(format(first), str)
+        takes_one = not isinstance(text := format(first), list)
     except (TypeError, IndexError):
         takes_one = False
+    if takes_one and not isinstance(text, str):
+        raise UserError(f"formatting_func must return a record's text, and returned {text!r}.")
     return dataset.map(lambda given: {"text": format(given)}, batched=not takes_one, remove_columns=list(first))
 
 

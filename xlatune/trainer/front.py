@@ -1,28 +1,28 @@
 """The class that a TRL script builds."""
 
-import tempfile
+import json
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from types import SimpleNamespace
 from typing import Any
 
-import torch
-from peft import PeftModel, get_peft_model, set_peft_model_state_dict
-from transformers import AutoTokenizer, GenerationConfig, TrainerState
+from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from xlatune import answers, sft
 from xlatune.checkpoint import export, push, storage
 from xlatune.checkpoint.resume import read_run
 from xlatune.config import SFTConfig
-from xlatune.console import speaking
+from xlatune.console import say, speaking
 from xlatune.errors import UserError
 from xlatune.given import Given
-from xlatune.model.given_adapter import GivenAdapter, adapter_of
+from xlatune.result import TrainResult
 from xlatune.trainer import arguments
 from xlatune.trainer.callbacks import Callbacks, checked
-from xlatune.trainer.loaded import GivenFiles, bare, check_loaded
+from xlatune.trainer.held import Held
+from xlatune.trainer.loaded import bare
 from xlatune.trl_settings import translate
 
 _REFUSED = {
@@ -38,6 +38,8 @@ _REFUSED = {
 
 class SFTTrainer:
     """Takes what TRL's does. Any further keyword is a setting, and overrides `args`."""
+
+    is_fsdp_enabled = False  # scripts ask, in order to gather the weights. `model` is always whole
 
     def __init__(
         self,
@@ -59,175 +61,176 @@ class SFTTrainer:
         for name, cure in _REFUSED.items():
             if settings.pop(name, None) not in (None, (None, None)):
                 raise UserError(f"xlatune cannot honour {name}. {cure}")
-        self._loaded = None if model is None or isinstance(model, str) or hasattr(model, "__fspath__") else model
-        self._peft_config, self._format = peft_config, formatting_func
-        self._tokenizer = processing_class if tokenizer is None else tokenizer
-        self._callbacks = [checked(callback) for callback in callbacks or ()]
-        self.train_dataset, self.eval_dataset, self.state = train_dataset, eval_dataset, TrainerState()
-        self._model: Any = self._loaded
-        self._trained: Given | None = None  # what the finished run was given
-
-        has_adapter = bool(getattr(self._loaded, "peft_config", None))
-        if has_adapter and peft_config is not None:
-            raise UserError("The model has an adapter already, so leave peft_config out.")
-        values = arguments.settings_of(args) | translate(settings)
+        is_named = model is None or isinstance(model, str | os.PathLike)
+        self._held = Held(
+            None if is_named else model, processing_class if tokenizer is None else tokenizer, peft_config
+        )
+        self._settings, self._format = translate(settings), formatting_func
         if model is not None:
-            values["model_name_or_path"] = (bare(model).name_or_path or "unnamed") if self._loaded else model
+            self._settings["model_name_or_path"] = model if is_named else bare(model).name_or_path or "unnamed"
         if quantization_config is not None:
-            values |= arguments.four_bit_settings(quantization_config)
-        values["use_peft"] = has_adapter or peft_config is not None or values.get("use_peft", False)
-        if self._loaded is not None:
-            check_loaded(model)
-        if "dtype" not in values and args is not None and not (values.get("bf16") or values.get("fp16")):
-            values["dtype"] = bare(model).dtype if self._loaded else "float32"
-        field = "text" if formatting_func else values.get("dataset_text_field")
-        values["dataset_text_field"] = field if formatting_func else arguments.text_field(train_dataset, field)
-        self.config = SFTConfig(**values).with_model()
-        self.args = self.config if args is None else args
-        self._adapter()  # to refuse it now, if it must be
+            self._settings |= arguments.four_bit_settings(quantization_config)
+        self._own_dtype = "float32" if is_named else bare(model).dtype
+        self._callbacks = [checked(callback) for callback in callbacks or ()]
+        self.args = SFTConfig(output_dir="trainer_output") if args is None else args
+        self.train_dataset, self.eval_dataset, self.state = train_dataset, eval_dataset, TrainerState()
+        self._read: tuple[str, dict[str, Any]] = "", {}
+        self._config()  # so that what must be refused is refused now
+        self._held.adapter()
+
+    def _config(self) -> SFTConfig:
+        """From `args` as it is now: a script may change it after building the trainer."""
+        if self._read[0] != (now := repr(getattr(self.args, "__dict__", None))):
+            self._read = now, arguments.settings_of(self.args)
+        values = self._read[1] | self._settings
+        values["use_peft"] = self._held.is_adapted or values.get("use_peft", False)
+        if "dtype" not in values and not (values.get("bf16") or values.get("fp16")):
+            values["dtype"] = self._own_dtype
+        field = arguments.text_field(self._split(self.train_dataset, "train"), values.get("dataset_text_field"))
+        values["dataset_text_field"] = "text" if self._format else field
+        return SFTConfig(**values).with_model()
 
     @property
     def processing_class(self) -> Any:
-        if self._tokenizer is None:
-            self._tokenizer = GivenFiles(self.config, None, None).tokenizer()
-        return self._tokenizer
+        if self._held.tokenizer is None:
+            self._held.tokenizer = self._held.files(self._config()).tokenizer()
+        return self._held.tokenizer
+
+    @processing_class.setter
+    def processing_class(self, tokenizer: Any) -> None:
+        self._held.tokenizer = tokenizer
 
     tokenizer = processing_class
 
     @property
     def model(self) -> Any:
         """After `train`, the trained model. One that was given by name is loaded when it is first asked for."""
-        if self._model is None and self._trained:
-            with self._result() as folder:
-                self._model = answers.load_result(folder, self.config.trust_remote_code)[0]
-        elif self._model is None:
-            options = {"revision": self.config.model_revision, "trust_remote_code": self.config.trust_remote_code}
-            self._model = self._loaded = answers.load_plain(self.config.model_name_or_path, "cpu", **options)
-        if self._peft_config is not None and not getattr(self._model, "peft_config", None):
-            self._model = self._loaded = get_peft_model(self._model, self._peft_config)
-        return self._model
+        return self._held.model(self._config())
 
-    def add_callback(self, callback: Any) -> None:
-        self._callbacks.append(checked(callback))
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._held.loaded = model
 
     def train(self, resume_from_checkpoint: bool | str | None = None) -> TrainOutput:
-        started, config = time.monotonic(), self.config
+        started, config = time.monotonic(), self._config()
+        if self._held.finished:
+            raise UserError("This trainer has finished its run. To train on, give trainer.model to a new one.")
         if resume_from_checkpoint is not None:
             config = replace(config, resume_from_checkpoint=resume_from_checkpoint)
-        given = self._trained or self._given()
-        watcher = Callbacks(self._callbacks, self.args, self.state, self._tokenizer)
-        with self._off_the_device():
-            result = sft.run_given(config, replace(given, watchers=[watcher]))
+        self._start = self._given(config, trains=True)
+        watcher = Callbacks(self._callbacks, self.args, self.state, self._held.tokenizer)
+        with self._held.off_the_device():
+            result = self._run(config, replace(self._start, watchers=[watcher]))
             if result.finished:
-                self._trained = given
-                self._take_result()
-        self.state.log_history, self.state.global_step = list(result.log_history), result.step
+                self._held.take_result(config)
         if result.finished and config.sample_prompts and speaking.get():
             answers.show_samples(config, lambda: (self.model, self.processing_class))
         lines = [line for line in result.log_history if "loss" in line]
         ends = [0, *(line["step"] for line in lines)]
         total = sum(line["loss"] * (line["step"] - before) for line, before in zip(lines, ends, strict=False))
-        loss = total / max(ends[-1], 1)
-        return TrainOutput(result.step, loss, {"train_loss": loss, "train_runtime": time.monotonic() - started})
+        metrics = {"train_loss": total / max(ends[-1], 1), "train_runtime": time.monotonic() - started}
+        self.state.log_history, self.state.global_step = (
+            [*result.log_history, {"step": result.step} | metrics],
+            result.step,
+        )
+        if result.finished and config.load_best_model_at_end:
+            best = (read_run(storage.locate(config.output_dir)) or {})["exported_step"]
+            self.state.best_model_checkpoint = f"{config.output_dir}/checkpoint-{best}"
+        return TrainOutput(result.step, metrics["train_loss"], metrics)
+
+    def _run(self, config: SFTConfig, given: Given) -> TrainResult:
+        try:
+            return sft.run_given(config, given)
+        except UserError as error:
+            if self._held.loaded is None or "the base model differs" not in str(error):
+                raise
+            cure = "A script that draws weights, as resize_token_embeddings does, must call set_seed before that."
+            raise UserError(f"{error}\n{cure}") from None
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
         """The loss of the model as it is now: before `train`, or after it."""
-        given, config = self._trained or self._given(), self.config
+        config, held = replace(self._config(), eval_on_start=True), self._held
+        if held.finished and held.is_on_disk:
+            given = replace(self._start, trained=held.output_dir())
+            config = replace(config, use_peft=held.finished.use_peft)
+        else:
+            given = self._given(config, trains=False)
         if eval_dataset is not None:
-            given = replace(given, eval_dataset=self._as_read(eval_dataset))
             config = replace(config, eval_dataset_name=None, eval_fraction=None)
-        given = replace(given, only_evaluates=True, trained=config.output_dir if self._trained else None)
-        with self._off_the_device():
-            loss = sft.run_given(replace(config, eval_on_start=True), given).eval_loss
+        data = self._as_read(self.eval_dataset if eval_dataset is None else eval_dataset, config.dataset_test_split)
+        with held.off_the_device():
+            loss = self._run(config, replace(given, eval_dataset=data, only_evaluates=True)).eval_loss
         assert loss is not None
         metrics = {f"{metric_key_prefix}_loss": loss}
         self.state.log_history.append({"step": self.state.global_step} | metrics)
         return metrics
 
     def save_model(self, output_dir: str | None = None) -> None:
-        """`train` has saved to `args.output_dir` already."""
-        self._check_trained("save_model")
-        is_elsewhere = output_dir and storage.locate(str(output_dir)) != storage.locate(self.config.output_dir)
-        if is_elsewhere and speaking.get():
-            export.export(self.config.output_dir, str(output_dir), overwrite_output_dir=True)
+        """The model and the tokenizer as they are now. `train` has saved its result to `args.output_dir` already."""
+        held, target = self._held, storage.locate(str(output_dir or self._config().output_dir))
+        if not speaking.get():
+            return
+        if held.finished and held.is_on_disk:
+            if target != storage.locate(held.output_dir()):
+                export.export(held.output_dir(), str(target), overwrite_output_dir=True)
+        elif storage.is_local(target):
+            self.model.save_pretrained(target.path)
+        else:
+            raise UserError("Only a run's own result can be saved to a URL. Save this model to a folder.")
+        if storage.is_local(target):
+            self.processing_class.save_pretrained(target.path)
 
     def push_to_hub(self, commit_message: str | None = None, dataset_name: str | None = None) -> None:
-        """The model card, written when the run ended, is uploaded as it is."""
-        self._check_trained("push_to_hub")
+        """The run's result, with the model card that it ended with."""
+        output = storage.locate(self._held.output_dir())
+        if not self._held.is_on_disk:
+            raise UserError("The model has changed since its run. Upload it with trainer.model.push_to_hub.")
         if speaking.get():
-            output, private = storage.locate(self.config.output_dir), bool(self.args.hub_private_repo)
-            self.hub_model_id = push.open_repository(self.args.hub_model_id, output, private)
+            self.save_model(str(output))
+            self.hub_model_id = push.open_repository(self.args.hub_model_id, output, bool(self.args.hub_private_repo))
             push.push(output, (read_run(output) or {})["model_files"], self.hub_model_id, commit_message)
 
-    def _check_trained(self, what: str) -> None:
-        if not self._trained:
-            raise UserError(
-                f"{what} needs a finished run. Call train() first; a stopped run goes on when it is called again."
-            )
+    def add_callback(self, callback: Any) -> None:
+        self._callbacks.append(checked(callback))
 
-    def _adapter(self) -> GivenAdapter | None:
-        if getattr(self._loaded, "peft_config", None):
-            config, tensors = adapter_of(self._loaded)
-            is_new = not any(tensor.any() for name, tensor in tensors.items() if "lora_B" in name)
-        elif self._peft_config is not None:
-            config, tensors, is_new = self._peft_config, {}, True
-        else:
-            return None
-        arguments.check_lora(config)
-        return GivenAdapter.checked(config, tensors, is_new)
+    def remove_callback(self, callback: Any) -> None:
+        self._callbacks = [other for other in self._callbacks if callback not in (other, type(other))]
 
-    def _as_read(self, dataset: Any) -> Any:
+    def is_world_process_zero(self) -> bool:
+        return speaking.get()
+
+    @property
+    def accelerator(self) -> Any:
+        """What scripts ask of it after a run. There is no Accelerator."""
+        shows = print if speaking.get() else lambda *args, **kwargs: None
+        return SimpleNamespace(is_main_process=speaking.get(), print=shows, unwrap_model=lambda model: model)
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        say(f"{split}: " + ", ".join(f"{name} {value}" for name, value in metrics.items()))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = False) -> None:
+        self._write(f"{split}_results.json", dict(metrics))
+
+    def save_state(self) -> None:
+        self._write("trainer_state.json", asdict(self.state))
+
+    def create_model_card(self, **facts: Any) -> None:
+        say(f"The run has written its own model card into {self._held.output_dir()}.")
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        if speaking.get():
+            with storage.writing_to(output := storage.locate(self._config().output_dir)):
+                storage.replace(output / name, json.dumps(content, indent=2).encode())
+
+    @staticmethod
+    def _split(dataset: Any, name: str) -> Any:
+        return dataset[name] if isinstance(dataset, Mapping) and name in dataset else dataset
+
+    def _as_read(self, dataset: Any, split: str) -> Any:
+        dataset = self._split(dataset, split)
         return arguments.formatted(dataset, self._format) if self._format and dataset is not None else dataset
 
-    def _given(self) -> Given:
-        files = GivenFiles(self.config, self._loaded, self._tokenizer)
-        return Given(self._as_read(self.train_dataset), self._as_read(self.eval_dataset), files, self._adapter())
-
-    @contextmanager
-    def _off_the_device(self) -> Iterator[None]:
-        """The run makes its own copy, and the device may have no room for two."""
-        devices = {weight.device for weight in self._model.parameters()} if self._model else set()
-        if len(devices) != 1 or devices == {torch.device("cpu")}:
-            yield
-            return
-        self._model.to("cpu")
-        try:
-            yield
-        finally:
-            if (device := devices.pop()).type == "cuda":  # on a TPU, generating would compile for each new length
-                self._model.to(device)
-
-    @contextmanager
-    def _result(self) -> Iterator[str]:
-        if storage.is_local(output := storage.locate(self.config.output_dir)):
-            yield output.path
-        else:
-            with tempfile.TemporaryDirectory() as folder:
-                export.export(self.config.output_dir, folder)
-                yield folder
-
-    @torch.no_grad()
-    def _take_result(self) -> None:
-        """Bring the caller's own objects up to date, as training them in place would have."""
-        with self._result() as folder:
-            saved, own = AutoTokenizer.from_pretrained(folder), self.processing_class
-            own = getattr(own, "tokenizer", own)
-            own.add_tokens(list(saved.added_tokens_decoder.values()))
-            own.chat_template, own.eos_token = saved.chat_template, saved.eos_token
-            if self._loaded is None:
-                self._model = None
-                return
-            trained, base = export.open_trained(storage.locate(self.config.output_dir)), bare(self._loaded)
-            if len(saved) > base.get_input_embeddings().num_embeddings:
-                base.resize_token_embeddings(len(saved), mean_resizing=False)
-            base.generation_config = GenerationConfig.from_pretrained(folder)
-            if not trained.is_adapter:
-                for name, tensor in trained.weights.items():
-                    base.get_parameter(name).copy_(tensor.make())
-            elif getattr(self._model, "peft_config", None):
-                lead = "" if isinstance(self._model, PeftModel) else "base_model.model."
-                tensors = {name.removeprefix(lead): tensor.make() for name, tensor in trained.weights.items()}
-                set_peft_model_state_dict(self._model, tensors, next(iter(self._model.peft_config)))
-            else:
-                self._model = PeftModel.from_pretrained(base, folder, is_trainable=True, torch_device="cpu")
-        self._model.eval()
+    def _given(self, config: SFTConfig, trains: bool) -> Given:
+        training = self._as_read(self.train_dataset, config.dataset_train_split)
+        evaluation = self._as_read(self.eval_dataset, config.dataset_test_split)
+        return Given(training, evaluation, self._held.files(config, trains), self._held.adapter())

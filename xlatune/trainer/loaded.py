@@ -37,11 +37,11 @@ def check_loaded(model: Any) -> None:
 class GivenFiles(ModelFiles):
     """What the caller has not given comes from the files."""
 
-    def __init__(self, config: SFTConfig, model: Any, tokenizer: Any) -> None:
+    def __init__(self, config: SFTConfig, model: Any, tokenizer: Any, trains: bool) -> None:
         super().__init__(config)
         self._model = None if model is None else bare(model)
         self._tokenizer = copy.deepcopy(getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
-        self._is_whole = not config.use_peft
+        self._is_whole = trains and not config.use_peft
         self.model_class = None if model is None else type(self._model)
 
     def tokenizer(self) -> Any:

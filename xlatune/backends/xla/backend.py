@@ -64,11 +64,11 @@ class XlaBackend(Backend):
             graph = Graph(lambda given: {name: by_rows.pin(t, ROWS) for name, t in function(given).items()}, inputs)
             return {name: private.to_shards(tensor)[-1] for name, tensor in graph(inputs).items()}
 
-        self._kernel = choose_kernel(self.config.attention_kernel, bool(self._tpu), job, by_rows, run_once)
+        self._kernel = choose_kernel(self.config.attention_kernel, self._tpu, job, by_rows, run_once)
         return self._kernel
 
     def load(self, job: Job) -> None:
-        kernel = make_kernel(self._kernel, bool(self._tpu), job, self.sharding)
+        kernel = make_kernel(self._kernel, self._tpu, job, self.sharding)
         self.step = Step(job, self.config, self.optimizer, self.sharding, kernel)
         self.state = load_state(job, self.step.layout, self.sharding)
 

@@ -58,7 +58,7 @@ class ClassicBackend(Backend):
         self.device_kind = f"TPU {tpu.generation}" if tpu else "CPU"
         self.peak_flops = tpu.chip.peak_flops if tpu else None
         self.dtype = runtime.choose_dtype(config, tpu)
-        self._device, self._on_tpu = torch_xla.device(), bool(tpu)
+        self._device, self._tpu = torch_xla.device(), tpu
         runtime.keep_compilations(config, tpu)
         runtime.check_fp32_survives(self._round_trip)
         self._counted_before = runtime.counters()
@@ -67,12 +67,12 @@ class ClassicBackend(Backend):
         return value.to(self._device).cpu()
 
     def choose_attention(self, job: Job) -> str:
-        self._kernel = choose_kernel(self.config.attention_kernel, self._on_tpu, job, _OWN_ROWS, self._run_once)
+        self._kernel = choose_kernel(self.config.attention_kernel, self._tpu, job, _OWN_ROWS, self._run_once)
         return self._kernel
 
     def load(self, job: Job) -> None:
         blueprint = job.blueprint
-        self._ops = XlaOps(make_kernel(self._kernel, self._on_tpu, job, _OWN_ROWS), _OWN_ROWS)
+        self._ops = XlaOps(make_kernel(self._kernel, self._tpu, job, _OWN_ROWS), _OWN_ROWS)
         model = blueprint.loss_model()
         use_experts(model, STATIC)
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))

@@ -1,6 +1,7 @@
 """Choose the attention kernel for XLA."""
 
 from xlatune.backends.contract import Job
+from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla.blocked import Blocked
 from xlatune.backends.xla.sharding import HEADS, Sharding
 from xlatune.console import say, warn
@@ -9,11 +10,11 @@ from xlatune.model import kernel_check
 from xlatune.model.attention import Kernel
 
 
-def choose_kernel(asked: str, on_tpu: bool, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str:
+def choose_kernel(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str:
     blueprint = job.blueprint
     if blueprint.why_unpacked:
         return "model"
-    if asked == "plain" or (asked == "auto" and not on_tpu):
+    if asked == "plain" or (asked == "auto" and not tpu):
         say("Attention: plain" + (", as asked." if asked == "plain" else ", since the splash kernel needs a TPU."))
         return "plain"
     try:
@@ -23,12 +24,12 @@ def choose_kernel(asked: str, on_tpu: bool, job: Job, sharding: Sharding, run: k
         return "plain"
     length = min(job.train_shape.length, 2 * LARGEST_BLOCK)
     # The probe's longest example is 70% of its row. Saying so puts the windowed mask on trial too.
-    kernel = Splash(sharding, length * 3 // 4 + 1, interpret=not on_tpu)
+    kernel = Splash(sharding, length * 3 // 4 + 1, tpu)
     is_trusted = kernel_check.trusted("splash", kernel, blueprint.path.heads, blueprint.dtype, length, run)
     return "splash" if is_trusted else "plain"
 
 
-def make_kernel(name: str, on_tpu: bool, job: Job, sharding: Sharding) -> Kernel:
+def make_kernel(name: str, tpu: Tpu | None, job: Job, sharding: Sharding) -> Kernel:
     ways = sharding.mesh.count(HEADS[1])
     if heads := next((heads.queries for heads in job.blueprint.path.heads if heads.queries % ways), None):
         raise UserError(f"context × tensor is {ways}, which does not divide the model's {heads} attention heads.")
@@ -36,4 +37,4 @@ def make_kernel(name: str, on_tpu: bool, job: Job, sharding: Sharding) -> Kernel
         return Blocked(job.longest_example)
     from xlatune.backends.xla.splash import Splash
 
-    return Splash(sharding, job.longest_example, interpret=not on_tpu)
+    return Splash(sharding, job.longest_example, tpu)

@@ -13,6 +13,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from torch import Tensor
 from torch.nn import functional as F
 
+from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla import jax_private, libtpu_build, private
 from xlatune.backends.xla.sharding import HEADS, ROWS, Sharding
 from xlatune.backends.xla.tape import keep
@@ -26,8 +27,9 @@ LARGEST_BLOCK = 512
 
 
 class Splash:
-    def __init__(self, sharding: Sharding, longest_example: int, interpret: bool) -> None:
-        self._sharding, self._longest, self._interpret = sharding, longest_example, interpret
+    def __init__(self, sharding: Sharding, longest_example: int, tpu: Tpu | None) -> None:
+        self._sharding, self._longest, self._interpret = sharding, longest_example, tpu is None
+        self._widens = bool(tpu and tpu.generation == "v3")  # its kernels multiply in fp32 only
         self._warned = False
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
@@ -36,8 +38,10 @@ class Splash:
                 warn("This model drops attention weights, which the splash kernel cannot. Using plain attention.")
             self._warned = True
             return plain(query, key, value, segments, rule)
-        length = query.shape[2]
+        length, given_dtype = query.shape[2], query.dtype
         query = query * rule.scale
+        if self._widens:
+            query, key, value = query.float(), key.float(), value.float()
         if extra := -length % TILE:  # causal attention never shows a real token what follows it
             query, key, value = (F.pad(tensor, (0, 0, 0, extra)) for tensor in (query, key, value))
             segments = F.pad(segments, (0, extra))
@@ -47,7 +51,7 @@ class Splash:
         dtype = str(query.dtype).removeprefix("torch.")
         programs = _lower(shapes, dtype, window if window < length else None, rule.softcap, self._interpret)
         output = _Attend.apply(query, key, value, segments, programs, self._sharding)
-        return output[:, :, :length].transpose(1, 2).contiguous()
+        return output[:, :, :length].to(given_dtype).transpose(1, 2).contiguous()
 
 
 class _Programs(NamedTuple):

@@ -1,0 +1,145 @@
+"""The model and the tokenizer that a trainer holds for its script, kept in step with the run."""
+
+import copy
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from transformers import AutoTokenizer, GenerationConfig
+
+from xlatune import answers
+from xlatune.checkpoint import export, storage
+from xlatune.checkpoint.resume import read_run
+from xlatune.config import SFTConfig
+from xlatune.errors import UserError
+from xlatune.model.given_adapter import GivenAdapter, adapter_of
+from xlatune.model.stored import sampled_digest
+from xlatune.trainer.arguments import check_lora
+from xlatune.trainer.loaded import GivenFiles, bare, check_loaded
+
+
+class Held:
+    def __init__(self, model: Any, tokenizer: Any, peft_config: Any) -> None:
+        """`model` is None if the script gave a name."""
+        if isinstance(tokenizer, str):
+            raise UserError("processing_class must be a tokenizer, not its name. Leave it out to take the model's.")
+        self.loaded, self.tokenizer, self._peft_config = model, tokenizer, copy.deepcopy(peft_config)
+        self.finished: SFTConfig | None = None  # the settings of the run that has ended
+        self._run: Any = None  # its run.json
+        self._as_on_disk: str | None = None  # the loaded model's digest while it equals the files that it came from
+        if model is not None:
+            check_loaded(model)
+        if self.has_adapter and peft_config is not None:
+            raise UserError("The model has an adapter already, so leave peft_config out.")
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(getattr(self.loaded, "peft_config", None))
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.has_adapter or (self._peft_config is not None and not self.finished)
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether files hold the model as it is now, so that looking at it has changed nothing."""
+        return self.loaded is None or self._as_on_disk == self._digest()
+
+    def _digest(self) -> str:
+        return sampled_digest((name, weight.detach()) for name, weight in self.loaded.named_parameters())
+
+    def model(self, config: SFTConfig) -> Any:
+        is_read = self.loaded is None
+        if is_read and self.finished:
+            with self._result() as folder:
+                self.loaded = answers.load_result(folder, config.trust_remote_code)[0]
+        elif is_read:
+            options = {"revision": config.model_revision, "trust_remote_code": config.trust_remote_code}
+            self.loaded = answers.load_plain(config.model_name_or_path, "cpu", **options)
+        if self.is_adapted and not self.has_adapter:
+            self.loaded = get_peft_model(self.loaded, copy.deepcopy(self._peft_config))
+        if is_read:
+            self._as_on_disk = self._digest()
+        return self.loaded
+
+    def files(self, config: SFTConfig, trains: bool = False) -> GivenFiles:
+        is_named = self.loaded is None or (not self.finished and self.is_on_disk)
+        return GivenFiles(config, None if is_named else self.loaded, self.tokenizer, trains)
+
+    def adapter(self) -> GivenAdapter | None:
+        if not self.is_adapted:
+            return None
+        config, tensors = adapter_of(self.loaded) if self.has_adapter else (None, {})
+        is_new = not any(tensor.any() for name, tensor in tensors.items() if "lora_B" in name)
+        if is_new and self._peft_config is not None:  # its first values come from the seed, looked at or not
+            config, tensors = self._peft_config, {}
+        check_lora(config)
+        return GivenAdapter.checked(config, tensors, is_new)
+
+    def output_dir(self) -> str:
+        """Of the finished run."""
+        if self.finished is None:
+            raise UserError("There is no result yet. Call train(); a stopped run goes on when it is called again.")
+        if read_run(storage.locate(self.finished.output_dir)) != self._run:
+            raise UserError(f"Another run has since replaced this trainer's result in {self.finished.output_dir}.")
+        return self.finished.output_dir
+
+    @contextmanager
+    def off_the_device(self) -> Iterator[None]:
+        """The run makes its own copy, and the device may have no room for two."""
+        devices = set() if self.loaded is None else {weight.device for weight in self.loaded.parameters()}
+        if len(devices) != 1 or devices == {torch.device("cpu")}:
+            yield
+            return
+        self.loaded.to("cpu")
+        try:
+            yield
+        finally:
+            if (device := devices.pop()).type == "cuda":  # on a TPU, generating would compile for each new length
+                self.loaded.to(device)
+
+    @contextmanager
+    def _result(self) -> Iterator[str]:
+        if storage.is_local(output := storage.locate(self.output_dir())):
+            yield output.path
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                export.export(self.output_dir(), folder)
+                yield folder
+
+    def take_result(self, config: SFTConfig) -> None:
+        """Bring the script's own objects up to date, as training them in place would have."""
+        self.finished, self._run = config, read_run(storage.locate(config.output_dir))
+        with self._result() as folder:
+            saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+            self.tokenizer = saved if self.tokenizer is None else self.tokenizer
+            own = getattr(self.tokenizer, "tokenizer", self.tokenizer)
+            own.add_tokens(list(saved.added_tokens_decoder.values()))
+            own.chat_template, own.eos_token = saved.chat_template, saved.eos_token
+            if self.loaded is not None:
+                self._take_weights(folder, len(saved))
+                self._as_on_disk = self._digest()
+
+    @torch.no_grad()
+    def _take_weights(self, folder: str, tokens: int) -> None:
+        trained, base = export.open_trained(storage.locate(self.output_dir())), bare(self.loaded)
+        if tokens > base.get_input_embeddings().num_embeddings or trained.facts["new_tokens"]:
+            if self.has_adapter:  # an untrained one, with no place for the new tokens
+                self.loaded = base = self.loaded.unload()
+                vars(base).pop("peft_config", None)
+            rows = max(tokens, base.get_input_embeddings().num_embeddings)
+            base.resize_token_embeddings(rows, mean_resizing=False)
+        base.generation_config = GenerationConfig.from_pretrained(folder)
+        if not trained.is_adapter:
+            for name, tensor in trained.weights.items():
+                base.get_parameter(name).copy_(tensor.make())
+        elif self.has_adapter:
+            lead = "" if isinstance(self.loaded, PeftModel) else "base_model.model."
+            tensors = {name.removeprefix(lead): tensor.make() for name, tensor in trained.weights.items()}
+            set_peft_model_state_dict(self.loaded, tensors, next(iter(self.loaded.peft_config)))
+        else:
+            self.loaded = PeftModel.from_pretrained(base, folder, is_trainable=True, torch_device="cpu")
+        self.loaded.eval()
