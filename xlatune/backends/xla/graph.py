@@ -24,6 +24,7 @@ def tracing() -> Iterator[None]:
             torch.autograd.set_multithreading_enabled(False),
             # Told that it is traced, transformers does not look into masks for short cuts.
             patch.object(masking_utils, "is_tracing", lambda *_: True),
+            patch.object(torch.linalg, "solve_triangular", _solve_triangular),
         ):
             yield
     except RuntimeError as error:
@@ -33,6 +34,11 @@ def tracing() -> Iterator[None]:
             "This model's forward pass depends on values that it reads from the device, or on an operation that "
             "torch_xla lacks, so XLA cannot compile it into one graph. It can train on another backend."
         ) from error
+
+
+def _solve_triangular(matrix: Tensor, known: Tensor, *, upper: bool, unitriangular: bool = False) -> Tensor:
+    """Gated delta layers call it. torch_xla has only its older spelling."""
+    return torch.triangular_solve(known, matrix, upper=upper, unitriangular=unitriangular).solution
 
 
 def trace(function: Callable[[Tensors], Tensors], inputs: Mapping[str, Tensor]) -> tuple[Tensors, list[str | Tensor]]:
