@@ -21,6 +21,7 @@ from xlatune.errors import RunError, UserError
 from xlatune.paths import cache_folder, child_environment
 from xlatune.plan import costs
 from xlatune.plan.target import Target
+from xlatune.stopping import stop_with_stdin
 
 
 class Module(NamedTuple):
@@ -82,7 +83,9 @@ def _run(folder: Path, module: Module, target: Target, flags: str) -> None:
     with (
         tempfile.TemporaryFile("w+") as log,
         progress(title, None, bar_format="{desc}: {elapsed}") as bar,
-        subprocess.Popen(command, env=child_environment(**variables), stdout=log, stderr=log) as child,
+        subprocess.Popen(
+            command, env=child_environment(**variables), stdin=subprocess.PIPE, stdout=log, stderr=log
+        ) as child,
     ):
         try:
             while child.poll() is None:
@@ -135,4 +138,5 @@ def _main(folder: Path, topology: str, donated: list[int]) -> None:
 
 
 if __name__ == "__main__":
+    stop_with_stdin()  # or it would outlive a plan that is killed, and keep libtpu
     _main(Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3]))
