@@ -22,7 +22,7 @@ MODELS = {
 LORA, QLORA, ALL = "--use_peft", "--use_peft --load_in_4bit", "--gradient_checkpointing"
 # name: model, TPU, tokens in a row, flags
 CASES = {
-    "8B, v5e-8, 8,192, every layer recomputed": ("8B", "v5e-8", 8192, f"{LORA} {ALL}"),
+    "8B, v5e-8, 8,192, told to recompute": ("8B", "v5e-8", 8192, f"{LORA} {ALL}"),
     "the same, LoRA dropout 0.05": ("8B", "v5e-8", 8192, f"{LORA} {ALL} --lora_dropout 0.05"),
     "the same, 2 layers, no dropout": ("2-layer", "v5e-8", 8192, f"{LORA} {ALL}"),
     "8B, v5e-8, 2,048": ("8B", "v5e-8", 2048, LORA),

@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer, BitsAndBytesConfig, EarlyStoppingCallback, TrainerCallback, TrainingArguments
 
 from tests.gpu_backend.test_parity import in_4bit
-from tests.support import oracle, runs, tiny
+from tests.support import oracle, runs, servers, tiny
 from tests.support.children import Child
 from xlatune import SFTConfig, SFTTrainer, UserError, trl_settings
 from xlatune.cli import main
@@ -155,6 +155,19 @@ def test_qlora_is_the_same_from_a_name_and_from_a_model_loaded_in_4_bits(tiny_mo
     assert curves[0] == pytest.approx(curves[1], abs=1e-5)
 
 
+def test_push_to_hub_sends_the_result_with_a_true_card(tiny_model, chat_files, tmp_path, monkeypatch):
+    args = trl.SFTConfig(str(tmp_path), max_steps=1, hub_model_id="team/model", **ON_CPU)
+    trainer = SFTTrainer(tiny_model, args, None, chat_files["few"][1], peft_config=LoraConfig(r=3, use_dora=True))
+    trainer.train()
+    with servers.hub() as (address, files):
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+        monkeypatch.setenv("HF_TOKEN", "hf_writes")
+        trainer.push_to_hub()
+    assert files["adapter_model.safetensors"] == (tmp_path / "adapter_model.safetensors").read_bytes()
+    assert b"DoRA of rank 3" in files["README.md"]
+
+
 class Noting(TrainerCallback):
     def __init__(self):
         self.events = []
@@ -256,6 +269,7 @@ class InsideTheStep(TrainerCallback):
         ({"callbacks": [Peeking]}, r"uses model\.generate"),
         ({"formatting_func": print}, "must return a record's text"),
         ({"processing_class": "name"}, "must be a tokenizer"),
+        ({"peft_config": LoraConfig(), "lora_r": 4}, "lora_r would have no effect"),
         ({"num_devices": 2}, "starts no processes"),
     ],
 )

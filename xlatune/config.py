@@ -197,7 +197,7 @@ class SFTConfig:
                 "only an adapter has it. Add use_peft=true",
             )
         if self.adapter_name_or_path:
-            self._refuse_changed(("lora_", "use_rslora", "use_dora"), "the given adapter has settings of its own")
+            self.check_adapter_is_left_alone()
         if not self.load_in_4bit:
             self._refuse_changed(("bnb_", "use_bnb_"), "load_in_4bit is not set")
         if self.optim == "adafactor":
@@ -234,6 +234,9 @@ class SFTConfig:
         for entry in fields(self):
             if entry.name.startswith(prefixes) and getattr(self, entry.name) != entry.default:
                 raise UserError(f"{entry.name} would have no effect: {because}.")
+
+    def check_adapter_is_left_alone(self) -> None:
+        self._refuse_changed(("lora_", "use_rslora", "use_dora"), "the given adapter has settings of its own")
 
     def with_model(self) -> Self:
         """A trainer is told its model apart from its settings, so only a run insists on it."""

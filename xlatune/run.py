@@ -168,6 +168,9 @@ def _contents(
         "new_tokens": list(blueprint.new_tokens.ids),
         "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},
     }
+    if blueprint.is_adapter:  # a given one has settings of its own
+        adapter = blueprint.model.peft_config["default"]
+        facts["adapter"] = {"lora_r": adapter.r, "use_dora": adapter.use_dora, "load_in_4bit": blueprint.is_four_bit}
     buffers = blueprint.load_buffers()
     return Contents(
         facts, files, {} if blueprint.is_adapter else buffers, budget.state_bytes(blueprint, backend.optimizer)

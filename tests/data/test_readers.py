@@ -91,7 +91,7 @@ def zipped(path, content):
 
 
 WRITERS = {
-    "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress(JSONL.encode())),
+    "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress(JSONL.encode(), mtime=0)),
     "a.csv.bz2": lambda path: path.write_bytes(bz2.compress(table().encode(), 5)),
     "a.tsv.xz": lambda path: path.write_bytes(lzma.compress(table("\t").encode("utf-16"))),
     "a.jsonl.zst": lambda path: path.write_bytes(pa.compress(JSONL.encode(), "zstd", asbytes=True)),
@@ -168,7 +168,7 @@ def test_records_that_straddle_the_readers_buffer(pairs, tmp_path):
         ("a.csv", table(header=None), "--dataset_columns"),
         ("a.csv", "question,answer,Answer\na,b,c\n", "two columns are named answer"),
         ("a.csv", "question,answer\na,b\ncafé,c\n".encode("cp1252"), "line 3: this is not UTF-8.*dataset_encoding"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged or cut short"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "damaged or cut short"),
         ("a.parquet", b"PAR1 and no more", "damaged or cut short"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

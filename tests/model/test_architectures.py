@@ -91,6 +91,17 @@ def test_a_weight_that_the_model_keeps_frozen_is_in_the_result(cpu, settings, ch
     assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(output, model, held_out)], abs=1e-4)
 
 
+def test_layers_that_share_keys_train_rightly_or_are_refused(xla, cpu, settings, chat_files, tmp_path):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    model = any_model.model(tmp_path, "gemma4_text", layers=4, layer_types=kinds, num_kv_shared_layers=2)
+    given = settings(model_name_or_path=model, **EXACT)
+    with pytest.raises(UserError, match="pass tensors to each other on the side"):
+        xla(1).train(given)
+    losses, norms, _ = oracle.train(given, chat_files["few"][1])
+    output = cpu(1).train(given)
+    assert runs.column(output) + runs.column(output, "grad_norm") == pytest.approx(losses + norms, rel=1e-3)
+
+
 def leaking(forward):
     """Each token gets a little of the one before it, past any mask."""
     return lambda self, x: forward(self, x + 0.1 * torch.nn.functional.pad(x, (0, 0, 1, -1)))

@@ -70,6 +70,12 @@ def test_the_module_is_the_one_in_xlas_dump_of_a_real_step(settings, tmp_path):
     assert bare((tmp_path / "planned.txt").read_text()) == bare(real)
 
 
+def test_a_v3_compiles_the_kernel_for_windows_and_heads_that_fill_no_tile(tmp_path):
+    tiny.model(tmp_path, "mistral", head_dim=96, sliding_window=200)
+    found = plan(model_name_or_path=tmp_path, tpu="v3-8", use_peft=True, max_length=512, per_device_train_batch_size=1)
+    assert (found["fits"], found["kernel_calls"]) == (True, 2 * 3)
+
+
 def test_what_does_not_fit_is_told_what_would(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     found = plan(model_name_or_path=tmp_path, tpu="v5e-1", use_peft=True, max_length=2048, compile=False)

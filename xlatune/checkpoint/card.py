@@ -28,6 +28,7 @@ def model_card(facts: dict[str, Any], is_adapter: bool) -> str:
         head["base_model"] = base
     method = "full fine-tuning"
     if settings["use_peft"]:
+        settings = settings | facts.get("adapter", {})
         kind = ("Q" if settings["load_in_4bit"] else "") + ("DoRA" if settings["use_dora"] else "LoRA")
         method = (
             "a given adapter, trained further"

@@ -88,7 +88,10 @@ class SFTTrainer:
             values["dtype"] = self._own_dtype
         field = arguments.text_field(self._split(self.train_dataset, "train"), values.get("dataset_text_field"))
         values["dataset_text_field"] = "text" if self._format else field
-        return SFTConfig(**values).with_model()
+        config = SFTConfig(**values).with_model()
+        if self._held.is_adapted:
+            config.check_adapter_is_left_alone()
+        return config
 
     @property
     def processing_class(self) -> Any:

@@ -4,7 +4,7 @@ A layer's forward pass records no gradients. The backward pass runs it again fro
 tape, and differentiates that. torch's own checkpointing does not run on XLA tensors.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from xlatune.backends.xla.scan import Body, scan, take
 from xlatune.backends.xla.sharding import BETWEEN_LAYERS, PARTS, Sharding, Spec
 from xlatune.backends.xla.tape import Tape, keep, playing
 from xlatune.config import Recomputation
+from xlatune.errors import UserError
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.experts import Routers
 from xlatune.model.products import kept_products
@@ -134,6 +135,8 @@ class Layers:
         tape = None if self._recomputation is True else tape
         with self._bound(slots_of(call.layer), held) as leaves, self._rewrites.in_layer(call.number), playing(tape):
             (hidden, *others), tree = pytree.tree_flatten(type(call.layer).forward(call.layer, *args, **kwargs))
+        for shared in (value for value in (*args, *kwargs.values()) if isinstance(value, MutableMapping)):
+            shared.update(dict.fromkeys(shared, _LeftBehind()))
         output = pytree.tree_unflatten([self.sharding.pin(hidden, BETWEEN_LAYERS), *others], tree)
         return (output, self._routers.take(call.layer)), leaves
 
@@ -155,6 +158,15 @@ class Layers:
         learning = [(value, grad) for value, grad in pairs if value.requires_grad]
         torch.autograd.backward([value for value, _ in learning], [grad for _, grad in learning])
         return [tensor.grad for tensor in tensors], _grads_of(leaves)
+
+
+class _LeftBehind:
+    """What one layer stored for another. No gradient would come back that way."""
+
+    def __getattr__(self, name: str = "") -> Any:
+        raise UserError("This model's layers pass tensors to each other on the side. It can train on another backend.")
+
+    __iter__ = __getitem__ = __getattr__
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -24,12 +24,13 @@ def load_state(job: Job, layout: Layout, sharding: Sharding) -> Tensors:
     stacks = {name: entry for name, entry in layout.entries.items() if entry.unit.is_stack}
     if all(_nbytes(entry.place) <= SMALL_STACK for entry in stacks.values()):
         stacks = {}
-    state = _fill(job, stacks, sharding) if stacks else {}
+    state = {}
     for name, entry in layout.entries.items():
         if name not in stacks:
             state[name] = sharding.put(
                 _Stacked(job, entry) if entry.unit.is_stack else _source(job, entry, 0), entry.place
             )
+    state |= _fill(job, stacks, sharding) if stacks else {}
     state |= {name: sharding.put_whole(buffer) for name, (*_, buffer) in layout.buffers.items()}
     return state | {
         name: sharding.put(torch.zeros(()).expand(place.shape), place) for name, place in layout.sums.items()
