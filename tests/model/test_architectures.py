@@ -94,7 +94,7 @@ def test_a_weight_that_the_model_keeps_frozen_is_in_the_result(cpu, settings, ch
 def test_layers_that_share_keys_train_rightly_or_are_refused(xla, cpu, settings, chat_files, tmp_path):
     kinds = ["sliding_attention", "full_attention"] * 2
     model = any_model.model(tmp_path, "gemma4_text", layers=4, layer_types=kinds, num_kv_shared_layers=2)
-    given = settings(model_name_or_path=model, **EXACT)
+    given = settings(model_name_or_path=model, per_device_train_batch_size=19, **EXACT)
     with pytest.raises(UserError, match="pass tensors to each other on the side"):
         xla(1).train(given)
     losses, norms, _ = oracle.train(given, chat_files["few"][1])
