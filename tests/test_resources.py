@@ -12,8 +12,13 @@ from xlatune.model.hub import ModelFiles
 def test_a_model_too_large_for_the_host_is_refused_before_it_is_read(settings, tiny_model, tmp_path):
     """Elsewhere: every rank loads the whole model, and the kernel kills the job."""
     model = shutil.copytree(tiny_model, tmp_path / "model")
-    config = (model / "config.json").read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 200')
-    (model / "config.json").write_text(config.replace('"intermediate_size": 256', '"intermediate_size": 4000000'))
+    config = (
+        (model / "config.json")
+        .read_text()
+        .replace('"num_hidden_layers": 2', '"num_hidden_layers": 100')
+        .replace('"hidden_size": 128', '"hidden_size": 16384')
+    )
+    (model / "config.json").write_text(config.replace('"intermediate_size": 256', '"intermediate_size": 53248'))
     with pytest.raises(UserError, match=r"takes \d{4}\.\d GiB of this host's memory.*use_peft"):
         train(settings(backend="cpu", model_name_or_path=str(model)))
 
