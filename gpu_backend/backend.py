@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from gpu_backend import checks, device, sharding
 from gpu_backend.attention import ByExample, Flex
-from gpu_backend.ops import Pass, WholeLogitsOps, as_inputs
+from gpu_backend.ops import Pass, as_inputs
 from gpu_backend.update import LossScale, Updater
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.row_shards import RowShards
@@ -21,7 +21,7 @@ from xlatune.data.batches import Batch, filler
 from xlatune.launch.rank import Rank
 from xlatune.mesh import ROW_AXES, fit_mesh
 from xlatune.model import attention, kernel_check
-from xlatune.model.forward import DeviceOps, Inputs
+from xlatune.model.forward import DeviceOps, Inputs, WholeLogitsOps
 from xlatune.model.four_bit import FourBitLinear
 from xlatune.optim import AdamW
 

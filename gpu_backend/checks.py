@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from gpu_backend.ops import WholeLogitsOps
 from gpu_backend.update import fused_adamw
 from xlatune.model import attention
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.forward import DeviceOps, Inputs, LossModel
+from xlatune.model.forward import DeviceOps, Inputs, LossModel, WholeLogitsOps
 from xlatune.model.kernel_check import TOLERANCE, agrees
 from xlatune.optim import AdamW, Whole
 

@@ -1,30 +1,18 @@
 """The forward pass's device operations, as they suit eager torch."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 
 from xlatune.data.batches import NO_TARGET, Batch
 from xlatune.model.forward import DeviceOps, Inputs
-from xlatune.model.loss import Head
 
 
 class Pass(NamedTuple):
     inputs: Inputs
     ops: DeviceOps
     seed: int
-
-
-class WholeLogitsOps(DeviceOps):
-    """The plain loss, for a device on which the chunked one fails its check."""
-
-    def loss(self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int) -> Tensor:
-        logits = head(hidden).flatten(0, 1).float()
-        return F.cross_entropy(logits, targets.flatten().long(), ignore_index=NO_TARGET, reduction="sum")
 
 
 def as_inputs(batch: Batch, as_one_row: bool) -> Inputs:

@@ -48,5 +48,6 @@ def assert_matches_oracle(output, expected, tolerance=1e-4):
     assert not any(
         found[name].any() for name in found.keys() - state.keys()
     )  # torch keeps no moments without gradients
-    errors = {name: ((found[name] - want).norm() / want.norm()).item() for name, want in state.items()}
+    unequal = {name: want for name, want in state.items() if not found[name].equal(want)}
+    errors = {name: ((found[name] - want).norm() / want.norm()).item() for name, want in unequal.items()}
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from xlatune.data.batches import NO_TARGET
 from xlatune.errors import UserError
 from xlatune.model import attention
 from xlatune.model.experts import Routers
-from xlatune.model.loss import LossOps, cross_entropy_by_comparing
+from xlatune.model.loss import Head, LossOps, cross_entropy_by_comparing
 
 
 class Inputs(NamedTuple):
@@ -46,6 +48,14 @@ class DeviceOps(LossOps):
         places = segments.long()[..., None].expand_as(values)
         sums = values.new_zeros(len(values), values.shape[1] + 1, values.shape[2])
         return sums.scatter_add_(1, places, values).gather(1, places)
+
+
+class WholeLogitsOps(DeviceOps):
+    """The plain loss: for checks, and for a device on which the chunked one fails its own."""
+
+    def loss(self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int) -> Tensor:
+        logits = head(hidden).flatten(0, 1).float()
+        return F.cross_entropy(logits, targets.flatten().long(), ignore_index=NO_TARGET, reduction="sum")
 
 
 class TpuOps(DeviceOps):

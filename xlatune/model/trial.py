@@ -23,7 +23,7 @@ from xlatune.data.example import ModelLimits
 from xlatune.errors import UserError, first_line
 from xlatune.model import attention, experts
 from xlatune.model.empty import empty_model
-from xlatune.model.forward import DeviceOps, Inputs, LossModel, Path, plain_arguments
+from xlatune.model.forward import Inputs, LossModel, Path, WholeLogitsOps, plain_arguments
 from xlatune.model.hub import ModelFiles
 
 _LENGTHS = (9, 14)  # of the two examples
@@ -142,7 +142,7 @@ def _loss(
                 targets[span][:-1], shares[span] = example[1:], 1 - 1 / len(example)
     inputs = Inputs(tokens, positions, segments, torch.arange(length).expand_as(tokens), targets, shares)
     with torch.set_grad_enabled(bool(router_weight)):
-        return LossModel(model, path, (), router_weight)(inputs, DeviceOps(kernel)).item() / (len(trained) - 1)
+        return LossModel(model, path, (), router_weight)(inputs, WholeLogitsOps(kernel)).item() / (len(trained) - 1)
 
 
 def _with_noise(model: Any) -> Any:
