@@ -40,6 +40,11 @@ def test_the_curve_is_the_cpu_backends_and_nothing_compiles_after_the_second_ste
     assert runs.facts(given["output_dir"])["backend"] == "torchtpu"
 
 
+def test_deferred_work_is_not_cut_behind_the_steps_back(watched):
+    """Such a cut races with the step, which then compiles a new program now and then."""
+    assert watched["dropout"][1]["compiled_unasked"] == 0
+
+
 def test_recomputation_survives_compilation(watched):
     """The MLP is 320 wide, and the hidden state 128."""
     assert (watched["full"][1]["widest_kept"], watched["kept"][1]["widest_kept"]) == (128, 320)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from unittest.mock import patch
 
 import torch
@@ -31,4 +32,17 @@ def watch(settings):
     return seen | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
 
 
-print(json.dumps([watch(settings) for settings in json.loads(sys.argv[1])]))
+def compiled_unasked():
+    """Programs compiled for a long run of repeated operations, before anything reads their result."""
+    value = torch.ones(37, 11).to("tpu")
+    torch.accelerator.synchronize()
+    before = private.compilations()
+    for _ in range(300):
+        value = (value * value).sin()
+    time.sleep(1)  # it would happen on another thread
+    return private.compilations() - before
+
+
+runs = [watch(settings) for settings in json.loads(sys.argv[1])]
+runs[-1]["compiled_unasked"] = compiled_unasked()
+print(json.dumps(runs))

@@ -40,6 +40,7 @@ class TorchTpuBackend(Backend):
         self.dtype = getattr(torch, choose_dtype(config.asked_dtype, chip))
         self._device = torch.device("tpu")
         torch.set_float32_matmul_precision("highest")
+        private.cut_only_when_told()
         tpu.eager_mode = tpu.EagerMode.DEFER_AND_FUSE
         try:
             self._first_bad = torch.zeros(1).to(self._device)
