@@ -49,6 +49,15 @@ def test_a_config_alone_compiles_for_a_v5e_8_with_the_kernel_in_a_loop(tmp_path)
     assert plan(**given) == found | {"from_cache": True}
 
 
+def test_4_bit_weights_expand_with_nothing_wider_written_on_the_way(tmp_path):
+    tiny.model(tmp_path, num_hidden_layers=1, intermediate_size=1536)
+    given = {"use_peft": True, "load_in_4bit": True, "attention_kernel": "plain", "per_device_train_batch_size": 1}
+    found = plan(model_name_or_path=tmp_path, tpu="v5e-1", max_length=128, **given)
+    text = Path(found["compiler_files"][0], "compiled.txt").read_text()
+    written = " ".join(step.shape for step, _, _ in costs.walk(text) if step.cycles)
+    assert set(re.findall(r"(\w+)\[2,(?:2,32|32|64),1536\]", written)) == {"bf16"}  # two blocks for each output
+
+
 def test_the_module_is_the_one_in_xlas_dump_of_a_real_step(settings, tmp_path):
     given = settings(4, use_peft=True, dtype="bfloat16", attention_kernel="plain", max_steps=1)
     given |= {"gradient_checkpointing": True}

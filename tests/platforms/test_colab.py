@@ -8,7 +8,8 @@ import pytest
 from tests.support import notebooks, oracle, runs, tiny
 from tests.support.children import train_until
 
-CASES = runs.METHODS | {"qlora": {"use_peft": True, "load_in_4bit": True, "gradient_accumulation_steps": 2}}
+# QLoRA goes first, since only in a new process is its barrier traced before it has run.
+CASES = {"qlora": {"use_peft": True, "load_in_4bit": True, "gradient_accumulation_steps": 2}} | runs.METHODS
 
 
 @pytest.fixture(scope="module")

@@ -46,16 +46,20 @@ class TiledFourBitLinear(FourBitLinear):
         codes = torch.stack([(first & 0xF0) | (second >> 4), (first << 4) | (second & 0x0F)], -1).flatten(2)
         return Codes(codes.permute(1, 2, 0), given.scales.view(lines, blocks).T)
 
+    def barrier(self, tensor: Tensor) -> Tensor:
+        """`tensor`, such that the backend's compiler moves no work across it."""
+        return tensor
+
     def _columns(self) -> Tensor:
-        """The weight, inputs by outputs."""
-        codes = self.codes.int()
-        places = torch.cat([codes >> 4, codes & 0x0F], 1)
-        bits = [(places & (1 << bit)) != 0 for bit in range(4)]
+        """The weight, inputs by outputs, in one pass over the bytes. Joining their halves would take two more."""
+        halves = (16 - 15 * torch.arange(2, device=self.codes.device)).to(torch.uint8).view(2, 1, 1)
+        bits = [(self.codes[:, None] & (halves * (1 << bit))) != 0 for bit in range(4)]
         # A tree of choices, since a TPU is slow to look values up.
         values = [self.scales.new_full((), level) for level in self.levels]
         for bit in bits:
             values = [torch.where(bit, high, low) for low, high in zip(values[::2], values[1::2], strict=True)]
-        columns = (values[0] * self.scales[:, None]).to(self.compute_dtype).flatten(0, 1)
+        # The compiler would flatten first, and so write out the codes and the scales at the weight's size.
+        columns = self.barrier((values[0] * self.scales[:, None, None]).to(self.compute_dtype)).flatten(0, 2)
         if self.shape[1] % BLOCK:
             return columns.T.flatten()[: math.prod(self.shape)].view(self.shape).T
         return columns

@@ -14,6 +14,7 @@ import torch
 from xlatune import budget
 from xlatune.backends.contract import Job
 from xlatune.backends.hardware import choose_dtype
+from xlatune.backends.xla.four_bit import XlaFourBitLinear
 from xlatune.config import SFTConfig
 from xlatune.console import say
 from xlatune.data.batches import RowShape, shape_of
@@ -25,7 +26,6 @@ from xlatune.mesh import fit_mesh
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
-from xlatune.model.tiled_four_bit import TiledFourBitLinear
 from xlatune.model.trial import limits_of
 from xlatune.model.vocabulary import NewTokens
 from xlatune.optim import make_optimizer
@@ -50,7 +50,7 @@ class Draft:
         config, self.mesh = self.config, fit_mesh(self.config.mesh, self.target.devices)
         self.optimizer = make_optimizer(config)
         new_tokens = NewTokens(self.data.new_tokens if self.data else ())
-        self.blueprint = Blueprint(config, self.files, self.dtype, new_tokens, None, TiledFourBitLinear)
+        self.blueprint = Blueprint(config, self.files, self.dtype, new_tokens, None, XlaFourBitLinear)
 
     def job(self, rows: int) -> Job:
         length, parts = self.config.max_length, self.mesh.context

@@ -12,7 +12,7 @@ from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.hardware import Tpu, choose_dtype, not_started
 from xlatune.backends.row_shards import RowShards
 from xlatune.backends.torchtpu import private
-from xlatune.backends.torchtpu.ops import TorchTpuOps, masked_sdpa, tpu
+from xlatune.backends.torchtpu.ops import TorchTpuFourBitLinear, TorchTpuOps, masked_sdpa, tpu
 from xlatune.config import SFTConfig
 from xlatune.data.batches import Batch
 from xlatune.errors import UserError
@@ -21,13 +21,12 @@ from xlatune.model import attention, kernel_check
 from xlatune.model.experts import STATIC, use_experts
 from xlatune.model.forward import Inputs, needing_grad
 from xlatune.model.products import wrap_layer
-from xlatune.model.tiled_four_bit import TiledFourBitLinear
 from xlatune.peers import Peers
 
 
 class TorchTpuBackend(Backend):
     name = "torchtpu"
-    four_bit_layer = TiledFourBitLinear
+    four_bit_layer = TorchTpuFourBitLinear
 
     def __init__(self, config: SFTConfig, chip: Tpu | None) -> None:
         # Left to itself, the compiler may keep what it likes, expanded 4-bit weights too.
@@ -43,7 +42,8 @@ class TorchTpuBackend(Backend):
         private.cut_only_when_told()
         tpu.eager_mode = tpu.EagerMode.DEFER_AND_FUSE
         try:
-            self._first_bad = torch.zeros(1).to(self._device)
+            # The barrier's first call changes a flag of its own, on which a layer traced earlier would be traced anew.
+            (self._first_bad,) = tpu.ops.optimization_barrier([torch.zeros(1).to(self._device)])
         except RuntimeError as error:
             raise not_started(error) from None
         self._compiled_before = private.compilations()

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from xlatune.model.attention import Rule, plain, visible
 from xlatune.model.forward import TpuOps
+from xlatune.model.tiled_four_bit import TiledFourBitLinear
 
 tpu: Any = getattr(torch, "tpu", None)
 
@@ -21,6 +22,11 @@ def masked_sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rul
     key, value = (tensor[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for tensor in (key, value))
     mask = visible(segments, rule.window)[:, None]
     return F.scaled_dot_product_attention(query, key, value, mask, scale=rule.scale).transpose(1, 2).contiguous()
+
+
+class TorchTpuFourBitLinear(TiledFourBitLinear):
+    def barrier(self, tensor: Tensor) -> Tensor:
+        return tpu.ops.optimization_barrier([tensor])[0] if tensor.device.type == "tpu" else tensor
 
 
 class TorchTpuOps(TpuOps):

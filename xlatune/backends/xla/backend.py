@@ -12,6 +12,7 @@ from torch_xla.experimental.callback import on_ready_event
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla import private, runtime
+from xlatune.backends.xla.four_bit import XlaFourBitLinear
 from xlatune.backends.xla.graph import Graph, Tensors
 from xlatune.backends.xla.kernels import choose_kernel, make_kernel
 from xlatune.backends.xla.sharding import ROWS, Sharding
@@ -22,13 +23,12 @@ from xlatune.console import say, speaking
 from xlatune.data.batches import Batch
 from xlatune.errors import UserError
 from xlatune.mesh import Mesh, fit_mesh
-from xlatune.model.tiled_four_bit import TiledFourBitLinear
 
 
 class XlaBackend(Backend):
     name = "xla"
     profiling = staticmethod(runtime.profiling)
-    four_bit_layer = TiledFourBitLinear
+    four_bit_layer = XlaFourBitLinear
     is_one_graph = True
 
     def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
