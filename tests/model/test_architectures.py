@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers.models.llama import modeling_llama as llama
 
 from tests.backends.xla import inside
@@ -91,15 +92,23 @@ def test_a_weight_that_the_model_keeps_frozen_is_in_the_result(cpu, settings, ch
     assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(output, model, held_out)], abs=1e-4)
 
 
-def test_layers_that_share_keys_train_rightly_or_are_refused(xla, cpu, settings, chat_files, tmp_path):
-    kinds = ["sliding_attention", "full_attention"] * 2
-    model = any_model.model(tmp_path, "gemma4_text", layers=4, layer_types=kinds, num_kv_shared_layers=2)
-    given = settings(model_name_or_path=model, per_device_train_batch_size=19, **EXACT)
-    with pytest.raises(UserError, match="pass tensors to each other on the side"):
-        xla(1).train(given)
-    losses, norms, _ = oracle.train(given, chat_files["few"][1])
-    output = cpu(1).train(given)
-    assert runs.column(output) + runs.column(output, "grad_norm") == pytest.approx(losses + norms, rel=1e-3)
+@pytest.mark.parametrize(("looped", "recomputes"), [(0, True), (2, False)])
+def test_layers_that_share_keys_get_their_gradients(xla, cpu, settings, chat_files, tmp_path, looped, recomputes):
+    """Without inputs of their own, the first layers can run in the loop, but not the one whose keys are read."""
+    kinds = ["sliding_attention"] * looped + ["sliding_attention", "full_attention"] * 2
+    shape = {"layer_types": kinds, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0 if looped else 16}
+    model = any_model.model(tmp_path / "model", "gemma4_text", layers=len(kinds), **shape)
+    # Each layer scales its output by a buffer, which the loop must take from the right layer.
+    scalars = {f"model.layers.{n}.layer_scalar": torch.tensor([0.5 + n / 4]) for n in range(len(kinds))}
+    save_file(load_file(file := f"{model}/model.safetensors") | scalars, file, {"format": "pt"})
+    # One step: this model's scores are not scaled down, and its sharp attention magnifies rounding.
+    shared = {"model_name_or_path": model, "gradient_checkpointing": recomputes, "max_steps": 1, **EXACT}
+    losses, norms, state = oracle.train(settings(**shared), chat_files["few"][1])
+    on_xla, on_cpu = xla(4).train(settings(4, **shared)), cpu(2).train(settings(2, **shared))
+    for output in (on_xla, on_cpu):
+        runs.assert_matches_oracle(output, (losses, norms, state | scalars), 1e-3)
+        assert runs.facts(output)["path"]["why_unpacked"] is None
+    assert runs.facts(on_xla)["looped_layers"] == looped
 
 
 def leaking(forward):

@@ -52,6 +52,13 @@ class RowMask:
     kernel: Kernel
     window: int | None = None
 
+    def __getitem__(self, parts: Any) -> "RowMask":
+        """Gemma 4 cuts its mask to the tokens whose logits are wanted, which in training are all of them."""
+        for part in parts if isinstance(parts, tuple) else (parts,):
+            if not isinstance(part, slice) or part not in (slice(None), slice(0, None)):
+                raise TypeError("it reads its attention mask")
+        return self
+
 
 _current: ContextVar[RowMask] = ContextVar("row_mask")
 

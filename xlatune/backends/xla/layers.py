@@ -4,7 +4,7 @@ A layer's forward pass records no gradients. The backward pass runs it again fro
 tape, and differentiates that. torch's own checkpointing does not run on XLA tensors.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,14 +14,15 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from xlatune.backends.xla import tables
 from xlatune.backends.xla.graph import Tensors
 from xlatune.backends.xla.layout import Layout, Unit, slots_of
+from xlatune.backends.xla.repeats import small_buffers
 from xlatune.backends.xla.rewrite import Rewrites
 from xlatune.backends.xla.scan import Body, scan, take
 from xlatune.backends.xla.sharding import BETWEEN_LAYERS, PARTS, Sharding, Spec
 from xlatune.backends.xla.tape import Tape, keep, playing
 from xlatune.config import Recomputation
-from xlatune.errors import UserError
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.experts import Routers
 from xlatune.model.products import kept_products
@@ -36,6 +37,7 @@ class Call(NamedTuple):
     number: int | Tensor
     tensors: Sequence[Tensor]  # among its arguments; the first is the hidden state
     arguments: Any
+    turn: Tensor | None = None  # of the loop, if that runs it
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
         return self._replace(tensors=tensors)
@@ -102,6 +104,18 @@ class Layers:
             for (module, name), parameter in zip(slots, before, strict=True):
                 module._parameters[name] = parameter
 
+    @contextmanager
+    def _buffers_in_turn(self, call: Call) -> Iterator[None]:
+        with ExitStack() as undo:
+            if self.repeats and call.turn is not None:
+                layers = self.blueprint.layers
+                alike = layers[layers.index(call.layer) : self.repeats.layers.stop : self.repeats.period]
+                for slots in zip(*map(small_buffers, alike), strict=True):
+                    (module, name), values = slots[0], [part.get_buffer(name) for part, name in slots]
+                    undo.callback(module._buffers.update, {name: values[0]})
+                    module._buffers[name] = take(torch.stack(values), call.turn)
+            yield
+
     def scan(
         self, body: Body, carry: Sequence[Tensor], fixed: Sequence[Tensor], reverse: bool = False
     ) -> tuple[list[Tensor], list[Tensor]]:
@@ -112,11 +126,14 @@ class Layers:
         return keep(output, self._rewrites.spec_after(module, output))
 
     def _called(self, layer: nn.Module, number: int, *args: Any, **kwargs: Any) -> Any:
-        tensors = _tensors((args, kwargs))
-        call = Call(layer, number, tensors, (args, kwargs))
+        arguments = tables.opened((args, kwargs))
+        tensors = _tensors(arguments)
+        call = Call(layer, number, tensors, arguments)
         if not self.repeats or number not in self.repeats.layers:
             trees: list[Any] = []
-            output, routed = pytree.tree_unflatten(_Recomputed.apply(self, call, trees, *tensors), trees[0])
+            output, routed, stored = pytree.tree_unflatten(_Recomputed.apply(self, call, trees, *tensors), trees[0])
+            for table, entries in zip(tables.among((args, kwargs)), stored, strict=True):
+                table.update(entries)
             self._routers.give(routed)
             return output
         # The loop runs once its body is known. The other layers that it stands for pass its result on.
@@ -129,16 +146,20 @@ class Layers:
         return self.repeats.shaped(hidden)
 
     def forward(self, call: Call, held: Mapping[Unit, Tensor], tape: Tape | None) -> tuple[Any, dict[Unit, Tensor]]:
-        """Returns the layer's output paired with its routers' logits, and what `_bound` yields."""
+        """Returns the layer's output with its routers' logits and what it stored, and what `_bound` yields."""
         tensors = iter([self.sharding.pin(call.tensors[0], BETWEEN_LAYERS), *call.tensors[1:]])
-        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(tensors), call.arguments)
+        args, kwargs = tables.closed(pytree.tree_map_only(Tensor, lambda _: next(tensors), call.arguments))
+        stored = tables.watching((args, kwargs))
         tape = None if self._recomputation is True else tape
-        with self._bound(slots_of(call.layer), held) as leaves, self._rewrites.in_layer(call.number), playing(tape):
+        with (
+            self._bound(slots_of(call.layer), held) as leaves,
+            self._buffers_in_turn(call),
+            self._rewrites.in_layer(call.number),
+            playing(tape),
+        ):
             (hidden, *others), tree = pytree.tree_flatten(type(call.layer).forward(call.layer, *args, **kwargs))
-        for shared in (value for value in (*args, *kwargs.values()) if isinstance(value, MutableMapping)):
-            shared.update(dict.fromkeys(shared, _LeftBehind()))
         output = pytree.tree_unflatten([self.sharding.pin(hidden, BETWEEN_LAYERS), *others], tree)
-        return (output, self._routers.take(call.layer)), leaves
+        return (output, self._routers.take(call.layer), stored() if call.turn is None else []), leaves
 
     def backward(
         self, call: Call, held: Mapping[Unit, Tensor], kept: Sequence[Tensor], grads: Sequence[Any], fenced: bool
@@ -158,15 +179,6 @@ class Layers:
         learning = [(value, grad) for value, grad in pairs if value.requires_grad]
         torch.autograd.backward([value for value, _ in learning], [grad for _, grad in learning])
         return [tensor.grad for tensor in tensors], _grads_of(leaves)
-
-
-class _LeftBehind:
-    """What one layer stored for another. No gradient would come back that way."""
-
-    def __getattr__(self, name: str = "") -> Any:
-        raise UserError("This model's layers pass tensors to each other on the side. It can train on another backend.")
-
-    __iter__ = __getitem__ = __getattr__
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -199,7 +211,7 @@ class _Recomputed(torch.autograd.Function):
 
 
 class _Looped(torch.autograd.Function):
-    """`calls` are those of the first turn. Each later turn differs from it only in its weights and its number."""
+    """`calls` are those of the first turn. Each later turn differs from it only in its own tensors and its number."""
 
     @staticmethod
     def forward(ctx: Any, layers: Layers, calls: list[Call], learns: bool, hidden: Tensor) -> tuple[Tensor, ...]:
@@ -210,7 +222,7 @@ class _Looped(torch.autograd.Function):
             (hidden,), kept, routed = carry, [], []
             for call in _in_turn(calls, index, fixed):
                 tape, held = Tape(), layers.held(layers.units(call.layer), index)
-                (output, logits), _ = layers.forward(call.with_tensors([hidden, *call.tensors[1:]]), held, tape)
+                (output, logits, _), _ = layers.forward(call.with_tensors([hidden, *call.tensors[1:]]), held, tape)
                 kept += [(hidden, BETWEEN_LAYERS), *tape.written]
                 routed += [(tensor, PARTS) for tensor in logits]
                 ctx.kept.append(1 + len(tape.written))
@@ -252,7 +264,9 @@ def _in_turn(calls: Sequence[Call], index: Tensor, fixed: Sequence[Tensor]) -> l
     rest = iter(fixed)
     return [
         call._replace(
-            number=index * len(calls) + call.number, tensors=[call.tensors[0], *(next(rest) for _ in call.tensors[1:])]
+            number=index * len(calls) + call.number,
+            tensors=[call.tensors[0], *(next(rest) for _ in call.tensors[1:])],
+            turn=index,
         )
         for call in calls
     ]

@@ -14,11 +14,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from xlatune.backends.xla import tables
 from xlatune.backends.xla.graph import tracing
 from xlatune.data.batches import RowShape
 from xlatune.model.attention import Rule
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.forward import DeviceOps, Inputs, LossModel, needing_grad
+
+# The loop stacks its layers' buffers anew in each turn. Layers that read a larger one of their own stay out of it.
+_LARGEST_BUFFER = 2**12
 
 
 class Repeats(NamedTuple):
@@ -35,6 +39,11 @@ class Repeats(NamedTuple):
 
     def shaped(self, hidden: Tensor) -> Any:
         return (hidden, *[None] * (self.outputs - 1)) if self.outputs else hidden
+
+
+def small_buffers(layer: nn.Module) -> list[tuple[nn.Module, str]]:
+    held = ((part, name, value) for part in layer.modules() for name, value in part._buffers.items())
+    return [(part, name) for part, name, value in held if value is not None and value.numel() <= _LARGEST_BUFFER]
 
 
 def longest_repeats(kinds: Sequence[object]) -> Repeats | None:
@@ -93,6 +102,7 @@ class _Notes(TorchFunctionMode):
         self._odd: set[int] = set()  # layers that no loop can run
         self._names: dict[int, int] | None = None  # of the present layer's own tensors, by id
         self._made_by: dict[int, int] = {}  # the layers' outputs, by id
+        self._stored_by: dict[int, int] = {}  # what the layers left in tables, by id
         self._alive: list[Any] = []  # so that no id is used twice
 
     def kinds(self) -> list[object]:
@@ -109,6 +119,8 @@ class _Notes(TorchFunctionMode):
         self._alive += [leaves, result]
         # A loop shows no one the outputs of its layers, except the last.
         self._odd |= {self._made_by[id(leaf)] for leaf in leaves if id(leaf) in self._made_by and id(leaf) not in names}
+        if writers := {self._stored_by[id(leaf)] for leaf in leaves if id(leaf) in self._stored_by}:
+            self._odd |= writers | {len(self.called) - 1}
         if self._names is not None:
             told = [
                 (names.get(id(leaf), ("outside", id(leaf))),) if isinstance(leaf, Tensor) else leaf for leaf in leaves
@@ -129,16 +141,15 @@ class _Notes(TorchFunctionMode):
         if number and self._made_by.get(id(hidden)) != number - 1:
             self._odd.add(number - 1)
         with torch._C.DisableTorchFunction():
-            own = dict(layer.named_parameters(remove_duplicate=False))
-            self._logs.append(
-                [[(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in own.items()]]
-            )
+            own: list[tuple[str, Tensor]] = [*layer.named_parameters(remove_duplicate=False)]
+            own += [(name, part.get_buffer(name)) for part, name in small_buffers(layer)]
+            self._logs.append([[(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in own]])
             learns_elsewhere = any(getattr(leaf, "requires_grad", False) for leaf in pytree.tree_leaves(others))
         can_tell_others = any(isinstance(value, dict | list) for value in others)
         if hidden is None or learns_elsewhere or can_tell_others or self._tied & set(layer.modules()):
             self._odd.add(number)
-        self._names = {}
-        self._name([hidden, *own.values()])
+        self._names, self._stored = {}, tables.watching((args, kwargs))
+        self._name([hidden, *(tensor for _, tensor in own)])
 
     def leave(self, layer: nn.Module, args: Any, output: Any) -> None:
         number = len(self.called) - 1
@@ -148,7 +159,10 @@ class _Notes(TorchFunctionMode):
         self._names = None
         with torch._C.DisableTorchFunction():
             is_carried = bool(args) and (hidden.shape, hidden.dtype) == (args[0].shape, args[0].dtype)
-        if not is_carried or any(other is not None for other in others):
+        stored = pytree.tree_leaves(self._stored())
+        self._stored_by |= {id(leaf): number for leaf in stored if isinstance(leaf, Tensor)}
+        is_followed = all(isinstance(leaf, Tensor) for leaf in stored)  # no use of anything else would be seen
+        if not is_carried or not is_followed or any(other is not None for other in others):
             self._odd.add(number)
         if layer is not self._last:
             self._made_by[id(hidden)] = number
