@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora.dora import DoraLinearLayer
-from peft.tuners.lora.layer import ParamWrapper
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -50,8 +50,23 @@ def complete(settings: Any, model: Any, new_tokens: Sequence[int], idle: Sequenc
     # peft ties the output layer's new rows to the embedding's by itself.
     token_layers = ([] if trains_an_end else paths[:1]) if is_tied else frozen_ends
     settings.trainable_token_indices = {path: list(new_tokens) for path in token_layers if new_tokens} or None
-    if idle and not settings.exclude_modules:
-        settings.exclude_modules = rf"({'|'.join(map(re.escape, idle))})(\..*)?"
+    left_out = list(idle)
+    if settings.target_modules == "all-linear":
+        left_out += [path for path, module in model.named_modules() if _only_looks_linear(module)]
+    if left_out and not settings.exclude_modules:
+        settings.exclude_modules = rf"({'|'.join(map(re.escape, left_out))})(\..*)?"
+
+
+def _only_looks_linear(module: nn.Module) -> bool:
+    """Some routers and grouped products are subclasses of Linear whose output no adapter's can be added to."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return False
+    try:
+        return bool(module(module.weight.new_zeros(2, module.in_features)).shape != (2, module.out_features))
+    except NotImplementedError:  # for a tensor without values
+        return False
+    except (AttributeError, IndexError, RuntimeError):
+        return True
 
 
 def add_adapter(model: Any, settings: Any, revision: str | None) -> Any:
@@ -62,7 +77,9 @@ def add_adapter(model: Any, settings: Any, revision: str | None) -> Any:
             adapted = get_peft_model(model, settings, revision=revision)
     except (ValueError, TypeError, re.error) as error:
         raise UserError(f"Cannot add the adapter: {first_line(error)} Check lora_target_modules.") from None
-    for module in adapted.modules():
+    for path, module in model.named_modules():
+        if isinstance(module, LoraLayer) and _only_looks_linear(module.get_base_layer()):
+            raise UserError(f"{path} is not a plain linear layer, and takes no adapter. Check lora_target_modules.")
         if type(module) is DoraLinearLayer:
             module.__class__ = LeanDora
         elif type(module) is ParamWrapper:
