@@ -76,8 +76,23 @@ def test_a_multimodal_checkpoint_with_a_class_for_its_text_trains_as_that(cpu, s
     assert json.loads(Path(output, "config.json").read_text())["architectures"] == ["Qwen3_5ForCausalLM"]
 
 
-def test_a_hybrid_model_gets_a_row_for_each_example(xla, cpu, settings, chat_files, tmp_path):
-    model = any_model.model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
+@pytest.mark.parametrize(("model_type", "layer"), [("phimoe", "router"), ("deepseek_v4", "o_a_proj")])
+def test_a_layer_that_only_looks_linear_gets_no_adapter(cpu, settings, chat_files, tmp_path, model_type, layer):
+    model, (path, held_out) = any_model.model(tmp_path, model_type), chat_files["held_out"]
+    given = {"model_name_or_path": model, "use_peft": True, "eval_dataset_name": path, "max_steps": 1}
+    with pytest.raises(UserError, match=f"{layer} is not a plain linear layer"):
+        cpu(1).train(settings(lora_target_modules=[layer], **given))
+    output = cpu(1).train(settings(**given))
+    assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(output, model, held_out)], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"), [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("deepseek_v32", {})]
+)
+def test_a_hybrid_or_sparse_model_gets_a_row_for_each_example(
+    xla, cpu, settings, chat_files, tmp_path, model_type, changes
+):
+    model = any_model.model(tmp_path, model_type, **changes)
     expected = oracle.train(settings(model_name_or_path=model, **EXACT), chat_files["few"][1])
     for engine in (cpu(1), xla(1)):
         output = engine.train(settings(model_name_or_path=model, per_device_train_batch_size=19, **EXACT))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.backends.xla import inside
-from tests.support import tiny
+from tests.support import any_model, tiny
 from tests.support.children import QUICK_COMPILER, Child
 from tests.support.commands import Command
 from xlatune import UserError
@@ -146,3 +146,9 @@ ENTRY %main (p: s32[]) -> s32[] {
 def test_a_loop_counts_for_each_turn_and_a_collective_once_however_it_is_fused():
     collectives = {"all-gather": 7 * 128 * 3 // 4, "all-reduce": 2 * 400 * 3 // 4}
     assert costs.read(MODULE) == (1000 + 7 * 15, 7 * 2 * 16 * 4 * 8, 7, collectives)
+
+
+def test_sparse_attention_compiles_for_a_tpu(tmp_path):
+    """Its indexer takes a running maximum of int64, which the CPU's compiler accepts in torch_xla's form."""
+    model = any_model.model(tmp_path, "deepseek_v32")
+    assert plan(model_name_or_path=model, tpu="v5e-1", max_length=128, use_peft=True)["fits"]

@@ -102,7 +102,7 @@ def _run(folder: Path, module: Module, target: Target, flags: str) -> None:
 
 
 def _cause(said: str) -> str:
-    errors = [line[:600] for line in said.splitlines() if re.match(r"\S*Error: ", line)]
+    errors = [line[:600] for line in said.splitlines() if re.match(r"\S*Error: |F\d{4} ", line)]
     return errors[-1] if errors else said[-2000:]
 
 

@@ -65,7 +65,7 @@ def test_a_model_that_reads_values_in_its_forward_pass_is_refused(xla, settings,
     model = tiny.model(
         tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, max_position_embeddings=64
     )
-    with pytest.raises(UserError, match="values that it reads from the device"):
+    with pytest.raises(UserError, match=r"values that it reads from the device.*modeling_rope_utils.py, line \d+: if "):
         xla(1).train(settings(model_name_or_path=model))
 
 

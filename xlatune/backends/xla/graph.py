@@ -1,7 +1,10 @@
 """A function of named tensors that is traced and compiled once, and from then on only run."""
 
+import os
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -9,7 +12,8 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor
 from transformers import masking_utils
 
-from xlatune.backends.xla import private
+import xlatune
+from xlatune.backends.xla import lacking, private
 from xlatune.errors import RunError, UserError
 
 Tensors = dict[str, Tensor]
@@ -24,7 +28,7 @@ def tracing() -> Iterator[None]:
             torch.autograd.set_multithreading_enabled(False),
             # Told that it is traced, transformers does not look into masks for short cuts.
             patch.object(masking_utils, "is_tracing", lambda *_: True),
-            patch.object(torch.linalg, "solve_triangular", _solve_triangular),
+            lacking.supplied(),
         ):
             yield
     except RuntimeError as error:
@@ -32,13 +36,16 @@ def tracing() -> Iterator[None]:
             raise
         raise UserError(
             "This model's forward pass depends on values that it reads from the device, or on an operation that "
-            "torch_xla lacks, so XLA cannot compile it into one graph. It can train on another backend."
+            f"torch_xla lacks{_place_of(error)}, so XLA cannot compile it into one graph. "
+            "It can train on another backend."
         ) from error
 
 
-def _solve_triangular(matrix: Tensor, known: Tensor, *, upper: bool, unitriangular: bool = False) -> Tensor:
-    """Gated delta layers call it. torch_xla has only its older spelling."""
-    return torch.triangular_solve(known, matrix, upper=upper, unitriangular=unitriangular).solution
+def _place_of(error: Exception) -> str:
+    """The innermost line that is neither torch's nor ours."""
+    skipped = tuple(f"{Path(package.__path__[0])}{os.sep}" for package in (torch, xlatune))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(skipped)]
+    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno}: {frames[-1].line})" if frames else ""
 
 
 def trace(function: Callable[[Tensors], Tensors], inputs: Mapping[str, Tensor]) -> tuple[Tensors, list[str | Tensor]]:

@@ -1,0 +1,79 @@
+"""Operations that models call and torch_xla sends to the host or gets wrong, written with others."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def supplied() -> Iterator[None]:
+    with (
+        patch.object(torch.linalg, "solve_triangular", solve_triangular),
+        patch.object(torch, "searchsorted", searchsorted),
+        patch.object(Tensor, "unfold", unfold),
+        patch.object(Tensor, "cummax", cummax),
+        patch.object(Tensor, "scatter", _spreading(Tensor.scatter)),
+        patch.object(Tensor, "scatter_", _spreading(Tensor.scatter_)),
+    ):
+        yield
+
+
+def solve_triangular(matrix: Tensor, known: Tensor, *, upper: bool, unitriangular: bool = False) -> Tensor:
+    """Gated delta layers call it. torch_xla has only its older spelling."""
+    return torch.triangular_solve(known, matrix, upper=upper, unitriangular=unitriangular).solution
+
+
+def searchsorted(
+    ordered: Tensor, values: Tensor, *, out_int32: bool = False, right: bool = False, side: str | None = None
+) -> Tensor:
+    """Sparse attention's indexers call it. Each round settles one bit of every answer.
+
+    The answer is int64 in any case: they add an int64 scalar, and torch_xla mistypes that sum with int32.
+    """
+    size = ordered.shape[-1]
+    sought = values.flatten() if ordered.dim() == 1 else values
+    count = torch.zeros_like(sought, dtype=torch.int64)
+    for bit in reversed(range(size.bit_length())):
+        more = count + 2**bit
+        last = ordered.gather(-1, more.clamp(max=size) - 1)
+        is_before = last <= sought if right or side == "right" else last < sought
+        count = torch.where((more <= size) & is_before, more, count)
+    return count.view_as(values)
+
+
+def unfold(tensor: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """Attention over compressed keys calls it. The windows are a copy, where torch's are a view."""
+    dimension %= tensor.dim()
+    starts = torch.arange(0, tensor.shape[dimension] - size + 1, step, device=tensor.device)
+    places = starts[:, None] + torch.arange(size, device=tensor.device)
+    windows = tensor.index_select(dimension, places.flatten()).unflatten(dimension, places.shape)
+    return windows.movedim(dimension + 1, -1)
+
+
+def cummax(values: Tensor, dim: int) -> torch.return_types.cummax:
+    """torch_xla's own aborts the TPU compiler when given int64. Each round doubles how far back a place has looked."""
+    size, places = values.shape[dim], torch.ones_like(values, dtype=torch.int32).cumsum(dim) - 1
+
+    def earlier(tensor: Tensor, distance: int) -> Tensor:
+        return torch.cat([tensor.narrow(dim, 0, distance), tensor.narrow(dim, 0, size - distance)], dim)
+
+    for bit in range((size - 1).bit_length()):
+        before = earlier(values, 2**bit)
+        stays = (values >= before) | values.isnan()
+        values, places = torch.where(stays, values, before), torch.where(stays, places, earlier(places, 2**bit))
+    return torch.return_types.cummax((values, places))
+
+
+def _spreading(scatter: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch_xla spreads a number to the target's shape, which is too small where the index is larger."""
+
+    def spread(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) == 3 and not isinstance(args[2], Tensor):
+            args = *args[:2], torch.full_like(args[1], args[2], dtype=target.dtype)
+        return scatter(target, *args, **kwargs)
+
+    return spread
