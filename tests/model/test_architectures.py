@@ -76,11 +76,13 @@ def test_a_multimodal_checkpoint_with_a_class_for_its_text_trains_as_that(cpu, s
     assert json.loads(Path(output, "config.json").read_text())["architectures"] == ["Qwen3_5ForCausalLM"]
 
 
-@pytest.mark.parametrize(("model_type", "layer"), [("phimoe", "router"), ("deepseek_v4", "o_a_proj")])
-def test_a_layer_that_only_looks_linear_gets_no_adapter(cpu, settings, chat_files, tmp_path, model_type, layer):
+@pytest.mark.parametrize(
+    ("model_type", "layer"), [("phimoe", "router"), ("deepseek_v4", "o_a_proj"), ("falcon_h1", "out_proj")]
+)
+def test_the_default_adapter_skips_a_layer_that_takes_none(cpu, settings, chat_files, tmp_path, model_type, layer):
     model, (path, held_out) = any_model.model(tmp_path, model_type), chat_files["held_out"]
     given = {"model_name_or_path": model, "use_peft": True, "eval_dataset_name": path, "max_steps": 1}
-    with pytest.raises(UserError, match=f"{layer} is not a plain linear layer"):
+    with pytest.raises(UserError, match=f"{layer}.*Check lora_target_modules"):
         cpu(1).train(settings(lora_target_modules=[layer], **given))
     output = cpu(1).train(settings(**given))
     assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(output, model, held_out)], abs=1e-4)

@@ -19,6 +19,9 @@ from xlatune.errors import UserError, first_line
 from xlatune.model.vocabulary import LeanTokens
 from xlatune.seeds import derive_seed
 
+# peft refuses an adapter on their out_proj, whose weight a fused kernel reads past it.
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
 
 def lora_settings(model: Any, config: SFTConfig) -> Any:
     names = config.lora_target_modules or ["all-linear"]
@@ -53,6 +56,8 @@ def complete(settings: Any, model: Any, new_tokens: Sequence[int], idle: Sequenc
     left_out = list(idle)
     if settings.target_modules == "all-linear":
         left_out += [path for path, module in model.named_modules() if _only_looks_linear(module)]
+        if model.config.model_type in _MAMBAS:
+            left_out += [path for path, _ in model.named_modules() if _named(path, ["out_proj"])]
     if left_out and not settings.exclude_modules:
         settings.exclude_modules = rf"({'|'.join(map(re.escape, left_out))})(\..*)?"
 
