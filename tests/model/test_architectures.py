@@ -56,12 +56,18 @@ def test_a_named_architecture_matches_transformers(xla, cpu, settings, chat_file
 
 
 @pytest.mark.parametrize(
-    ("model_type", "changes"), [("qwen3_moe", {"scan_layers": False}), ("gemma3", {}), ("llava", {})]
+    ("model_type", "changes"),
+    [
+        ("qwen3_moe", {"scan_layers": False}),
+        ("phimoe", {"gradient_checkpointing": False}),  # its router is a Linear that gives a tuple
+        ("gemma3", {}),
+        ("llava", {}),
+    ],
 )
 def test_an_adapter_on_experts_or_beside_a_vision_tower_reloads(
     xla, settings, chat_files, tmp_path, model_type, changes
 ):
-    model = any_model.model(tmp_path, model_type, multimodal=model_type != "qwen3_moe")
+    model = any_model.model(tmp_path, model_type, multimodal="moe" not in model_type)
     path, held_out = chat_files["held_out"]
     output = xla(4).train(settings(4, model_name_or_path=model, use_peft=True, eval_dataset_name=path, **changes))
     assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(output, model, held_out)], abs=1e-4)

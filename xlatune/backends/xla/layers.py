@@ -122,7 +122,9 @@ class Layers:
         assert self.repeats
         return scan(body, self.repeats.turns, carry, fixed, self.state.values(), self.sharding, reverse)
 
-    def _keep(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def _keep(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor):  # a router that is a subclass of Linear
+            return output
         return keep(output, self._rewrites.spec_after(module, output))
 
     def _called(self, layer: nn.Module, number: int, *args: Any, **kwargs: Any) -> Any:
