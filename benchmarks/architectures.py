@@ -1,6 +1,6 @@
 """Every causal language model type in transformers, built tiny, trained for a step and held to its own code.
 
-python -m benchmarks.architectures cpu|xla [TYPE ...]
+python -m benchmarks.architectures cpu|xla|v5e [TYPE ...]    (v5e only compiles a step of LoRA, for four chips)
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.support import any_model, oracle, runs, tiny
 from tests.support.children import Child, train
-from xlatune import UserError
+from xlatune import UserError, cli
 from xlatune.errors import first_line
 
 PATIENCE = 240  # seconds for one type
@@ -57,6 +57,15 @@ def build(folder, model_type):
     raise cause
 
 
+def compiled(folder):
+    given = f"--model_name_or_path {folder} --tpu v5e-4 --use_peft --max_length 256 --per_device_train_batch_size 1"
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as said:
+        status = cli.main(["plan", *given.split()])
+    return {0: "compiled", 2: "refused"}.get(status, "FAILED"), " ".join(
+        said.getvalue().partition("error: ")[2].split()
+    )
+
+
 def attempt(model_type, backend):
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stderr(io.StringIO()):
         folder, output = f"{name}/model", f"{name}/run"
@@ -64,6 +73,8 @@ def attempt(model_type, backend):
             model = build(folder, model_type)
         except Exception as error:
             return "not built", first_line(error)
+        if backend == "v5e":
+            return compiled(folder)
         data = tiny.write_jsonl(Path(name, "data.jsonl"), RECORDS)
         given = {"model_name_or_path": folder, "dataset_name": data, "eval_dataset_name": data, "output_dir": output}
         given |= {"max_length": 128, "max_steps": 1, "learning_rate": 1e-3, "save_strategy": "no", "backend": backend}

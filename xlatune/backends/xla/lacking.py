@@ -30,19 +30,12 @@ def solve_triangular(matrix: Tensor, known: Tensor, *, upper: bool, unitriangula
 def searchsorted(
     ordered: Tensor, values: Tensor, *, out_int32: bool = False, right: bool = False, side: str | None = None
 ) -> Tensor:
-    """Sparse attention's indexers call it. Each round settles one bit of every answer.
+    """Sparse attention's indexers call it. It counts, since a TPU is slow to look values up.
 
     The answer is int64 in any case: they add an int64 scalar, and torch_xla mistypes that sum with int32.
     """
-    size = ordered.shape[-1]
-    sought = values.flatten() if ordered.dim() == 1 else values
-    count = torch.zeros_like(sought, dtype=torch.int64)
-    for bit in reversed(range(size.bit_length())):
-        more = count + 2**bit
-        last = ordered.gather(-1, more.clamp(max=size) - 1)
-        is_before = last <= sought if right or side == "right" else last < sought
-        count = torch.where((more <= size) & is_before, more, count)
-    return count.view_as(values)
+    among, sought = ordered[..., None, :], values[..., None]
+    return (among <= sought if right or side == "right" else among < sought).sum(-1, dtype=torch.int32).long()
 
 
 def unfold(tensor: Tensor, dimension: int, size: int, step: int) -> Tensor:
