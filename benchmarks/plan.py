@@ -35,12 +35,17 @@ CASES = {
     "too large: 70B, v5e-8, 2,048": ("70B", "v5e-8", 2048, LORA),
     "too large: 8B, v5e-8, 8,192, full, AdamW": ("8B", "v5e-8", 8192, ""),
 }
+HEADER = ["case", "recomputed", "peak GiB", "estimate", "compile s", "cycles / floor", "kernel / floor", "GiB received"]
+
+
+def arguments(folder, tpu, length, flags):
+    given = f"--tpu {tpu} --max_length {length} --per_device_train_batch_size 1 {flags} --json"
+    return ["plan", "--model_name_or_path", folder, *given.split()]
 
 
 def plan(folder, model, tpu, length, flags):
     Path(folder, "config.json").write_text(json.dumps(LLAMA | MODELS[model]))
-    given = f"--tpu {tpu} --max_length {length} --per_device_train_batch_size 1 {flags} --json"
-    command = [sys.executable, "-m", "xlatune", "plan", "--model_name_or_path", folder, *given.split()]
+    command = [sys.executable, "-m", "xlatune", *arguments(folder, tpu, length, flags)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -58,18 +63,8 @@ def row(name, found):
 
 def main(words):
     chosen = {name: case for name, case in CASES.items() if not words or any(word in name for word in words)}
-    header = [
-        "case",
-        "recomputed",
-        "peak GiB",
-        "estimate",
-        "compile s",
-        "cycles / floor",
-        "kernel / floor",
-        "GiB received",
-    ]
     with tempfile.TemporaryDirectory() as folder:
-        print_table(header, (row(name, plan(folder, *case)) for name, case in chosen.items()))
+        print_table(HEADER, (row(name, plan(folder, *case)) for name, case in chosen.items()))
 
 
 if __name__ == "__main__":

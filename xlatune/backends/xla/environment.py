@@ -9,6 +9,8 @@ from xlatune.console import say
 
 # They silently narrow every fp32 tensor, the optimizer's masters too.
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
+# What one operation may use of a chip's fast memory. The compiler's own limit cuts large products into slow tiles.
+_FAST_MEMORY_MIB = {"v5e": 32, "v5p": 32, "v6e": 64}
 
 
 def compiler_flags(generation: str, environ: Mapping[str, str]) -> str:
@@ -24,8 +26,8 @@ def compiler_flags(generation: str, environ: Mapping[str, str]) -> str:
     }
     if generation.startswith("v5"):
         flags |= {"xla_enable_async_all_gather": "true", "xla_enable_async_collective_permute": "true"}
-    if generation in ("v5e", "v6e"):  # of their 128 MiB of fast memory; with 16, the largest products run at half speed
-        flags["xla_tpu_scoped_vmem_limit_kib"] = "32768"
+    if generation in _FAST_MEMORY_MIB:
+        flags["xla_tpu_scoped_vmem_limit_kib"] = str(_FAST_MEMORY_MIB[generation] * 1024)
     return _with_flags(environ.get("LIBTPU_INIT_ARGS", ""), flags)
 
 
