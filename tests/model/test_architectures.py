@@ -95,7 +95,8 @@ def test_the_default_adapter_skips_a_layer_that_takes_none(cpu, settings, chat_f
 
 
 @pytest.mark.parametrize(
-    ("model_type", "changes"), [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("deepseek_v32", {})]
+    ("model_type", "changes"),
+    [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("deepseek_v32", {"index_topk": 160})],
 )
 def test_a_hybrid_or_sparse_model_gets_a_row_for_each_example(
     xla, cpu, settings, chat_files, tmp_path, model_type, changes

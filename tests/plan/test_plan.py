@@ -150,5 +150,5 @@ def test_a_loop_counts_for_each_turn_and_a_collective_once_however_it_is_fused()
 
 def test_sparse_attention_compiles_for_a_tpu(tmp_path):
     """Its indexer takes a running maximum of int64, which the CPU's compiler accepts in torch_xla's form."""
-    model = any_model.model(tmp_path, "deepseek_v32")
+    model = any_model.model(tmp_path, "deepseek_v32", index_topk=128)
     assert plan(model_name_or_path=model, tpu="v5e-1", max_length=128, use_peft=True)["fits"]
