@@ -68,7 +68,7 @@ def _only_looks_linear(module: nn.Module) -> bool:
         return False
     try:
         return bool(module(module.weight.new_zeros(2, module.in_features)).shape != (2, module.out_features))
-    except NotImplementedError:  # for a tensor without values
+    except NotImplementedError:  # an operation that needs values, so the layer is taken for what its class says
         return False
     except (AttributeError, IndexError, RuntimeError):
         return True
