@@ -1,5 +1,6 @@
 """Records to tokens, each with whether it carries loss."""
 
+import datetime
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -45,18 +46,28 @@ def add_note(notes: Notes, place: str, remark: str, count: int = 1) -> None:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, config: SFTConfig, vocabulary: int) -> None:
-        self._tokenizer, self._config, self._vocabulary = tokenizer, config, vocabulary
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: SFTConfig,
+        vocabulary: int,
+        date: datetime.date | None = None,
+        stop_tokens: Sequence[int] = (),
+    ) -> None:
+        """`date` is the day that the template takes for today. `stop_tokens` are the model's own."""
+        self.tokenizer, self._config, self._vocabulary = tokenizer, config, vocabulary
+        self.stop_tokens = tuple(stop_tokens)
+        self.date = (date or datetime.date.today()) if "strftime_now" in str(tokenizer.chat_template) else None
         self._opening = opening_tokens(tokenizer)
 
     @cached_property
     def _template(self) -> Template:
-        return Template(self._tokenizer, self._config)
+        return Template(self.tokenizer, self._config, self.date)
 
     @cached_property
     def recipe(self) -> str:
         """A digest of everything but the records that their tokens depend on, this package's code included."""
-        tokenizer = self._tokenizer
+        tokenizer = self.tokenizer
         core = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         settings = {k: v for k, v in vars(self._config).items() if k.startswith(_SETTINGS) and k not in _BUT_NOT}
         code = [path.read_text() for path in sorted(Path(__file__).parent.rglob("*.py"))]
@@ -67,6 +78,8 @@ class Encoder:
             self._opening,
             self._vocabulary,
             settings,
+            str(self.date),
+            self.stop_tokens,
             code,
         ]
         return xxhash.xxh3_128_hexdigest(json.dumps([*parts, transformers.__version__, trl.__version__]).encode())
@@ -74,8 +87,10 @@ class Encoder:
     def encode(self, items: Sequence[Item]) -> tuple[list[Encoded], Notes]:
         notes: Notes = {}
         rendered = []
-        for place, record, _ in items:
+        for place, record, _, remarks in items:
             note = partial(add_note, notes, place)
+            for remark in remarks:
+                note(remark)
             try:
                 if (example := to_example(record, self._config, note)) is not None:
                     rendered.append((place, example, *self._render(example, note)))
@@ -84,7 +99,7 @@ class Encoder:
         if not rendered:
             return [], notes
         texts = [text for _, _, text, _ in rendered]
-        batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        batch = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         results = []
         encodings = batch.encodings or [None] * len(texts)
         for (place, example, text, spans), ids, encoding in zip(rendered, batch["input_ids"], encodings, strict=True):
@@ -115,7 +130,7 @@ class Encoder:
         """The tokens that overlap the characters."""
         if encoding is None:  # a tokenizer that gives no offsets
             low, high = (
-                self._tokenizer(text[:end], add_special_tokens=False, verbose=False)["input_ids"] for end in span
+                self.tokenizer(text[:end], add_special_tokens=False, verbose=False)["input_ids"] for end in span
             )
             return len(commonprefix([low, ids])), len(high)
         places = range(len(ids))
@@ -129,7 +144,7 @@ class Encoder:
         closing: list[int] = []
         kind = CHAT if isinstance(example, Chat) else TEXT
         if isinstance(example, Text):  # a chat template writes its own BOS and end of turn
-            end = self._tokenizer.eos_token_id
+            end = self.tokenizer.eos_token_id
             opening = self._opening if example.opens and ids[: len(self._opening)] != self._opening else []
             closing = [end] if example.closes and end is not None and ids[-1:] != [end] else []
             kind = DOCUMENT if example.spans is None else TEXT

@@ -9,6 +9,9 @@ Record = dict[str, Any]
 Span = tuple[int, int]  # from, and before
 # Takes a remark about the record at hand. Equal remarks are counted and shown once.
 Note = Callable[[str], None]
+# Begins a remark that is not shown: version 0.1 may have made other tokens of this record, for the reason that
+# follows. A run that it stopped then goes on with the corrected data, where changed data is refused.
+CORRECTED = "corrected: "
 
 
 class BadRecord(ValueError):
@@ -47,6 +50,7 @@ class Item(NamedTuple):
     place: str  # the file and row, for messages
     record: Any  # a mapping, or an example
     size: int = 0  # in characters, where the reader knows
+    remarks: tuple[str, ...] = ()  # of the source or the reader, as a Note takes them
 
 
 @dataclass(frozen=True)
@@ -56,3 +60,4 @@ class ModelLimits:
     why_unpacked: str | None  # set if examples in one row could see each other
     positions: int | None  # the longest example that it can take, if there is a limit
     vocabulary: int
+    stop_tokens: tuple[int, ...] = ()  # that the model was published with

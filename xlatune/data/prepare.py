@@ -8,15 +8,16 @@ import numpy as np
 
 from xlatune.config import SFTConfig
 from xlatune.console import say, warn
-from xlatune.data import sources
 from xlatune.data.batches import shuffled
 from xlatune.data.chat_format import chat_format
 from xlatune.data.corpus import Corpus, Tokeniser
 from xlatune.data.encode import CHAT, Encoder
-from xlatune.data.example import ModelLimits
+from xlatune.data.example import CORRECTED, ModelLimits
 from xlatune.data.examples import Examples, fit
 from xlatune.data.mixing import hold_out, mix
+from xlatune.data.roles import find_sources
 from xlatune.data.rows import Rows
+from xlatune.data.stops import end_tokens
 from xlatune.errors import UserError, did_you_mean
 
 _MOST_REMARKS = 12
@@ -31,6 +32,7 @@ class Data:
     tokenizer: Any  # with the template and the tokens that the run uses
     new_tokens: tuple[int, ...]
     end_tokens: tuple[int, ...]  # that the answers teach the model to stop with
+    added_tokens: tuple[int, ...]  # the tokenizer's added tokens that the training data holds, special or not
 
 
 def order_seed(config: SFTConfig) -> int | None:
@@ -54,11 +56,12 @@ def prepare(
             raise UserError(f"eos_token {config.eos_token} is not in the model's vocabulary.{near}")
         tokenizer.eos_token = config.eos_token
     chat = chat_format(tokenizer, config)
-    encoder = Encoder(chat.tokenizer, config, max([limits.vocabulary, *(token + 1 for token in chat.new_tokens)]))
+    vocabulary = max([limits.vocabulary, *(token + 1 for token in chat.new_tokens)])
+    encoder = Encoder(chat.tokenizer, config, vocabulary, stop_tokens=limits.stop_tokens)
     tokeniser = Tokeniser(
         encoder, config.dataset_num_proc or min(os.cpu_count() or 1, _MOST_WORKERS), config.max_examples
     )
-    train_sources, eval_sources = _sources(config, train_dataset, eval_dataset)
+    train_sources, eval_sources = find_sources(config, train_dataset, eval_dataset)
     rows_needed = config.max_steps * devices * config.per_device_train_batch_size * config.gradient_accumulation_steps
     enough = rows_needed * config.max_length if config.max_steps > 0 and not config.max_examples else None
 
@@ -94,45 +97,16 @@ def prepare(
         as_read,
         chat.tokenizer,
         chat.new_tokens,
-        _end_tokens(train, chat.tokenizer) if has_chats else (),
+        end_tokens(train, encoder) if has_chats else (),
+        _added_tokens(train, chat.tokenizer),
     )
-
-
-def _sources(
-    config: SFTConfig, train_dataset: Any, eval_dataset: Any
-) -> tuple[list[sources.Source], list[sources.Source]]:
-    def find(role: str, setting: str, given: Any, split: str) -> list[sources.Source]:
-        names = getattr(config, setting) or []
-        if given is not None and names:
-            raise UserError(f"The {role} data is given twice: as an object and as {setting}. Keep one.")
-        if given is not None:
-            return [sources.from_memory(f"{role} data", given, split)]
-        return [sources.from_name(name, split, config) for name in ([names] if isinstance(names, str) else names)]
-
-    train = find("training", "dataset_name", train_dataset, config.dataset_train_split)
-    if not train:
-        raise UserError("There is no training data. Set dataset_name to a file, a folder or a hub id.")
-    if config.dataset_weights and len(config.dataset_weights) != len(train):
-        raise UserError(f"dataset_weights has {len(config.dataset_weights)} entries for {len(train)} set(s).")
-    evaluation = find("evaluation", "eval_dataset_name", eval_dataset, config.dataset_test_split)
-    if evaluation and config.eval_fraction:
-        raise UserError("eval_fraction would have no effect beside evaluation data. Keep one.")
-    if config.wants_evaluation and not (evaluation or config.eval_fraction):  # TRL takes the set's own test split
-        if train_dataset is None and all(sources.has_splits(source.name) for source in train):
-            evaluation = find("evaluation", "dataset_name", None, config.dataset_test_split)
-        if not evaluation or any(
-            a.fingerprint == b.fingerprint is not None for a, b in zip(train, evaluation, strict=True)
-        ):
-            raise UserError(
-                "The settings ask for evaluation, but there is no data for it. Set eval_dataset_name or eval_fraction."
-            )
-    return train, evaluation
 
 
 def _fitted(corpora: list[Corpus], config: SFTConfig) -> Examples:
     tables, limit = [], f"max_length={config.max_length}"
     for number, corpus in enumerate(corpora):
         notes = sorted(corpus.notes.items(), key=lambda note: not note[0].startswith("warning"))
+        notes = [note for note in notes if not note[0].startswith(CORRECTED)]
         for remark, (count, place) in notes[:_MOST_REMARKS]:
             if remark.startswith("warning: "):
                 warn(f"{count:,} record(s), the first at {place}: {remark.removeprefix('warning: ')}.")
@@ -174,23 +148,9 @@ def _rows(role: str, examples: Examples, length: int, packed: bool, seed: int | 
     return rows
 
 
-def _end_tokens(examples: Examples, tokenizer: Any) -> tuple[int, ...]:
-    """The special tokens that close answers, in a sample of the examples. The last word may be a line break."""
-    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-    found: set[int] = set()
-    for index in np.linspace(0, len(examples) - 1, min(len(examples), 200), dtype=int):
-        tokens, trained = examples[index]
-        ends = np.flatnonzero(trained & ~np.append(trained[1:], False))
-        for end in ends:
-            found.update(
-                [
-                    token
-                    for token in tokens[max(0, end - 2) : end + 1][trained[max(0, end - 2) : end + 1]].tolist()
-                    if token in special
-                ][-1:]
-            )
-    if not found:
-        warn(
-            "No answer ends in a special token, so the model will not learn to stop. Check the template and max_length."
-        )
-    return tuple(sorted(found))
+def _added_tokens(examples: Examples, tokenizer: Any) -> tuple[int, ...]:
+    pieces = (
+        piece for corpus in examples.corpora for piece in np.array_split(corpus.tokens, 1 + len(corpus.tokens) // 2**24)
+    )
+    held = set().union(*(np.flatnonzero(np.bincount(piece)).tolist() for piece in pieces))
+    return tuple(sorted(held & tokenizer.added_tokens_decoder.keys()))

@@ -1,5 +1,6 @@
 """Render a conversation with a chat template, and find the characters that carry loss."""
 
+import datetime
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -23,8 +24,10 @@ _RESERVED = {
 
 
 class Template:
-    def __init__(self, tokenizer: Any, config: SFTConfig) -> None:
+    def __init__(self, tokenizer: Any, config: SFTConfig, date: datetime.date | None = None) -> None:
         self._config, self._tokens = config, tokenizer.special_tokens_map
+        if date:
+            self._tokens = self._tokens | {"strftime_now": date.strftime}
         own = tokenizer.chat_template
         self._text: Any
         self._text = own.get("default") or next(iter(own.values())) if isinstance(own, dict) else own

@@ -1,6 +1,7 @@
 """An adapter that exists already, and that a run goes on training."""
 
 import copy
+import dataclasses
 import json
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +19,11 @@ from torch import Tensor
 from xlatune.errors import UserError, first_line
 
 _PREFIX = "base_model.model."
+_LORA = (
+    "task_type peft_type peft_version auto_mapping base_model_name_or_path revision inference_mode r target_modules "
+    "exclude_modules lora_alpha lora_dropout fan_in_fan_out bias use_rslora modules_to_save init_lora_weights "
+    "layers_to_transform layers_pattern rank_pattern alpha_pattern use_dora target_parameters ensure_weight_tying"
+)
 _SHAPING = ("r", "target_modules", "modules_to_save", "use_dora", "bias", "rank_pattern", "alpha_pattern")
 
 
@@ -90,3 +96,12 @@ def as_folder(model: Any) -> Iterator[str]:
         config.save_pretrained(folder)
         save_file(tensors, Path(folder, "adapter_model.safetensors"))
         yield folder
+
+
+def check_lora(config: Any) -> None:
+    if type(config) is not LoraConfig:
+        raise UserError(f"peft_config must be a LoraConfig, not a {type(config).__name__}.")
+    plain = LoraConfig()
+    for entry in dataclasses.fields(LoraConfig):
+        if entry.name not in _LORA.split() and getattr(config, entry.name) != getattr(plain, entry.name):
+            raise UserError(f"xlatune cannot honour {entry.name} in peft_config. Remove it.")

@@ -42,7 +42,9 @@ def limits_of(files: ModelFiles) -> ModelLimits:
     tables = sum(isinstance(module, nn.Embedding) for module in model.modules())
     has_table = tables > 1 and not getattr(config, "rope_parameters", None)
     positions = getattr(config, "max_position_embeddings", None) if has_table else None
-    return ModelLimits(path_of(files).why_unpacked, positions, config.vocab_size)
+    stops = files.generation_config(model.config).eos_token_id
+    stops = tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,)
+    return ModelLimits(path_of(files).why_unpacked, positions, config.vocab_size, stops)
 
 
 def path_of(files: ModelFiles) -> Path:

@@ -19,7 +19,7 @@ from xlatune.console import say, speaking
 from xlatune.errors import UserError
 from xlatune.given import Given
 from xlatune.result import TrainResult
-from xlatune.trainer import arguments
+from xlatune.trainer import arguments, datasets
 from xlatune.trainer.callbacks import Callbacks, checked
 from xlatune.trainer.held import Held
 from xlatune.trainer.loaded import bare
@@ -86,7 +86,7 @@ class SFTTrainer:
         values["use_peft"] = self._held.is_adapted or values.get("use_peft", False)
         if "dtype" not in values and not (values.get("bf16") or values.get("fp16")):
             values["dtype"] = self._own_dtype
-        field = arguments.text_field(self._split(self.train_dataset, "train"), values.get("dataset_text_field"))
+        field = datasets.text_field(self._split(self.train_dataset, "train"), values.get("dataset_text_field"))
         values["dataset_text_field"] = "text" if self._format else field
         config = SFTConfig(**values).with_model()
         if self._held.is_adapted:
@@ -231,7 +231,7 @@ class SFTTrainer:
 
     def _as_read(self, dataset: Any, split: str) -> Any:
         dataset = self._split(dataset, split)
-        return arguments.formatted(dataset, self._format) if self._format and dataset is not None else dataset
+        return datasets.formatted(dataset, self._format) if self._format and dataset is not None else dataset
 
     def _given(self, config: SFTConfig, trains: bool) -> Given:
         training = self._as_read(self.train_dataset, config.dataset_train_split)

@@ -15,9 +15,8 @@ from xlatune.checkpoint import export, storage
 from xlatune.checkpoint.resume import read_run
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
-from xlatune.model.given_adapter import GivenAdapter, adapter_of
+from xlatune.model.given_adapter import GivenAdapter, adapter_of, check_lora
 from xlatune.model.stored import sampled_digest
-from xlatune.trainer.arguments import check_lora
 from xlatune.trainer.loaded import GivenFiles, bare, check_loaded
 
 
