@@ -18,6 +18,7 @@ from xlatune.console import say
 from xlatune.data import readers
 from xlatune.data.example import Item
 from xlatune.data.readers.opening import DataFile, kind_of
+from xlatune.data.replay import replayable
 from xlatune.errors import UserError, did_you_mean, first_line
 
 _NOT_DATA = re.compile(
@@ -33,6 +34,7 @@ class Source:
     name: str
     fingerprint: str | None  # None for a stream, which cannot be known without reading it
     items: Callable[[], Iterator[Item]]
+    paths: tuple[UPath, ...] = ()  # the files that it reads
 
 
 def from_memory(name: str, data: Any, split: str) -> Source:
@@ -40,6 +42,7 @@ def from_memory(name: str, data: Any, split: str) -> Source:
         if split not in data:
             raise UserError(f"The {name} has no split {split}; it has {', '.join(map(str, data))}. Pass one of them.")
         data = data[split]
+    data = replayable(data)
     if hasattr(data, "iterrows"):  # a DataFrame, which would iterate over its column names
         data = json.loads(data.to_json(orient="records", double_precision=15))
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
@@ -71,7 +74,9 @@ def from_name(name: str, split: str, config: SFTConfig) -> Source:
         for block in itertools.chain.from_iterable(map(storage.blocks, [] if config.dataset_streaming else paths)):
             digest.update(block)
     fingerprint = None if config.dataset_streaming else digest.hexdigest()
-    return Source(name, fingerprint, lambda: (item for file in files for item in readers.read(file, config)))
+    return Source(
+        name, fingerprint, lambda: (item for file in files for item in readers.read(file, config)), tuple(paths)
+    )
 
 
 def has_splits(name: str) -> bool:
