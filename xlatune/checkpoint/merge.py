@@ -37,9 +37,7 @@ def merged(
         **kept,
     )
     layers = GivenAdapter.of_config(adapter_config)
-    blueprint = Blueprint(
-        config, ModelFiles(config), getattr(torch, facts["dtype"]), NewTokens(facts["new_tokens"]), layers
-    )
+    blueprint = Blueprint(config, ModelFiles(config), getattr(torch, facts["dtype"]), NewTokens.read(facts), layers)
     if blueprint.fingerprint() != facts["fingerprints"]["model"]:
         raise UserError(
             f"{blueprint.files.name} is not the model that this adapter was trained on. "

@@ -78,7 +78,9 @@ class Blueprint:
         new_tokens: NewTokens | None = None,
         given: GivenAdapter | None = None,
         four_bit_layer: type[four_bit.FourBitLinear] | None = four_bit.FourBitLinear,
+        layers: bytes | None = None,
     ) -> None:
+        """`layers` is a checkpoint's adapter_config.json, which then decides what the adapter covers."""
         self.files, self.dtype, self._seed = files, dtype, config.seed
         self.new_tokens = new_tokens or NewTokens()
         self.base = self.build_plain()  # the transformers model; an adapter's layers are put inside it
@@ -100,7 +102,9 @@ class Blueprint:
                 "The chat template needs new tokens, which the given adapter lacks. "
                 "Set chat_template_path to one that does not."
             )
-        if self.is_adapter:
+        if self.is_adapter and layers:
+            self.model = adapters.add_adapter(self.base, GivenAdapter.of_config(layers).config, config.model_revision)
+        elif self.is_adapter:
             settings = copy.deepcopy(self.given.config) if self.given else adapters.lora_settings(self.base, config)
             if not self.given or self.given.is_new:
                 adapters.complete(settings, self.base, self.new_tokens.ids, self._idle)

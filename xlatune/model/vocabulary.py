@@ -1,6 +1,6 @@
 """Tokens that a run adds to a model, for a chat template that needs them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,22 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor
 from torch.nn import functional as F
 
+from xlatune.config import SFTConfig
+from xlatune.model.given_adapter import GivenAdapter
+from xlatune.model.hub import ModelFiles
 from xlatune.seeds import derive_seed
 
 
 @dataclass(frozen=True)
 class NewTokens:
     ids: Sequence[int] = ()
+
+    @classmethod
+    def read(cls, facts: Mapping[str, Any]) -> "NewTokens":
+        return cls(tuple(facts["new_tokens"]))
+
+    def facts(self) -> dict[str, Any]:
+        return {"new_tokens": list(self.ids)}
 
     def grow(self, stored: Tensor, rows: int, seed: int, name: str) -> Tensor:
         """An embedding, output layer or bias with `rows` rows. A new token starts near the mean of the others,
@@ -27,6 +37,13 @@ class NewTokens:
         )
         grown[list(self.ids)] = (mean + 0.1 * stored[:4096].float().std(0) * noise).to(stored.dtype)
         return grown
+
+
+def tokens_to_train(
+    config: SFTConfig, files: ModelFiles, new: Sequence[int], used: Sequence[int], adapter: GivenAdapter | None
+) -> NewTokens:
+    """`new` are the tokens that the template adds, and `used` the added tokens that the training data holds."""
+    return NewTokens(tuple(new))
 
 
 class LeanTokens(TrainableTokensLayer):
