@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from gpu_backend import checks, device, sharding
 from gpu_backend.attention import ByExample, Flex
+from gpu_backend.codes import ShardedCodes
 from gpu_backend.ops import Pass, as_inputs
 from gpu_backend.update import LossScale, Updater
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
@@ -52,7 +53,9 @@ class FsdpBackend(Backend):
         devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=ROW_AXES)
         over = devices if self.mesh.data > 1 else devices["fsdp"]
         self._model = sharding.shard_model(job.blueprint, over, self._compiled, self.config.recomputation)
-        sharding.fill(self._model, job, self.mesh, self.peers.index, self._device)
+        codes = ShardedCodes(job.blueprint, devices.get_group("fsdp"), self._device)
+        sharding.fill(self._model, codes, job, self.mesh, self.peers.index, self._device)
+        codes.check(self.peers)
         # FSDP puts gathered copies into the layers while they run, so the sharded ones are held here.
         self._trained = [weight.get() for weight in job.blueprint.trained]
         values = [sharding.local(parameter) for parameter in self._trained]

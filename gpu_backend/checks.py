@@ -76,7 +76,8 @@ def compiled_layers_work(blueprint: Blueprint, device: torch.device, inputs: Inp
 
     try:
         for weight in empty:
-            weight.put(nn.Parameter(blueprint.read(weight).to(device, blueprint.dtype), weight.trained))
+            dtype = blueprint.dtype if weight.trained else weight.dtype
+            weight.put(nn.Parameter(blueprint.read(weight).to(device, dtype), weight.trained))
         with layer.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
             model(inputs, ops)
         return agrees(

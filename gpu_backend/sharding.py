@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from gpu_backend.codes import ShardedCodes, take_out
 from xlatune.backends.contract import Job
 from xlatune.config import Recomputation
 from xlatune.mesh import Mesh
@@ -24,6 +25,7 @@ def local(tensor: Tensor) -> Tensor:
 def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, recomputation: Recomputation) -> LossModel:
     for weight in blueprint.weights:
         weight.put(nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.trained))
+    take_out([weight for weight in blueprint.weights if weight.is_packed])  # FSDP must never see them
     # Masters are fp32 and are cast as they are gathered; gradients are summed in fp32.
     policy = MixedPrecisionPolicy(blueprint.dtype, torch.float32, cast_forward_inputs=False)
     model, compiler = blueprint.loss_model(), partial(torch.compile, dynamic=False) if compiled else None
@@ -36,10 +38,13 @@ def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, recom
 
 
 @torch.no_grad()
-def fill(model: nn.Module, job: Job, mesh: Mesh, index: int, device: torch.device) -> None:
+def fill(model: nn.Module, codes: ShardedCodes, job: Job, mesh: Mesh, index: int, device: torch.device) -> None:
     buffers = dict(model.named_buffers())
     model.to_empty(device=device)
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
     for weight in job.blueprint.weights:
-        local(weight.get()).copy_(job.weight(weight)[mesh.region(index, weight.shape, 0)])
+        if weight.is_packed:
+            codes.fill(weight, job.blueprint.read(weight))
+        else:
+            local(weight.get()).copy_(job.weight(weight)[mesh.region(index, weight.shape, 0)])

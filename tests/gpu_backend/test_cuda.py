@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from gpu_backend.attention import ByExample, Flex
+from tests.gpu_backend.test_codes import assert_sharded, train_watched
 from tests.model.test_attention import compare_with_sdpa
-from tests.support import oracle, runs
+from tests.support import oracle, runs, tiny
 from tests.support.children import Ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -41,3 +42,14 @@ def test_the_tuned_path_matches_transformers_on_a_cpu(gpus, settings, chat_files
 def test_16_bits_stay_near_the_cpus_curve(gpus, cpu, settings, dtype, changes):
     on_gpu = runs.column(gpus.train(settings(gpus.devices, dtype=dtype, max_steps=10, **changes)))
     assert on_gpu == pytest.approx(runs.column(cpu(1).train(settings(max_steps=10, **changes))), abs=0.1)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_two_gpus_compute_with_the_stored_4bit_weights(gpus, cpu, settings, tmp_path, dtype, compiled):
+    shared = {"model_name_or_path": tiny.model(tmp_path, num_hidden_layers=5), "use_peft": True, "load_in_4bit": True}
+    given = settings(2, backend="cuda", dtype=dtype, torch_compile=compiled, **shared)
+    assert_sharded(gpus.call(train_watched, given), shards=2)
+    on_cpu = runs.column(cpu(1).train(settings(**shared)))
+    assert runs.column(given["output_dir"]) == pytest.approx(on_cpu, abs=1e-3 if dtype == "float32" else 0.05)

@@ -1,7 +1,7 @@
-"""Frozen linear layers in bitsandbytes' 4-bit form, laid out so that FSDP can shard them.
+"""Frozen linear layers in bitsandbytes' 4-bit form, laid out so that they can be sharded.
 
-The codes and their scales are two flat parameters, whose bytes are labelled with the compute type.
-FSDP refuses integers, and would cast any other float type, scrambling the bits. bitsandbytes' own
+The codes and their fp32 scales are two flat parameters of bytes. They must never be labelled as
+another float type, since a copy of floats may rewrite those that look like NaNs. bitsandbytes' own
 layer keeps its scales outside the parameters, unsharded, and may repack its weight on a CPU.
 """
 
@@ -60,14 +60,13 @@ class FourBitLinear(nn.Module):
 
     def empty(self) -> Codes:
         """The shapes and types of what `arranged` gives."""
-        count, dtype = math.prod(self.shape), self.compute_dtype
+        count = math.prod(self.shape)
         sizes = (math.ceil(count / 2), 4 * math.ceil(count / BLOCK))
-        return Codes(*(torch.empty(math.ceil(size / dtype.itemsize), dtype=dtype, device="meta") for size in sizes))
+        return Codes(*(torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes))
 
     def arranged(self, given: Codes) -> Codes:
         """bitsandbytes' codes and scales, as this layer holds them."""
-        raws, dtype = (part.view(torch.uint8) for part in given), self.compute_dtype
-        return Codes(*(F.pad(raw, (0, -len(raw) % dtype.itemsize)).view(dtype) for raw in raws))
+        return Codes(given.codes, given.scales.view(torch.uint8))
 
     def expand(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """The weight, outputs by inputs."""
@@ -76,11 +75,11 @@ class FourBitLinear(nn.Module):
         state = library.QuantState(
             scales.view(torch.float32), (1, count), blocksize=BLOCK, quant_type=self.kind, dtype=dtype
         )
-        return library.dequantize_4bit(codes.view(torch.uint8)[: math.ceil(count / 2), None], state).view(self.shape)
+        return library.dequantize_4bit(codes[: math.ceil(count / 2), None], state).view(self.shape)
 
     @property
     def weight(self) -> Tensor:
-        weight = self.expand(self.codes, self.scales, self.codes.dtype)
+        weight = self.expand(self.codes, self.scales, self.compute_dtype)
         return weight.T if self.is_transposed else weight
 
     def forward(self, input: Tensor) -> Tensor:
