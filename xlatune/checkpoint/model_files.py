@@ -16,11 +16,16 @@ def config_file(model: Any) -> bytes:
     return config.to_json_string().encode()
 
 
+def stop_tokens(end_tokens: Sequence[int], published: list[int] | int | None, tokenizer: Any) -> list[int]:
+    """Those that the tuned model is saved with. It keeps all that it was published with."""
+    known = published if isinstance(published, list) else [published]
+    return [token for token in dict.fromkeys([*end_tokens, *known, tokenizer.eos_token_id]) if token is not None]
+
+
 def model_files(blueprint: Blueprint, tokenizer: Any, end_tokens: Sequence[int]) -> dict[str, bytes]:
     """`end_tokens` are those that the data teaches the model to stop with."""
     generation = blueprint.files.generation_config(blueprint.base.config)
-    known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    stops = [token for token in dict.fromkeys([*end_tokens, *known, tokenizer.eos_token_id]) if token is not None]
+    stops = stop_tokens(end_tokens, generation.eos_token_id, tokenizer)
     generation.eos_token_id = stops if len(stops) != 1 else stops[0]
     generation._from_model_config = False  # or transformers rebuilds it from config.json
     with tempfile.TemporaryDirectory() as name:

@@ -16,7 +16,9 @@ import xxhash
 
 from xlatune.config import SFTConfig
 from xlatune.data.chat_format import opening_tokens
+from xlatune.data.control_tokens import ControlTokens
 from xlatune.data.example import BadRecord, Chat, Example, Item, Note, Span, Text, Tokens
+from xlatune.data.rendering import reads_the_clock
 from xlatune.data.shapes import to_example
 from xlatune.data.template import Template
 from xlatune.errors import UserError
@@ -57,12 +59,16 @@ class Encoder:
         """`date` is the day that the template takes for today. `stop_tokens` are the model's own."""
         self.tokenizer, self._config, self._vocabulary = tokenizer, config, vocabulary
         self.stop_tokens = tuple(stop_tokens)
-        self.date = (date or datetime.date.today()) if "strftime_now" in str(tokenizer.chat_template) else None
+        self.date = (date or datetime.date.today()) if reads_the_clock(str(tokenizer.chat_template)) else None
         self._opening = opening_tokens(tokenizer)
 
     @cached_property
     def _template(self) -> Template:
         return Template(self.tokenizer, self._config, self.date)
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer, self._template.endings(), self.stop_tokens)
 
     @cached_property
     def recipe(self) -> str:
@@ -116,6 +122,7 @@ class Encoder:
             return "", []
         if isinstance(example, Chat):
             text, spans = self._template.render(example, note)
+            self.control_tokens.warn_of_any_in(example, note)
         else:
             text, spans = example.text, [(0, len(example.text))] if example.spans is None else example.spans
         try:

@@ -9,95 +9,168 @@ not matter that a template renders earlier turns differently once more follow.
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
-from xlatune.data.example import BadRecord, Chat, Message, Span
+from xlatune.data.endings import QUESTION, TAG, Endings, without_unfinished_tag
+from xlatune.data.example import CORRECTED, BadRecord, Chat, Message, Note, Span
+from xlatune.data.rendering import Renderer
 
+REASONING = "reasoning"
+REASONING_TAG = re.compile(r"</?(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/?THINK\]|<\|channel>|<channel\|>")
 _MARK = re.compile(r"zq\d+mk7vx")  # letters and digits, which no filter escapes or trims
-_UNFINISHED_TAG = re.compile(r"<[^<>\s]*$|\[[^\[\]\s]*$")
-_NEXT_TAG = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z/_]+\])")
-# messages, tools, and whether to add the generation prompt
-Render = Callable[[list[Message], list[dict[str, Any]] | None, bool], str]
+_CURE = "Put {% generation %} markers into the template (chat_template_path), or set assistant_only_loss=false."
+
+
+class Part(NamedTuple):
+    """One text of a conversation."""
+
+    turn: int  # -1 for the tools
+    what: str
+
+
+def inline_reasoning_end(message: Message) -> int:
+    """Where the reasoning that is written into an answer's text ends. 0 if there is none."""
+    text, start = message["content"], 0
+    for tag in REASONING_TAG.finditer(text) if message["role"] == "assistant" else ():
+        if "/" in tag[0] or tag[0] == "<channel|>":
+            return len(text[: tag.start()].rstrip()) if text[start : tag.start()].strip() not in ("", "thought") else 0
+        start = tag.end()
+    return 0
 
 
 class Marked:
-    def __init__(self, chat: Chat, render: Render) -> None:
-        self._render = render
+    def __init__(self, chat: Chat, render: Renderer, has_markers: bool = False) -> None:
+        self._chat, self._render = chat, render
         self._messages, self._tools = copy.deepcopy((chat.messages, chat.tools))
-        self._marks: dict[str, tuple[int, str]] = {}  # mark -> its turn, and what it stands in
-        for turn, what, holder, key in self._texts():
-            text = holder[key]
-            mark, end = f"zq{len(self._marks)}mk7vx", len(text.rstrip())
+        self._marks: dict[str, Part] = {}
+        self._lengths: dict[str, int] = {}  # of the text before each mark
+        for part, holder, key, end in self._texts():
+            text, mark = holder[key], f"zq{len(self._marks)}mk7vx"
+            end = end or len(text.rstrip())
             holder[key] = text[:end] + mark + text[end:]
-            self._marks[mark] = turn, what
-        self._text = render(self._messages, self._tools, False)
+            self._marks[mark], self._lengths[mark] = part, end
+        self._text, self._enclosed = render.with_spans(self._messages, self._tools, has_markers)
 
-    def _texts(self) -> Iterator[tuple[int, str, dict[str, Any], str]]:
+    def _texts(self) -> Iterator[tuple[Part, dict[str, Any], str, int]]:
         for tool in self._tools or ():
-            yield -1, "the tools", tool["function"], "name"
+            yield Part(-1, "the tools"), tool["function"], "name", 0
         for turn, message in enumerate(self._messages):
             if message.get("reasoning_content", "").strip():
-                yield turn, "reasoning", message, "reasoning_content"
+                yield Part(turn, REASONING), message, "reasoning_content", 0
+            if end := inline_reasoning_end(message):
+                yield Part(turn, REASONING), message, "content", end
             if message["content"].strip():
-                yield turn, f"a {message['role']} turn".replace("a a", "an a"), message, "content"
+                what = "the text beside a tool call" if message.get("tool_calls") else f"a {message['role']} turn"
+                yield Part(turn, what.replace("a assistant", "an assistant")), message, "content", 0
             for call in message.get("tool_calls", ()):
-                yield turn, "a tool call", call["function"], "name"
+                yield Part(turn, "a tool call"), call["function"], "name", 0
 
-    def dropped(self) -> list[tuple[int, str]]:
-        return [about for mark, about in self._marks.items() if mark not in self._text]
+    def dropped(self) -> list[Part]:
+        return [part for mark, part in self._marks.items() if mark not in self._text]
 
-    def spans(self, whole: str) -> dict[int, Span]:
+    def unenclosed(self) -> list[Part]:
+        """The texts that are shown, but outside the template's generation markers."""
+        enclosed = "".join(self._text[low:high] for low, high in self._enclosed)
+        return [part for mark, part in self._marks.items() if mark in self._text and mark not in enclosed]
+
+    def spans(self, whole: str, endings: Endings, note: Note) -> dict[int, list[Span]]:
         """The characters of each assistant's turn in `whole`, the rendering without marks."""
         if _MARK.sub("", self._text) != whole:
-            raise BadRecord(
-                "the chat template rewrites its text, so the answers cannot be found. Put {% generation %} "
-                "markers into the template (chat_template_path), or set assistant_only_loss=false."
-            )
+            raise BadRecord(f"the chat template rewrites its text, so the answers cannot be found. {_CURE}")
+        if endings.trailer:
+            note(CORRECTED + "what the chat template writes after the last turn carries no loss")
         spans = {}
         for turn, message in enumerate(self._messages):
-            if message["role"] == "assistant" and turn > 0:
-                start, header = self._start(turn)
-                end = self._end(turn, header)
-                spans[turn] = self._unmarked(start), self._unmarked(max(start, end))
+            if message["role"] == "assistant":
+                if turn == 0:
+                    note(CORRECTED + "an answer that opens a conversation is trained")
+                start = self._past_header(turn, self._start(turn), endings.prompt, note)
+                found = self._around_results(turn, start, self._end(turn, endings.trailer), note)
+                spans[turn] = [(self._unmarked(low), self._unmarked(max(low, high))) for low, high in found]
         return spans
 
     def _unmarked(self, index: int) -> int:
         return len(_MARK.sub("", self._text[:index]))
 
+    def _places(self, turns: range, text: str) -> list[tuple[int, str]]:
+        """The marks of `turns`, in the order of `text`."""
+        return sorted(
+            (text.index(mark), mark) for mark, part in self._marks.items() if part.turn in turns and mark in text
+        )
+
     def _follow(self, partial: str, turns: range) -> tuple[int, str] | None:
         """From the last mark of `turns` in `partial`: its end in the whole, and what both go on with."""
-        own = [
-            mark for mark, (turn, _) in self._marks.items() if turn in turns and mark in partial and mark in self._text
-        ]
+        own = [mark for _, mark in self._places(turns, partial) if mark in self._text]
         if not own:
             return None
-        mark = max(own, key=partial.index)
-        at, tail = self._text.index(mark) + len(mark), partial.partition(mark)[2]
+        at, tail = self._text.index(own[-1]) + len(own[-1]), partial.partition(own[-1])[2]
         shared = commonprefix([tail, self._text[at : at + len(tail)]])
-        # Two different special tokens begin alike, and the turn must not end inside one.
-        return at, shared if shared == tail else _UNFINISHED_TAG.sub("", shared)
+        return at, shared if shared == tail else without_unfinished_tag(shared)
 
-    def _start(self, turn: int) -> tuple[int, str]:
-        """Also returns the turn's header: what stands between it and the token that ends the turn before."""
-        prompt = self._render(self._messages[:turn], self._tools, True)
-        at, shared = self._follow(prompt, range(-1, turn)) or (0, commonprefix([prompt, self._text]))
-        closing = _NEXT_TAG.search(shared)
-        header = shared[closing.end() :] if closing else ""
-        return at + len(shared), header if _NEXT_TAG.search(header) else ""
+    def _after(self, partial: str, turns: range) -> int:
+        at, shared = self._follow(partial, turns) or (0, commonprefix([partial, self._text]))
+        return at + len(shared)
 
-    def _end(self, turn: int, header: str) -> int:
-        # Some templates open the next answer even when they are not asked to.
+    def _start(self, turn: int) -> int:
+        with suppress(BadRecord):
+            if turn:
+                return self._after(self._render(self._messages[:turn], self._tools, True), range(-1, turn))
+        # With no question before it, a turn has no prompt. It starts as far before its first mark as it would with one.
+        own = self._places(range(turn, turn + 1), self._text)
+        if not own:
+            return len(self._text)
+        before, messages = self._text[: own[0][0]], self._chat.messages
+        with suppress(BadRecord):
+            asked = Marked(replace(self._chat, messages=[*messages[:turn], QUESTION, *messages[turn:]]), self._render)
+            prompt = self._render(asked._messages[: turn + 1], asked._tools, True)
+            for place, _ in asked._places(range(turn + 1, turn + 2), asked._text)[:1]:
+                opening = asked._text[asked._after(prompt, range(-1, turn + 1)) : place]
+                return len(before) - len(commonprefix([before[::-1], opening[::-1]]))
+        raise BadRecord(f"the answer in turn {turn + 1} cannot be found in the chat template's text. {_CURE}")
+
+    def _past_header(self, turn: int, start: int, header: str, note: Note) -> int:
+        """Hermes closes a tool's result otherwise once an answer follows, so its prompt is left before the header."""
+        for place, mark in self._places(range(turn, turn + 1), self._text)[:1] if header.strip() else ():
+            found = self._text.find(header, max(0, start - len(header)), max(0, place - self._lengths[mark]))
+            if found >= 0 and found + len(header) > start:
+                note(CORRECTED + "the header of an answer carries no loss")
+                return found + len(header)
+        return start
+
+    def _end(self, turn: int, trailer: str) -> int:
         if turn == len(self._messages) - 1:
-            return len(self._text.removesuffix(header))
-        partial = self._render(self._messages[: turn + 1], self._tools, False).removesuffix(header)
-        followed = self._follow(partial, range(turn, turn + 1))
+            return len(self._text.removesuffix(trailer))
+        try:
+            partial = self._render(self._messages[: turn + 1], self._tools)
+        except BadRecord:  # some templates insist on a question, and the conversation's own comes later
+            partial = self._render([QUESTION, *self._messages[: turn + 1]], self._tools)
+        followed = self._follow(partial.removesuffix(trailer), range(turn, turn + 1))
         if followed is None:  # the turn is empty, or dropped
             return 0
         at, shared = followed
         end = at + len(shared)
         # Some templates end a turn only by opening the next, or with another token once it is history.
-        if not _NEXT_TAG.search(shared) and (tag := _NEXT_TAG.match(self._text, end)):
+        if not TAG.search(shared) and (tag := TAG.match(self._text, end)):
             return tag.end()
         return end
+
+    def _around_results(self, turn: int, start: int, end: int, note: Note) -> list[Span]:
+        """Gemma 4 writes the results of a turn's calls inside it: after the calls, and before its text."""
+        later = self._places(range(turn + 1, len(self._messages)), self._text[start:end])
+        if not later:
+            return [(start, end)]
+        note(CORRECTED + "a tool's result that the chat template writes inside an answer carries no loss")
+        last = max(self._marks[mark].turn for _, mark in later)
+        calling = [*self._messages[:turn], self._messages[turn] | {"content": ""}]
+        answered = calling + self._messages[turn + 1 : last + 1]
+        pause = self._after(self._render(calling, self._tools), range(turn, turn + 1))
+        resumed = self._after(self._render(answered, self._tools, True), range(turn + 1, last + 1))
+        if not pause <= start + later[0][0] <= start + later[-1][0] < resumed:
+            raise BadRecord(f"the chat template mixes its turns, so the answers cannot be found. {_CURE}")
+        # The text may end with another token than it would have if the call had been the last word.
+        partial = self._render(self._messages[: last + 1], self._tools)
+        return [(start, pause), (resumed, self._after(partial, range(turn, turn + 1)))]

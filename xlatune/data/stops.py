@@ -1,29 +1,58 @@
 """The tokens that the answers teach a model to stop with."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from xlatune.console import warn
-from xlatune.data.encode import Encoder
+from xlatune.data.corpus import Corpus
+from xlatune.data.encode import CHAT, Encoder
 from xlatune.data.examples import Examples
+
+_PIECE = 2**22  # tokens at a time, as a corpus can be larger than the memory
 
 
 def end_tokens(examples: Examples, encoder: Encoder) -> tuple[int, ...]:
-    """The special tokens that close answers, in a sample of the examples. The last word may be a line break."""
-    special = {number for number, token in encoder.tokenizer.added_tokens_decoder.items() if token.special}
+    """The tokens that end a last answer under the template, as far as the examples train them.
+
+    Warns of the conversations whose last answer ends neither in one of these nor in a stop token of the model's.
+    """
+    ending = encoder.control_tokens.stops()
+    stops = list((ending | {*encoder.stop_tokens, encoder.tokenizer.eos_token_id}) - {None})
     found: set[int] = set()
-    for index in np.linspace(0, len(examples) - 1, min(len(examples), 200), dtype=int):
-        tokens, trained = examples[index]
-        ends = np.flatnonzero(trained & ~np.append(trained[1:], False))
-        for end in ends:
-            found.update(
-                [
-                    token
-                    for token in tokens[max(0, end - 2) : end + 1][trained[max(0, end - 2) : end + 1]].tolist()
-                    if token in special
-                ][-1:]
-            )
-    if not found:
+    chats = cut = unended = 0
+    for number, corpus in enumerate(examples.corpora):
+        table = examples.table[(examples.table["corpus"] == number) & (examples.table["trained"] > 0)]
+        table = table[corpus.kinds[np.searchsorted(np.cumsum(corpus.lengths), table["start"], "right")] == CHAT]
+        if len(table):
+            trained_stops, is_cut, is_ended = _last_answers(corpus, table["start"] + table["length"], stops)
+            found |= trained_stops & ending
+            chats, cut, unended = chats + len(table), cut + is_cut.sum(), unended + (~is_ended & ~is_cut).sum()
+    if cut:
+        warn(f"{cut:,} of {chats:,} conversations are cut inside an answer, so that no stop token ends it.")
+    if unended:
         warn(
-            "No answer ends in a special token, so the model will not learn to stop. Check the template and max_length."
+            f"In {unended:,} of {chats:,} conversations the last answer ends in no trained stop token, so the model "
+            "will not learn to stop there. "
+            "If turns with no loss follow that answer, remove them. If `xlatune inspect` shows that it ends in a "
+            "special token, name that with eos_token. Or choose another template with chat_template_path "
+            "(`chatml` is built in)."
         )
     return tuple(sorted(found))
+
+
+def _last_answers(corpus: Corpus, ends: np.ndarray, stops: list[int]) -> tuple[set[int], np.ndarray, np.ndarray]:
+    """The stop tokens that are trained; and whether each example's last answer is cut short, and whether it stops."""
+    tokens, trained = corpus.tokens, corpus.trained
+    at = _places(len(tokens), lambda piece: trained[piece] & np.isin(tokens[piece], stops))
+    # A record's first token is never trained, so no run of trained tokens crosses into the next record.
+    edges = 1 + _places(len(tokens) - 1, lambda piece: trained[1:][piece] != trained[:-1][piece])
+    lows, highs = edges[::2], np.append(edges[1::2], len(tokens))
+    run = np.searchsorted(lows, ends) - 1
+    last_stop = np.append(-1, at)[np.searchsorted(at, ends)]
+    is_cut = (highs[run] > ends) & (last_stop < ends - 1)
+    return set(np.unique(tokens[at]).tolist()), is_cut, last_stop >= lows[run]
+
+
+def _places(length: int, holds: Callable[[slice], np.ndarray]) -> np.ndarray:
+    return np.concatenate([low + np.flatnonzero(holds(slice(low, low + _PIECE))) for low in range(0, length, _PIECE)])

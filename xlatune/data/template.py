@@ -1,18 +1,20 @@
 """Render a conversation with a chat template, and find the characters that carry loss."""
 
 import datetime
+import re
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-from transformers.utils.chat_template_utils import render_jinja_template
 from trl.chat_template_utils import get_training_chat_template, has_generation_markers
 
 from xlatune.config import SFTConfig
-from xlatune.data.example import BadRecord, Chat, Message, Note, Span
-from xlatune.data.marking import Marked
-from xlatune.errors import UserError, first_line
+from xlatune.data.dialects import dialects, last_question
+from xlatune.data.endings import ANSWER, CALLING, QUESTION, TOOLS, Endings
+from xlatune.data.example import CORRECTED, BadRecord, Chat, Note, Span
+from xlatune.data.marking import REASONING, Marked, inline_reasoning_end
+from xlatune.data.rendering import Renderer
 
 _RESERVED = {
     "chat_template",
@@ -21,109 +23,169 @@ _RESERVED = {
     "continue_final_message",
     "return_assistant_tokens_mask",
 }
+_TIME_OF_DAY = re.compile(r"strftime_now\([^)]*%-?[HIMSRTXcfprs]")
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """What one way to render a conversation does to it."""
+
+    render: Renderer
+    has_markers: bool
+    refusal: BadRecord | None = None
+    lost: frozenset[str] = frozenset()
+    hides_earlier_reasoning: bool = False
+    leaves_reasoning_untrained: bool = False
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How all conversations of one outline are rendered."""
+
+    render: Renderer
+    has_markers: bool
+    endings: Endings
+    remarks: list[str]
 
 
 class Template:
     def __init__(self, tokenizer: Any, config: SFTConfig, date: datetime.date | None = None) -> None:
-        self._config, self._tokens = config, tokenizer.special_tokens_map
-        if date:
-            self._tokens = self._tokens | {"strftime_now": date.strftime}
+        self._config, self._tokens, self._date = config, tokenizer.special_tokens_map, date
+        self._added = tokenizer.get_added_vocab().keys()
         own = tokenizer.chat_template
         self._text: Any
         self._text = own.get("default") or next(iter(own.values())) if isinstance(own, dict) else own
-        with suppress(ValueError):  # trl does not know it
+        with suppress(Exception):  # trl tries a template that it does not know, which can raise anything
             self._text = get_training_chat_template(tokenizer) or self._text
         self._text_for_tools = own.get("tool_use", self._text) if isinstance(own, dict) else self._text
-        self._dropped: dict[Hashable, list[tuple[int, str]]] = {}
+        self._plans: dict[Hashable, _Plan] = {}
+        self._endings: dict[str, Endings] = {}
+
+    def endings(self) -> list[Endings]:
+        """Of conversations without tools, and with them."""
+        chats = Chat([QUESTION, ANSWER]), Chat([QUESTION, CALLING], tools=TOOLS)
+        return [self._endings_of(self._best(chat, frozenset())[0].render) for chat in chats]
 
     def render(self, chat: Chat, note: Note) -> tuple[str, list[Span]]:
-        config, text = self._config, self._text_for_tools if chat.tools else self._text
-        has_markers = has_generation_markers(text)
-
-        def render(messages: list[Message], tools: Any, prompting: bool) -> str:
-            return self._render(text, messages, tools, chat.template_options, prompting)[0]
-
-        whole, spans = self._render(text, chat.messages, chat.tools, chat.template_options, marks=has_markers)
-        self._check_nothing_is_dropped(chat, render, note)
-        prompt_turns = chat.prompt_turns if config.completion_only_loss else 0
+        prompt_turns = chat.prompt_turns if self._config.completion_only_loss else 0
         answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         unlearned = chat.unlearned | {index for index in answers if index < prompt_turns}
-        if not config.assistant_only_loss:
-            turns = Marked(chat, render).spans(whole) if unlearned or prompt_turns else {}
-            start = (
-                min((low for turn, (low, _) in turns.items() if turn >= prompt_turns), default=0) if prompt_turns else 0
-            )
-            return whole, _without([(start, len(whole))], (turns[turn] for turn in unlearned & turns.keys()))
-        if has_markers and not unlearned:
-            return whole, spans
-        turns = (
-            dict(zip(answers, spans, strict=True))
-            if has_markers and len(spans) == len(answers)
-            else Marked(chat, render).spans(whole)
-        )
-        return whole, [span for turn, span in turns.items() if turn not in unlearned]
+        plan = self._plan(chat, unlearned)
+        for remark in plan.remarks:
+            note(remark)
+        whole, enclosed = plan.render.with_spans(chat.messages, chat.tools, plan.has_markers)
 
-    def _check_nothing_is_dropped(self, chat: Chat, render: Any, note: Note) -> None:
-        """What a template drops depends on a conversation's outline, so each outline is tried once."""
-        outline = (
-            bool(chat.tools),
-            repr(chat.template_options),
-            *(
-                (m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ())), "reasoning_content" in m)
-                for m in chat.messages
-            ),
+        def measured() -> dict[int, list[Span]]:
+            return Marked(chat, plan.render).spans(whole, plan.endings, note)
+
+        if not self._config.assistant_only_loss:
+            turns = measured() if unlearned or prompt_turns else {}
+            starts = (spans[0][0] for turn, spans in turns.items() if turn >= prompt_turns)
+            holes = (span for turn in unlearned & turns.keys() for span in turns[turn])
+            spans = _without([(min(starts, default=0) if prompt_turns else 0, len(whole))], holes)
+        elif plan.has_markers and not unlearned:
+            spans = enclosed
+        elif plan.has_markers and len(enclosed) == len(answers):
+            spans = [span for turn, span in zip(answers, enclosed, strict=True) if turn not in unlearned]
+        else:
+            spans = [span for turn, spans in measured().items() if turn not in unlearned for span in spans]
+        return self._closed(chat, whole, spans, plan.endings, note) if plan.endings.answer.closer else (whole, spans)
+
+    def _closed(
+        self, chat: Chat, whole: str, spans: list[Span], endings: Endings, note: Note
+    ) -> tuple[str, list[Span]]:
+        """Where only the next turn ends an answer, the token that it begins with becomes the answer's last."""
+        closers = [closer for closer in (endings.answer.closer, endings.call.closer) if closer.strip() in self._added]
+        body, last = whole.removesuffix(endings.trailer), endings.of(chat.messages[-1]).closer
+        is_learned = chat.messages[-1]["role"] == "assistant" and any(low < len(body) <= high for low, high in spans)
+        if is_learned and last in closers and not body.endswith(last):
+            whole, spans = body + last, [(low, min(high, len(body))) for low, high in spans]
+        closed = []
+        for low, high in spans:
+            is_open = low < high and not whole.endswith(tuple(closers), low, high)
+            closed.append((low, high + next((len(c) for c in closers if is_open and whole.startswith(c, high)), 0)))
+        if closers:
+            note(CORRECTED + "an answer is trained with the token that ends it, which only a next turn would write")
+        return whole, closed
+
+    def _plan(self, chat: Chat, unlearned: frozenset[int]) -> _Plan:
+        """What a template makes of a conversation depends on its outline, so each outline is tried once."""
+        outline: list[Hashable] = [bool(chat.tools), repr(chat.template_options)]
+        for turn, message in enumerate(chat.messages):
+            reasoning = bool(message.get("reasoning_content", "").strip()), bool(inline_reasoning_end(message))
+            texts = bool(message["content"].strip()), len(message.get("tool_calls", ())), *reasoning
+            outline.append((message["role"], *texts, any(reasoning) and turn in unlearned))
+        if (key := tuple(outline)) not in self._plans:
+            trial, remarks = self._best(chat, unlearned)
+            remarks += self._verdict(trial)
+            self._plans[key] = _Plan(trial.render, trial.has_markers, self._endings_of(trial.render), remarks)
+        return self._plans[key]
+
+    def _endings_of(self, render: Renderer) -> Endings:
+        if (key := repr(render)) not in self._endings:
+            self._endings[key] = Endings(render)
+        return self._endings[key]
+
+    def _best(self, chat: Chat, unlearned: frozenset[int]) -> tuple[_Trial, list[str]]:
+        """The usual form of the conversation, unless the template does better with another."""
+        if reserved := _RESERVED & chat.template_options.keys():  # a data file must not bring a template of its own
+            raise BadRecord(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}.")
+        text = self._text_for_tools if chat.tools else self._text
+        best = self._try(chat, Renderer(text, self._tokens | chat.template_options, self._date), unlearned)
+        remarks: list[str] = []
+        for dialect, remark in dialects(chat):
+            if not (best.refusal or self._faults(best)):
+                break
+            with suppress(BadRecord):
+                trial = self._try(chat, other, unlearned) if (other := dialect(best.render)) else best
+                mends = best.refusal or (self._faults(trial) < self._faults(best) and trial.lost <= best.lost)
+                if mends and not trial.refusal:
+                    best = trial
+                    remarks += [remark, CORRECTED + remark.partition(". ")[0]]
+        return best, remarks
+
+    def _faults(self, trial: _Trial) -> frozenset[str]:
+        # Whoever allows content to be dropped does not mean the questions.
+        lost = trial.lost & {"a user turn"} if self._config.allow_dropped_content else trial.lost
+        return lost | {"untrained reasoning"} if trial.leaves_reasoning_untrained else lost
+
+    def _try(self, chat: Chat, render: Renderer, unlearned: frozenset[int]) -> _Trial:
+        trial = _Trial(render, has_generation_markers(render.text))
+        try:
+            marked = Marked(chat, render, trial.has_markers)
+        except BadRecord as refusal:
+            return replace(trial, refusal=refusal)
+        asked = last_question(chat.messages)
+        earlier = [part for part in marked.dropped() if part.what == REASONING and part.turn < asked]
+        untrained = marked.unenclosed() if trial.has_markers and self._config.assistant_only_loss else []
+        return replace(
+            trial,
+            lost=frozenset(part.what for part in marked.dropped() if part not in earlier),
+            hides_earlier_reasoning=bool(earlier),
+            leaves_reasoning_untrained=any(p.what == REASONING and p.turn not in unlearned for p in untrained),
         )
-        if outline not in self._dropped:
-            self._dropped[outline] = Marked(chat, render).dropped()
-        last_question = max(
-            (index for index, message in enumerate(chat.messages) if message["role"] == "user"), default=-1
-        )
-        lost = set()
-        for turn, what in self._dropped[outline]:
-            if what == "reasoning" and turn < last_question:
-                note("the chat template leaves out the reasoning of earlier answers, as it does at inference")
-            else:
-                lost.add(what)
-        if lost and not self._config.allow_dropped_content:
+
+    def _verdict(self, trial: _Trial) -> list[str]:
+        """Refuses the conversation, or gives the remarks on it."""
+        if trial.refusal:
+            raise trial.refusal
+        if trial.lost and not self._config.allow_dropped_content:
             raise BadRecord(
-                f"the chat template would drop {' and '.join(sorted(lost))}. Choose one that renders it with "
+                f"the chat template would drop {' and '.join(sorted(trial.lost))}. Choose one that renders it with "
                 "chat_template_path (`chatml` is built in), or set allow_dropped_content=true."
             )
-        for what in lost:
-            note(f"warning: the chat template drops {what}")
-
-    def _render(
-        self,
-        text: str,
-        messages: list[Message],
-        tools: Any,
-        options: dict[str, Any],
-        prompting: bool = False,
-        marks: bool = False,
-    ) -> tuple[str, list[Span]]:
-        if reserved := _RESERVED & options.keys():  # a data file must not bring a template of its own
-            raise BadRecord(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}.")
-        # Templates know reasoning by two names.
-        messages = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
-        try:
-            texts, spans = render_jinja_template(
-                [messages],
-                tools,
-                chat_template=text,
-                return_assistant_tokens_mask=marks,
-                add_generation_prompt=prompting,
-                **self._tokens | options,
+        remarks = [f"warning: the chat template drops {what}" for what in sorted(trial.lost)]
+        if trial.hides_earlier_reasoning:
+            remarks.append("the chat template leaves out the reasoning of earlier answers, as it does at inference")
+        if trial.leaves_reasoning_untrained:
+            remarks.append(
+                "warning: the reasoning is shown to the model but not trained, as the chat template's generation "
+                "markers leave it out. To train it, remove any chat_template_kwargs that switch thinking off, or "
+                "choose a template that marks it with chat_template_path (`chatml` is built in)"
             )
-        except TemplateSyntaxError as error:
-            raise UserError(
-                f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}"
-            ) from None
-        except Exception as error:  # a template can raise anything
-            raise BadRecord(
-                f"the chat template refuses it: {first_line(error)}\nMend the record, or choose another template "
-                "with chat_template_path (`chatml` is built in, and takes system turns and tools)."
-            ) from None
-        return texts[0], spans[0] if marks else []
+        if trial.render.draws or _TIME_OF_DAY.search(trial.render.text):
+            remarks.append(CORRECTED + "the chat template's text no longer depends on chance or on the time of day")
+        return remarks
 
 
 def _without(spans: list[Span], holes: Iterable[Span]) -> list[Span]:
