@@ -1,6 +1,7 @@
 """Parse JSON so that nothing is lost: a number keeps its spelling, and a repeated key is an error."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from xlatune.data.example import BadRecord
@@ -64,3 +65,12 @@ def parsed(value: Any, what: str) -> Any:
         raise BadRecord(f"{what} is text that is not JSON ({error.msg}). Write it with json.dumps, not str.") from None
     except RecursionError:
         raise BadRecord(TOO_DEEP) from None
+
+
+def given(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """In lower case, and without the nulls that Arrow puts for the keys that only others have."""
+    return {str(key).strip().lower(): value for key, value in mapping.items() if value is not None}
+
+
+def first_of(mapping: Mapping[str, Any], *keys: str) -> Any:
+    return next((mapping[key] for key in keys if key in mapping), None)

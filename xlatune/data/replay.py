@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from xlatune.data.example import CORRECTED
 from xlatune.errors import UserError, first_line
 
 
@@ -17,14 +18,31 @@ def replayable(data: Any) -> Any:
     return _Replay(data) if isinstance(data, Iterator) else data
 
 
+def peek(data: Any) -> Any:
+    """The first record, if there is one."""
+    if isinstance(data, _Replay):
+        data.remarks = (CORRECTED + "an iterator's first records are no longer lost",)
+    return next(iter(data), None)
+
+
+def remarks_on(data: Any) -> tuple[str, ...]:
+    return data.remarks if isinstance(data, _Replay) else ()
+
+
 class _Replay:
     """Takes each record when it is first asked for, and keeps it on disk, since a stream may be endless."""
 
-    def __init__(self, records: Iterator[Any]) -> None:
-        self._records, self._end = records, 0
+    def __init__(self, records: Iterator[Any], taken: bytes = b"", remarks: tuple[str, ...] = ()) -> None:
+        self._records, self._end, self.remarks = records, len(taken), remarks
         self._failure: BaseException | None = None
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as this object)
         weakref.finalize(self, self._file.close)
+        self._file.write(taken)
+        self._file.flush()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It can be sent to a run's other processes if its iterator can."""
+        return _Replay, (self._records, os.pread(self._file.fileno(), self._end, 0), self.remarks)
 
     def __iter__(self) -> Iterator[Any]:
         at = 0

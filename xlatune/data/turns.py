@@ -1,22 +1,42 @@
 """A conversation in any tool's spelling, as the messages that transformers' chat templates take."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from xlatune.data.example import BadRecord, Message
-from xlatune.data.json_values import parsed
+from xlatune.data import tools
+from xlatune.data.cells import as_meant, single
+from xlatune.data.columns import MEDIA
+from xlatune.data.example import CORRECTED, BadRecord, Message, Note
+from xlatune.data.json_values import first_of, given, parsed
 
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
     "assistant": ("assistant", "gpt", "model", "bot", "ai", "chatbot", "chatgpt", "bard", "bing"),
     "call": ("function_call", "tool_call", "function-call"),
-    "tool": ("tool", "observation", "function", "ipython", "tool_response", "function_response", "function-response"),
+    "tool": (
+        "tool",
+        "observation",
+        "function",
+        "ipython",
+        "tool_response",
+        "function_response",
+        "function-response",
+        "function_call_output",
+    ),
 }
 _ROLE_OF = {word: role for role, words in _ROLES.items() for word in words}
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"), ("question", "answer"))
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+CONTENT = ("content", "value", "text", "parts", "message")
+# Anthropic's first format, one text that holds all the turns.
+_TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+# Gemini's and Bedrock's parts have no type, but one key that says it.
+_KEYED_PARTS = ("functioncall", "functionresponse", "tooluse", "toolresult", "reasoningcontent", "text")
+_CALL_PARTS = ("tool_use", "tool_call", "tool-call", "function_call", "function", "functioncall", "tooluse")
+_RESULT_PARTS = ("tool_result", "tool-result", "tool_response", "functionresponse", "toolresult")
 
 
 def cell_text(value: Any, what: str) -> str:
@@ -31,17 +51,27 @@ def cell_text(value: Any, what: str) -> str:
     return str(value)
 
 
-def _given(mapping: Mapping[str, Any]) -> dict[str, Any]:
-    """Arrow fills each turn with null for the keys that only others have."""
-    return {str(key).strip().lower(): value for key, value in mapping.items() if value is not None}
+def is_turn(value: Any) -> bool:
+    """Goes by the plainest keys only: a document too may have a type, or an author, that is "human"."""
+    if not isinstance(value, Mapping):
+        return False
+    turn = given(value)
+    word = str(first_of(turn, "role", "from", "speaker")).strip().lower()
+    return word in _ROLE_OF and not turn.keys().isdisjoint(CONTENT)
 
 
-def _first(mapping: Mapping[str, Any], *keys: str) -> Any:
-    return next((mapping[key] for key in keys if key in mapping), None)
+def is_whole(value: Any) -> bool:
+    """Whether it is a conversation with both its sides."""
+    if isinstance(value, str):
+        return bool(_TRANSCRIPT.match(value))
+    return isinstance(value, list) and len(value) > 1 and is_turn(value[0])
 
 
-def conversation(value: Any, what: str) -> list[Message]:
+def conversation(value: Any, what: str, note: Note) -> list[Message]:
     """A turn that the data gives no weight has "weight": 0."""
+    if isinstance(value, str) and _TRANSCRIPT.match(value):
+        pieces = _TRANSCRIPT.split(value)
+        value = [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
     turns = parsed(value, what)
     if isinstance(turns, Mapping) and all(isinstance(column, list) for column in turns.values()):  # stored by column
         turns = [dict(zip(turns, values, strict=False)) for values in zip(*turns.values(), strict=False)]
@@ -50,11 +80,11 @@ def conversation(value: Any, what: str) -> list[Message]:
     messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
         try:
-            for message in _messages(parsed(turn, "it")):
+            for message in _messages(parsed(turn, "it"), note):
                 _append(messages, message)
         except BadRecord as problem:
             raise BadRecord(f"turn {number} of {what}: {problem}") from None
-    _link_calls(messages)
+    tools.link_calls(messages)
     return messages
 
 
@@ -71,13 +101,13 @@ def _append(messages: list[Message], message: Message) -> None:
         messages.append(message)
 
 
-def _messages(turn: Any) -> list[Message]:
+def _messages(turn: Any, note: Note) -> list[Message]:
     if isinstance(turn, list) and len(turn) == 2:  # a question and its answer, as in a history
         turn = {"user": turn[0], "assistant": turn[1]}
     if not isinstance(turn, Mapping):
         raise BadRecord("it must be a mapping with a role and a content.")
-    turn = _given(turn)
-    word = _first(turn, "role", "from", "speaker", "author", "type")
+    turn = given(turn)
+    word = first_of(turn, "role", "from", "speaker", "author", "type")
     if word is None:
         keys = next((keys for keys in _EXCHANGES if all(key in turn for key in keys)), None)
         if keys is None:
@@ -91,31 +121,43 @@ def _messages(turn: Any) -> list[Message]:
     role = _ROLE_OF.get(str(word).strip().lower())
     if role is None:
         raise BadRecord(f"the role {word!r} is unknown. Use system, user, assistant or tool.")
-    content = _first(turn, "content", "value", "text", "parts", "message")
+    content = first_of(turn, *CONTENT)
+    if content is None and "call_id" in turn:  # an item of OpenAI's Responses API
+        content = turn if role == "call" else turn.get("output")
+        turn = {"tool_call_id": turn["call_id"]} if role == "tool" else {}
+    if media := [key for key in MEDIA if turn.get(key)]:
+        note(f"warning: a turn has {media[0]}, which the model is not shown")
     message: Message = {"role": "assistant" if role == "call" else role, "content": ""}
     results: list[Message] = []
     if role == "call":
-        message |= {"tool_calls": _calls(content), "is_bare_call": True}
-    elif role == "tool" and isinstance(content, Mapping | list) and not _is_parts(content):
-        message["content"] = json.dumps(content, ensure_ascii=False)
+        message |= {"tool_calls": tools.calls(content), "is_bare_call": True}
+    elif role == "tool" and _is_parts(content, _RESULT_PARTS):
+        note(CORRECTED + "a tool's result is taken out of the part that holds it")
+        results = _take_parts(content, message, note)
+    elif role == "tool" and isinstance(content, Mapping | list) and not _is_parts(content, ("text",), by_key=False):
+        message["content"] = json.dumps(as_meant(content, note), ensure_ascii=False, default=str)
     elif isinstance(content, list):
-        results = _take_parts(content, message)
+        results = _take_parts(content, message, note)
     elif content is not None:
-        message["content"] = cell_text(content, "its content")
-    if calls := _calls(_first(turn, "tool_calls", "function_call") or []):
+        message["content"] = cell_text(single(content, note), "its content")
+    if calls := tools.calls(first_of(turn, "tool_calls", "function_call") or []):
         message["tool_calls"] = message.get("tool_calls", []) + calls
-    if reasoning := _first(turn, *_REASONING):
+    if reasoning := first_of(turn, *_REASONING):
         message["reasoning_content"] = cell_text(reasoning, "its reasoning")
     if content is None and len(message) == 2 and not turn.keys() & {"weight", "loss"}:
         raise BadRecord(f"it has no content; its keys are {', '.join(turn)}.")
     message |= {key: str(turn[key]) for key in ("name", "tool_call_id") if key in turn}
-    if role in ("assistant", "call") and not _is_learned(turn):
+    if role in ("assistant", "call") and not _is_learned(turn, note):
         message["weight"] = 0
     return results + [message] if message["content"] or not results else results
 
 
-def _is_learned(turn: Mapping[str, Any]) -> bool:
-    weight = _first(turn, "weight", "loss", "train", "training", "loss_scale", "loss_weight")
+def _is_learned(turn: Mapping[str, Any], note: Note) -> bool:
+    if turn.get("label") is False:
+        note("warning: an answer whose label is false is shown to the model and not learned")
+        note(CORRECTED + "an answer that is marked as bad is not learned")
+        return False
+    weight = first_of(turn, "weight", "loss", "train", "training", "loss_scale", "loss_weight")
     if weight is None:
         return not turn.get("masked")
     if weight not in (0, 1):
@@ -123,87 +165,54 @@ def _is_learned(turn: Mapping[str, Any]) -> bool:
     return bool(weight)
 
 
-def _is_parts(content: Any) -> bool:
+def _kind(part: Mapping[str, Any]) -> str:
+    return part.get("type") or next((key for key in _KEYED_PARTS if key in part), next(iter(part), "unknown"))
+
+
+def _is_parts(content: Any, kinds: tuple[str, ...], by_key: bool = True) -> bool:
     return (
         isinstance(content, list)
         and bool(content)
-        and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content)
+        and all(
+            isinstance(part, Mapping) and (_kind(given(part)) if by_key else part.get("type")) in kinds
+            for part in content
+        )
     )
 
 
-def _take_parts(parts: list[Any], message: Message) -> list[Message]:
+def _take_parts(parts: list[Any], message: Message, note: Note) -> list[Message]:
     """Fills `message`, and returns the tool results that some APIs put inside a user's turn."""
     results: list[Message] = []
-    for given in parts:
-        part = _given(given) if isinstance(given, Mapping) else {"text": given}
-        kind = part.get("type") or next(
-            (key for key in ("functioncall", "functionresponse", "text") if key in part), "unknown"
-        )
-        text = _first(part, "text", "content", "value", "thinking", "refusal")
+    for entry in parts:
+        part = given(entry) if isinstance(entry, Mapping) else {"text": entry}
+        kind = _kind(part) if part else "text"
+        if kind == "reasoningcontent" and isinstance(part[kind], Mapping):
+            kind, part = "reasoning", {"text": (part[kind].get("reasoningText") or {}).get("text")}
+        text = first_of(part, "text", "content", "value", "thinking", "refusal")
         if kind in ("thinking", "reasoning") or part.get("thought"):
             message["reasoning_content"] = message.get("reasoning_content", "") + cell_text(text or "", "a part")
         elif kind in ("text", "input_text", "output_text", "refusal"):
             message["content"] += cell_text("" if text is None else text, "a part")
-        elif kind in ("tool_use", "tool_call", "functioncall"):
-            message["tool_calls"] = message.get("tool_calls", []) + _calls(part.get("functioncall", part))
-        elif kind == "tool_result":
-            results += _messages({"role": "tool", "content": text or "", "tool_call_id": part.get("tool_use_id")})
-        elif kind == "functionresponse" and isinstance(part[kind], Mapping):
-            results += _messages(
-                {"role": "tool", "content": part[kind].get("response"), "name": part[kind].get("name")}
-            )
+        elif kind in _CALL_PARTS:
+            is_call = not part.keys().isdisjoint(("name", "toolname", "function"))
+            calls = tools.calls(part if is_call else part.get(kind, text))
+            message["tool_calls"] = message.get("tool_calls", []) + calls
+        elif kind in _RESULT_PARTS:
+            results += _messages(_result(given(part[kind]) if isinstance(part.get(kind), Mapping) else part), note)
         else:
             raise BadRecord(f"it has a part of the type {kind}, and xlatune trains on text only. Remove such parts.")
     return results
 
 
-def _calls(value: Any) -> list[dict[str, Any]]:
-    value = parsed(value, "a tool call")
-    calls = []
-    for call in value if isinstance(value, list) else [value]:
-        function = (call.get("function") or call) if isinstance(call, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise BadRecord("a tool call needs a name and its arguments.")
-        # As text, a template would quote the arguments a second time.
-        arguments = parsed(
-            _first(_given(function), "arguments", "input", "args", "parameters") or {}, "a tool call's arguments"
-        )
-        calls.append(
-            {"id": call.get("id"), "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-        )
-    return calls
-
-
-def _link_calls(messages: list[Message]) -> None:
-    """Some templates need each call's id, and each result's tool."""
-    count, waiting = 0, []
-    for message in messages:
-        if "tool_calls" in message:
-            waiting = list(message["tool_calls"])
-            for call in waiting:
-                call["id"] = call["id"] or f"call{count:05}"  # Mistral's takes nine characters and no other
-                count += 1
-        elif message["role"] == "tool" and waiting:
-            call = next((call for call in waiting if call["id"] == message.get("tool_call_id")), waiting[0])
-            waiting.remove(call)
-            message.setdefault("tool_call_id", call["id"])
-            message.setdefault("name", call["function"]["name"])
-
-
-def tools(value: Any) -> list[dict[str, Any]] | None:
-    listed = parsed(value, "tools") if value != "" else None
-    schemas = []
-    for entry in listed if isinstance(listed, list) else [listed] if listed else []:
-        entry = parsed(entry, "a tool")
-        declared = (
-            _first(entry, "functionDeclarations", "function_declarations") if isinstance(entry, Mapping) else None
-        )
-        for tool in declared or [entry]:
-            function = (tool.get("function") or tool) if isinstance(tool, Mapping) else None
-            if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-                raise BadRecord("each of its tools must be a JSON schema with a name.")
-            renamed = {
-                "parameters" if key == "input_schema" else key: part for key, part in function.items() if key != "type"
-            }
-            schemas.append({"type": "function", "function": renamed})
-    return schemas or None
+def _result(part: Mapping[str, Any]) -> Message:
+    content = first_of(part, "text", "content", "value", "response", "result", "output")
+    if "tooluseid" in part and _is_parts(content, ("text", "json")):  # Bedrock's blocks
+        blocks = [first_of(given(block), "text", "json") for block in content]
+        content = "".join(blocks) if all(isinstance(block, str) for block in blocks) else blocks
+        content = content[0] if isinstance(content, list) and len(content) == 1 else content
+    return {
+        "role": "tool",
+        "content": "" if content is None or content == [] else content,
+        "tool_call_id": first_of(part, "tool_use_id", "tooluseid", "toolcallid"),
+        "name": part.get("name") if "response" in part else None,
+    }

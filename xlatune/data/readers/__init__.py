@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from xlatune.config import SFTConfig
 from xlatune.data.example import Item
-from xlatune.data.readers import arrow, delimited, json_records, plain
+from xlatune.data.readers import arrow, delimited, json_records, plain, workbook
 from xlatune.data.readers.opening import DataFile
 from xlatune.errors import UserError
 
@@ -21,24 +21,31 @@ SUFFIXES = (
     ".txt",
     ".text",
     ".md",
+    *workbook.SUFFIXES,
 )
+TABLES = (".csv", ".tsv", ".tab", ".txt", *workbook.SUFFIXES)  # those whose header may be missing
 
 
 def read(file: DataFile, config: SFTConfig) -> Iterator[Item]:
     with file.explained():
         start = file.head()
-        if start.startswith(b"PAR1") or file.suffix == ".parquet":
+        if file.sheet is not None:
+            yield from workbook.read(file, config)
+        elif start.startswith(b"PAR1") or file.suffix == ".parquet":
             yield from arrow.read_parquet(file)
         elif start.startswith((b"ARROW1", b"\xff\xff\xff\xff")) or file.suffix in (".arrow", ".feather"):
             yield from arrow.read_arrow(file)
         elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise UserError(f"{file.name} is a workbook or a document. Save it as CSV UTF-8, or as plain text.")
+            raise UserError(
+                f"{file.name} is a workbook or a document. Save it as CSV UTF-8, as plain text, or as a workbook "
+                "whose name ends in .xlsx."
+            )
         elif start.startswith(b"version https://git-lfs"):
             raise UserError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
         elif file.suffix in (".csv", ".tsv", ".tab"):
             yield from delimited.read(file, config)
         elif file.suffix in (".jsonl", ".ndjson", ".json") or json_records.looks_like_json(file):
-            yield from json_records.read(file)
+            yield from json_records.read(file, config)
         elif file.suffix not in SUFFIXES:
             raise UserError(f"{file.name} is of no known kind. Its name must end in one of {', '.join(SUFFIXES)}.")
         elif delimited.looks_like_table(file, config):  # Excel's "Unicode Text" is a TSV named .txt

@@ -7,8 +7,10 @@ from typing import Any
 import pyarrow.ipc
 import pyarrow.parquet
 
-from xlatune.data.example import Item
+from xlatune.data.cells import from_arrow, if_telling
+from xlatune.data.example import CORRECTED, BadRecord, Item
 from xlatune.data.readers.opening import DataFile
+from xlatune.errors import UserError
 
 _ROWS_AT_A_TIME = 256
 
@@ -31,7 +33,15 @@ def read_arrow(file: DataFile) -> Iterator[Item]:
 def _items(file: DataFile, batches: Iterable[Any]) -> Iterator[Item]:
     numbers = itertools.count(1)
     for batch in batches:
+        kind = if_telling(pyarrow.struct(list(batch.schema)))
+        remarks = (CORRECTED + "Arrow's maps and JSON are read as mappings",) if kind is not None else ()
         for start in range(0, len(batch), _ROWS_AT_A_TIME):
             part = batch.slice(start, _ROWS_AT_A_TIME)
             size = part.nbytes // len(part)
-            yield from (Item(f"{file.name}, row {next(numbers)}", record, size) for record in part.to_pylist())
+            for record in part.to_pylist():
+                place = f"{file.name}, row {next(numbers)}"
+                try:
+                    record = from_arrow(record, kind, is_decoded=False)
+                except BadRecord as problem:
+                    raise UserError(f"{place}: {problem}") from None
+                yield Item(place, record, size, remarks)

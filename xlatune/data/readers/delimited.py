@@ -8,13 +8,16 @@ from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 from xlatune.config import SFTConfig
-from xlatune.data.example import Item
+from xlatune.data.example import CORRECTED, Item
+from xlatune.data.readers import tables
 from xlatune.data.readers.opening import MAX_RECORD, DataFile, too_large
-from xlatune.data.shapes import NAME_THE_COLUMNS, column_name, has_shape
 from xlatune.errors import UserError
 
 _SEPARATORS = ",\t;|"
-_TITLE_ROWS = 30  # at most, above the header
+_TWO_WAYS = (
+    "warning: quotes enclose lines that look like rows, so the file can be read in two ways. It is read as {}. "
+    "If that is wrong, save it as CSV or JSONL"
+)
 
 
 class _Layout(NamedTuple):
@@ -26,30 +29,26 @@ class _Layout(NamedTuple):
 def _first_rows(sample: str, separator: str) -> list[list[str]]:
     rows: list[list[str]] = []
     with suppress(csv.Error):
-        rows.extend(itertools.islice(csv.reader(io.StringIO(sample), delimiter=separator), _TITLE_ROWS))
+        rows.extend(itertools.islice(csv.reader(io.StringIO(sample), delimiter=separator), tables.TITLE_ROWS))
     return rows
-
-
-def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
 
 
 def _layout(file: DataFile, config: SFTConfig) -> _Layout | None:
     sample = file.sample()
     separators = _SEPARATORS if file.suffix == ".csv" else "\t" + _SEPARATORS
-    tables = {separator: _first_rows(sample, separator) for separator in separators}
+    starts = {separator: _first_rows(sample, separator) for separator in separators}
     if columns := config.dataset_columns:
-        separator = max(tables, key=lambda separator: sum(len(row) == len(columns) for row in tables[separator]))
+        separator = max(starts, key=lambda separator: sum(len(row) == len(columns) for row in starts[separator]))
         return _Layout(separator, -1, columns)
     # The header is the widest row that names a shape. Of equals, max keeps the first.
-    rows = (_Layout(separator, number, row) for separator, table in tables.items() for number, row in enumerate(table))
-    headers = (layout for layout in rows if has_shape([cell.strip(' "') for cell in layout.columns], config))
-    return max(headers, key=lambda layout: _filled(layout.columns), default=None)
+    rows = (_Layout(separator, number, row) for separator, table in starts.items() for number, row in enumerate(table))
+    headers = (layout for layout in rows if tables.is_header(layout.columns, config))
+    return max(headers, key=lambda layout: tables.filled(layout.columns), default=None)
 
 
 def looks_like_table(file: DataFile, config: SFTConfig) -> bool:
     layout = _layout(file, config)
-    return bool(layout and (config.dataset_columns or (layout.separator == "\t" and _filled(layout.columns) > 1)))
+    return bool(layout and (config.dataset_columns or (layout.separator == "\t" and tables.filled(layout.columns) > 1)))
 
 
 def read(file: DataFile, config: SFTConfig) -> Iterator[Item]:
@@ -58,49 +57,57 @@ def read(file: DataFile, config: SFTConfig) -> Iterator[Item]:
         first = next((line for line in file.sample().splitlines() if line.strip()), None)
         if first is None:
             return
-        raise UserError(
-            f"{file.name} has no header row that says what to learn; it begins {first[:80]!r}.\n"
-            "If it has no header, name its columns in order, as in --dataset_columns question answer. "
-            f"Else {NAME_THE_COLUMNS}"
-        )
-    columns = [cell.strip(' "') for cell in layout.columns]
-    names = [column_name(cell) for cell in columns]
-    if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise UserError(f"{file.name}: two columns are named {twice}. Rename or remove one.")
+        raise UserError(tables.no_header(file.name, first))
+    columns = tables.names_of(layout.columns)
     dialect: dict[str, Any] = {
         "delimiter": layout.separator,
         "skipinitialspace": len(columns) > 1 and all(cell.startswith(" ") for cell in layout.columns[1:]),
     }
-    if layout.separator == "\t" and not _is_quoted(file, dialect):
-        dialect["quoting"] = csv.QUOTE_NONE
-    needed = max(index for index, name in enumerate(names) if name) + 1
-    for line, row in itertools.islice(_rows(file, dialect), layout.header_row + 1, None):
-        if not _filled(row) or [column_name(cell) for cell in row] == names:  # joined files repeat their header
-            continue
-        if len(row) < needed or _filled(row[len(columns) :]):
+    needed = max(index for index, name in enumerate(columns) if name.strip()) + 1
+    doubts: dict[int, tuple[str, ...]] = {}
+    if layout.separator == "\t":
+        is_quoted, doubts = _quoting(file, dialect, layout, needed)
+        dialect |= {} if is_quoted else {"quoting": csv.QUOTE_NONE}
+    rows = itertools.islice(_rows(file, dialect), layout.header_row + 1, None)
+    for line, row in tables.body(file.name, columns, rows):
+        if len(row) < needed or tables.filled(row[len(columns) :]):
             raise UserError(
                 f"{file.name}, line {line}: it has {len(row)} cell(s), and there are {len(columns)} columns. "
                 f"Remove the row, or put double quotes around a cell that holds {layout.separator!r} or a line break."
             )
-        yield Item(
-            f"{file.name}, line {line}",
-            {name: cell for name, cell in zip(columns, row, strict=False) if name},
-            sum(map(len, row)),
-        )
+        yield Item(f"{file.name}, line {line}", tables.record(columns, row), sum(map(len, row)), doubts.get(line, ()))
 
 
 class _Misquoted(UserError):
     pass
 
 
-def _is_quoted(file: DataFile, dialect: dict[str, Any]) -> bool:
-    """A spreadsheet's TSV quotes as CSV does. In a script's, a quote is just a character."""
+def _quoting(
+    file: DataFile, dialect: dict[str, Any], layout: _Layout, needed: int
+) -> tuple[bool, dict[int, tuple[str, ...]]]:
+    """Whether a TSV has quoted cells, and remarks by line where that is in doubt.
+
+    A spreadsheet's TSV quotes as CSV does. In a script's, a quote is just a character, and two may happen to pair up.
+    """
+
+    def is_row(cells: list[str]) -> bool:
+        return len(cells) >= needed and not tables.filled(cells[len(layout.columns) :])
+
+    doubtful, has_escapes = [], False
     try:
-        for _ in _rows(file, dialect):
-            pass
+        for line, row in itertools.islice(_rows(file, dialect), layout.header_row + 1, None):
+            # A line that begins with a tab is more likely to be indented than to lack its first cell.
+            further = (text.split("\t") for text in "\t".join(row).split("\n")[1:])
+            doubtful += [line] if any(is_row(cells) and cells[0].strip() for cells in further) else []
+            has_escapes |= any(cell.startswith('"') for cell in row)  # only a tripled quote gives that
     except _Misquoted:
-        return False
-    return True
+        return False, {}
+    if doubtful and not has_escapes and needed > 1:
+        plain = itertools.islice(_rows(file, dialect | {"quoting": csv.QUOTE_NONE}), layout.header_row + 1, None)
+        if all(is_row(row) for _, row in plain if tables.filled(row)):
+            corrected = CORRECTED + "a TSV's rows are not joined by two quotes that pair up"
+            return False, dict.fromkeys(doubtful, (_TWO_WAYS.format("one record a line"), corrected))
+    return True, dict.fromkeys(doubtful, (_TWO_WAYS.format("one cell of several lines"),))
 
 
 def _rows(file: DataFile, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:

@@ -1,19 +1,24 @@
 """JSON and JSON Lines, streamed: an array of records, or records one after another however they are laid out."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from xlatune.data.example import BadRecord, Item
+from xlatune.config import SFTConfig
+from xlatune.data.columns import has_shape
+from xlatune.data.example import CORRECTED, BadRecord, Item
 from xlatune.data.json_values import DECODER, TOO_DEEP, check_depth
 from xlatune.data.readers.opening import MAX_RECORD, DataFile, too_large
-from xlatune.data.shapes import has_shape
+from xlatune.data.turns import is_turn
 from xlatune.errors import UserError
 
 # Between records: also the marks left by joining files, and DOS's end of file.
 _GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
-_TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:')
+_PARENTS = {"parent_id", "parent"}
+_THREADS = {"conversation_id", "thread_id", "session_id", "chat_id", "message_tree_id"}
+_PLAIN_TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:')
 
 
 def looks_like_json(file: DataFile) -> bool:
@@ -72,43 +77,71 @@ class _Scanner:
                 raise UserError(f"{self.place}: {problem}") from None
 
 
-def read(file: DataFile) -> Iterator[Item]:
+def read(file: DataFile, config: SFTConfig) -> Iterator[Item]:
     with file.text() as stream:
-        scanner, in_array = _Scanner(stream, file.name), False
+        scanner = _Scanner(stream, file.name)
         while upcoming := scanner.upcoming():
-            if upcoming[0] == ("]" if in_array else "[") and not _TURNS.match(upcoming):
-                scanner.advance(1)
-                in_array = not in_array
-            elif in_array:
-                yield scanner.value()
+            if upcoming[0] != "[":
+                yield from _unwrapped(scanner.value(), config)
+                continue
+            place, elements = scanner.place, _elements(scanner)
+            if (first := next(elements, None)) is None:
+                continue
+            if not _opens_a_conversation(first.record, config):
+                yield from itertools.chain([first], elements)
+                continue
+            turns = [first, *elements]
+            if _is_one_thread([turn.record for turn in turns]):
+                remarks = () if _PLAIN_TURNS.match(upcoming) else (CORRECTED + "a list of turns is one conversation",)
+                yield Item(place, [turn.record for turn in turns], sum(turn.size for turn in turns), remarks)
             else:
-                yield from _unwrapped(scanner.value())
-        if in_array:
+                yield from turns
+
+
+def _elements(scanner: _Scanner) -> Iterator[Item]:
+    scanner.advance(1)
+    while (upcoming := scanner.upcoming())[:1] != "]":
+        if not upcoming:
             raise UserError(f"{scanner.place}: the file ends inside its list, so it was cut short. Copy it again.")
+        yield scanner.value()
+    scanner.advance(1)
 
 
-def _unwrapped(item: Item) -> Iterator[Item]:
+def _opens_a_conversation(first: Any, config: SFTConfig) -> bool:
+    return is_turn(first) and not (config.dataset_text_field or config.dataset_completion_field in first)
+
+
+def _is_one_thread(turns: list[Any]) -> bool:
+    """A chat's export may list the turns of many conversations, or of a tree with branches."""
+    turns = [turn for turn in turns if isinstance(turn, dict)]
+    parents = [str(turn[key]) for turn in turns for key in _PARENTS & turn.keys()]
+    threads = {(key, str(turn[key])) for turn in turns for key in _THREADS & turn.keys()}
+    return len(set(parents)) == len(parents) and len(threads) == len(dict(threads))
+
+
+def _unwrapped(item: Item, config: SFTConfig) -> Iterator[Item]:
     """Opens {"data": [records]}, and pandas' default of {"column": {"0": cell}}."""
     content: Any = item.record
     records = None
-    if isinstance(content, dict) and content and not has_shape(content):
+    if not (isinstance(content, dict) and content):
+        yield item
+        return
+    if all(isinstance(cells, dict) and "0" in cells for cells in content.values()):
+        rows = next(iter(content.values()))
+        records = [{column: cells.get(row) for column, cells in content.items()} for row in rows]
+    elif not (has_shape(content) or has_shape(content, config)):
         lists = {
             key: value
             for key, value in content.items()
             if isinstance(value, list) and value and isinstance(value[0], dict)
         }
+        if any(_opens_a_conversation(value[0], config) for value in lists.values()):
+            lists = {}  # it is a record, with a conversation under a name of its own
         if len(lists) > 1:
             raise UserError(
                 f"{item.place}: it holds several lists ({', '.join(lists)}). Save each as a file of its own."
             )
         records = next(iter(lists.values()), None)
-    elif (
-        isinstance(content, dict)
-        and content
-        and all(isinstance(cells, dict) and "0" in cells for cells in content.values())
-    ):
-        rows = next(iter(content.values()))
-        records = [{column: cells.get(row) for column, cells in content.items()} for row in rows]
     if records is None:
         yield item
     for number, record in enumerate(records or (), 1):

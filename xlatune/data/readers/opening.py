@@ -51,10 +51,12 @@ class DataFile:
     path: UPath
     member: str | None = None  # inside a zip archive
     encoding: str | None = None
+    sheet: str | None = None  # of a workbook
 
     @property
     def name(self) -> str:
-        return f"{self.path}/{self.member}" if self.member else str(self.path)
+        file = f"{self.path}/{self.member}" if self.member else str(self.path)
+        return file if self.sheet is None else f"{file}, sheet {self.sheet}"
 
     @property
     def suffix(self) -> str:
@@ -89,8 +91,9 @@ class DataFile:
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
         """Every line end reads as \\n."""
+        encoding = self._find_encoding()
         with self.binary() as stream:
-            yield io.TextIOWrapper(stream, self._find_encoding())
+            yield io.TextIOWrapper(stream, encoding)
 
     def sample(self, size: int = 2**16) -> str:
         with self.text() as stream:

@@ -1,0 +1,104 @@
+"""Workbooks, and TSV files whose quotes can be read in two ways."""
+
+import datetime
+
+import openpyxl
+import pytest
+
+from xlatune import UserError
+from xlatune.data import sources
+from xlatune.data.example import CORRECTED
+from xlatune.data.shapes import to_example
+
+HEADER = ["Question", "Answer"]
+
+
+@pytest.fixture
+def pairs(config):
+    def read(path, split="train", **settings):
+        read.notes, found = [], []
+        for item in sources.from_name(str(path), split, config(**settings)).items():
+            read.notes += item.remarks
+            if chat := to_example(item.record, config(**settings), read.notes.append):
+                found.append(tuple(turn["content"] for turn in chat.messages))
+        read.warnings = " ".join(note for note in read.notes if note.startswith("warning"))
+        return found
+
+    return read
+
+
+def save(path, **sheets):
+    """A cell is a value, or a value and its format."""
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "hidden" else "visible"
+        for number, row in enumerate(rows, 1):
+            for column, given in enumerate(row, 1):
+                value, shown_as = given if isinstance(given, tuple) else (given, None)
+                cell = sheet.cell(number, column, value)
+                cell.number_format = shown_as or cell.number_format
+    book.save(path)
+    return path
+
+
+def test_a_workbooks_cells_are_read_as_they_show(pairs, tmp_path):
+    shown = {
+        "two\nlines": "two_x000D_\nlines",
+        "4": 4,
+        "0.3": 0.1 + 0.2,
+        "8.50": (8.5, "0.00"),
+        "13%": (0.125, "0%"),
+        "-1,234.5": (-1234.5, "#,##0.0"),
+        "007": (7, "000"),
+        "2024-03-01": datetime.date(2024, 3, 1),
+        "2024-03-01 09:30:00": datetime.datetime(2024, 3, 1, 9, 30),
+        "TRUE": True,
+    }
+    rows = [["Text"], [], [None, *HEADER, "Cost"], *([None, "q", cell, "#N/A"] for cell in shown.values()), []]
+    assert pairs(save(tmp_path / "a.xlsx", Sheet1=rows)) == [("q", text) for text in shown]
+    assert not pairs.warnings
+
+
+def test_cells_that_cannot_be_read_as_they_show_get_a_warning(pairs, tmp_path):
+    rows = [HEADER, ["a", "=1+1"], ["b", "#DIV/0!"], ["c", (3, '"$"0.00')], ["d"]]
+    assert pairs(save(tmp_path / "a.xlsx", Sheet1=rows)) == [("c", "3")]
+    assert all(words in pairs.warnings for words in ("no stored result", "#DIV/0!", "without its format"))
+
+
+def test_sheets_are_chosen_as_a_folders_files_are(pairs, tmp_path, capsys):
+    sheets = {name: [HEADER, ["q", name]] for name in ("May", "June", "Test", "hidden")}
+    path = save(tmp_path / "a.xlsx", Notes=[["Ask Ann."]], **sheets)
+    assert pairs(path) == [("q", "May"), ("q", "June")]
+    assert "not reading Notes, hidden" in capsys.readouterr().err
+    assert pairs(path, "test") == pairs(save(tmp_path / "b.xlsx", Test=sheets["Test"])) == [("q", "Test")]
+    with pytest.raises(UserError, match="--dataset_columns"):
+        pairs(save(path, Sheet1=[["q", "a"]]))
+    assert pairs(path, dataset_columns=HEADER) == [("q", "a")]
+
+
+def test_a_workbook_beside_other_files_is_read_unless_it_is_a_copy_or_notes(pairs, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("question,answer\nq,a\n")
+    save(tmp_path / "a.xlsx", Sheet1=[HEADER, ["q", "a"]])
+    save(tmp_path / "budget.xlsx", Sheet1=[["Chips", 8]])
+    assert pairs(tmp_path) == [("q", "a")] and not any(note.startswith(CORRECTED) for note in pairs.notes)
+    said = capsys.readouterr().err
+    assert "not reading a.xlsx, as a.csv" in said and "not reading budget.xlsx" in said
+    save(tmp_path / "b.xlsx", Sheet1=[HEADER, ["q", "b"]])
+    assert pairs(tmp_path) == [("q", "a"), ("q", "b")] and any(note.startswith(CORRECTED) for note in pairs.notes)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected", "warning"),
+    [
+        ('a\t"One\nb\ttwo\nc\t3"\n', [("a", '"One'), ("b", "two"), ("c", '3"')], "one record a line"),
+        ('a\t"def f():\n\treturn 1"\n', [("a", "def f():\n\treturn 1")], ""),
+        ('a\t"Prices:\ntea\t2\nno more"\n', [("a", "Prices:\ntea\t2\nno more")], "one cell of several lines"),
+        ('a\t"""A""\ntea\t2"\n', [("a", '"A"\ntea\t2')], "one cell of several lines"),
+    ],
+)
+def test_two_quotes_do_not_join_a_tsvs_rows_in_silence(pairs, tmp_path, rows, expected, warning):
+    (tmp_path / "a.tsv").write_text("question\tanswer\n" + rows)
+    assert pairs(tmp_path / "a.tsv") == expected
+    assert warning in pairs.warnings and bool(warning) == bool(pairs.warnings)
+    assert any(note.startswith(CORRECTED) for note in pairs.notes) == (len(expected) > 1)

@@ -1,0 +1,105 @@
+"""What the names of columns mean, and a record's cells under those names."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from xlatune.config import SFTConfig
+from xlatune.data.cells import RETYPED, Doubtful, Struct, native, single
+from xlatune.data.example import BadRecord, Note, Record
+from xlatune.data.json_values import TOO_DEEP
+from xlatune.errors import did_you_mean
+
+CONVERSATIONS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns", "contents")
+PROMPTS = ("instruction", "prompt", "question", "query", "problem", "user", "human")
+# These often hold something else, so they are the prompt only where no column above is.
+SECOND_PROMPTS = ("input", "inputs", "input_text", "article", "document", "source", "src", "text")
+ANSWERS = (
+    "completion",
+    "output",
+    "response",
+    "answer",
+    "solution",
+    "target",
+    "targets",
+    "output_text",
+    "assistant",
+    "reply",
+    "summary",
+    "tgt",
+)
+CONTEXTS = ("input", "context", "passage", "choices", "options")
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+TEXTS = ("text", "content")
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+TOOLS = ("tools", "functions", "toolconfig")
+REASONING = ("reasoning", "reasoning_content", "thinking")
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_answer", "preferred_output", "preferred_response")
+NAME_THE_COLUMNS = (
+    "say which columns to use, with dataset_prompt_field and dataset_completion_field, "
+    "dataset_messages_field or dataset_text_field."
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def column_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip(" \t\n\xa0\ufeff\u200b").lower())
+
+
+def asked_for(config: SFTConfig) -> list[str]:
+    fields = (config.dataset_messages_field, config.dataset_text_field, config.dataset_completion_field)
+    return [column_name(name) for name in (*fields, *(config.dataset_prompt_field or ())) if name]
+
+
+def has_shape(columns: Iterable[str], config: SFTConfig | None = None) -> bool:
+    names = {column_name(name) for name in columns}
+    if config and (asked := asked_for(config)):
+        return not names.isdisjoint(asked)
+    is_pair = not names.isdisjoint(PROMPTS + SECOND_PROMPTS) and not names.isdisjoint(ANSWERS + CHOSEN)
+    return is_pair or not names.isdisjoint((*CONVERSATIONS, *TEXTS, "input_ids", "segments"))
+
+
+class Columns:
+    """A record's cells by their plain names. Remembers which were used, to say which were not."""
+
+    def __init__(self, record: Mapping[str, Any], note: Note) -> None:
+        self.all = [column_name(str(name)) for name in record]
+        if len(set(self.all)) < len(self.all):
+            raise BadRecord(
+                f"two of its columns have the same name but for case or spaces: {', '.join(map(str, record))}."
+            )
+        try:
+            cells = zip(self.all, map(native, record.values()), strict=True)
+            self.cells: Record = {name: cell for name, cell in cells if cell is not None}
+        except RecursionError:
+            raise BadRecord(TOO_DEEP) from None
+        if len(self.cells) < sum(cell is not None for cell in record.values()):  # NaN is no answer
+            note(RETYPED)
+        self.used: list[str] = []
+        self.note, self._in_table = note, isinstance(record, Struct)
+
+    @property
+    def unused(self) -> list[str]:
+        return self.among(self.all)
+
+    @property
+    def is_blank(self) -> bool:
+        return all(cell == "" and not isinstance(cell, Doubtful) for cell in self.cells.values())
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.cells and name not in self.used]
+
+    def take(self, name: str) -> Any:
+        if name not in self.all:
+            raise BadRecord(f"it has no column {name}; it has {', '.join(self.all)}.{did_you_mean(name, self.all)}")
+        self.used.append(name)
+        return single(self.cells.get(name, ""), self.note, self._in_table)
+
+    def one_of(self, names: Iterable[str], asked: str | None, flag: str) -> str | None:
+        found = [column_name(asked)] if asked else self.among(names)
+        if len(found) > 1 and (filled := [name for name in found if self.cells[name] != ""]):
+            if any(self.cells[name] != self.cells[filled[0]] for name in filled):
+                raise BadRecord(f"either of {' and '.join(filled)} could be meant. Choose with {flag}.")
+            return filled[0]
+        return found[0] if found else None

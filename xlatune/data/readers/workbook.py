@@ -1,0 +1,123 @@
+"""Excel workbooks. A sheet is a table, and a cell is the text that it shows."""
+
+import datetime
+import io
+import itertools
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from decimal import ROUND_HALF_UP, Context, Decimal
+from typing import Any
+
+from xlatune.config import SFTConfig
+from xlatune.data.cells import Doubtful, date_text
+from xlatune.data.example import Item
+from xlatune.data.readers import tables
+from xlatune.data.readers.opening import DataFile
+from xlatune.errors import UserError, first_line
+
+SUFFIXES = (".xlsx", ".xlsm")
+_PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%)?")
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # how Excel stores a control character
+_ROUNDING = Context(400, ROUND_HALF_UP)
+
+
+class NoTable(UserError):
+    pass
+
+
+@contextmanager
+def _opened(file: DataFile, formulas: bool = False) -> Iterator[Any]:
+    import openpyxl
+
+    with file.explained(), file.binary() as stream:
+        content = io.BytesIO(stream.read())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which do not matter here
+            book = openpyxl.load_workbook(content, read_only=True, data_only=not formulas)
+        with closing(book):
+            yield book
+    except (zipfile.BadZipFile, zlib.error, OSError, KeyError, ValueError, TypeError, IndexError, SyntaxError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"Cannot read {file.name} as a workbook: {first_line(error)}. "
+            "Save it as CSV UTF-8, or as .xlsx with no password."
+        ) from None
+
+
+def _cells(sheet: Any) -> Iterator[Any]:
+    sheet.reset_dimensions()  # many writers record a wrong size
+    return sheet.iter_rows()
+
+
+def _header(sheet: Any, config: SFTConfig) -> tuple[int, list[str]] | None:
+    """Its row, from 1, and its names. It is the widest row that names a shape."""
+    if config.dataset_columns:
+        return 0, config.dataset_columns
+    rows = enumerate((list(map(_text, row)) for row in itertools.islice(_cells(sheet), tables.TITLE_ROWS)), 1)
+    headers = ((number, tables.names_of(row)) for number, row in rows if tables.is_header(row, config))
+    return max(headers, key=lambda header: tables.filled(header[1]), default=None)
+
+
+def sheets(file: DataFile, config: SFTConfig) -> tuple[list[str], list[str]]:
+    """The sheets that show a table, and the others that hold something."""
+    with _opened(file) as book:
+        starts = {
+            sheet.title: next((text for row in _cells(sheet) for text in map(_text, row) if text.strip()), "")
+            for sheet in book.worksheets
+        }
+        used = [name for name, start in starts.items() if start]
+        found = [name for name in used if book[name].sheet_state == "visible" and _header(book[name], config)]
+    if not found:
+        raise NoTable(tables.no_header(file.name, starts[used[0]] if used else ""))
+    return found, [name for name in used if name not in found]
+
+
+def read(file: DataFile, config: SFTConfig) -> Iterator[Item]:
+    with _opened(file) as book, _opened(file, formulas=True) as formulas:
+        header = _header(book[file.sheet], config)
+        assert header
+        above, columns = header
+        pairs = zip(_cells(book[file.sheet]), _cells(formulas[file.sheet]), strict=True)
+        rows = itertools.islice(enumerate((list(map(_text, *pair)) for pair in pairs), 1), above, None)
+        for number, row in tables.body(file.name, columns, rows):
+            has_more = tables.filled(row[len(columns) :])
+            yield Item(
+                f"{file.name}, row {number}",
+                tables.record(columns, row + [""] * len(columns)),
+                sum(map(len, row)),
+                ("warning: a cell stands beyond the last named column, and is not read",) if has_more else (),
+            )
+
+
+def _text(cell: Any, formula: Any = None) -> str:
+    value = cell.value
+    if value is None:
+        is_pending = formula is not None and formula.data_type == "f" and cell.data_type == "n"
+        warning = "a formula has no stored result, so its cell counts as empty. Open the workbook and save it"
+        return Doubtful.of("", warning) if is_pending else ""
+    if cell.data_type == "e":
+        return Doubtful.of("", f"a cell shows the error {value}, so it counts as empty")
+    if isinstance(value, str):
+        return re.sub(r"\r\n?", "\n", _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value))
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return date_text(value)
+    return _number(value, cell.number_format)
+
+
+def _number(value: float, shown_as: str) -> str:
+    plain = str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel keeps 15 digits
+    if shown_as in ("General", "@"):
+        return plain
+    if not (match := _PLAIN_NUMBER.fullmatch(shown_as)):
+        return Doubtful.of(plain, f"a number is learned without its format {shown_as}. To keep that, store it as text")
+    commas, digits, decimals, percent = match.groups("")
+    number = (Decimal(plain) * (100 if percent else 1)).quantize(Decimal(10) ** -len(decimals), context=_ROUNDING)
+    width = (number < 0) + len(digits) + len(decimals) + bool(decimals)
+    return f"{number:0{width}{',' if commas else ''}f}{percent}"
