@@ -50,7 +50,7 @@ class SettingsParser(Parser):
         super().__init__(prog, description)
         self.usage = "%(prog)s [run.yaml] [--setting value ...]"
         self.add_argument("yaml_file", nargs="?", metavar="run.yaml", help="A YAML file of settings.")
-        self.add_argument("--config", metavar="FILE", help="The same, as TRL spells it.")
+        self.add_argument("--config", action="append", default=[], metavar="FILE", help="The same, as TRL spells it.")
         for entry in fields(SFTConfig):
             kinds = [kind for kind in alternatives(entry.type) if kind is not type(None)]
             options: dict[str, Any] = {}
@@ -71,15 +71,15 @@ class SettingsParser(Parser):
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         given = super().read(argv)
-        files = [name for name in (given.pop("yaml_file"), given.pop("config")) if name]
+        files = [name for name in dict.fromkeys((given.pop("yaml_file"), *given.pop("config"))) if name]
         if len(files) > 1:
             self.error("give one settings file, not two")
         given = {
             name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in given.items()
         }
-        written, given = trl_settings.translate(read_yaml(files[0]) if files else {}), trl_settings.translate(given)
-        in_file = [name for name in written if name not in given]
-        return trl_settings.without_moot(written | given, in_file, in_file)
+        if self.prog in ("xlatune inspect", "xlatune plan"):  # they never train, whatever the file says
+            given["do_train"] = None
+        return trl_settings.combine({}, read_yaml(files[0]) if files else {}, given)
 
 
 def _with_underscores(word: str) -> str:
@@ -91,14 +91,43 @@ def _with_underscores(word: str) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            name = str(key.value).replace("-", "_")
-            if name in seen:
-                raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
-            seen.add(name)
-        return super().construct_mapping(node, deep)
+    MOST_REPEATED = 10_000  # values. Ten lines of aliases can stand for billions
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._sizes: dict[yaml.Node, int] = {}  # of each finished node, with its aliases written out
+        self._repeated = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, node = self.peek_event(), super().compose_node(parent, index)
+        assert node is not None
+        if isinstance(event, yaml.AliasEvent):
+            if node not in self._sizes:
+                _refuse(f"the alias *{event.anchor} stands inside what it names", event)
+            self._repeated += self._sizes[node]
+            if self._repeated > self.MOST_REPEATED:
+                _refuse(f"the aliases repeat more than {self.MOST_REPEATED:,} values", event)
+        elif isinstance(node, yaml.ScalarNode):
+            self._sizes[node] = 1 + len(node.value) // 100
+        elif isinstance(node, yaml.SequenceNode):
+            self._sizes[node] = 1 + sum(self._sizes[item] for item in node.value)
+        else:
+            self._sizes[node] = 1 + sum(self._sizes[key] + self._sizes[value] for key, value in node.value)
+            _refuse_twice_set(node)
+        return node
+
+
+def _refuse_twice_set(mapping: yaml.Node) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        name = str(key.value).replace("-", "_")
+        if name in seen:
+            _refuse(f"{name} is set twice", key)
+        seen.add(name)
+
+
+def _refuse(problem: str, place: Any) -> NoReturn:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
 
 
 def read_yaml(path: str) -> dict[str, Any]:
@@ -109,7 +138,9 @@ def read_yaml(path: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: {error.problem}. Mend the YAML there.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be settings. Write one `name: value` a line.") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not readable YAML: {' '.join(str(error).split())}. Save it as UTF-8.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold one `name: value` a line.")

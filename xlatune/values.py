@@ -23,11 +23,28 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
     for option in options:
         try:
             return _convert(value, option)
-        except (TypeError, ValueError, KeyError, OverflowError):
+        except (TypeError, ValueError, KeyError, OverflowError, RecursionError):
             continue
     words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
     wanted = " or ".join(map(describe, options))
-    raise UserError(f"{name} must be {wanted}, not {value!r}.{did_you_mean(str(value), words)}")
+    raise UserError(f"{name} must be {wanted}, not {shown(value)}.{did_you_mean(str(value), words)}")
+
+
+def shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def plain(value: Any) -> Any:
+    """One form for all the ways to write a value, to compare two whose type is not known yet."""
+    if isinstance(value, list | tuple):
+        items = [plain(item) for item in value]
+        return items[0] if len(items) == 1 else items
+    word = str(getattr(value, "value", value)).removeprefix("torch.")
+    try:
+        return float(word)
+    except ValueError:
+        return (_SWITCH | {"none": None, "null": None}).get(word.lower(), word)
 
 
 def describe(kind: Any) -> str:
