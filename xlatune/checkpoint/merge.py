@@ -14,8 +14,8 @@ from xlatune.checkpoint.model_files import config_file
 from xlatune.checkpoint.tensorfile import Promise, promised
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
+from xlatune.model import biases
 from xlatune.model.blueprint import Blueprint, Weight, plain_name
-from xlatune.model.given_adapter import GivenAdapter
 from xlatune.model.hub import ModelFiles
 from xlatune.model.vocabulary import NewTokens
 
@@ -36,14 +36,16 @@ def merged(
         trust_remote_code=trust_remote_code,
         **kept,
     )
-    layers = GivenAdapter.of_config(adapter_config)
-    blueprint = Blueprint(config, ModelFiles(config), getattr(torch, facts["dtype"]), NewTokens.read(facts), layers)
+    dtype = getattr(torch, facts["dtype"])
+    blueprint = Blueprint(config, ModelFiles(config), dtype, NewTokens.read(facts), layers=adapter_config)
     if blueprint.fingerprint() != facts["fingerprints"]["model"]:
         raise UserError(
             f"{blueprint.files.name} is not the model that this adapter was trained on. "
             "Give that one as model_name_or_path."
         )
-    merger, plain = _Merger(blueprint, adapter), blueprint.build_plain()
+    merger, plain = _Merger(blueprint, adapter), biases.with_room(blueprint.base, blueprint.build_plain)
+    if plain is None:
+        raise UserError(f"{biases.NO_ROOM} Use the adapter as it is, without --merge.")
     weights: Promises = {}
     first_name: dict[nn.Parameter, str] = {}
     for name, parameter in plain.named_parameters(remove_duplicate=False):
@@ -52,7 +54,7 @@ def merged(
             continue
         if first != name:  # the adapter changed one end of a tied pair and not the other
             plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
-        weights[name] = Promise(tuple(parameter.shape), blueprint.dtype, partial(merger.value, name))
+        weights[name] = Promise(tuple(parameter.shape), blueprint.dtype, partial(merger.value, name, parameter.shape))
     buffers = {name: promised(buffer) for name, buffer in blueprint.load_buffers().items()}
     return weights, buffers, config_file(plain)
 
@@ -85,28 +87,41 @@ class _Merger:
         return self._weights.get(name), self._adapted(name)[1]
 
     @torch.no_grad()
-    def value(self, name: str) -> Tensor:
+    def value(self, name: str, shape: torch.Size) -> Tensor:
+        if name.endswith(".bias"):
+            return self._bias(name, shape)
         layer, parts = self._adapted(name)
         weight = self._weights.get(name)
         if weight is None:  # held in 4 bits; the adapter was trained against these rounded values
             holder = layer.get_base_layer() if layer else self._blueprint.base.get_submodule(name.rpartition(".")[0])
             value = self._blueprint.weight_of(holder)
-        elif weight.trained:
-            value = self._adapter[weight.name].make()
         else:
-            value = self._blueprint.read(weight).to(self._blueprint.dtype)
+            value = self._own(weight)
         if layer is None:
             return value
         for part in parts:
             part.put(nn.Parameter(self._adapter[part.name].make().float(), requires_grad=False))
         if isinstance(layer, TrainableTokensWrapper):
-            rows = torch.tensor(self._blueprint.new_tokens.ids)
-            return value.index_copy(0, rows, parts[0].get().to(value.dtype))
+            tokens = layer.token_adapter
+            rows = tokens.trainable_tokens_delta["default"].to(value.dtype)
+            return value.index_copy(0, torch.tensor(tokens.token_indices["default"]), rows)
         if weight and isinstance(layer, ParamWrapper):  # it puts the change where the weight is
             weight.put(torch.empty(0))
-        value = layer.get_delta_weight("default").add_(value)
+        value = layer.get_delta_weight("default").reshape(shape).add_(value)
         if "default" in layer.lora_magnitude_vector:
             dora = layer.lora_magnitude_vector["default"]
             inputs = 0 if dora.fan_in_fan_out else 1
             value *= dora.weight.unsqueeze(inputs) / torch.linalg.vector_norm(value, dim=inputs, keepdim=True)
+        return value
+
+    def _own(self, weight: Weight) -> Tensor:
+        if weight.trained:
+            return self._adapter[weight.name].make()
+        return self._blueprint.read(weight).to(self._blueprint.dtype)
+
+    def _bias(self, name: str, shape: torch.Size) -> Tensor:
+        value = self._own(self._weights[name]) if name in self._weights else torch.zeros(shape)
+        path = name.removesuffix(".bias")
+        if extra := self._weights.get(f"{path}.lora_B.default.bias"):
+            return value + self._own(extra) * self._blueprint.base.get_submodule(path).scaling["default"]
         return value

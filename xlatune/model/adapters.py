@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,9 +18,6 @@ from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
 from xlatune.model.vocabulary import LeanTokens
 from xlatune.seeds import derive_seed
-
-# peft refuses an adapter on their out_proj, whose weight a fused kernel reads past it.
-_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def lora_settings(model: Any, config: SFTConfig) -> Any:
@@ -42,27 +39,7 @@ def lora_settings(model: Any, config: SFTConfig) -> Any:
     )
 
 
-def complete(settings: Any, model: Any, new_tokens: Sequence[int], idle: Sequence[str]) -> None:
-    """Keep tied layers tied, make new tokens trainable, and stay out of the parts that text never reaches."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    paths = [name for name, module in model.named_modules() if module in ends]
-    is_tied = ends[0].weight is ends[1].weight
-    frozen_ends = [path for path in paths if not _named(path, settings.modules_to_save or [])]
-    trains_an_end = frozen_ends != paths
-    settings.ensure_weight_tying |= trains_an_end and is_tied
-    # peft ties the output layer's new rows to the embedding's by itself.
-    token_layers = ([] if trains_an_end else paths[:1]) if is_tied else frozen_ends
-    settings.trainable_token_indices = {path: list(new_tokens) for path in token_layers if new_tokens} or None
-    left_out = list(idle)
-    if settings.target_modules == "all-linear":
-        left_out += [path for path, module in model.named_modules() if _only_looks_linear(module)]
-        if model.config.model_type in _MAMBAS:
-            left_out += [path for path, _ in model.named_modules() if _named(path, ["out_proj"])]
-    if left_out and not settings.exclude_modules:
-        settings.exclude_modules = rf"({'|'.join(map(re.escape, left_out))})(\..*)?"
-
-
-def _only_looks_linear(module: nn.Module) -> bool:
+def only_looks_linear(module: nn.Module) -> bool:
     """Some routers and grouped products are subclasses of Linear whose output no adapter's can be added to."""
     if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
         return False
@@ -79,11 +56,12 @@ def add_adapter(model: Any, settings: Any, revision: str | None) -> Any:
         # peft's low_cpu_mem_usage would untie the layers that it has just tied.
         with warnings.catch_warnings(), torch.device("meta"):
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
+            warnings.filterwarnings("ignore", "`lora_bias=True` was passed")  # our export merges more than peft's
             adapted = get_peft_model(model, settings, revision=revision)
     except (ValueError, TypeError, re.error) as error:
         raise UserError(f"Cannot add the adapter: {first_line(error)} Check lora_target_modules.") from None
     for path, module in model.named_modules():
-        if isinstance(module, LoraLayer) and _only_looks_linear(module.get_base_layer()):
+        if isinstance(module, LoraLayer) and only_looks_linear(module.get_base_layer()):
             raise UserError(f"{path} is not a plain linear layer, and takes no adapter. Check lora_target_modules.")
         if type(module) is DoraLinearLayer:
             module.__class__ = LeanDora
@@ -95,7 +73,20 @@ def add_adapter(model: Any, settings: Any, revision: str | None) -> Any:
     return adapted
 
 
-def _named(path: str, names: list[str]) -> bool:
+def untie_lora(settings: Any) -> bool:
+    """Whether peft tied the output layer's LoRA to the embedding's. If so, `settings` now name both by themselves.
+
+    It does that with two parameters over one memory, which sharding parts.
+    """
+    tied, targets = getattr(settings, "target_modules_to_tie", None), settings.target_modules
+    if tied:
+        is_pattern = isinstance(targets, str)
+        settings.target_modules = "|".join([targets, *map(re.escape, tied)]) if is_pattern else {*targets, *tied}
+        settings.ensure_weight_tying = False
+    return bool(tied)
+
+
+def is_named(path: str, names: Iterable[str]) -> bool:
     return any(path == name or path.endswith(f".{name}") for name in names)
 
 
@@ -103,7 +94,7 @@ def _check_layers_exist(model: nn.Module, setting: str, names: list[str]) -> Non
     # peft is content when one name of several matches, so a typing slip would train less in silence.
     layers = [path for path, module in model.named_modules() if next(module.parameters(), None) is not None]
     for name in names:
-        if not any(_named(path, [name]) for path in layers):
+        if not any(is_named(path, [name]) for path in layers):
             known = sorted({last for path in layers if (last := path.rpartition(".")[2]) and not last.isdigit()})
             raise UserError(f"{setting}: the model has no layer {name}. It has {', '.join(known)}.")
 

@@ -11,17 +11,20 @@ from typing import Any
 
 import torch
 import xxhash
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from xlatune.config import SFTConfig
+from xlatune.console import warn
 from xlatune.errors import UserError
-from xlatune.model import adapters, attention, four_bit
+from xlatune.model import adapters, attention, biases, coverage, four_bit
 from xlatune.model.empty import empty_model, find_layers, other_parts
 from xlatune.model.forward import LossModel, Path
 from xlatune.model.given_adapter import GivenAdapter
 from xlatune.model.hub import ModelFiles
 from xlatune.model.stored import StoredTensors
 from xlatune.model.trial import path_of
+from xlatune.model.unused import check_unused, differing_twin
 from xlatune.model.vocabulary import NewTokens
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")  # the rule of transformers' Trainer
@@ -69,6 +72,13 @@ def plain_name(path: str) -> str:
     return _ADAPTER_WRAPPING.sub("", path)
 
 
+def model_fingerprint(files: ModelFiles, stored: StoredTensors) -> str:
+    """Of the base model's content, wherever it lies and however it is split into files."""
+    ignored = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
+    config = {name: value for name, value in files.raw_config().items() if name not in ignored}
+    return xxhash.xxh3_128_hexdigest(json.dumps([config, stored.fingerprint()], sort_keys=True).encode())
+
+
 class Blueprint:
     def __init__(
         self,
@@ -84,8 +94,7 @@ class Blueprint:
         self.files, self.dtype, self._seed = files, dtype, config.seed
         self.new_tokens = new_tokens or NewTokens()
         self.base = self.build_plain()  # the transformers model; an adapter's layers are put inside it
-        ends = (self.base.get_input_embeddings(), self.base.get_output_embeddings())
-        self._token_layers = {path for path, module in self.base.named_modules() if module in ends}
+        self._token_layers = coverage.token_layers(self.base)
         # Files hold a tied tensor under one of its names, and an adapter may split it into copies.
         self._ties = {name: names for names in _paths_by_parameter(self.base).values() for name in names}
         self.is_published_in_4bit = bool(files.raw_config().get("quantization_config"))
@@ -97,18 +106,16 @@ class Blueprint:
             self.base.set_attn_implementation(attention.NAME)
         self.model, self.is_adapter = self.base, config.use_peft
         self.given = given or (GivenAdapter.load(config.adapter_name_or_path) if config.adapter_name_or_path else None)
-        if self.given and self.given.tensors and self.new_tokens.ids:
-            raise UserError(
-                "The chat template needs new tokens, which the given adapter lacks. "
-                "Set chat_template_path to one that does not."
-            )
-        if self.is_adapter and layers:
-            self.model = adapters.add_adapter(self.base, GivenAdapter.of_config(layers).config, config.model_revision)
-        elif self.is_adapter:
-            settings = copy.deepcopy(self.given.config) if self.given else adapters.lora_settings(self.base, config)
-            if not self.given or self.given.is_new:
-                adapters.complete(settings, self.base, self.new_tokens.ids, self._idle)
+        self._has_begun = layers is not None
+        if self.is_adapter:
+            settings = _saved_settings(layers) if layers else self._new_settings(config)
             self.model = adapters.add_adapter(self.base, settings, config.model_revision)
+            if adapters.untie_lora(self.model.peft_config["default"]):
+                self._object(
+                    "xlatune cannot honour ensure_weight_tying for LoRA on the embedding, and trains the output "
+                    "layer's apart from it.",
+                    f"Set it to false, with {' and '.join(self._token_layers)} in target_modules.",
+                )
         self._last_quantised: tuple[nn.Module, four_bit.Codes] | None = None
         self._is_nested = config.use_bnb_nested_quant
         self.is_four_bit = config.load_in_4bit or self.is_published_in_4bit
@@ -117,10 +124,48 @@ class Blueprint:
         self.layers = find_layers(self.base)
         self.weights = self._list_weights()
         self.trained = [weight for weight in self.weights if weight.trained]
+        if self.given and not files.config_only:
+            self._check_given(self.given)
 
-    def build_plain(self) -> Any:
-        """An empty model with no adapter."""
-        return empty_model(self.files, self.dtype, max(self.new_tokens.ids, default=-1) + 1)
+    def _new_settings(self, config: SFTConfig) -> Any:
+        given = self.given
+        if given:
+            given.check_settings()
+            if self.new_tokens.ids and not given.is_new:
+                raise UserError(
+                    "The chat template needs new tokens, which a trained adapter cannot be given. Merge the adapter "
+                    "and train on that, or set chat_template_path to a template that needs none."
+                )
+        settings = copy.deepcopy(given.config) if given else adapters.lora_settings(self.base, config)
+        if not given or given.is_new:
+            coverage.complete(settings, self.base, self._idle, is_own=not given)
+        coverage.cover_tokens(settings, self.base, self.new_tokens.trained)
+        return settings
+
+    def _object(self, fault: str, cure: str) -> None:
+        """A run that has begun goes on as it began."""
+        if not self._has_begun:
+            raise UserError(f"{fault} {cure}")
+        warn(f"{fault} This run began so, and keeps to it.")
+
+    def _check_given(self, given: GivenAdapter) -> None:
+        """peft also saves frozen embeddings with an adapter. They may be left if they are the base model's."""
+        if given.config.lora_bias and biases.with_room(self.base, self.build_plain) is None:
+            warn(biases.NO_ROOM)
+        taken = {name for weight in self.trained for name in (weight.name, *weight.aliases)}
+        frozen = {plain_name(path): weight for weight in self.weights if not weight.trained for path in weight.paths}
+        for name in [] if given.is_new else sorted(given.tensors.keys() - taken):
+            weight, tensor = frozen.get(plain_name(name)), given.tensors[name]
+            if weight is None or not _is_same(tensor, self.read(weight)):
+                return self._object(
+                    f"The given adapter holds {name}, which is neither trained under its adapter_config.json "
+                    "nor the base model's own, and so goes unused.",
+                    "Check that it was made for this model. If so, merge it with peft, and train on that.",
+                )
+
+    def build_plain(self, **changes: Any) -> Any:
+        """An empty model with no adapter. `changes` are to its config."""
+        return empty_model(self.files, self.dtype, max(self.new_tokens.ids, default=-1) + 1, **changes)
 
     def loss_model(self) -> LossModel:
         head = set(self.base.get_output_embeddings().modules())
@@ -128,10 +173,7 @@ class Blueprint:
         return LossModel(self.base, self.path, [found[0] for found in slots if found], self.router_weight)
 
     def fingerprint(self) -> str:
-        """Of the base model's content, wherever it lies and however it is split into files."""
-        ignored = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
-        config = {name: value for name, value in self.files.raw_config().items() if name not in ignored}
-        return xxhash.xxh3_128_hexdigest(json.dumps([config, self.stored.fingerprint()], sort_keys=True).encode())
+        return model_fingerprint(self.files, self.stored)
 
     def _make_four_bit(self, config: SFTConfig, kind_of_layer: type[four_bit.FourBitLinear] | None) -> None:
         if kind_of_layer is None:
@@ -176,21 +218,44 @@ class Blueprint:
     @cached_property
     def stored(self) -> StoredTensors:
         # The names are those of a model with no adapter in it.
-        return self.files.tensors(self.build_plain() if self.is_adapter else self.base)
+        plain, source = self.build_plain() if self.is_adapter else self.base, self.files.name
+        stored = self.files.tensors(plain)
+        check_unused(stored, plain, source, self.is_published_in_4bit)
+        if twins := differing_twin(stored, plain):
+            fault = f"{twins[1]} of {source} goes unused: its config.json ties it to {twins[0]}, which differs."
+            cure = "Set tie_word_embeddings to false there."
+            if self.is_adapter:  # transformers would untie the two, and put the adapter on another model
+                self._object(fault, cure)
+            else:
+                warn(f"{fault} {cure}")
+        return stored
 
     def read(self, weight: Weight) -> Tensor:
         """The weight's first value, on the CPU and in any type. Cut it before casting it: it may be a mapped file."""
-        if self.given and self.given.tensors and weight.trained:
-            return self.given.read(weight.name, weight.shape)
+        given = self.given.find((weight.name, *weight.aliases)) if self.given and weight.trained else None
+        if given is not None and given.shape == weight.shape:
+            return given
+        if ".trainable_tokens_delta." in weight.paths[0]:
+            return self._token_rows(weight, given)
+        if self.given and weight.trained and not self.given.is_new:
+            raise _lacking(weight)
         if ".lora_" in weight.paths[0]:
             return adapters.first_value(self.model, weight.paths[0], self._seed, self.weight_of)
-        if ".trainable_tokens_delta." in weight.paths[0]:
-            layer = self.model.get_submodule(weight.paths[0].partition(".trainable_tokens_delta.")[0])
-            return self.weight_of(layer.base_layer)[list(self.new_tokens.ids)]
         layer, attribute = weight.slots[0]
         if isinstance(layer, four_bit.FourBitLinear) and weight.is_packed:
             return getattr(layer.arranged(self._codes_of(layer)), attribute)
         return self._stored(weight.paths, weight.shape)
+
+    def _token_rows(self, weight: Weight, given: Tensor | None) -> Tensor:
+        """A given adapter's own tokens come first."""
+        layer = self.model.get_submodule(weight.paths[0].partition(".trainable_tokens_delta.")[0])
+        tokens, known = layer.token_indices["default"], 0 if given is None else len(given)
+        rows = self.weight_of(layer.base_layer)[tokens[known:]]
+        if self.given and not self.given.is_new and not set(tokens[known:]) <= set(self.new_tokens.trained):
+            raise _lacking(weight)
+        if given is not None and (known > len(tokens) or given.shape[1:] != rows.shape[1:]):
+            raise _lacking(weight)
+        return rows if given is None else torch.cat([given.float(), rows.float()])
 
     def _stored(self, paths: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         names = [tied for path in paths for tied in self._ties[plain_name(path)]]
@@ -248,6 +313,36 @@ class Blueprint:
                 loaded[name] = buffer.copy_(self.stored.read(name))
         frozen = (weight for weight in self.weights if not (weight.trained or self.is_adapter))
         return loaded | {weight.name: self.read(weight).clone() for weight in frozen}
+
+    def carried(self) -> dict[str, Tensor]:
+        """Frozen tensors that an adapter's file must hold, by their keys there.
+
+        New rows can only be saved by themselves where a layer has no LoRA. Elsewhere peft saves the whole layer.
+        """
+        if not (self.is_adapter and (self.new_tokens.ids or self.new_tokens.added)):
+            return {}
+        layers = {path: self.base.get_submodule(path) for path in self._token_layers}
+        return {
+            f"base_model.model.{path}.base_layer.weight": self.weight_of(layer.get_base_layer()).clone()
+            for path, layer in layers.items()
+            if isinstance(layer, LoraLayer)
+        }
+
+
+def _saved_settings(content: bytes) -> Any:
+    saved = GivenAdapter.of_config(content)
+    saved.check_settings(has_begun=True)
+    return saved.config
+
+
+def _lacking(weight: Weight) -> UserError:
+    return UserError(f"The given adapter has no {weight.name} of the shape {weight.shape}. Was it made for this model?")
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    """But for rounding, since either may have been saved in 16 bits."""
+    parts = zip(one.flatten().split(2**22), other.flatten().split(2**22), strict=False)
+    return one.shape == other.shape and all(torch.allclose(a.float(), b.float(), 0.01, 1e-6) for a, b in parts)
 
 
 def _router_weight(config: SFTConfig, model: Any, path: Path) -> float:

@@ -29,7 +29,7 @@ def auto_class(config: Any, name: str) -> Any:
     return AutoModelForCausalLM
 
 
-def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0) -> Any:
+def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0, **changes: Any) -> Any:
     config = files.config()
     if files.model_class:
         build = files.model_class._from_config
@@ -44,6 +44,7 @@ def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0
         )
     text = config.get_text_config()
     text.vocab_size = max(text.vocab_size, least_vocabulary)
+    text.update(changes)
     try:
         with init_empty_weights(include_buffers=False):  # buffers are small, and some are in no file
             model = build(config, dtype=dtype, attn_implementation="eager")

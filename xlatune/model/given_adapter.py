@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,10 +19,16 @@ from torch import Tensor
 from xlatune.errors import UserError, first_line
 
 _PREFIX = "base_model.model."
-_LORA = (
+_HONOURED = (
     "task_type peft_type peft_version auto_mapping base_model_name_or_path revision inference_mode r target_modules "
     "exclude_modules lora_alpha lora_dropout fan_in_fan_out bias use_rslora modules_to_save init_lora_weights "
-    "layers_to_transform layers_pattern rank_pattern alpha_pattern use_dora target_parameters ensure_weight_tying"
+    "layers_to_transform layers_pattern rank_pattern alpha_pattern use_dora target_parameters ensure_weight_tying "
+    "trainable_token_indices"
+)
+# A trained adapter cannot do without its lora_bias. The rest do nothing to the layers that xlatune builds.
+_HONOURED_ONCE_TRAINED = (
+    "lora_bias megatron_core qalora_group_size runtime_config loftq_config eva_config corda_config astra_config "
+    "lora_ga_config use_qalora"
 )
 _SHAPING = ("r", "target_modules", "modules_to_save", "use_dora", "bias", "rank_pattern", "alpha_pattern")
 
@@ -46,8 +52,8 @@ class GivenAdapter:
         config = copy.deepcopy(config)
         if not isinstance(config, LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
             raise UserError("The given adapter must be a LoRA or DoRA that left its base model as it was.")
-        if config.trainable_token_indices or config.layer_replication:
-            raise UserError("The given adapter has trainable tokens or repeated layers. Merge it, and train on that.")
+        if config.layer_replication:
+            raise UserError("The given adapter has repeated layers. Merge it, and train on that.")
         config.inference_mode = False
         return cls(config, tensors, is_new)
 
@@ -58,10 +64,23 @@ class GivenAdapter:
         config.inference_mode = False
         return cls(config)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self.tensors or self.tensors[name].shape != shape:
-            raise UserError(f"The given adapter has no {name} of the shape {shape}. Was it made for this model?")
-        return self.tensors[name]
+    def check_settings(self, has_begun: bool = False) -> None:
+        """Refuse those under which peft would run the adapter in another way than xlatune trains it."""
+        honoured = _HONOURED.split() + ([] if self.is_new else _HONOURED_ONCE_TRAINED.split())
+        honoured += ["monteclora_config"] * has_begun  # it adds noise in training, and leaves a plain LoRA
+        plain = LoraConfig()
+        for name in (entry.name for entry in dataclasses.fields(LoraConfig) if entry.name not in honoured):
+            if (getattr(self.config, name) or None) == (getattr(plain, name) or None):
+                continue
+            if self.is_new:
+                raise UserError(f"xlatune cannot honour {name} in peft_config. Remove it.")
+            raise UserError(
+                f"xlatune cannot honour {name} in the adapter, and can neither train nor merge it rightly. "
+                "Use it with peft, or start a new adapter."
+            )
+
+    def find(self, names: Sequence[str]) -> Tensor | None:
+        return next((self.tensors[name] for name in names if name in self.tensors), None)
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128(
@@ -75,14 +94,19 @@ class GivenAdapter:
         return digest.hexdigest()
 
 
-def adapter_of(model: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The settings and a copy of the active adapter of a PeftModel, or of a model that was given `add_adapter`."""
+def active_name(model: Any) -> str:
     active = getattr(model, "active_adapters", []) if getattr(model, "peft_config", None) else []
     names = active() if callable(active) else active
     if len(names) != 1:
         raise UserError(f"adapter must be a model with one active adapter; this one has {len(names)}.")
-    tensors = get_peft_model_state_dict(model, adapter_name=names[0], save_embedding_layers=False)
-    return model.peft_config[names[0]], {
+    return names[0]
+
+
+def adapter_of(model: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The settings and a copy of the active adapter of a PeftModel, or of a model that was given `add_adapter`."""
+    active = active_name(model)
+    tensors = get_peft_model_state_dict(model, adapter_name=active, save_embedding_layers=False)
+    return model.peft_config[active], {
         _PREFIX + name.removeprefix(_PREFIX): tensor.detach().cpu().clone().contiguous()
         for name, tensor in tensors.items()
     }
@@ -101,7 +125,3 @@ def as_folder(model: Any) -> Iterator[str]:
 def check_lora(config: Any) -> None:
     if type(config) is not LoraConfig:
         raise UserError(f"peft_config must be a LoraConfig, not a {type(config).__name__}.")
-    plain = LoraConfig()
-    for entry in dataclasses.fields(LoraConfig):
-        if entry.name not in _LORA.split() and getattr(config, entry.name) != getattr(plain, entry.name):
-            raise UserError(f"xlatune cannot honour {entry.name} in peft_config. Remove it.")

@@ -63,6 +63,10 @@ class ModelFiles:
                 return GenerationConfig.from_pretrained(self.name, revision=self.revision)
         return GenerationConfig.from_model_config(model_config)
 
+    def added_tokens(self) -> tuple[list[int], list[int]]:
+        """What the caller has added to the published tokenizer: with new rows, and on rows that were spare."""
+        return [], []
+
     def tensors(self, model: Any) -> StoredTensors:
         return StoredTensors.in_files(self.weights(), model)
 

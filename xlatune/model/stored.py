@@ -50,6 +50,13 @@ class StoredTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._first_target
 
+    def names(self) -> list[str]:
+        return list(self._first_target)
+
+    def keys_of(self, name: str) -> list[str]:
+        """Those in the files that make the tensor `name`."""
+        return [key for key, _ in self._sources[self._first_target[name]]]
+
     def read(self, name: str) -> Tensor:
         first = self._first_target[name]
         key, pattern = self._sources[first][0]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from transformers import AutoTokenizer, GenerationConfig
 
 from xlatune import answers
@@ -15,8 +15,9 @@ from xlatune.checkpoint import export, storage
 from xlatune.checkpoint.resume import read_run
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
-from xlatune.model.given_adapter import GivenAdapter, adapter_of, check_lora
+from xlatune.model.given_adapter import GivenAdapter, active_name, adapter_of, check_lora
 from xlatune.model.stored import sampled_digest
+from xlatune.trainer.adapted import take_adapter_off, untie_for_merging
 from xlatune.trainer.loaded import GivenFiles, bare, check_loaded
 
 
@@ -60,6 +61,8 @@ class Held:
             self.loaded = answers.load_plain(config.model_name_or_path, "cpu", **options)
         if self.is_adapted and not self.has_adapter:
             self.loaded = get_peft_model(self.loaded, copy.deepcopy(self._peft_config))
+        if is_read and self.finished:
+            untie_for_merging(self.loaded)
         if is_read:
             self._as_on_disk = self._digest()
         return self.loaded
@@ -76,7 +79,9 @@ class Held:
         if is_new and self._peft_config is not None:  # its first values come from the seed, looked at or not
             config, tensors = self._peft_config, {}
         check_lora(config)
-        return GivenAdapter.checked(config, tensors, is_new)
+        given = GivenAdapter.checked(config, tensors, is_new)
+        given.check_settings()
+        return given
 
     def output_dir(self) -> str:
         """Of the finished run."""
@@ -125,20 +130,34 @@ class Held:
     @torch.no_grad()
     def _take_weights(self, folder: str, tokens: int) -> None:
         trained, base = export.open_trained(storage.locate(self.output_dir())), bare(self.loaded)
-        if tokens > base.get_input_embeddings().num_embeddings or trained.facts["new_tokens"]:
-            if self.has_adapter:  # an untrained one, with no place for the new tokens
-                self.loaded = base = self.loaded.unload()
-                vars(base).pop("peft_config", None)
-            rows = max(tokens, base.get_input_embeddings().num_embeddings)
-            base.resize_token_embeddings(rows, mean_resizing=False)
+        name = active_name(self.loaded) if self.has_adapter else None
+        must_grow = tokens > base.get_input_embeddings().num_embeddings
+        if name and (must_grow or not self._has_layers_of(trained, folder)):
+            take_adapter_off(self.loaded)
+        if must_grow:
+            base.resize_token_embeddings(tokens, mean_resizing=False)
         base.generation_config = GenerationConfig.from_pretrained(folder)
         if not trained.is_adapter:
-            for name, tensor in trained.weights.items():
-                base.get_parameter(name).copy_(tensor.make())
-        elif self.has_adapter:
+            for key, tensor in trained.weights.items():
+                base.get_parameter(key).copy_(tensor.make())
+        elif getattr(base, "peft_config", None):
             lead = "" if isinstance(self.loaded, PeftModel) else "base_model.model."
-            tensors = {name.removeprefix(lead): tensor.make() for name, tensor in trained.weights.items()}
-            set_peft_model_state_dict(self.loaded, tensors, next(iter(self.loaded.peft_config)))
+            tensors = {key.removeprefix(lead): tensor.make() for key, tensor in trained.weights.items()}
+            set_peft_model_state_dict(self.loaded, tensors, name)
         else:
-            self.loaded = PeftModel.from_pretrained(base, folder, is_trainable=True, torch_device="cpu")
+            adapted = PeftModel.from_pretrained(base, folder, name or "default", is_trainable=True, torch_device="cpu")
+            if isinstance(self.loaded, PeftModel):  # the script still holds this object
+                vars(self.loaded).update(vars(adapted))
+            elif not name:
+                self.loaded = adapted
+        untie_for_merging(self.loaded)
         self.loaded.eval()
+
+    def _has_layers_of(self, trained: export.Trained, folder: str) -> bool:
+        """The run may have given the adapter tokens, or the second of two tied layers."""
+        own, tensors = adapter_of(self.loaded)
+        saved = PeftConfig.from_pretrained(folder)
+        is_alike = all(
+            getattr(own, key) == getattr(saved, key) for key in ("trainable_token_indices", "ensure_weight_tying")
+        )
+        return is_alike and trained.weights.keys() <= tensors.keys() and not trained.facts["new_tokens"]

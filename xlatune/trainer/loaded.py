@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from peft import PeftModel
 from torch import Tensor
 
 from xlatune.config import SFTConfig
+from xlatune.console import warn
 from xlatune.errors import UserError
 from xlatune.model.blueprint import plain_name
 from xlatune.model.hub import ModelFiles
@@ -57,6 +59,28 @@ class GivenFiles(ModelFiles):
         if self._model is None:
             return super().generation_config(model_config)
         return copy.deepcopy(self._model.generation_config)
+
+    def added_tokens(self) -> tuple[list[int], list[int]]:
+        if self._model is not None and not self._model.name_or_path:  # made from a config, and so never published
+            return [], []
+        rows = published_rows = self.config().get_text_config().vocab_size
+        renamed = []
+        with suppress(UserError):  # a loaded model's files may be gone, or hold no tokenizer
+            published_rows = super().config().get_text_config().vocab_size
+            if self._tokenizer is not None:
+                known = super().tokenizer().get_vocab()
+                added = self._tokenizer.get_added_vocab().items()
+                renamed = [number for token, number in added if known.get(token) != number and number < rows]
+        if rows <= published_rows:
+            return [], renamed
+        # Rows past the tokenizer's end are padding. peft could not load them, since it resizes to the tokenizer.
+        resized = list(range(published_rows, min(rows, len(self.tokenizer()))))
+        if not resized:
+            warn(
+                f"The model has {rows - published_rows:,} more rows of tokens than its files, and the tokenizer names "
+                "none. They are neither trained nor saved. If they are tokens, pass the tokenizer as processing_class."
+            )
+        return resized, renamed
 
     def tensors(self, model: Any) -> StoredTensors:
         if self._model is None:

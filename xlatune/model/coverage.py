@@ -1,0 +1,113 @@
+"""What an adapter covers beside the layers that its settings name: tied layers, tokens and experts."""
+
+import copy
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+from torch import nn
+
+from xlatune.console import warn
+from xlatune.errors import UserError
+from xlatune.model.adapters import is_named, only_looks_linear
+
+# peft refuses an adapter on their out_proj, whose weight a fused kernel reads past it.
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
+
+def token_layers(model: Any) -> list[str]:
+    """The paths of the embedding and of the output layer."""
+    paths = {module: path for path, module in model.named_modules()}
+    return [paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]]
+
+
+def _is_tied(model: Any) -> bool:
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+def complete(settings: Any, model: Any, idle: Sequence[str], is_own: bool) -> None:
+    """Keep tied layers tied, and stay out of the parts that text never reaches.
+
+    In a LoraConfig of the caller's, all-linear keeps peft's meaning. In our own it covers every mixture's experts.
+    """
+    trains_an_end = any(is_named(path, settings.modules_to_save or []) for path in token_layers(model))
+    settings.ensure_weight_tying |= trains_an_end and _is_tied(model)
+    left_out = list(idle)
+    if settings.target_modules == "all-linear":
+        _cover_experts(settings, model, idle, is_own)
+        left_out += [path for path, module in model.named_modules() if only_looks_linear(module)]
+        if model.config.model_type in _MAMBAS:
+            left_out += [path for path, _ in model.named_modules() if is_named(path, ["out_proj"])]
+    if left_out and not settings.exclude_modules:
+        settings.exclude_modules = rf"({'|'.join(map(re.escape, left_out))})(\..*)?"
+
+
+def _cover_experts(settings: Any, model: Any, idle: Sequence[str], is_own: bool) -> None:
+    """Experts are stacked into bare weights, which peft finds by itself in only some families."""
+    by_peft = copy.deepcopy(settings)
+    with suppress(ValueError):  # adding the adapter will say it again
+        convert_peft_config_for_transformers(by_peft, model, None)
+    whole = [path for path, _ in model.named_modules() if is_named(path, settings.modules_to_save or [])]
+    missed = [
+        f"{path}.{attribute}"
+        for path, module in model.named_modules()
+        if "Experts" in type(module).__name__ and not f"{path}.".startswith(tuple(f"{p}." for p in (*idle, *whole)))
+        for attribute, weight in module.named_parameters(recurse=False)
+        if weight.dim() == 3 and not is_named(f"{path}.{attribute}", by_peft.target_parameters or [])
+    ]
+    names = sorted({".".join(name.split(".")[-2:]) for name in missed})
+    if [name for name, _ in model.named_parameters() if is_named(name, names)] != missed:
+        names = missed
+    if not missed or settings.target_parameters:
+        return
+    if not is_own:
+        warn(f"In this model, peft's all-linear leaves out the experts. To adapt them, add target_parameters={names}.")
+    elif settings.lora_dropout or settings.use_dora:
+        warn("The experts get no adapter, since peft allows neither lora_dropout nor use_dora there.")
+    else:
+        settings.target_parameters = names
+
+
+def cover_tokens(settings: Any, model: Any, tokens: Sequence[int]) -> None:
+    """Make the rows of `tokens` trainable, after any that `settings` has. peft allows none in a layer with LoRA."""
+    embedding, head = token_layers(model)
+    listed = settings.trainable_token_indices or {}
+    listed = dict(listed) if isinstance(listed, dict) else {embedding: listed}
+    _check_tokens(listed, model)
+    adapted = [path for path in (embedding, head) if _has_lora(settings, path)]
+    frozen = [path for path in (embedding, head) if not is_named(path, settings.modules_to_save or [])]
+    if not _is_tied(model):
+        paths = [path for path in frozen if path not in adapted]
+    elif adapted or (len(frozen) < 2 and settings.ensure_weight_tying):
+        paths = []
+        if tokens and adapted == [embedding] and head in frozen:
+            warn(f"With LoRA on {embedding} alone, the model can hardly learn to write its new tokens. Add {head}.")
+    else:  # peft ties the output layer's rows to the embedding's by itself
+        paths = [
+            path
+            for path in frozen
+            if path == frozen[0] or is_named(path, list(listed))  # a layer that has rows of its own keeps them
+        ]
+    for path in paths if tokens else ():
+        key = next((key for key in listed if is_named(path, [key])), path)
+        listed[key] = list(dict.fromkeys([*listed.get(key, ()), *tokens]))
+        settings.trainable_token_indices = listed
+
+
+def _has_lora(settings: Any, path: str) -> bool:
+    by_module = settings.target_modules and check_target_module_exists(settings, path)
+    return bool(by_module) or is_named(f"{path}.weight", settings.target_parameters or [])
+
+
+def _check_tokens(listed: dict[str, list[int]], model: nn.Module) -> None:
+    for path, layer in model.named_modules():
+        for tokens in (tokens for key, tokens in listed.items() if is_named(path, [key])):
+            rows = len(layer.weight) if isinstance(layer, nn.Embedding | nn.Linear) else 0
+            if len(set(tokens)) < len(tokens) or not all(0 <= token < rows for token in tokens):
+                raise UserError(
+                    f"The adapter's trainable_token_indices must be distinct rows of {path}, which has {rows}. "
+                    "If the adapter added tokens, merge it, and train on that."
+                )
