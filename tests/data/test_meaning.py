@@ -44,6 +44,12 @@ def test_a_bare_list_of_turns_is_a_conversation_whichever_key_comes_first(read, 
     assert [chat.messages for chat in read([turns, turns])] == [[Q, A]] * 2
 
 
+def test_a_bare_list_may_open_with_a_call_or_with_a_fault(read):
+    assert len(read([{"role": "assistant", "tool_calls": [FUNCTION]}])) == 1
+    with pytest.raises(BadRecord, match="the role 'usr' is unknown"):
+        read([turn("usr", "q"), A])
+
+
 def test_single_turns_are_refused(read):
     tree = [
         {"role": role, "text": "t", "parent_id": parent}

@@ -88,7 +88,7 @@ def _convert(columns: Columns, config: SFTConfig) -> tuple[str, Example | None]:
     if pair := _pair(columns, config):
         return pair
     if turns.is_turn(columns.cells):
-        text = next(iter(columns.among(turns.CONTENT)))
+        text = next(iter(columns.among(turns.CONTENT)), "content")
         raise BadRecord(
             "it is a single turn of a conversation. Gather each conversation's turns, in order, as a list under "
             f"messages. To learn each turn as plain text, set dataset_text_field={text}."

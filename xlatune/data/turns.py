@@ -57,7 +57,7 @@ def is_turn(value: Any) -> bool:
         return False
     turn = given(value)
     word = str(first_of(turn, "role", "from", "speaker")).strip().lower()
-    return word in _ROLE_OF and not turn.keys().isdisjoint(CONTENT)
+    return word in _ROLE_OF and not turn.keys().isdisjoint((*CONTENT, "tool_calls", "function_call"))
 
 
 def is_whole(value: Any) -> bool:

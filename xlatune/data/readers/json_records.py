@@ -85,15 +85,16 @@ def read(file: DataFile, config: SFTConfig) -> Iterator[Item]:
                 yield from _unwrapped(scanner.value(), config)
                 continue
             place, elements = scanner.place, _elements(scanner)
-            if (first := next(elements, None)) is None:
+            start = list(itertools.islice(elements, 2))  # the first may be a faulty turn
+            if not any(_opens_a_conversation(element.record, config) for element in start):
+                yield from itertools.chain(start, elements)
                 continue
-            if not _opens_a_conversation(first.record, config):
-                yield from itertools.chain([first], elements)
-                continue
-            turns = [first, *elements]
+            turns = [*start, *elements]
             if _is_one_thread([turn.record for turn in turns]):
                 remarks = () if _PLAIN_TURNS.match(upcoming) else (CORRECTED + "a list of turns is one conversation",)
-                yield Item(place, [turn.record for turn in turns], sum(turn.size for turn in turns), remarks)
+                if (size := sum(turn.size for turn in turns)) > MAX_RECORD:
+                    raise too_large(place)
+                yield Item(place, [turn.record for turn in turns], size, remarks)
             else:
                 yield from turns
 
