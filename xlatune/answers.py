@@ -10,9 +10,12 @@ import torch
 from peft import PeftConfig, PeftModel
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from xlatune.checkpoint import storage
+from xlatune.checkpoint.names import SAMPLES
+from xlatune.checkpoint.ownership import write_own
 from xlatune.config import SFTConfig
 from xlatune.console import quieten_libraries, say, warn
-from xlatune.errors import first_line
+from xlatune.errors import RunError, UserError, first_line
 from xlatune.model.empty import auto_class
 
 
@@ -64,7 +67,10 @@ def show_samples(config: SFTConfig, load: Callable[[], tuple[Any, Any]]) -> None
     for question, reply in pairs:
         say(f"{question}\n  -> {reply}")
     lines = (json.dumps({"prompt": question, "answer": reply}) + "\n" for question, reply in pairs)
-    Path(config.output_dir, "samples.jsonl").expanduser().write_text("".join(lines))
+    try:
+        write_own(storage.locate(config.output_dir), {SAMPLES: "".join(lines).encode()}, of_model=True)
+    except (UserError, RunError) as error:
+        warn(f"The sample answers are not saved: {error}")
 
 
 if __name__ == "__main__":

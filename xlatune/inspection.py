@@ -11,6 +11,7 @@ from xlatune.console import printable
 from xlatune.data.batches import steps_per_epoch
 from xlatune.data.examples import Examples
 from xlatune.data.prepare import Data, prepare
+from xlatune.data.reading import global_batch
 from xlatune.mesh import devices_asked, fit_mesh
 from xlatune.model.hub import ModelFiles
 from xlatune.model.trial import limits_of
@@ -38,7 +39,7 @@ def inspect(config: SFTConfig, as_json: bool, shown: int) -> None:
         return
     _show_examples(data, shown)
     _show_lengths(np.concatenate([corpus.lengths for corpus in data.as_read.corpora]), config.max_length)
-    batch = devices * config.per_device_train_batch_size * config.gradient_accumulation_steps
+    batch = global_batch(config, devices)
     schedule = Schedule(config, steps_per_epoch(data.train, batch, config.dataloader_drop_last))
     print(f"\n{len(data.train.examples):,} examples make {len(data.train):,} rows, {data.train.fullness:.1%} full.")
     print(

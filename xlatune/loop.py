@@ -37,9 +37,9 @@ class Loop:
     _step_seconds: float = 0.0
     _eval_seconds: float = 0.0
 
-    def run(self) -> str | None:
+    def run(self, has_new_eval: bool = False) -> str | None:
         """Returns why it stopped early, if it did. Every save is then complete."""
-        if self.step == 0 and self.backend.config.eval_on_start:
+        if self.step == 0 and self.backend.config.eval_on_start or self.step == self.schedule.total and has_new_eval:
             self._evaluate()
         stop, first = None, self.step + 1
         for step, passes, work in self.training.steps(self.step, self.schedule.total):

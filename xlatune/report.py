@@ -12,10 +12,11 @@ from upath import UPath
 
 from xlatune.backends.contract import Backend, StepMetrics
 from xlatune.checkpoint import storage
-from xlatune.checkpoint.resume import RUN
+from xlatune.checkpoint.names import PLOT, RUN
 from xlatune.console import can_redraw, progress, say
 from xlatune.feed import Work
 from xlatune.model.flops import Flops
+from xlatune.plot import loss_plot
 from xlatune.result import METRICS
 from xlatune.schedule import Schedule
 from xlatune.versions import installed
@@ -98,13 +99,24 @@ class Report:
         self._uploaded = time.perf_counter()
         if self._backend.peers.is_first:
             with storage.writing_to(self._path.parent):
-                storage.replace(self._path, "".join(json.dumps(line) + "\n" for line in self.history).encode())
+                storage.replace(self._path, _as_lines(self.history))
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
         if not storage.is_local(self._path):
             self.flush()
+
+
+def _as_lines(history: Sequence[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(line) + "\n" for line in history).encode()
+
+
+def rewrite_logs(output: UPath, history: Sequence[dict[str, Any]], run: dict[str, Any]) -> None:
+    with storage.writing_to(output):
+        storage.replace(output / METRICS, _as_lines(history))
+        storage.replace(output / PLOT, loss_plot(history).encode())
+        storage.replace(output / RUN, json.dumps(run, indent=2).encode())
 
 
 def write_run(output: UPath, backend: Backend, facts: dict[str, Any]) -> None:

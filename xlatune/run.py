@@ -2,22 +2,28 @@
 
 import math
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from upath import UPath
 
-from xlatune import budget
+from xlatune import budget, first_version
 from xlatune.backends.contract import Backend, Job
-from xlatune.checkpoint import export, push, shelf, storage
+from xlatune.checkpoint import export, inputs, push, shelf, storage
+from xlatune.checkpoint.folder import Target
 from xlatune.checkpoint.format import Checkpoint, Damaged
-from xlatune.checkpoint.identity import Identity
-from xlatune.checkpoint.lock import claimed
+from xlatune.checkpoint.identity import CURES, LENGTH, Identity, changed_settings, settings_of
+from xlatune.checkpoint.lock import Claim, claimed
 from xlatune.checkpoint.model_files import model_files
-from xlatune.checkpoint.resume import Start, find_start, read_run, sound
+from xlatune.checkpoint.output import check_output, make_way
+from xlatune.checkpoint.record import read_run
+from xlatune.checkpoint.resume import Start, find_earlier, find_start, sound
 from xlatune.checkpoint.saver import Contents, Saver
+from xlatune.config import SFTConfig
 from xlatune.console import say, warn
-from xlatune.data.prepare import Data, prepare
+from xlatune.data.prepare import Data
 from xlatune.errors import UserError
+from xlatune.evaluation import loss_of
 from xlatune.feed import Feed
 from xlatune.fitting import Fit, explaining_memory, fit
 from xlatune.given import Given
@@ -26,76 +32,109 @@ from xlatune.memory import Estimator
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
-from xlatune.model.trial import limits_of
-from xlatune.model.vocabulary import NewTokens
-from xlatune.report import Report, write_run
+from xlatune.report import Report, rewrite_logs, write_run
 from xlatune.result import TrainResult, read_history
 from xlatune.schedule import Schedule
+from xlatune.setup import Setup, set_up
 from xlatune.stopping import Stopper
-from xlatune.watchers import watchers_for
+from xlatune.watchers import Watcher, watchers_for
 
 
 def run(backend: Backend, started: float, given: Given) -> TrainResult:
     backend.config = backend.config.for_devices(backend.mesh.row_groups)
     config, peers, output = backend.config, backend.peers, storage.locate(backend.config.output_dir)
     files = given.files or ModelFiles(config)
-    if output == storage.locate(files.lasting_name):
-        raise UserError("output_dir is the base model's own folder, which the run would overwrite. Choose another.")
-
-    # The data comes first: its faults should cost no download of weights.
-    limits = limits_of(files)
-    data = prepare(config, files.tokenizer(), limits, backend.mesh.row_groups, given.train_dataset, given.eval_dataset)
-    training, evaluation = _feeds(data, backend)
-    schedule = Schedule(config, training.steps_per_epoch)
-
-    blueprint = Blueprint(
-        config, files, backend.dtype, NewTokens(data.new_tokens), given.adapter, backend.four_bit_layer
-    )
-    budget.check_host_memory(blueprint, backend)
+    inputs.check_models(config, output)
+    setup = set_up(backend, given, files, peers.first(lambda: _same_run(config, output)))
+    budget.check_host_memory(setup.blueprint, backend)
     repository = config.push_to_hub and peers.first(
         lambda: push.open_repository(config.hub_model_id, output, config.hub_private_repo)
     )
-    eval_print = data.eval.fingerprint if data.eval else None
-    model_prints = blueprint.fingerprint(), blueprint.given.fingerprint() if blueprint.given else None
-    identity = Identity.of(config, *model_prints, data.train.fingerprint, eval_print, training.global_batch)
+    identity = setup.identity(backend)
     watchers = [*watchers_for(config, output, peers.is_first), *given.watchers]
 
     with claimed(output, peers) as claim:
         with storage.reading_from(output):
             start = find_start(config, output, identity, backend.mesh.row_groups, peers)
-        if start.is_done:
+        if start.earlier:
+            recorded = peers.first(lambda: read_run(output))
+            first_version.warn_of_faults(identity, start.earlier, recorded, setup.data.train.stages)
+        elif setup.is_as_earlier:  # it proved to be another run, which is to be overwritten
+            setup = set_up(backend, given, files, None)
+            identity = setup.identity(backend)
+        if start.finished:
             say(f"{output} already holds this run, finished. To train it again, set overwrite_output_dir=true.")
-            result = TrainResult(config.output_dir, (read_run(output) or {})["step"], None, read_history(output))
+            result = _finished(backend, setup, identity, start.finished, output)
         else:
-            saved = _announce(start, backend, blueprint, training, schedule)
-            peers.first(lambda: budget.check_output_disk(output, blueprint, backend, schedule, saved.get("step", 0)))
-            contents = _contents(
-                backend, blueprint, identity, start, model_files(blueprint, data.tokenizer, data.end_tokens)
-            )
-            chosen = _fit(backend, _job(blueprint, training, evaluation, start))
-            backend.config = chosen.config
-            training, evaluation = _feeds(data, backend)
-            with explaining_memory(chosen, has_begun=lambda: False):
-                backend.load(_job(blueprint, training, evaluation, start))
-
-            peers.first(lambda: _make_way(output, start))
-            write_run(output, backend, contents.facts | {"finished": False})
-            report = Report(output, backend, schedule, Flops(blueprint), saved.get("log_history", []), watchers)
-            saver, stopper = Saver(backend, output, claim, contents), Stopper(started, config.max_minutes)
-            place = saved.get("step", 0), saved.get("unlogged_losses", []), _best_so_far(output, saved, backend)
-            loop = Loop(backend, schedule, training, evaluation, report, saver, stopper, watchers, *place)
-            with closing(report), closing(saver), stopper.listening():
-                with explaining_memory(chosen, has_begun=lambda: loop.has_begun), ExitStack() as following:
-                    for watcher in watchers:
-                        following.enter_context(watcher.following(backend, schedule, loop.step, report.history))
-                    stop = loop.run()
-                outcome = {"finished": False} if stop else _export(loop, output, start)
-                write_run(output, backend, contents.facts | {"step": loop.step} | outcome)
-            say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
-            result = TrainResult(config.output_dir, loop.step, stop, report.history)
+            result = _train(backend, setup, identity, start, output, claim, watchers, started)
         if repository and result.finished:
             peers.first(lambda: push.push(output, (read_run(output) or {})["model_files"], repository))
     return result
+
+
+def _same_run(config: SFTConfig, output: UPath) -> dict[str, Any] | None:
+    """The record of an earlier sitting, as far as the settings can tell."""
+    with storage.reading_from(output):
+        earlier = find_earlier(config, output)
+    is_same = earlier and not changed_settings(settings_of(config), earlier["settings"], LENGTH + CURES)
+    return earlier if is_same else None
+
+
+def _train(
+    backend: Backend,
+    setup: Setup,
+    identity: Identity,
+    start: Start,
+    output: UPath,
+    claim: Claim,
+    watchers: list[Watcher],
+    started: float,
+) -> TrainResult:
+    config, peers, data, blueprint = backend.config, backend.peers, setup.data, setup.blueprint
+    training, evaluation = _feeds(data, backend)
+    saved = start.checkpoint.index if start.checkpoint else {}
+    is_as_long = saved and all(saved["settings"][name] == identity.settings[name] for name in LENGTH)
+    schedule = Schedule(config, training.steps_per_epoch, saved["total_steps"] if is_as_long else None)
+    contents = _contents(backend, setup, identity, start)
+    target = Target(output, config.overwrite_output_dir, inputs=[*inputs.check_models(config, output), *data.paths])
+    peers.first(lambda: check_output(target, contents.files, bool(config.sample_prompts)))
+    _announce(start, backend, blueprint, training, schedule)
+    peers.first(lambda: budget.check_output_disk(output, blueprint, backend, schedule, saved.get("step", 0)))
+    chosen = _fit(backend, _job(blueprint, training, evaluation, start))
+    backend.config = chosen.config
+    training, evaluation = _feeds(data, backend)
+    with explaining_memory(chosen, has_begun=lambda: False):
+        backend.load(_job(blueprint, training, evaluation, start))
+
+    peers.first(lambda: make_way(output, start.discards))
+    write_run(output, backend, contents.facts | {"finished": False})
+    report = Report(output, backend, schedule, Flops(blueprint), saved.get("log_history", []), watchers)
+    saver, stopper = Saver(backend, output, claim, contents), Stopper(started, config.max_minutes)
+    has_new_eval = bool(saved) and saved["fingerprints"]["eval_data"] != identity.eval_data
+    best = None if has_new_eval else _best_so_far(output, saved, backend)
+    place = saved.get("step", 0), saved.get("unlogged_losses", []), best
+    loop = Loop(backend, schedule, training, evaluation, report, saver, stopper, watchers, *place)
+    with closing(report), closing(saver), stopper.listening():
+        with explaining_memory(chosen, has_begun=lambda: loop.has_begun), ExitStack() as following:
+            for watcher in watchers:
+                following.enter_context(watcher.following(backend, schedule, loop.step, report.history))
+            stop = loop.run(has_new_eval)
+        outcome = {"finished": False} if stop else _export(loop, target, start)
+        write_run(output, backend, contents.facts | {"step": loop.step} | outcome)
+    say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
+    return TrainResult(config.output_dir, loop.step, stop, report.history)
+
+
+def _finished(backend: Backend, setup: Setup, identity: Identity, run: dict[str, Any], output: UPath) -> TrainResult:
+    """Evaluation data that the result has not met is evaluated."""
+    history = backend.peers.first(lambda: read_history(output))
+    if identity.eval_data not in (None, run["fingerprints"]["eval_data"]):
+        loss = loss_of(backend, setup, output)
+        say(f"On the new evaluation data, step {run['exported_step']} has eval_loss {loss:.4f}.")
+        history.append({"step": run["exported_step"], "eval_loss": loss})
+        run = run | {"fingerprints": run["fingerprints"] | {"eval_data": identity.eval_data}}
+        backend.peers.first(lambda: rewrite_logs(output, history, run))
+    return TrainResult(backend.config.output_dir, run["step"], None, history)
 
 
 def _feeds(data: Data, backend: Backend) -> tuple[Feed, Feed | None]:
@@ -121,10 +160,7 @@ def _fit(backend: Backend, job: Job) -> Fit:
     return chosen
 
 
-def _announce(
-    start: Start, backend: Backend, blueprint: Blueprint, training: Feed, schedule: Schedule
-) -> dict[str, Any]:
-    """Returns the index of the checkpoint to resume from; empty if there is none."""
+def _announce(start: Start, backend: Backend, blueprint: Blueprint, training: Feed, schedule: Schedule) -> None:
     config, count = backend.config, sum(math.prod(weight.shape) for weight in blueprint.trained)
     say(f"Training {count:,} weights on {backend.mesh.size} {backend.device_kind} device(s), mesh {backend.mesh}.")
     rate = f"{config.peak_learning_rate:g}" + (", the default for this method" if config.learning_rate is None else "")
@@ -142,7 +178,7 @@ def _announce(
     ):
         warn(f"This model trains without a router loss, as {blueprint.path.why_no_router_loss}.")
     if start.checkpoint is None:
-        return {}
+        return
     saved = start.checkpoint.index
     if saved["step"] >= schedule.total != saved["total_steps"]:
         raise UserError(
@@ -154,18 +190,17 @@ def _announce(
         say(f"The run was to have {saved['total_steps']} steps. From here it follows the schedule of {schedule.total}.")
     if f"torch.{saved['dtype']}" != str(backend.dtype):
         say(f"It computed in {saved['dtype']} so far, so the curve will differ a little from an unbroken one.")
-    return saved
 
 
-def _contents(
-    backend: Backend, blueprint: Blueprint, identity: Identity, start: Start, files: dict[str, bytes]
-) -> Contents:
-    facts = identity.facts() | {
+def _contents(backend: Backend, setup: Setup, identity: Identity, start: Start) -> Contents:
+    blueprint, data = setup.blueprint, setup.data
+    files = model_files(blueprint, data.tokenizer, data.end_tokens)
+    facts = identity.facts() | data.reading.facts() | blueprint.new_tokens.facts()
+    facts |= {
         "sitting": start.sitting,
         "path": {name: why for name, why in blueprint.path._asdict().items() if name.startswith("why_")},
         "base_model": blueprint.files.lasting_name,
         "dtype": str(backend.dtype).removeprefix("torch."),
-        "new_tokens": list(blueprint.new_tokens.ids),
         "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},
     }
     if blueprint.is_adapter:  # a given one has settings of its own
@@ -175,13 +210,6 @@ def _contents(
     return Contents(
         facts, files, {} if blueprint.is_adapter else buffers, budget.state_bytes(blueprint, backend.optimizer)
     )
-
-
-def _make_way(output: UPath, start: Start) -> None:
-    with storage.writing_to(output):
-        shelf.sweep(output)
-        for name in start.discards:
-            shelf.discard(output / name)
 
 
 def _best_so_far(output: UPath, saved: dict[str, Any], backend: Backend) -> tuple[float, int] | None:
@@ -196,9 +224,9 @@ def _best_so_far(output: UPath, saved: dict[str, Any], backend: Backend) -> tupl
     return loss, step
 
 
-def _export(loop: Loop, output: UPath, start: Start) -> dict[str, Any]:
+def _export(loop: Loop, target: Target, start: Start) -> dict[str, Any]:
     """The first process puts the result together from everyone's files, so no device gathers anything."""
-    step = loop.best[1] if loop.best else loop.step
+    output, step = target.folder, loop.best[1] if loop.best else loop.step
     is_saved = loop.best or (loop.schedule.saves(step) and not (start.checkpoint and start.checkpoint.step == step))
     folder = shelf.folder_of(output, step) if is_saved else loop.saver.save_weights(loop.progress("export"))
     if loop.best:
@@ -206,7 +234,7 @@ def _export(loop: Loop, output: UPath, start: Start) -> dict[str, Any]:
 
     def write() -> dict[str, Any]:
         trained = export.from_checkpoint(Checkpoint(folder))
-        names = export.write_trained(trained, output)
+        names = export.write_trained(trained, replace(target, sets_aside=True))
         shelf.sweep(output)
         return {"finished": True, "exported_step": step, "model_files": names, "buffers": list(trained.buffers)}
 

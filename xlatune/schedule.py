@@ -11,9 +11,11 @@ from xlatune.errors import UserError, first_line
 
 
 class Schedule:
-    def __init__(self, config: SFTConfig, steps_per_epoch: int) -> None:
+    def __init__(self, config: SFTConfig, steps_per_epoch: int, total: int | None = None) -> None:
+        """`total` is the length that the run was begun with, which corrected data must not change."""
         self.steps_per_epoch = steps_per_epoch
-        self.total = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
+        asked = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
+        self.total = total or asked
         self._peak = config.peak_learning_rate
         self._factor = self._curve(config)
         self._log_every = self._steps(config.logging_steps)

@@ -37,7 +37,9 @@ def train(
             raise UserError("The adapter is given twice: as an object and as adapter_name_or_path. Keep one.")
         with as_folder(adapter) as folder:
             return train(replace(config, use_peft=True, adapter_name_or_path=folder), train_dataset, eval_dataset)
-    result = run_given(config, Given(train_dataset, eval_dataset))
+    from xlatune.data.replay import replayable
+
+    result = run_given(config, Given(replayable(train_dataset), replayable(eval_dataset)))
     if result.finished and config.sample_prompts:
         from xlatune import answers
 

@@ -10,6 +10,7 @@ from upath import UPath
 
 from xlatune.backends.contract import Backend
 from xlatune.checkpoint import storage
+from xlatune.checkpoint.names import PLOT
 from xlatune.config import SFTConfig
 from xlatune.console import say
 from xlatune.errors import UserError
@@ -65,7 +66,7 @@ class _Plot(Watcher):
     def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
         yield
         with storage.writing_to(self._output):
-            storage.replace(self._output / "loss.svg", loss_plot(history).encode())
+            storage.replace(self._output / PLOT, loss_plot(history).encode())
 
 
 class _TensorBoard(Watcher):

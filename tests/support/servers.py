@@ -9,7 +9,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import patch
 
@@ -83,6 +84,46 @@ def object_store(kind, folder):
         patch.dict(fsspec.config.conf, configured),
     ):
         yield f"{kind}://bucket"
+
+
+@contextmanager
+def conditional_s3(folder):
+    """rclone's server ignores If-None-Match. This one stands in front of it, and refuses such a write as S3 does."""
+    one_at_a_time = threading.Lock()
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # the client waits for its 100 Continue
+
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            with one_at_a_time, closing(HTTPConnection(behind)) as server:
+                if self.headers.get("If-None-Match") == "*" and (folder / self.path[1:]).exists():
+                    status, content = 412, b"<Error><Code>PreconditionFailed</Code></Error>"
+                    headers = [("Content-Length", str(len(content)))]
+                else:
+                    server.request(self.command, self.path, body, dict(self.headers))
+                    reply = server.getresponse()
+                    status, content, headers = reply.status, reply.read(), reply.getheaders()
+            self.send_response(status)
+            for name, value in headers:
+                if name.lower() != "transfer-encoding":
+                    self.send_header(name, value)
+            self.send_header("Connection", "close")
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+        def log_message(self, *args):
+            pass
+
+    with object_store("s3", folder) as bucket, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as front:
+        options = fsspec.config.conf["s3"]
+        behind = options["endpoint_url"].removeprefix("http://")
+        threading.Thread(target=front.serve_forever, daemon=True).start()
+        with patch.dict(options, endpoint_url=f"http://127.0.0.1:{front.server_port}"):
+            yield bucket
+        front.shutdown()
 
 
 @contextmanager

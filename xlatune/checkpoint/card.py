@@ -4,15 +4,13 @@ import os
 from typing import Any
 
 import yaml
-from upath import UPath
 
 CARD = "README.md"
 _MARK = "generated_from_xlatune"
 
 
-def may_write_card(folder: UPath) -> bool:
-    """A README that someone else wrote is left alone."""
-    return not (folder / CARD).exists() or _MARK.encode() in (folder / CARD).read_bytes()
+def is_our_card(content: bytes) -> bool:
+    return _MARK.encode() in content
 
 
 def model_card(facts: dict[str, Any], is_adapter: bool) -> str:

@@ -1,8 +1,9 @@
 """From a checkpoint or a finished run to a folder that loads without xlatune."""
 
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +11,14 @@ import torch
 from upath import UPath
 
 from xlatune.checkpoint import push, shelf, storage
-from xlatune.checkpoint.card import CARD, may_write_card, model_card
-from xlatune.checkpoint.folder import ADAPTER_CONFIG, MODEL_CONFIG, SHARD_BYTES, holds_model, read_folder, write_folder
-from xlatune.checkpoint.format import INDEX, Checkpoint
+from xlatune.checkpoint.card import CARD, model_card
+from xlatune.checkpoint.folder import SHARD_BYTES, Target, read_folder, write_folder
+from xlatune.checkpoint.format import INDEX, MODEL_FILES, Checkpoint
+from xlatune.checkpoint.inputs import folder_of_model
 from xlatune.checkpoint.merge import merged
-from xlatune.checkpoint.resume import newest_sound, read_run, sound
+from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG, holds_model
+from xlatune.checkpoint.record import read_run
+from xlatune.checkpoint.resume import newest_sound, sound
 from xlatune.checkpoint.tensorfile import Promise
 from xlatune.console import say
 from xlatune.errors import UserError
@@ -57,21 +61,22 @@ def open_trained(source: UPath) -> Trained:
 
 
 def write_trained(
-    trained: Trained, folder: UPath, dtype: str | None = None, shard_bytes: int = SHARD_BYTES
+    trained: Trained, target: Target, dtype: str | None = None, shard_bytes: int = SHARD_BYTES
 ) -> list[str]:
     """Returns the names of the files written."""
     dtype = dtype or ("float32" if trained.is_adapter else trained.facts["dtype"])
-    files = dict(trained.files)
+    folder, files = target.folder, dict(trained.files)
     if not trained.is_adapter:
         files[MODEL_CONFIG] = json.dumps(json.loads(files[MODEL_CONFIG]) | {"dtype": dtype}, indent=2).encode()
-    if may_write_card(folder):
-        files[CARD] = model_card(trained.facts, trained.is_adapter).encode()
+    with storage.reading_from(folder):
+        target.make_room(files)  # so that a refusal comes before the work
+    files[CARD] = model_card(trained.facts, trained.is_adapter).encode()
     tensors = {name: tensor._replace(dtype=getattr(torch, dtype)) for name, tensor in trained.weights.items()}
     tensors |= trained.buffers
     if storage.is_local(folder):
         needed = sum(tensor.nbytes for tensor in tensors.values())
         check_disk(folder.path, needed, "The model takes", "Free some space, or choose another output_dir.")
-    return write_folder(folder, tensors, files, shard_bytes)
+    return write_folder(target, tensors, files, shard_bytes)
 
 
 def export(
@@ -93,11 +98,11 @@ def export(
         raise UserError("hub_model_id would have no effect: push_to_hub is not set.")
     with storage.reading_from(origin):
         trained = open_trained(origin)
+    bases = [trained.facts["base_model"], model_name_or_path]
     if model_name_or_path:
         trained = _rebased(trained, lasting_name(model_name_or_path))
     with storage.reading_from(folder):
-        if (folder / INDEX).exists() or read_run(folder) or folder == storage.locate(trained.facts["base_model"]):
-            raise UserError(f"{folder} is a checkpoint, a run's own folder or the base model. Export into a new one.")
+        inputs = check_destination(folder, bases, trained.facts["settings"].get("model_revision"))
         if holds_model(folder) and not overwrite_output_dir:
             raise UserError(
                 f"{folder} already holds a model. Choose another output_dir, or add --overwrite_output_dir."
@@ -109,10 +114,28 @@ def export(
         )
         files = {name: content for name, content in trained.files.items() if name != ADAPTER_CONFIG}
         trained = Trained(trained.facts, files | {MODEL_CONFIG: config}, weights, buffers)
-    written = write_trained(trained, folder, dtype, shard_bytes)
+    written = write_trained(
+        trained, Target(folder, overwrite_output_dir, "--overwrite_output_dir", inputs), dtype, shard_bytes
+    )
     say(f"Exported the {'adapter' if trained.is_adapter else 'model'} of step {trained.facts['step']} to {folder}.")
     if repository:
         push.push(folder, written, repository)
+
+
+def check_destination(
+    folder: UPath, bases: Iterable[str | None], revision: str | None, is_own_run: bool = False
+) -> list[UPath]:
+    """Returns the base model's files, which may be links into the folder."""
+    models = [found for base in bases if base and (found := folder_of_model(base, revision))]
+    real = storage.locate(os.path.realpath(folder.path)) if storage.is_local(folder) else folder
+    is_checkpoint = (folder / INDEX).exists() or (real.name == MODEL_FILES and (real.parent / INDEX).exists())
+    if (
+        is_checkpoint
+        or (read_run(folder) and not is_own_run)
+        or any(storage.is_same(folder, model) for model in models)
+    ):
+        raise UserError(f"{folder} is a checkpoint, a run's own folder or the base model. Export into a new one.")
+    return [path for model in models for path in storage.children(model)]
 
 
 def _rebased(trained: Trained, base: str) -> Trained:

@@ -1,32 +1,58 @@
 """Write a plain Hugging Face folder, holding one tensor in memory at a time."""
 
+import itertools
 import json
-import os
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from upath import UPath
 
 from xlatune.checkpoint import storage
 from xlatune.checkpoint.card import CARD
+from xlatune.checkpoint.inputs import keep_off_inputs
+from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG, is_weights, kind_of
+from xlatune.checkpoint.ownership import Manifest
 from xlatune.checkpoint.tensorfile import Promise, TensorFile, in_files, serialise
+from xlatune.console import say, warn
 
 SHARD_BYTES = 5 * 10**9
-ADAPTER_CONFIG, MODEL_CONFIG = "adapter_config.json", "config.json"
-_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_OF_MODEL = {"of_model": True}
 
 
-def holds_model(folder: UPath) -> bool:
-    return any((folder / name).exists() for name in (ADAPTER_CONFIG, MODEL_CONFIG))
+@dataclass(frozen=True)
+class Target:
+    """A folder to write a model to, and what may become of the files that are there."""
+
+    folder: UPath
+    overwrite: bool = False
+    flag: str = "overwrite_output_dir=true"  # how the user asks for that
+    inputs: Sequence[UPath] = ()
+    keeps_other_kind: bool = False  # a whole model beside an adapter, or the reverse
+    sets_aside: bool = False  # what is in the way, since a refusal would now cost a run's work
+
+    def make_room(self, files: Mapping[str, bytes]) -> tuple[Manifest, list[str], list[str]]:
+        """Changes nothing. Returns the names in the way of a model with these files, and those to set aside."""
+        manifest, kind = Manifest(self.folder), ADAPTER_CONFIG if ADAPTER_CONFIG in files else MODEL_CONFIG
+        names = manifest.in_the_way(files, kind, self.keeps_other_kind)
+        changed = [
+            name for name in names if kind_of(name) or name not in files or not manifest.holds(name, files[name])
+        ]
+        keep_off_inputs(self.folder, changed, self.inputs)
+        blocking = manifest.blocking(changed, self.overwrite)
+        if blocking and not self.sets_aside:
+            raise manifest.refusal(blocking, self.flag)
+        return manifest, names, blocking
 
 
 def write_folder(
-    folder: UPath, tensors: Mapping[str, Promise], files: Mapping[str, bytes], shard_bytes: int
+    target: Target, tensors: Mapping[str, Promise], files: Mapping[str, bytes], shard_bytes: int
 ) -> list[str]:
-    """Returns the files' names. The config arrives last, so a folder that has one is whole."""
-    is_adapter = ADAPTER_CONFIG in files
-    files = dict(files)
-    if is_adapter:  # peft reads one file only
+    """Returns the files' names."""
+    folder, files = target.folder, dict(files)
+    if ADAPTER_CONFIG in files:  # peft reads one file only
         shards = {"adapter_model.safetensors": list(tensors)}
     else:
         groups = list(in_files(tensors, lambda name: tensors[name].nbytes, shard_bytes))
@@ -40,36 +66,76 @@ def write_folder(
             }
             files["model.safetensors.index.json"] = json.dumps(index, indent=2).encode()
 
+    def write(place: UPath, file: str) -> dict[str, Any]:
+        return storage.write_verified(place / file, serialise({name: tensors[name] for name in shards[file]}))
+
     with storage.writing_to(folder):
-        # On a disk, an earlier model stays until the new one is written and verified.
-        draft = folder / ".export.partial" if storage.is_local(folder) else folder
-        storage.remove(draft) if draft != folder else _clear(folder)
-        try:
-            for file, group in shards.items():
-                storage.write_verified(draft / file, serialise({name: tensors[name] for name in group}))
-            if draft != folder:
-                _clear(folder)
-                for file in shards:
-                    os.replace((draft / file).path, (folder / file).path)
-        finally:
-            if draft != folder:
-                storage.remove(draft)
-        for name in sorted(files, key=lambda name: name in (ADAPTER_CONFIG, MODEL_CONFIG)):
-            storage.replace(folder / name, files[name])
-    return [*shards, *files]
+        if not storage.is_local(folder):
+            return _replace_model(target, files, {file: partial(write, folder, file) for file in shards})
+        with _draft(folder) as draft:
+            return _move_in(target, files, draft, {file: write(draft, file) for file in shards})
+
+
+def save_into(target: Target, *objects: Any) -> list[str]:
+    """Their own save_pretrained, which would overwrite and delete what it finds, writes to a draft on a disk."""
+    with storage.writing_to(target.folder), _draft(target.folder) as draft:
+        for saved in objects:
+            saved.save_pretrained(draft.path)
+        names = [path.path.removeprefix(f"{draft.path}/") for path in draft.rglob("*") if path.is_file()]
+        weights = {name: storage.checksum(draft / name) for name in names if name.endswith(".safetensors")}
+        files = {name: (draft / name).read_bytes() for name in names if name not in weights}
+        return _move_in(target, files, draft, weights)
 
 
 def read_folder(folder: UPath, names: list[str]) -> tuple[dict[str, bytes], dict[str, Promise]]:
     """The small files and the tensors, of the files that `write_folder` named."""
-    files = {name: (folder / name).read_bytes() for name in names if not _WEIGHTS.fullmatch(name) and name != CARD}
+    files = {name: (folder / name).read_bytes() for name in names if not is_weights(name) and name != CARD}
     shards = [TensorFile(folder / name) for name in names if name.endswith(".safetensors")]
     return files, {key: tensor for shard in shards for key, tensor in shard.promises().items()}
 
 
-def _clear(folder: UPath) -> None:
-    """Remove an earlier model's config and then its weights, which transformers might prefer to the new ones."""
-    for name in (ADAPTER_CONFIG, MODEL_CONFIG):
+@contextmanager
+def _draft(folder: UPath) -> Iterator[UPath]:
+    """On a disk, an earlier model stays until the new one is written and verified."""
+    draft = folder / ".export.partial"
+    storage.remove(draft)
+    try:
+        yield draft
+    finally:
+        storage.remove(draft)
+
+
+def _move_in(target: Target, files: Mapping[str, bytes], draft: UPath, drafted: Mapping[str, Any]) -> list[str]:
+    def move(name: str) -> dict[str, Any]:
+        storage.move(draft / name, target.folder / name)
+        return drafted[name]
+
+    return _replace_model(target, files, {name: partial(move, name) for name in drafted})
+
+
+def _replace_model(
+    target: Target, files: Mapping[str, bytes], weights: Mapping[str, Callable[[], dict[str, Any]]]
+) -> list[str]:
+    """The config goes first and arrives last, so a folder that has one is whole."""
+    folder, card = target.folder, {CARD: files[CARD]} if CARD in files else {}
+    files = {name: content for name, content in files.items() if name != CARD}
+    manifest, old, blocking = target.make_room(files)
+    if not manifest.foreign(card):  # a README that someone else wrote or edited is left alone
+        files = card | files
+    for name in blocking:
+        aside = next(path for n in itertools.count(1) if not (path := folder / f"{name}.{n}.kept").exists())
+        warn(f"{folder / name} came during the run and is in the result's way. It is now {aside.name}.")
+        storage.move(folder / name, aside)
+    if given_up := [name for name in old if name not in manifest.files and name not in blocking]:
+        say(f"Replacing the model in {folder}, as asked: {', '.join(given_up)}.")
+    kept = [name for name in files if not kind_of(name) and manifest.holds(name, files[name])]
+    new = {name: content for name, content in files.items() if name not in kept}
+    old = [name for name in old if name not in kept]
+    manifest.record(dict.fromkeys([*old, *weights, *new], _OF_MODEL))
+    for name in sorted(old, key=lambda name: name != kind_of(name)):
         storage.remove(folder / name)
-    for path in storage.children(folder):
-        if _WEIGHTS.fullmatch(path.name):
-            storage.remove(path)
+    written = {name: _OF_MODEL | place() for name, place in weights.items()}
+    for name in sorted(new, key=lambda name: name == kind_of(name)):
+        written[name] = _OF_MODEL | storage.replace(folder / name, new[name])
+    manifest.record(written, gone=old)
+    return [*weights, *files]

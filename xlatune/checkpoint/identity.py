@@ -1,7 +1,9 @@
 """What makes a run the run that it is, and so what a resumed one must keep."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from xlatune.config import SFTConfig
@@ -16,7 +18,7 @@ MAY_CHANGE = frozenset(
     chat_template_path dataset_encoding dataset_columns dataset_streaming
     per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps gradient_checkpointing
     output_dir overwrite_output_dir resume_from_checkpoint logging_steps eval_strategy eval_steps eval_on_start
-    save_strategy save_steps save_minutes save_total_limit max_minutes load_best_model_at_end
+    save_strategy save_steps save_minutes save_total_limit max_minutes
     push_to_hub hub_model_id hub_private_repo
     backend num_devices mesh attention_kernel xla_strategy torch_compile compilation_cache
     auto_fit device_memory_gib scan_layers batch_is_global
@@ -24,6 +26,49 @@ MAY_CHANGE = frozenset(
     """.split()  # noqa: SIM905
 )
 LENGTH = ("max_steps", "num_train_epochs")
+# Data that version 0.1 misread may now be refused until one of these is set.
+CURES = (
+    "dataset_text_field",
+    "dataset_messages_field",
+    "dataset_prompt_field",
+    "dataset_completion_field",
+    "allow_dropped_content",
+)
+# Of peft's config, what says where an adapter came from and not what it computes.
+_PROVENANCE = ("peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "task_type")
+# Version 0.1 knew a given adapter by all but these, which its adapter_config.json holds as they were given.
+_OVERLOOKED = ("layers_to_transform", "layers_pattern", "init_lora_weights", "alpha_pattern")
+
+
+def settings_of(config: SFTConfig) -> dict[str, Any]:
+    return json.loads(json.dumps(asdict(config) | {"learning_rate": config.peak_learning_rate}))
+
+
+def adapter_settings_of(config: Any) -> dict[str, Any]:
+    """Of a peft config."""
+    values = json.loads(
+        json.dumps(config.to_dict(), default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+    )
+    return {name: value for name, value in values.items() if name not in _PROVENANCE}
+
+
+def overlooked_settings(adapter_config: str) -> dict[str, Any]:
+    return {name: value for name, value in json.loads(adapter_config).items() if name in _OVERLOOKED}
+
+
+def is_first_version(facts: Mapping[str, Any]) -> bool:
+    """Whether version 0.1 wrote the record."""
+    return "reading" not in facts
+
+
+def changed_settings(now: Mapping[str, Any], then: Mapping[str, Any], allowed: tuple[str, ...]) -> list[str]:
+    """A setting that is newer than `then` had its default."""
+    then = {entry.name: entry.default for entry in fields(SFTConfig)} | dict(then)
+    free = MAY_CHANGE | set(allowed)
+    if now["load_best_model_at_end"] and then["load_best_model_at_end"]:  # these decide which steps compete
+        follows_logs = now["eval_strategy"] == "steps" and not now["eval_steps"]
+        free -= {"eval_steps", *["eval_strategy"] * (not now["eval_steps"]), *["logging_steps"] * follows_logs}
+    return _changed({name: value for name, value in now.items() if name not in free}, then)
 
 
 @dataclass(frozen=True)
@@ -34,61 +79,101 @@ class Identity:
     data: str
     eval_data: str | None
     global_batch: int
+    stream: list[str] = field(default_factory=list)  # the further stages of the data
+    adapter_settings: dict[str, Any] = field(default_factory=dict)  # the given one's, as it was given
+    chat_template: str | None = None
+    is_first_version: bool = False
+    # These two are not stored.
+    corrections: list[str] = field(default_factory=list)  # why version 0.1 may have read the same data otherwise
+    overlooked: dict[str, Any] = field(default_factory=dict)  # stands in for that version's adapter_settings
 
     @classmethod
-    def of(
-        cls, config: SFTConfig, model: str, adapter: str | None, data: str, eval_data: str | None, global_batch: int
-    ) -> "Identity":
-        settings = json.loads(json.dumps(asdict(config) | {"learning_rate": config.peak_learning_rate}))
-        return cls(settings, model, adapter, data, eval_data, global_batch)
-
-    @classmethod
-    def read(cls, facts: dict[str, Any]) -> "Identity":
-        """A setting that is newer than the record had its default then."""
-        defaults = {entry.name: entry.default for entry in fields(SFTConfig)}
+    def read(cls, facts: Mapping[str, Any]) -> "Identity":
         prints = facts["fingerprints"]
         return cls(
-            defaults | facts["settings"],
+            {entry.name: entry.default for entry in fields(SFTConfig)} | facts["settings"],
             prints["model"],
             prints["adapter"],
             prints["data"],
             prints["eval_data"],
             facts["global_batch"],
+            prints.get("stream", []),
+            facts.get("given_adapter", {}),
+            prints.get("chat_template"),
+            is_first_version(facts),
         )
 
     def facts(self) -> dict[str, Any]:
-        prints = {"model": self.model, "adapter": self.adapter, "data": self.data, "eval_data": self.eval_data}
-        return {"settings": self.settings, "fingerprints": prints, "global_batch": self.global_batch}
+        names = ("model", "adapter", "data", "eval_data", "stream", "chat_template")
+        return {
+            "settings": self.settings,
+            "given_adapter": self.adapter_settings,
+            "fingerprints": {name: getattr(self, name) for name in names},
+            "global_batch": self.global_batch,
+        }
+
+    def corrects(self, earlier: "Identity") -> bool:
+        """Whether other tokens are put down to a correction. Tokens cannot tell, so the data's names must."""
+        are_named_alike = _data_names(self.settings) == _data_names(earlier.settings)
+        return earlier.is_first_version and bool(self.corrections) and are_named_alike
 
     def differences(self, earlier: "Identity", devices: int, allowed: tuple[str, ...] = ()) -> list[str]:
-        found = [
-            f"{name} was {earlier.settings[name]!r} and is now {value!r}"
-            for name, value in self.settings.items()
-            if name not in MAY_CHANGE
-            and name not in allowed
-            and _plain(name, value) != _plain(name, earlier.settings[name])
-        ]
+        is_corrected = self.corrects(earlier)
+        found = changed_settings(self.settings, earlier.settings, allowed + CURES * is_corrected)
         if self.model != earlier.model:
             found.append(f"the base model differs from {earlier.settings['model_name_or_path']} as it was then")
-        if self.adapter != earlier.adapter:
+        of_adapter = _changed(
+            self.adapter_settings, self.overlooked if earlier.is_first_version else earlier.adapter_settings
+        )
+        found += [f"the adapter's {line}" for line in of_adapter]
+        if self.adapter != earlier.adapter and not of_adapter:
             found.append("the adapter that it was given to start from differs")
-        if self.data != earlier.data and not found:  # another seed or max_length changes the rows too
+        stages = zip([self.data, *self.stream], [earlier.data, *earlier.stream], strict=False)
+        # Another seed or max_length changes the rows too.
+        if any(now != then for now, then in stages) and not (found or is_corrected):
             found.append(
                 f"the training data differs from {earlier.settings['dataset_name'] or 'what was passed'} "
                 "as it was tokenised then"
             )
-        if self.settings["load_best_model_at_end"] and self.eval_data != earlier.eval_data and not found:
+        is_comparable = self.eval_data == earlier.eval_data or is_corrected
+        if self.settings["load_best_model_at_end"] and not is_comparable and not found:
             found.append("the evaluation data differs, so load_best_model_at_end cannot compare losses")
         if self.global_batch != earlier.global_batch:
             cure = _keeping(earlier.global_batch, devices, self.settings["per_device_train_batch_size"])
             found.append(f"the global batch was {earlier.global_batch} rows and is now {self.global_batch}: {cure}")
         return found
 
+    def differences_in_result(self, run: Mapping[str, Any]) -> list[str]:
+        """A run may go on with these changed, but its finished result is not the one that is now asked for."""
+        settings, found = self.settings, []
+        dtype = "bfloat16" if settings["bf16"] else "float16" if settings["fp16"] else settings["dtype"]
+        if dtype not in ("auto", run["dtype"]):
+            found.append(f"dtype was {run['dtype']!r} and is now {dtype!r}")
+        if Identity.read(run).chat_template not in (None, self.chat_template):
+            found.append("the chat template differs from the one in the result")
+        return found
+
+
+def _changed(now: Mapping[str, Any], then: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} was {then[name]!r} and is now {value!r}"
+        for name, value in now.items()
+        if name in then and _plain(name, value) != _plain(name, then[name])
+    ]
+
+
+def _data_names(settings: Mapping[str, Any]) -> list[str]:
+    """The data may have moved to another folder."""
+    names = settings["dataset_name"] or []
+    last_parts = [os.path.basename(name.rstrip("/")) for name in ([names] if isinstance(names, str) else names)]
+    return [*last_parts, settings["dataset_config"], settings["dataset_train_split"]]
+
 
 def _plain(name: str, value: Any) -> Any:
     if name == "optim":
         return value.partition("_")[0]  # the spellings of AdamW
-    return sorted(value) if name.startswith("lora_") and isinstance(value, list) else value
+    is_a_set = name.startswith(("lora_", "target_", "exclude_", "modules_", "layers_")) and isinstance(value, list)
+    return sorted(value) if is_a_set else value
 
 
 def _keeping(global_batch: int, devices: int, per_device: int) -> str:

@@ -1,6 +1,8 @@
 """Keep two runs out of one folder. A killed run must not keep its successor out."""
 
+import itertools
 import json
+import re
 import socket
 import threading
 import time
@@ -8,15 +10,17 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from filelock import FileLock, Timeout
+import xxhash
 from upath import UPath
 
 from xlatune.checkpoint import storage
 from xlatune.console import say
 from xlatune.errors import RunError, UserError
+from xlatune.flock import flocked
 from xlatune.peers import Peers
 
 LOCK = ".lock"
+_TICKET = re.compile(r"\.lock-[0-9a-f]{16}-\d+")
 LEASE_SECONDS = 30.0  # a live run renews its lease six times in this
 
 
@@ -41,22 +45,44 @@ class Lease:
         return self._owner.encode() in self._read()
 
     def acquire(self) -> bool:
-        if seen := self._read():
-            say(
-                f"{self._path.parent} is marked as in use. "
-                f"Waiting up to {LEASE_SECONDS:.0f} s to see if that run lives."
-            )
-            for _ in range(30):
-                time.sleep(LEASE_SECONDS / 30)
-                if (now := self._read()) != seen:
-                    if now:
-                        return False
-                    break
+        seen = self._read()
+        if seen and self._lives(seen):
+            return False
+        seen = seen if self._read() else b""  # its run may have ended meanwhile
+        # All who saw the same lease race to create one ticket, which the store grants to only one of them.
+        # If that one dies before it writes the lease, they race for the next.
+        for number in itertools.count():
+            if self._create(self._path.with_name(f"{LOCK}-{xxhash.xxh3_64_hexdigest(seen)}-{number}")):
+                break
+            if self._lives(seen):
+                return False
+        if self._read() not in (seen, b""):
+            return False
         self._write()
-        time.sleep(LEASE_SECONDS / 15)  # of two that start together, the later write wins
+        time.sleep(LEASE_SECONDS / 15)  # where a store ignores the condition, the later write wins
         if not self.is_held():
             return False
         self._renewer.start()
+        return True
+
+    def _lives(self, seen: bytes) -> bool:
+        say(f"{self._path.parent} is marked as in use. Waiting up to {LEASE_SECONDS:.0f} s to see if that run lives.")
+        for _ in range(30):
+            time.sleep(LEASE_SECONDS / 30)
+            if (now := self._read()) != seen:
+                return bool(now)
+        return False
+
+    def _create(self, ticket: UPath) -> bool:
+        try:
+            if storage.is_local(ticket):
+                ticket.open("xb").close()
+            else:
+                ticket.fs.pipe_file(ticket.path, self._owner.encode(), mode="create")
+        except FileExistsError:
+            return False
+        except Exception:  # a lost race in the client's own words, or a store that has no conditional write
+            return not ticket.exists()
         return True
 
     def _renew(self) -> None:
@@ -71,6 +97,9 @@ class Lease:
         self._renewer.join()
         with suppress(OSError):
             if self.is_held():
+                for path in storage.children(self._path.parent):
+                    if _TICKET.fullmatch(path.name):
+                        storage.remove(path)
                 storage.remove(self._path)
 
 
@@ -86,13 +115,14 @@ class Claim:
     def _try(self, stack: ExitStack) -> bool:
         if storage.is_local(self._output):
             self._output.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(FileLock((self._output / LOCK).path, timeout=1))
-                return True
-            except Timeout:
+            for _ in range(20):  # a run that was just killed may need a moment to go
+                with suppress(BlockingIOError):
+                    if stack.enter_context(flocked((self._output / LOCK).path, waits=False)):
+                        return True
+                    break  # a mounted drive with no flock
+                time.sleep(0.05)
+            else:
                 return False
-            except NotImplementedError:  # a mounted drive with no flock
-                pass
         lease = Lease(self._output / LOCK)
         if not lease.acquire():
             return False

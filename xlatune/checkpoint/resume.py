@@ -1,22 +1,21 @@
 """Decide what an output folder means for this run: start, resume, nothing to do, or a refusal."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from upath import UPath
 
 from xlatune.checkpoint import shelf, storage
-from xlatune.checkpoint.folder import holds_model
-from xlatune.checkpoint.format import INDEX, Checkpoint, Damaged
+from xlatune.checkpoint.format import INDEX, MODEL_FILES, Checkpoint, Damaged
 from xlatune.checkpoint.identity import LENGTH, Identity, refuse
+from xlatune.checkpoint.names import ADAPTER_CONFIG, holds_model
+from xlatune.checkpoint.record import read_run
 from xlatune.config import SFTConfig
 from xlatune.console import say, warn
 from xlatune.errors import UserError
 from xlatune.peers import Peers
-
-RUN = "run.json"
-_OR_START_OVER = "choose another output_dir, or set overwrite_output_dir=true to discard it."
 
 
 @dataclass(frozen=True)
@@ -24,74 +23,107 @@ class Start:
     checkpoint: Checkpoint | None = None
     discards: tuple[str, ...] = ()  # folders in the output, to delete once the run is sure to start
     sitting: int = 1
-    is_done: bool = False
+    finished: dict[str, Any] | None = None  # run.json, if the folder holds this run's result
+
+    @property
+    def earlier(self) -> dict[str, Any] | None:
+        """The record of the sitting that this one follows."""
+        return self.checkpoint.index if self.checkpoint else self.finished
 
 
-def read_run(output: UPath) -> dict[str, Any] | None:
-    try:
-        run = json.loads((output / RUN).read_bytes())
-        Identity.read(run)
-    except (OSError, ValueError, KeyError, TypeError):
+def find_earlier(config: SFTConfig, output: UPath) -> dict[str, Any] | None:
+    """The record that this run would go on from, if it proves to be the same run. No checkpoint is read through."""
+    asked, source = config.resume_from_checkpoint, output
+    if isinstance(asked, str):
+        source = storage.locate(asked)
+    run = read_run(source)
+    is_finished = bool(run and run.get("finished"))
+    if config.overwrite_output_dir and not asked and (asked is False or is_finished):
         return None
-    return run
+    if run and is_finished and not (asked and shelf.entries(source)):
+        return run | _about(source, source / ADAPTER_CONFIG, run)
+    for folder in [source, *(source / entry.name for entry in reversed(shelf.entries(source)))]:
+        with suppress(Damaged):
+            index = Checkpoint(folder).index
+            facts = {name: value for name, value in index.items() if name not in ("files", "tensors", "log_history")}
+            config_file = index["files"].get(f"{MODEL_FILES}/{ADAPTER_CONFIG}")
+            if not (config_file and storage.fault(folder / MODEL_FILES / ADAPTER_CONFIG, config_file)):
+                return facts | _about(folder, folder / MODEL_FILES / ADAPTER_CONFIG, index)
+    return None
+
+
+def _about(folder: UPath, adapter_config: UPath, record: dict[str, Any]) -> dict[str, Any]:
+    layers = None
+    with suppress(FileNotFoundError, ValueError):  # a result is the user's to move or to edit
+        if record["settings"]["use_peft"]:  # whose base model may have moved
+            layers = json.dumps(json.loads(adapter_config.read_bytes()) | {"base_model_name_or_path": None})
+    return {"folder": str(folder), "layers": layers}
 
 
 def find_start(config: SFTConfig, output: UPath, identity: Identity, devices: int, peers: Peers) -> Start:
     asked, may_overwrite = config.resume_from_checkpoint, config.overwrite_output_dir
     entries = [shelf.Entry(*entry) for entry in peers.first(lambda: shelf.entries(output))]
-    run, has_model = peers.first(lambda: (read_run(output), holds_model(output)))
+    run, has_model, others = peers.first(lambda: (read_run(output), holds_model(output), shelf.foreign(output)))
     everything = tuple(entry.name for entry in entries)
     sitting = 1 + max((entry.sitting for entry in entries), default=0)
     # Asking to resume is also how a run is made longer.
     allowed = LENGTH if asked else ()
     is_finished = bool(run and run.get("finished"))
     differences = identity.differences(Identity.read(run), devices, allowed) if run and (is_finished or entries) else []
-    is_foreign = (
-        not run and (has_model or any(entry.reason is None for entry in entries)) and not any(e.reason for e in entries)
-    )
+    is_foreign = not run and bool(has_model or others or entries) and not any(entry.reason for entry in entries)
+    start_over = f"choose another output_dir, or set overwrite_output_dir=true to discard it{_at_stake(run, entries)}."
 
     if not may_overwrite:
         if differences:
-            raise refuse(output, differences, f"Restore those settings, {_OR_START_OVER}")
+            raise refuse(output, differences, f"Restore those settings, {start_over}")
         if is_foreign:
             raise UserError(
-                f"{output} holds a model or checkpoints that xlatune did not write. Move them, {_OR_START_OVER}"
+                f"{output} holds a model or checkpoints that xlatune did not write in a run. Move them, choose "
+                "another output_dir, or set overwrite_output_dir=true to replace the model."
             )
-        if (
-            run
-            and is_finished
-            and has_model
-            and not isinstance(asked, str)
-            and not identity.differences(Identity.read(run), devices)
-        ):
-            return Start(is_done=True)
+        is_whole = is_finished and has_model and not isinstance(asked, str)
+        if run and is_whole and not identity.differences(Identity.read(run), devices):
+            if differences := identity.differences_in_result(run):
+                raise refuse(output, differences, f"Restore those settings, {start_over}")
+            return Start(finished=run)
         if asked is False and entries:
             raise UserError(
-                f"{output} holds checkpoints, but resume_from_checkpoint is false. Remove that, {_OR_START_OVER}"
+                f"{output} holds checkpoints, but resume_from_checkpoint is false. Remove that, {start_over}"
             )
+    if others and is_foreign:
+        warn(f"Another program's {', '.join(others)} in {output} will stay. They are not this run's.")
 
     if isinstance(asked, str):
         named = storage.locate(asked)
         is_run_folder = peers.first(lambda: not (named / INDEX).exists() and bool(shelf.entries(named)))
         checkpoint = newest_sound(named, peers)[0] if is_run_folder else sound(named, peers)
-        discards = everything if (differences or is_foreign) and checkpoint.folder.parent != output else ()
+        is_inside = storage.is_within(checkpoint.folder, output)
+        discards = everything if (differences or is_foreign) and not is_inside else ()
     elif not entries and asked and is_finished:
-        raise UserError(f"{output} holds a finished run but no checkpoint to go on from. Train again: {_OR_START_OVER}")
+        raise UserError(f"{output} holds a finished run but no checkpoint to go on from. Train again: {start_over}")
     elif not entries or (may_overwrite and not asked and (asked is False or is_finished or differences or is_foreign)):
         if asked:
             say(f"There is no checkpoint in {output} yet, so the run starts from the beginning.")
+        if entries and not is_finished:
+            warn(f"As overwrite_output_dir is set, the run in {output} is discarded{_at_stake(run, entries)}.")
         return Start(discards=everything, sitting=sitting)
     else:
         try:
             checkpoint, discards = newest_sound(output, peers)
         except Damaged as error:
             if not may_overwrite:
-                raise UserError(f"{error}\nRestore a copy, {_OR_START_OVER}") from None
+                raise UserError(f"{error}\nRestore a copy, {start_over}") from None
             return Start(discards=everything, sitting=sitting)
 
     if differences := identity.differences(Identity.read(checkpoint.index), devices, allowed):
         raise refuse(checkpoint.folder, differences, "Restore those settings to resume it.")
     return Start(checkpoint, discards, sitting)
+
+
+def _at_stake(run: dict[str, Any] | None, entries: list[shelf.Entry]) -> str:
+    if run and run.get("finished"):
+        return f", and with it the result of {run['step']:,} steps"
+    return f", which throws away the {entries[-1].step:,} steps trained so far" if entries else ""
 
 
 def sound(folder: UPath, peers: Peers) -> Checkpoint:

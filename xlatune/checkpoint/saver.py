@@ -84,8 +84,7 @@ class Saver:
         def publish() -> None:
             with storage.writing_to(self._output):
                 if folder != final:
-                    shelf.discard(final)
-                    storage.move_into_place(folder, final)
+                    shelf.publish(folder, final)
                 for name in shelf.surplus(
                     shelf.entries(self._output), self._backend.config.save_total_limit, best_step
                 ):
@@ -97,12 +96,12 @@ class Saver:
 
     def _write(self, folder: UPath, progress: dict[str, Any], groups: Mapping[str, Iterable[Shard]]) -> None:
         peers, contents = self._peers, self._contents
+        remove = storage.remove if folder == shelf.draft_of(self._output, progress["step"]) else shelf.discard
 
         def clear() -> None:
             with storage.writing_to(self._output):
                 self._claim.confirm()
-                storage.remove(folder / format.INDEX)
-                storage.remove(folder)
+                remove(folder)
 
         def write_own() -> list[format.Listing]:
             with storage.writing_to(self._output):
@@ -125,7 +124,7 @@ class Saver:
         except RunError:
             if peers.is_first:  # on a full disk, give the room back
                 with suppress(OSError):
-                    storage.remove(folder)
+                    remove(folder)
             raise
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from upath import UPath
 
 from xlatune.checkpoint import storage
-from xlatune.checkpoint.format import INDEX, Checkpoint, Damaged
+from xlatune.checkpoint.format import INDEX, MODEL_FILES, Checkpoint, Damaged
 
 _NAME = re.compile(r"checkpoint-(\d+)")
+_TENSORS = re.compile(r"(weights|optimizer|buffers)-\d{5,}-\d{5,}\.safetensors")
 _LEFTOVER = re.compile(r"\.(checkpoint-\d+|export)\.(partial|old)")
 
 
@@ -37,29 +38,56 @@ def entries(output: UPath) -> list[Entry]:
                 index = Checkpoint(folder).index
                 sound.append(Entry(index["sitting"], index["step"], folder.name, index["reason"]))
             except Damaged:
-                if storage.is_local(folder) or (folder / INDEX).exists():  # else an upload that was cut off
+                if own_parts(folder) and (storage.is_local(folder) or (folder / INDEX).exists()):  # not a cut upload
                     unreadable.append((int(match[1]), folder.name))
     latest = max((entry.sitting for entry in sound), default=0)
     return sorted(sound + [Entry(latest, step, name, None) for step, name in unreadable], key=lambda entry: entry[:3])
 
 
+def own_parts(folder: UPath) -> list[str]:
+    """What xlatune wrote into a checkpoint's folder, the index first. A callback or the user may have added more."""
+    names = [path.name for path in storage.children(folder)]
+    tensors = [name for name in names if _TENSORS.fullmatch(name)]
+    return [name for name in (INDEX, MODEL_FILES) if name in names] + tensors if tensors or INDEX in names else []
+
+
+def foreign(output: UPath) -> list[str]:
+    """Folders that have a checkpoint's name and are another program's."""
+    named = (folder for folder in storage.children(output) if _NAME.fullmatch(folder.name))
+    return [folder.name for folder in named if storage.children(folder) and not own_parts(folder)]
+
+
 def discard(folder: UPath) -> None:
-    """It stops being a checkpoint in one move, and only then loses its files."""
-    if not storage.is_local(folder):
-        storage.remove(folder / INDEX)
-    elif folder.exists():
+    """It stops being a checkpoint in one move, and only then loses its files. What others put into it stays."""
+    parts = own_parts(folder)
+    if parts and storage.is_local(folder) and len(parts) == len(storage.children(folder)):
         aside = folder.with_name(f".{folder.name}.old")
         storage.remove(aside)
-        folder = folder.rename(aside)
-    storage.remove(folder)
+        storage.remove(folder.rename(aside))
+        return
+    for name in parts:
+        storage.remove(folder / name)
+    storage.remove_if_empty(folder)
+
+
+def publish(draft: UPath, final: UPath) -> None:
+    """On a disk."""
+    discard(final)
+    if not final.exists():
+        storage.move_into_place(draft, final)
+        return
+    for name in reversed(own_parts(draft)):
+        storage.move_into_place(draft / name, final / name)
+    storage.remove(draft)
 
 
 def sweep(output: UPath) -> None:
     """Remove what a killed run left half-written or half-deleted."""
     for folder in storage.children(output):
-        is_cut_off = _NAME.fullmatch(folder.name) and not storage.is_local(folder) and not (folder / INDEX).exists()
-        if is_cut_off or _LEFTOVER.fullmatch(folder.name):
+        if _LEFTOVER.fullmatch(folder.name):
             storage.remove(folder)
+        elif _NAME.fullmatch(folder.name) and not storage.is_local(folder) and not (folder / INDEX).exists():
+            discard(folder)
 
 
 def surplus(shelf: list[Entry], limit: int | None, best_step: int | None) -> list[str]:

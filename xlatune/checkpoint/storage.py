@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -29,6 +30,26 @@ def locate(name: str) -> UPath:
 
 def is_local(path: UPath) -> bool:
     return path.protocol in ("", "file", "local")
+
+
+def _protocols(path: UPath) -> set[str]:
+    return {path.fs.protocol} if isinstance(path.fs.protocol, str) else set(path.fs.protocol)
+
+
+def is_same(path: UPath, other: UPath) -> bool:
+    """Whether two names lead to one place, through links, mounts or another spelling."""
+    if is_local(path) and is_local(other):
+        try:
+            return os.path.samefile(path.path, other.path)
+        except OSError:  # not there yet
+            return os.path.realpath(path.path) == os.path.realpath(other.path)
+    return _protocols(path) == _protocols(other) and posixpath.normpath(path.path) == posixpath.normpath(other.path)
+
+
+def is_within(path: UPath, folder: UPath) -> bool:
+    """Whether `path` is `folder` or lies in it, as it is spelled or as its links lead."""
+    spellings = [path, UPath(os.path.realpath(path.path))] if is_local(path) else [path]
+    return any(is_same(place, folder) for spelling in spellings for place in (spelling, *spelling.parents))
 
 
 def _is_storage_error(error: Exception, folder: UPath) -> bool:
@@ -78,14 +99,14 @@ def write(path: UPath, blocks: Blocks) -> dict[str, Any]:
     return {"bytes": size, "xxh3_128": digest.hexdigest()}
 
 
-def replace(path: UPath, content: bytes) -> None:
+def replace(path: UPath, content: bytes) -> dict[str, Any]:
     """Readers see the old file or the new one. An object store does that for every upload."""
     if not is_local(path):
-        path.write_bytes(content)
-        return
+        return write(path, [content])
     draft = path.with_name(f".{path.name}.partial")
-    write(draft, [content])
+    written = write(draft, [content])
     os.replace(draft.path, path.path)
+    return written
 
 
 def move_into_place(draft: UPath, final: UPath) -> None:
@@ -106,18 +127,23 @@ def blocks(path: UPath) -> Iterator[bytes]:
             yield block
 
 
+def checksum(path: UPath) -> dict[str, Any]:
+    digest, size = xxhash.xxh3_128(), 0
+    for block in blocks(path):
+        digest.update(block)
+        size += len(block)
+    return {"bytes": size, "xxh3_128": digest.hexdigest()}
+
+
 def fault(path: UPath, expected: dict[str, Any]) -> str | None:
     """How the file differs from what `write` returned for it, if it does."""
-    digest, size = xxhash.xxh3_128(), 0
     try:
-        for block in blocks(path):
-            digest.update(block)
-            size += len(block)
-    except FileNotFoundError:
+        found = checksum(path)
+    except (FileNotFoundError, IsADirectoryError):
         return f"{path.name} is missing"
-    if size != expected["bytes"]:
-        return f"{path.name} has {size:,} bytes of {expected['bytes']:,}"
-    return None if digest.hexdigest() == expected["xxh3_128"] else f"{path.name} fails its checksum"
+    if found["bytes"] != expected["bytes"]:
+        return f"{path.name} has {found['bytes']:,} bytes of {expected['bytes']:,}"
+    return None if found["xxh3_128"] == expected["xxh3_128"] else f"{path.name} fails its checksum"
 
 
 def write_verified(path: UPath, blocks: Blocks) -> dict[str, Any]:
@@ -128,8 +154,34 @@ def write_verified(path: UPath, blocks: Blocks) -> dict[str, Any]:
 
 
 def remove(path: UPath) -> None:
+    """A file, or a folder with all that it holds."""
     with suppress(FileNotFoundError, NotADirectoryError):
-        path.fs.rm(path.path, recursive=True)
+        if is_local(path):
+            path.fs.rm(path.path, recursive=True)
+            return
+        # At a URL `rm` takes a name for a pattern, so that run[1] would mean run1.
+        for name in sorted(path.fs.find(path.path), reverse=True):
+            if f"{name}/".startswith(f"{path.path}/"):
+                with suppress(FileNotFoundError):
+                    path.fs.rm_file(name)
+        remove_if_empty(path)
+
+
+def remove_if_empty(folder: UPath) -> None:
+    """An object store has no folders to remove."""
+    if not {"s3", "gs"} & _protocols(folder):
+        with suppress(OSError):
+            folder.fs.rmdir(folder.path)
+
+
+def move(path: UPath, target: UPath) -> None:
+    """A file."""
+    if is_local(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(path.path, target.path)
+    else:
+        write_verified(target, blocks(path))
+        remove(path)
 
 
 def children(folder: UPath) -> list[UPath]:

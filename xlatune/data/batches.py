@@ -56,7 +56,10 @@ def steps_per_epoch(rows: Rows, global_batch: int, drop_last: bool = False) -> i
 def epoch(rows: Rows, global_batch: int, seed: int | None, number: int = 0) -> np.ndarray:
     """[steps, global batch] row numbers, in their own order when there is no seed."""
     order = np.full(steps_per_epoch(rows, global_batch) * global_batch, EMPTY)
-    order[: len(rows)] = shuffled(len(rows), seed, "epoch", number)
+    start = 0
+    for count, _ in rows.stages:
+        order[start : start + count] = start + shuffled(count, seed, "epoch", number, *([start] if start else []))
+        start += count
     return order.reshape(-1, global_batch)
 
 

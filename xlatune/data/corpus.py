@@ -12,19 +12,19 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 
 from xlatune.console import can_redraw, progress, say
 from xlatune.data.encode import Encoder, Notes, add_note
-from xlatune.data.example import Item
+from xlatune.data.example import CORRECTED, Item
 from xlatune.data.sources import Source
 from xlatune.errors import UserError
+from xlatune.flock import flocked
 from xlatune.paths import cache_folder
 
 _ARRAYS = {"tokens": np.int32, "trained": np.bool_, "lengths": np.int64, "kinds": np.int8}
@@ -49,59 +49,50 @@ class Tokeniser:
     encoder: Encoder
     workers: int
     max_records: int | None
+    caches: bool = True
 
-    def corpus(self, source: Source, enough_tokens: int | None = None) -> Corpus:
-        """A stream is read only until it has given `enough_tokens`, and is not cached."""
+    def stages(self, source: Source, first_tokens: int | None = None) -> Generator[Corpus, None, None]:
+        """A source that has a fingerprint is one stage, and is cached.
+
+        A stream is read only as its stages are asked for: `first_tokens`, as many again, then twice as many each time.
+        """
         home = cache_folder("tokens")
         try:
             home.mkdir(parents=True, exist_ok=True)
-            if source.fingerprint is None:
-                with tempfile.TemporaryDirectory(
-                    dir=home, ignore_cleanup_errors=True
-                ) as name:  # a mapped file outlives its name
-                    return self._write(Path(name), source, enough_tokens)
-            folder = home / xxhash.xxh3_128_hexdigest(f"{source.fingerprint}/{self.encoder.recipe}".encode())
-            with FileLock(folder.with_suffix(".lock")):  # one process of a host works, the others wait
-                return _open(folder, source.name) or self._write(folder, source, None)
+            if source.fingerprint is not None and self.caches:
+                yield self._cached(home, source)
+                return
+            with closing(self._results(source)) as results:
+                for stage in itertools.count():
+                    tokens = first_tokens << max(0, stage - 1) if first_tokens and not source.fingerprint else None
+                    # A mapped file outlives its name.
+                    with tempfile.TemporaryDirectory(dir=home, ignore_cleanup_errors=True) as name:
+                        corpus = _write(Path(name), source.name, results, tokens, may_be_empty=stage > 0)
+                    if corpus is None:
+                        return
+                    yield corpus
         except OSError as error:
             raise UserError(
                 f"Cannot tokenise {source.name} into {home}: {error.strerror or error}. "
                 "Free space there, or set XLATUNE_CACHE."
             ) from None
 
-    def _write(self, folder: Path, source: Source, enough_tokens: int | None) -> Corpus:
-        folder.mkdir(exist_ok=True)
-        notes: Notes = {}
-        records = tokens = 0
-        told = time.monotonic()
-        try:
-            with ExitStack() as stack:
-                files = {key: stack.enter_context((folder / key).open("wb")) for key in _ARRAYS}
-                bar = stack.enter_context(progress(f"Tokenising {source.name}", None, unit=" examples"))
-                for arrays, remarks in stack.enter_context(closing(self._results(source))):
-                    for key, file in files.items():
-                        file.write(arrays[key].data)
-                    for remark, (count, place) in remarks.items():
-                        add_note(notes, place, remark, count)
-                    records, tokens = records + len(arrays["lengths"]), tokens + len(arrays["tokens"])
-                    bar.update(len(arrays["lengths"]))
-                    if not can_redraw() and time.monotonic() - told > 30:
-                        told = time.monotonic()
-                        say(f"Tokenising {source.name}: {records:,} examples so far.")
-                    if enough_tokens and tokens >= enough_tokens:
-                        say(
-                            f"{source.name}: the stream's first {records:,} examples fill max_steps, "
-                            "so no more are read."
-                        )
-                        break
-            if not tokens:
-                why = "".join(f" {place}: {remark.removeprefix('warning: ')}." for remark, (_, place) in notes.items())
-                raise UserError(f"{source.name} holds no example to learn from.{why}")
-            (folder / "done.json").write_text(json.dumps({"digest": _digest(folder), "notes": notes}))
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        corpus = _open(folder, source.name)
+    def _cached(self, home: Path, source: Source) -> Corpus:
+        """One process of a host works while the others wait. With no locks each works, and the first to end is kept."""
+        folder = home / xxhash.xxh3_128_hexdigest(f"{source.fingerprint}/{self.encoder.recipe}".encode())
+        with flocked(folder.with_suffix(".lock")) as is_alone:
+            is_there = folder.exists()
+            if corpus := _open(folder, source.name):
+                return corpus
+            for stale in [folder] * is_there + [*home.glob(f"{folder.name}-*")] * is_alone:
+                shutil.rmtree(stale, ignore_errors=True)
+            with (
+                tempfile.TemporaryDirectory(dir=home, prefix=f"{folder.name}-", ignore_cleanup_errors=True) as draft,
+                closing(self._results(source)) as results,
+            ):
+                corpus = _write(Path(draft, "corpus"), source.name, results)
+                with suppress(OSError):  # another process was first
+                    Path(draft, "corpus").rename(folder)
         assert corpus
         return corpus
 
@@ -120,6 +111,39 @@ class Tokeniser:
                 if len(waiting) > 2 * self.workers:
                     yield waiting.popleft().result()
             yield from (future.result() for future in waiting)
+
+
+def _write(
+    folder: Path, name: str, results: Iterator[Result], enough_tokens: int | None = None, may_be_empty: bool = False
+) -> Corpus | None:
+    folder.mkdir(exist_ok=True)
+    notes: Notes = {}
+    records = tokens = 0
+    told = time.monotonic()
+    with ExitStack() as stack:
+        files = {key: stack.enter_context((folder / key).open("wb")) for key in _ARRAYS}
+        bar = stack.enter_context(progress(f"Tokenising {name}", None, unit=" examples"))
+        for arrays, remarks in results:
+            for key, file in files.items():
+                file.write(arrays[key].data)
+            for remark, (count, place) in remarks.items():
+                add_note(notes, place, remark, count)
+            records, tokens = records + len(arrays["lengths"]), tokens + len(arrays["tokens"])
+            bar.update(len(arrays["lengths"]))
+            if not can_redraw() and time.monotonic() - told > 30:
+                told = time.monotonic()
+                say(f"Tokenising {name}: {records:,} examples so far.")
+            if enough_tokens and tokens >= enough_tokens:
+                say(f"{name}: read {records:,} examples from the stream.")
+                break
+    if not tokens and may_be_empty:
+        return None
+    if not tokens:
+        shown = ((remark, place) for remark, (_, place) in notes.items() if not remark.startswith(CORRECTED))
+        why = "".join(f" {place}: {remark.removeprefix('warning: ')}." for remark, place in shown)
+        raise UserError(f"{name} holds no example to learn from.{why}")
+    (folder / "done.json").write_text(json.dumps({"digest": _digest(folder), "notes": notes}))
+    return _open(folder, name)
 
 
 def _open(folder: Path, name: str) -> Corpus | None:

@@ -16,6 +16,15 @@ class Examples:
     corpora: Sequence[Corpus]
     table: np.ndarray  # of ENTRY
 
+    @classmethod
+    def joined(cls, parts: Sequence["Examples"]) -> "Examples":
+        corpora: list[Corpus] = []
+        tables = [part.table.copy() for part in parts]
+        for part, table in zip(parts, tables, strict=True):
+            table["corpus"] += len(corpora)
+            corpora += part.corpora
+        return cls(corpora, np.concatenate(tables))
+
     def __len__(self) -> int:
         return len(self.table)
 

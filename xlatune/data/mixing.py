@@ -10,10 +10,22 @@ from xlatune.data.examples import Examples
 from xlatune.errors import UserError
 
 
+def _hashes(examples: Examples, seed: int = 0) -> np.ndarray:
+    stretches = (
+        examples.corpora[number].tokens[start : start + size] for number, start, size, _ in examples.table.tolist()
+    )
+    return np.fromiter((xxhash.xxh3_64_intdigest(tokens.data, seed) for tokens in stretches), np.uint64, len(examples))
+
+
+def among(examples: Examples, others: Examples) -> np.ndarray:
+    """For each example, whether one of `others` has the same tokens."""
+    as_long = others.where(np.isin(others.table["length"], examples.table["length"]))
+    return np.isin(_hashes(examples), _hashes(as_long))
+
+
 def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
     """Training and evaluation examples. They are drawn by a hash of their tokens, so duplicates stay together."""
-    hashes = (xxhash.xxh3_64_intdigest(examples[index][0].data, seed) for index in range(len(examples)))
-    keys = np.fromiter(hashes, np.uint64, len(examples))
+    keys = _hashes(examples, seed)
     groups, sizes = np.unique(keys, return_counts=True)
     if len(groups) < 2:
         raise UserError("eval_fraction needs at least two different examples.")

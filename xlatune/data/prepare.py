@@ -1,10 +1,12 @@
 """From the settings to the rows of a run, saying on the way what became of the data."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Generator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from upath import UPath
 
 from xlatune.config import SFTConfig
 from xlatune.console import say, warn
@@ -14,7 +16,8 @@ from xlatune.data.corpus import Corpus, Tokeniser
 from xlatune.data.encode import CHAT, Encoder
 from xlatune.data.example import CORRECTED, ModelLimits
 from xlatune.data.examples import Examples, fit
-from xlatune.data.mixing import hold_out, mix
+from xlatune.data.mixing import among, hold_out, mix
+from xlatune.data.reading import Reading, sequences_needed
 from xlatune.data.roles import find_sources
 from xlatune.data.rows import Rows
 from xlatune.data.stops import end_tokens
@@ -33,6 +36,14 @@ class Data:
     new_tokens: tuple[int, ...]
     end_tokens: tuple[int, ...]  # that the answers teach the model to stop with
     added_tokens: tuple[int, ...]  # the tokenizer's added tokens that the training data holds, special or not
+    reading: Reading
+    paths: tuple[UPath, ...]  # of the files that were read
+
+    def corrections(self) -> list[str]:
+        """Why version 0.1 may have made other tokens of the same data."""
+        corpora = [corpus for rows in (self.train, self.eval) if rows for corpus in rows.examples.corpora]
+        notes = {note for corpus in corpora for note in corpus.notes}
+        return sorted(note.removeprefix(CORRECTED) for note in notes if note.startswith(CORRECTED))
 
 
 def order_seed(config: SFTConfig) -> int | None:
@@ -47,7 +58,11 @@ def prepare(
     devices: int,
     train_dataset: Any = None,
     eval_dataset: Any = None,
+    reading: Reading | None = None,
+    caches: bool = True,
 ) -> Data:
+    """`reading` is that of an earlier sitting, if there was one."""
+    reading = reading or Reading.anew(config, devices)
     if limits.positions and config.max_length > limits.positions:
         raise UserError(f"This model has {limits.positions} positions, so set max_length to that or less.")
     if config.eos_token:
@@ -57,25 +72,30 @@ def prepare(
         tokenizer.eos_token = config.eos_token
     chat = chat_format(tokenizer, config)
     vocabulary = max([limits.vocabulary, *(token + 1 for token in chat.new_tokens)])
-    encoder = Encoder(chat.tokenizer, config, vocabulary, stop_tokens=limits.stop_tokens)
-    tokeniser = Tokeniser(
-        encoder, config.dataset_num_proc or min(os.cpu_count() or 1, _MOST_WORKERS), config.max_examples
-    )
+    encoder = Encoder(chat.tokenizer, config, vocabulary, reading.date, limits.stop_tokens)
+    workers = config.dataset_num_proc or min(os.cpu_count() or 1, _MOST_WORKERS)
+    tokeniser = Tokeniser(encoder, workers, config.max_examples, caches)
     train_sources, eval_sources = find_sources(config, train_dataset, eval_dataset)
-    rows_needed = config.max_steps * devices * config.per_device_train_batch_size * config.gradient_accumulation_steps
-    enough = rows_needed * config.max_length if config.max_steps > 0 and not config.max_examples else None
+    if config.packing and limits.why_unpacked:
+        warn(f"Each example takes a row of its own: this model cannot be packed, as {limits.why_unpacked}.")
+    packed = config.packing and not limits.why_unpacked
 
-    as_read = _fitted([tokeniser.corpus(source, enough) for source in train_sources], config)
-    train = as_read.with_loss()
-    evaluation = (
-        _fitted([tokeniser.corpus(source) for source in eval_sources], config).with_loss() if eval_sources else None
-    )
-    if config.eval_fraction:
-        train, evaluation = hold_out(train, config.eval_fraction, config.seed)
-    if config.dataset_weights:
-        train = mix(train, config.dataset_weights, config.seed)
-        counts = zip(train.corpora, np.bincount(train.table["corpus"]), strict=True)
-        say("An epoch takes " + ", ".join(f"{count:,} examples from {corpus.name}" for corpus, count in counts) + ".")
+    streams = [tokeniser.stages(source, reading.stream_tokens) for source in train_sources]
+    try:
+        as_read, rows, evaluation = _training(streams, config, packed, sequences_needed(config, devices))
+    finally:
+        for stream in streams:
+            stream.close()
+    train = rows.examples
+    if eval_sources:
+        evaluation = _fitted(
+            [whole for source in eval_sources for whole in tokeniser.stages(source)], config
+        ).with_loss()
+    if evaluation and (count := among(evaluation, train).sum()):
+        warn(
+            f"{count:,} of {len(evaluation):,} evaluation examples are also trained on, so eval_loss will flatter "
+            "the model. Remove them from one of the two."
+        )
 
     corpora = [*train.corpora, *(evaluation.corpora if evaluation else ())]
     has_chats = any((corpus.kinds == CHAT).any() for corpus in corpora)
@@ -88,23 +108,56 @@ def prepare(
             "Training the template's new tokens too: "
             f"{' '.join(chat.tokenizer.convert_ids_to_tokens(list(chat.new_tokens)))}"
         )
-    if config.packing and limits.why_unpacked:
-        warn(f"Each example takes a row of its own: this model cannot be packed, as {limits.why_unpacked}.")
-    packed = config.packing and not limits.why_unpacked
+    has_date = bool(encoder.date and has_chats)
+    if has_date:
+        say(f"The chat template writes the date. For this run it is {encoder.date}, the day on which it began.")
     return Data(
-        _rows("Training", train, config.max_length, packed, order_seed(config)),
-        _rows("Evaluation", evaluation, config.max_length, packed, None) if evaluation else None,
-        as_read,
-        chat.tokenizer,
-        chat.new_tokens,
-        end_tokens(train, encoder) if has_chats else (),
-        _added_tokens(train, chat.tokenizer),
+        train=_announced("Training", rows),
+        eval=_announced("Evaluation", _rows(evaluation, config, packed, None)) if evaluation else None,
+        as_read=as_read,
+        tokenizer=chat.tokenizer,
+        new_tokens=chat.new_tokens,
+        end_tokens=end_tokens(train, encoder) if has_chats else (),
+        added_tokens=_added_tokens(train, chat.tokenizer),
+        reading=replace(reading, date=encoder.date if has_date else None),
+        paths=tuple(path for source in (*train_sources, *eval_sources) for path in source.paths),
     )
 
 
-def _fitted(corpora: list[Corpus], config: SFTConfig) -> Examples:
-    tables, limit = [], f"max_length={config.max_length}"
-    for number, corpus in enumerate(corpora):
+def _training(
+    streams: list[Generator[Corpus, None, None]], config: SFTConfig, packed: bool, needed: int | None
+) -> tuple[Examples, Rows, Examples | None]:
+    """The examples as read, their rows, and those held out. Streams are read on until there are `needed` rows."""
+    latest = [next(stream) for stream in streams]
+    as_read = [_fitted(latest, config)]
+    train, held_out = as_read[0].with_loss(), None
+    if config.eval_fraction:
+        train, held_out = hold_out(train, config.eval_fraction, config.seed)
+    if config.dataset_weights:
+        train = mix(train, config.dataset_weights, config.seed)
+        counts = zip(train.corpora, np.bincount(train.table["corpus"]), strict=True)
+        say("An epoch takes " + ", ".join(f"{count:,} examples from {corpus.name}" for corpus, count in counts) + ".")
+    rows = _rows(train, config, packed, order_seed(config))
+    while needed is None or len(rows) < needed:
+        further = [next(stream, None) for stream in streams]
+        if not any(further):
+            break
+        # A set that has ended repeats, if it has a share to keep.
+        latest = [new or old for new, old in zip(further, latest, strict=True)]
+        as_read.append(_fitted(latest if config.dataset_weights else list(filter(None, further)), config, False))
+        train = as_read[-1].with_loss()
+        if held_out:
+            train = train.where(~among(train, held_out))
+        if config.dataset_weights:
+            train = mix(train, config.dataset_weights, config.seed)
+        if len(train):
+            rows.extend(_rows(train, config, packed, order_seed(config)))
+    return Examples.joined(as_read), rows, held_out
+
+
+def _fitted(corpora: list[Corpus], config: SFTConfig, needs_loss: bool = True) -> Examples:
+    parts, limit = [], f"max_length={config.max_length}"
+    for corpus in corpora:
         notes = sorted(corpus.notes.items(), key=lambda note: not note[0].startswith("warning"))
         notes = [note for note in notes if not note[0].startswith(CORRECTED)]
         for remark, (count, place) in notes[:_MOST_REMARKS]:
@@ -114,7 +167,7 @@ def _fitted(corpora: list[Corpus], config: SFTConfig) -> Examples:
                 say(f"{corpus.name}, {count:,} record(s): {remark}.")
         examples, fitting = fit(corpus, config.max_length, config.overlong_examples == "drop", config.split_long_text)
         longest = f"The longest has {fitting.longest:,} tokens"
-        if fitting.untrained == len(examples):
+        if needs_loss and fitting.untrained == len(examples):
             cure = (
                 f"{longest}, so raise max_length."
                 if fitting.longest > config.max_length
@@ -133,17 +186,19 @@ def _fitted(corpora: list[Corpus], config: SFTConfig) -> Examples:
             say(f"Long text in {corpus.name} is split to fit {limit}, with nothing lost.")
         if fitting.untrained:
             warn(f"{fitting.untrained:,} {of_all} have no token with a loss within {limit}, and are left out.")
-        examples.table["corpus"] = number
-        tables.append(examples.table)
-    return Examples(corpora, np.concatenate(tables))
+        parts.append(examples)
+    return Examples.joined(parts)
 
 
-def _rows(role: str, examples: Examples, length: int, packed: bool, seed: int | None) -> Rows:
-    rows = Rows(examples, length, packed, shuffled(len(examples), seed, "packing"))
+def _rows(examples: Examples, config: SFTConfig, packed: bool, seed: int | None) -> Rows:
+    return Rows(examples, config.max_length, packed, shuffled(len(examples), seed, "packing"))
+
+
+def _announced(role: str, rows: Rows) -> Rows:
     share = rows.trained_tokens.sum() / rows.tokens.sum()
     say(
-        f"{role} data: {len(examples):,} examples in {len(rows):,} rows of {length}, {rows.fullness:.1%} full; "
-        f"{share:.0%} of {rows.tokens.sum():,} tokens carry loss."
+        f"{role} data: {len(rows.examples):,} examples in {len(rows):,} rows of {rows.length}, "
+        f"{rows.fullness:.1%} full; {share:.0%} of {rows.tokens.sum():,} tokens carry loss."
     )
     return rows
 

@@ -47,6 +47,14 @@ def launcher_variables(environ: Mapping[str, str]) -> dict[str, str] | None:
     }
 
 
+def is_first_process(environ: Mapping[str, str], host: str) -> bool:
+    """As far as can be known before a backend has started. A slice's hosts are named ...-w-0, ...-w-1 and so on."""
+    if variables := launcher_variables(environ):
+        return int(variables["RANK"]) == 0
+    worker = re.fullmatch(r"t1v-n-\w+-w-(\d+)", host)
+    return environ.get("TPU_WORKER_ID", worker[1] if worker else "0") == "0"
+
+
 def _first_host(hosts: str) -> str:
     """gpu[03-05,09],other -> gpu03"""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).split(",")[0]

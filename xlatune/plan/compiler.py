@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
-from filelock import FileLock
 
 from xlatune.backends.xla.environment import compiler_flags
 from xlatune.console import can_redraw, progress, say
 from xlatune.errors import RunError, UserError
+from xlatune.flock import flocked
 from xlatune.paths import cache_folder, child_environment
 from xlatune.plan import costs
 from xlatune.plan.target import Target
@@ -53,7 +53,7 @@ def compile_module(module: Module, target: Target) -> Compiled:
     facts = [str(target), flags, list(module.donated), metadata.version("libtpu"), metadata.version("jaxlib")]
     folder = cache_folder("plans") / xxhash.xxh3_128_hexdigest(json.dumps(facts).encode() + module.proto)
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(Path(tempfile.gettempdir(), f"xlatune-compiler-{os.getuid()}.lock")):
+    with flocked(Path(tempfile.gettempdir(), f"xlatune-compiler-{os.getuid()}.lock")):
         is_cached = (folder / "result.json").exists()
         if not is_cached:
             (folder / "traced.pb").write_bytes(module.proto)

@@ -27,7 +27,7 @@ from xlatune.model.blueprint import Blueprint
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
 from xlatune.model.trial import limits_of
-from xlatune.model.vocabulary import NewTokens
+from xlatune.model.vocabulary import tokens_to_train
 from xlatune.optim import make_optimizer
 from xlatune.plan import compiler
 from xlatune.plan.compiler import Compiled
@@ -49,7 +49,8 @@ class Draft:
     def __post_init__(self) -> None:
         config, self.mesh = self.config, fit_mesh(self.config.mesh, self.target.devices)
         self.optimizer = make_optimizer(config)
-        new_tokens = NewTokens(self.data.new_tokens if self.data else ())
+        new, used = (self.data.new_tokens, self.data.added_tokens) if self.data else ((), ())
+        new_tokens = tokens_to_train(config, self.files, new, used, None)
         self.blueprint = Blueprint(config, self.files, self.dtype, new_tokens, None, XlaFourBitLinear)
 
     def job(self, rows: int) -> Job:

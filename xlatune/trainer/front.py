@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -12,14 +13,17 @@ from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from xlatune import answers, sft
-from xlatune.checkpoint import export, push, storage
-from xlatune.checkpoint.resume import read_run
+from xlatune.checkpoint import push, storage
+from xlatune.checkpoint.ownership import write_own
+from xlatune.checkpoint.record import read_run
 from xlatune.config import SFTConfig
 from xlatune.console import say, speaking
+from xlatune.data.replay import replayable
 from xlatune.errors import UserError
 from xlatune.given import Given
+from xlatune.launch.rank import is_first_process
 from xlatune.result import TrainResult
-from xlatune.trainer import arguments, datasets
+from xlatune.trainer import arguments, datasets, saving
 from xlatune.trainer.callbacks import Callbacks, checked
 from xlatune.trainer.held import Held
 from xlatune.trainer.loaded import bare
@@ -57,6 +61,7 @@ class SFTTrainer:
         tokenizer: Any = None,
         **settings: Any,
     ) -> None:
+        self._is_first = is_first_process(os.environ, socket.gethostname())
         settings["data_collator"] = data_collator
         for name, cure in _REFUSED.items():
             if settings.pop(name, None) not in (None, (None, None)):
@@ -74,12 +79,14 @@ class SFTTrainer:
         self._callbacks = [checked(callback) for callback in callbacks or ()]
         self.args = SFTConfig(output_dir="trainer_output") if args is None else args
         self.train_dataset, self.eval_dataset, self.state = train_dataset, eval_dataset, TrainerState()
+        self.state.is_world_process_zero = self._is_first
         self._read: tuple[str, dict[str, Any]] = "", {}
         self._config()  # so that what must be refused is refused now
         self._held.adapter()
 
     def _config(self) -> SFTConfig:
         """From `args` as it is now: a script may change it after building the trainer."""
+        self.train_dataset, self.eval_dataset = replayable(self.train_dataset), replayable(self.eval_dataset)
         if self._read[0] != (now := repr(getattr(self.args, "__dict__", None))):
             self._read = now, arguments.settings_of(self.args)
         values = self._read[1] | self._settings
@@ -126,7 +133,7 @@ class SFTTrainer:
             result = self._run(config, replace(self._start, watchers=[watcher]))
             if result.finished:
                 self._held.take_result(config)
-        if result.finished and config.sample_prompts and speaking.get():
+        if result.finished and config.sample_prompts and self._is_first:
             answers.show_samples(config, lambda: (self.model, self.processing_class))
         lines = [line for line in result.log_history if "loss" in line]
         ends = [0, *(line["step"] for line in lines)]
@@ -143,12 +150,14 @@ class SFTTrainer:
 
     def _run(self, config: SFTConfig, given: Given) -> TrainResult:
         try:
-            return sft.run_given(config, given)
+            result = sft.run_given(config, given)
         except UserError as error:
             if self._held.loaded is None or "the base model differs" not in str(error):
                 raise
             cure = "A script that draws weights, as resize_token_embeddings does, must call set_seed before that."
             raise UserError(f"{error}\n{cure}") from None
+        self._is_first = speaking.get()  # a slice's worker 0 need not be its process 0
+        return result
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
         """The loss of the model as it is now: before `train`, or after it."""
@@ -160,7 +169,9 @@ class SFTTrainer:
             given = self._given(config, trains=False)
         if eval_dataset is not None:
             config = replace(config, eval_dataset_name=None, eval_fraction=None)
-        data = self._as_read(self.eval_dataset if eval_dataset is None else eval_dataset, config.dataset_test_split)
+        data = self._as_read(
+            self.eval_dataset if eval_dataset is None else replayable(eval_dataset), config.dataset_test_split
+        )
         with held.off_the_device():
             loss = self._run(config, replace(given, eval_dataset=data, only_evaluates=True)).eval_loss
         assert loss is not None
@@ -168,27 +179,22 @@ class SFTTrainer:
         self.state.log_history.append({"step": self.state.global_step} | metrics)
         return metrics
 
-    def save_model(self, output_dir: str | None = None) -> None:
-        """The model and the tokenizer as they are now. `train` has saved its result to `args.output_dir` already."""
-        held, target = self._held, storage.locate(str(output_dir or self._config().output_dir))
-        if not speaking.get():
-            return
-        if held.finished and held.is_on_disk:
-            if target != storage.locate(held.output_dir()):
-                export.export(held.output_dir(), str(target), overwrite_output_dir=True)
-        elif storage.is_local(target):
-            self.model.save_pretrained(target.path)
-        else:
-            raise UserError("Only a run's own result can be saved to a URL. Save this model to a folder.")
-        if storage.is_local(target):
-            self.processing_class.save_pretrained(target.path)
+    def save_model(self, output_dir: str | None = None, *, overwrite: bool = False) -> None:
+        """The model and the tokenizer as they are now. `train` has saved its result to `args.output_dir` already.
+
+        It replaces what it saved there before. With `overwrite` it replaces any model.
+        """
+        if self._is_first:
+            config = self._config()
+            folder = storage.locate(str(output_dir or config.output_dir))
+            saving.save(self._held, config, self.processing_class, folder, overwrite)
 
     def push_to_hub(self, commit_message: str | None = None, dataset_name: str | None = None) -> None:
         """The run's result, with the model card that it ended with."""
         output = storage.locate(self._held.output_dir())
         if not self._held.is_on_disk:
             raise UserError("The model has changed since its run. Upload it with trainer.model.push_to_hub.")
-        if speaking.get():
+        if self._is_first:
             self.save_model(str(output))
             self.hub_model_id = push.open_repository(self.args.hub_model_id, output, bool(self.args.hub_private_repo))
             push.push(output, (read_run(output) or {})["model_files"], self.hub_model_id, commit_message)
@@ -200,13 +206,13 @@ class SFTTrainer:
         self._callbacks = [other for other in self._callbacks if callback not in (other, type(other))]
 
     def is_world_process_zero(self) -> bool:
-        return speaking.get()
+        return self._is_first
 
     @property
     def accelerator(self) -> Any:
         """What scripts ask of it after a run. There is no Accelerator."""
-        shows = print if speaking.get() else lambda *args, **kwargs: None
-        return SimpleNamespace(is_main_process=speaking.get(), print=shows, unwrap_model=lambda model: model)
+        shows = print if self._is_first else lambda *args, **kwargs: None
+        return SimpleNamespace(is_main_process=self._is_first, print=shows, unwrap_model=lambda model: model)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         say(f"{split}: " + ", ".join(f"{name} {value}" for name, value in metrics.items()))
@@ -221,9 +227,9 @@ class SFTTrainer:
         say(f"The run has written its own model card into {self._held.output_dir()}.")
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        if speaking.get():
-            with storage.writing_to(output := storage.locate(self._config().output_dir)):
-                storage.replace(output / name, json.dumps(content, indent=2).encode())
+        if self._is_first:
+            files = {name: json.dumps(content, indent=2).encode()}
+            write_own(storage.locate(self._config().output_dir), files, overwrite=True)  # the call names its file
 
     @staticmethod
     def _split(dataset: Any, name: str) -> Any:

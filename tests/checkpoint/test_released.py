@@ -1,0 +1,107 @@
+"""Runs that a release stopped, as released/make.py wrote them. Each release adds a folder there."""
+
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from tests.support import days, oracle, runs, tiny
+from tests.support.children import train, train_until
+from xlatune import UserError, first_version
+from xlatune.checkpoint import storage
+from xlatune.checkpoint.export import export
+from xlatune.checkpoint.format import Checkpoint
+
+RELEASED = Path(__file__).with_name("released")
+MISREAD = ["0.1/labelled"]
+SOUND = sorted({str(path.parent.relative_to(RELEASED)) for path in RELEASED.glob("*/*/run")} - set(MISREAD))
+
+
+@pytest.fixture
+def stopped(tmp_path, monkeypatch):
+    """Goes into a copy of a case, and returns its settings and its unbroken curves."""
+
+    def enter(name):
+        monkeypatch.chdir(shutil.copytree(RELEASED / name, tmp_path / "copy", copy_function=shutil.copyfile))
+        return [json.loads(Path(file).read_text()) for file in ("settings.json", "expected.json")]
+
+    return enter
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_stopped_run_resumes_along_its_own_curve_with_its_own_layers(stopped, name, capsys):
+    settings, expected = stopped(name)
+    trained = set(Checkpoint(storage.locate("run/checkpoint-2")).names("weights"))
+    with days.later(9):
+        train_until(settings, 4)
+    with days.later(10):
+        assert train(settings).finished
+    assert {name: runs.column("run", name) for name in expected} == {
+        name: pytest.approx(curve, abs=1e-5) for name, curve in expected.items()
+    }
+    assert "Version 0.1" not in capsys.readouterr().err
+    if settings.get("use_peft") and not settings.get("load_in_4bit"):
+        assert load_file("run/adapter_model.safetensors").keys() == trained
+        export("run", "merged", merge=True, model_name_or_path="base")
+        tokens = torch.tensor([[0, 5, 6, 7, 1]])
+        adapted = PeftModel.from_pretrained(oracle.load("base"), "run").eval()
+        torch.testing.assert_close(oracle.load("merged")(tokens).logits, adapted(tokens).logits, atol=1e-5, rtol=0)
+
+
+def test_misread_data_goes_on_corrected_with_a_warning_and_keeps_its_length(stopped, capsys):
+    settings, expected = stopped("0.1/labelled")
+    train_until(settings, 4)
+    said = capsys.readouterr().err
+    assert "Training data: 4 examples" in said
+    assert "warning: Version 0.1 began this run" in said and "from step 2 with the corrected data" in said
+    assert train(settings).step == len(expected["loss"])
+    assert "Version 0.1" not in capsys.readouterr().err
+    assert runs.column("run")[:2] == expected["loss"][:2]
+    assert runs.column("run")[2:] != pytest.approx(expected["loss"][2:], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["0.1/lora", "0.1/dated"])
+def test_changed_data_is_not_taken_for_a_correction(stopped, name, monkeypatch):
+    settings, _ = stopped(name)
+    monkeypatch.setattr(first_version, "_SEARCH_DAYS", 3)
+    tiny.write_jsonl(Path("data.jsonl"), tiny.chats(12, seed=5))
+    with pytest.raises(UserError, match="training data differs(.|\n)*throws away the 2 steps"):
+        train(settings)
+
+
+def test_other_files_are_not_taken_for_misread_ones(stopped):
+    settings, _ = stopped("0.1/labelled")
+    with pytest.raises(UserError, match="training data differs"):
+        train(settings | {"dataset_name": shutil.copy("data.jsonl", "other.jsonl")})
+
+
+def test_a_date_is_found_when_no_file_tells_it(stopped, capsys):
+    settings, expected = stopped("0.1/dated")
+    for path in Path("run").rglob("*"):
+        os.utime(path, (time.time() + 20 * 86400,) * 2)
+    with days.later(20):
+        train(settings)
+    assert "Looking for the day" in capsys.readouterr().err
+    assert runs.facts("run")["reading"]["date"] == "2026-12-26"
+    assert runs.column("run") == pytest.approx(expected["loss"], abs=1e-5)
+
+
+def test_a_stream_is_made_longer(stopped):
+    settings, _ = stopped("0.1/stream")
+    assert train(settings | {"max_steps": 34, "resume_from_checkpoint": True}).step == 34
+    assert len(runs.facts("run")["fingerprints"]["stream"]) == 1
+
+
+def test_qlora_from_several_gpus_is_warned_of(stopped, capsys):
+    settings, _ = stopped("0.1/qlora")
+    run = runs.facts("run") | {"backend": "cuda", "num_devices": 2}
+    first_version.warn_of_faults(first_version.Identity.read(run), run | {"dtype": "float16"}, run, [])
+    assert "corrupted 4-bit weights" in capsys.readouterr().err
+    first_version.warn_of_faults(first_version.Identity.read(run), run, run, [])
+    assert not capsys.readouterr().err

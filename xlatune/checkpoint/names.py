@@ -1,0 +1,33 @@
+"""The names in a run's folder and in a model's."""
+
+import re
+
+from upath import UPath
+
+RUN, PLOT, SAMPLES, MANIFEST = "run.json", "loss.svg", "samples.jsonl", ".xlatune-files.json"
+ADAPTER_CONFIG, MODEL_CONFIG, TEMPLATES = "adapter_config.json", "config.json", "additional_chat_templates"
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_SIDE_FILES = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|chat_template)\.json"
+    rf"|chat_template\.jinja|{TEMPLATES}/.*\.jinja"
+)
+
+
+def holds_model(folder: UPath) -> bool:
+    return any((folder / name).exists() for name in (ADAPTER_CONFIG, MODEL_CONFIG))
+
+
+def is_weights(name: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(name))
+
+
+def kind_of(name: str) -> str | None:
+    """For a config or a file of weights, the name of the config: an adapter's or a whole model's."""
+    if name not in (ADAPTER_CONFIG, MODEL_CONFIG) and not is_weights(name):
+        return None
+    return ADAPTER_CONFIG if name.startswith("adapter_") else MODEL_CONFIG
+
+
+def is_side_file(name: str) -> bool:
+    """Whether transformers would load it with any model in the folder."""
+    return bool(_SIDE_FILES.fullmatch(name))

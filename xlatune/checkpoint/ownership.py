@@ -1,0 +1,137 @@
+"""Which files of a folder xlatune wrote. It removes or replaces no other, unless it is told to, and never an input."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from upath import UPath
+
+from xlatune.checkpoint import shelf, storage
+from xlatune.checkpoint.card import CARD, is_our_card
+from xlatune.checkpoint.names import (
+    ADAPTER_CONFIG,
+    MANIFEST,
+    MODEL_CONFIG,
+    PLOT,
+    RUN,
+    SAMPLES,
+    TEMPLATES,
+    is_side_file,
+    kind_of,
+)
+from xlatune.checkpoint.record import read_run
+from xlatune.errors import UserError
+from xlatune.result import METRICS
+
+LOGS = (RUN, METRICS, PLOT)
+_OTHER_WEIGHTS = re.compile(r"(adapter|pytorch)_model.*\.bin")
+
+
+class Manifest:
+    """A file is listed before it is written, so that a killed run still knows it.
+
+    Unless it is a log, it then gets its size and checksum, and stops being ours if someone changes it.
+    """
+
+    def __init__(self, folder: UPath) -> None:
+        self.folder = folder
+        try:
+            listed = json.loads((folder / MANIFEST).read_bytes())["files"]
+            self.files: dict[str, dict[str, Any]] = {name: dict(about) for name, about in listed.items()}
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
+            self.files = _inferred(folder)
+        # `rm FOLDER/*` leaves the list behind, and a log has no checksum to be told by.
+        if RUN in self.files and not _holds_run(folder):
+            self.files = {name: about for name, about in self.files.items() if name not in LOGS}
+
+    def is_ours(self, name: str) -> bool:
+        about = self.files.get(name)
+        return about is not None and not ("xxh3_128" in about and storage.fault(self.folder / name, about))
+
+    def record(self, written: Mapping[str, dict[str, Any]], gone: Collection[str] = ()) -> None:
+        self.files = {name: about for name, about in self.files.items() if name not in gone} | dict(written)
+        storage.replace(self.folder / MANIFEST, json.dumps({"files": self.files}, indent=1).encode())
+
+    def foreign(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if (self.folder / name).exists() and not self.is_ours(name)]
+
+    def in_the_way(self, files: Mapping[str, bytes], kind: str, keeps_other_kind: bool = False) -> list[str]:
+        """What must go for a model with these small files to load as it is meant. `kind` is its config's name."""
+        kinds = {kind} if keeps_other_kind else {kind, *filter(self._is_whole, (ADAPTER_CONFIG, MODEL_CONFIG))}
+        found = []
+        for name in _listing(self.folder):
+            is_earlier = self.files.get(name, {}).get("of_model") and name != CARD
+            if name in files:
+                is_in_the_way = name in self.files or bool(kind_of(name)) or not self.holds(name, files[name])
+            elif other := kind_of(name):
+                is_in_the_way = other in kinds or (not keeps_other_kind and bool(is_earlier or name == other))
+            else:
+                is_in_the_way = bool(is_earlier) or is_side_file(name)
+            found += [name] * is_in_the_way
+        return found
+
+    def blocking(self, names: list[str], overwrite: bool) -> list[str]:
+        """Of `names`, those that may not go. `overwrite` gives up the model that is there, and no loose file."""
+        if not overwrite:
+            return self.foreign(names)
+        models = [kind for kind in (ADAPTER_CONFIG, MODEL_CONFIG) if kind not in self.files and self._is_whole(kind)]
+        return [name for name in names if name not in self.files and not (models and kind_of(name) in (None, *models))]
+
+    def holds(self, name: str, content: bytes) -> bool:
+        path = self.folder / name
+        return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
+
+    def _is_whole(self, kind: str) -> bool:
+        names = _listing(self.folder)
+        return kind in names and any(
+            name != kind and (kind_of(name) == kind or _OTHER_WEIGHTS.fullmatch(name)) for name in names
+        )
+
+    def refusal(self, names: list[str], flag: str | None = None) -> UserError:
+        """`flag` is how the user asks to overwrite a model."""
+        would_help = flag and not self.blocking(names, overwrite=True)
+        return UserError(
+            f"{self.folder} holds {', '.join(names)}, which xlatune did not write and would have to replace. "
+            f"Move {'it' if len(names) == 1 else 'them'}, or choose another folder"
+            + (f", or set {flag} to replace that model." if would_help else ".")
+        )
+
+
+def write_own(folder: UPath, files: Mapping[str, bytes], of_model: bool = False, overwrite: bool = False) -> None:
+    """Small files, beside whatever else the folder holds."""
+    with storage.writing_to(folder):
+        manifest = Manifest(folder)
+        changed = {name: content for name, content in files.items() if not manifest.holds(name, content)}
+        if foreign := not overwrite and manifest.foreign(changed):
+            raise manifest.refusal(foreign)
+        role = {"of_model": True} if of_model else {}
+        manifest.record(dict.fromkeys(changed, role))
+        written = {name: role | storage.replace(folder / name, content) for name, content in changed.items()}
+        manifest.record(written)
+
+
+def _listing(folder: UPath) -> list[str]:
+    names = [path.name for path in storage.children(folder)]
+    templates = storage.children(folder / TEMPLATES) if TEMPLATES in names else []
+    return names + [f"{TEMPLATES}/{path.name}" for path in templates]
+
+
+def _holds_run(folder: UPath) -> bool:
+    return bool(read_run(folder)) or any(entry.reason for entry in shelf.entries(folder))
+
+
+def _inferred(folder: UPath) -> dict[str, dict[str, Any]]:
+    """Version 0.1 kept no list, and a copy may lack hidden files. A run's record and a model's card still tell."""
+    run, logs, model = read_run(folder), [], []
+    if _holds_run(folder):
+        logs = list(LOGS)
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        card = (folder / CARD).read_bytes()
+        if is_our_card(card):
+            kind = ADAPTER_CONFIG if b"library_name: peft" in card else MODEL_CONFIG
+            model = [CARD, *(name for name in _listing(folder) if kind_of(name) == kind or is_side_file(name))]
+    if run and "model_files" in run:
+        model = run["model_files"] + [SAMPLES] * bool(run["settings"].get("sample_prompts"))
+    return {name: {} for name in logs} | {name: {"of_model": True} for name in model}

@@ -1,0 +1,41 @@
+"""What a run fixes about its data when it begins, so that a later sitting reads the same."""
+
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from xlatune.config import SFTConfig
+
+
+def global_batch(config: SFTConfig, devices: int) -> int:
+    return devices * config.per_device_train_batch_size * config.gradient_accumulation_steps
+
+
+def sequences_needed(config: SFTConfig, devices: int) -> int | None:
+    """None if the run goes by epochs, or reads up to max_examples."""
+    return (
+        config.max_steps * global_batch(config, devices) if config.max_steps > 0 and not config.max_examples else None
+    )
+
+
+@dataclass(frozen=True)
+class Reading:
+    date: datetime.date | None  # that a chat template takes for today. None if it is not known, or not used
+    stream_tokens: int | None  # in a stream's first stage. None reads it whole
+
+    @classmethod
+    def anew(cls, config: SFTConfig, devices: int) -> "Reading":
+        needed = sequences_needed(config, devices)
+        return cls(datetime.date.today(), needed and needed * config.max_length)
+
+    @classmethod
+    def read(cls, facts: Mapping[str, Any]) -> "Reading":
+        if stored := facts.get("reading"):
+            return cls(stored["date"] and datetime.date.fromisoformat(stored["date"]), stored["stream_tokens"])
+        settings = facts["settings"]  # of version 0.1, which stored neither
+        is_bounded = settings["max_steps"] > 0 and not settings["max_examples"]
+        return cls(None, settings["max_steps"] * facts["global_batch"] * settings["max_length"] if is_bounded else None)
+
+    def facts(self) -> dict[str, Any]:
+        return {"reading": {"date": self.date and self.date.isoformat(), "stream_tokens": self.stream_tokens}}
