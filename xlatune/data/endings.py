@@ -10,14 +10,14 @@ from xlatune.data.example import BadRecord, Message
 from xlatune.data.rendering import Renderer, Tools
 
 TAG = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z/_]+\]|\[\|\w+\|\])")
-_ASKED, _SAID, _NEXT = "zqaskedvx", "zqsaidvx", "zqnextvx"
+_ASKED, _SAID, _NEXT, _TOOL = "zqaskedvx", "zqsaidvx", "zqnextvx", "zqtoolvx"
 _ARGUMENTS = {"type": "object", "properties": {"at": {"type": "string", "description": "Where."}}, "required": ["at"]}
-TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": _ARGUMENTS}}]
-_CALL = {"id": "call00000", "type": "function", "function": {"name": "look", "arguments": {"at": _SAID}}}
+TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "Looks.", "parameters": _ARGUMENTS}}]
+_CALL = {"id": "call00000", "type": "function", "function": {"name": _TOOL, "arguments": {"at": _SAID}}}
 QUESTION: Message = {"role": "user", "content": _ASKED}
 ANSWER: Message = {"role": "assistant", "content": _SAID}
 CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "content": _NEXT, "name": "look", "tool_call_id": _CALL["id"]}
+_RESULT = {"role": "tool", "content": _NEXT, "name": _TOOL, "tool_call_id": _CALL["id"]}
 # What an answer can hold before its last word.
 _LONG_ANSWERS = [
     ANSWER | {"reasoning_content": "Hm."},
@@ -76,7 +76,12 @@ class Endings:
         # A template may insist on tools, or on a system turn.
         for opening, offered in product(([], [{"role": "system", "content": "Be brief."}]), (tools, TOOLS)):
             with suppress(BadRecord):
-                rest = self._render(opening + messages, offered, prompting).partition(start)[2]
+                text = self._render(opening + messages, offered, prompting)
+                # Where a call is written without its arguments, its name is its last word.
+                if _SAID not in text and any("tool_calls" in message for message in messages):
+                    head, asked, tail = text.partition(_ASKED)
+                    text = head + asked + tail.replace(_TOOL, _SAID)
+                rest = text.partition(start)[2]
                 return rest.partition(end)[0] if end else rest
         return ""
 

@@ -59,7 +59,7 @@ class Template:
             self._text = get_training_chat_template(tokenizer) or self._text
         self._text_for_tools = own.get("tool_use", self._text) if isinstance(own, dict) else self._text
         self._plans: dict[Hashable, _Plan] = {}
-        self._endings: dict[str, Endings] = {}
+        self._endings: dict[Hashable, Endings] = {}
 
     def endings(self) -> list[Endings]:
         """Of conversations without tools, and with them."""
@@ -122,7 +122,8 @@ class Template:
         return self._plans[key]
 
     def _endings_of(self, render: Renderer) -> Endings:
-        if (key := repr(render)) not in self._endings:
+        key = render.text, repr(render.variables), render.rewrites, repr(render.no_tools)
+        if key not in self._endings:
             self._endings[key] = Endings(render)
         return self._endings[key]
 
