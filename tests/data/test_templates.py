@@ -1,6 +1,7 @@
 """Masks and stop tokens on trl's stock templates, and on small ones with the traits of other published templates."""
 
 import datetime
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -307,3 +308,8 @@ def test_plain_chats_carry_no_correction_and_no_warning(read, name):
     chats = [CONVERSATIONS[key] for key in ("one answer", "a system turn", "two answers", "an answer of weight 0")]
     result = read(chatml(), *chats, chat_template_path=name) if name == "chatml" else read(stock(name), *chats)
     assert not result.corrected and "warning" not in result.said
+
+
+def test_the_built_in_template_that_refusals_name_takes_every_conversation():
+    outcomes = bench.check(Path(xlatune.__file__).with_name("data").joinpath("chatml.jinja").read_text())
+    assert {bench.verdict(outcome) for outcome in outcomes.values()} == {"Clean"}
