@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from xlatune.result import TrainResult
     from xlatune.trainer.front import SFTTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
 
 

@@ -18,7 +18,8 @@ from xlatune.data.example import ModelLimits
 from xlatune.data.prepare import prepare
 
 DATED = (
-    "{{ strftime_now('%d %b %Y') }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "{{ strftime_now('%d %b %Y') }}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 

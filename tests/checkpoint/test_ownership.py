@@ -148,7 +148,7 @@ def test_save_model_replaces_only_what_it_saved(given, base, chat_files, tmp_pat
     assert (theirs / "model.safetensors").read_bytes() != before[theirs / "model.safetensors"]
 
 
-@pytest.fixture(scope="module", params=["disk", "gs", "s3"])
+@pytest.fixture
 def place(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("place")
     if request.param == "disk":
@@ -164,7 +164,9 @@ THEIRS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("place", "seed"), [*(("disk", seed) for seed in range(5)), ("gs", 0), ("s3", 0)], indirect=["place"]
+)
 def test_no_sequence_of_commands_changes_a_file_that_xlatune_did_not_write(given, chat_files, place, seed):
     rng, home = random.Random(f"{place[:2]}{seed}"), f"{place}/{seed}"
     run, out, theirs, done = f"{home}/run[1]", f"{home}/out[1]", {}, []

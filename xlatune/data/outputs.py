@@ -8,8 +8,8 @@ from typing import Any
 from upath import UPath
 
 from xlatune.checkpoint import storage
+from xlatune.checkpoint.names import MANIFEST
 
-_RECORD = ".xlatune-files.json"
 _OF_A_RUN = re.compile(
     r"checkpoint-\d+|tensorboard|profile|wandb|metrics\.jsonl|(run|checkpoint|trainer_state|(train|eval|all)_results)\.json|"
     r"((adapter|generation|tokenizer|preprocessor|processor)_)?config\.json|model\.safetensors\.index\.json|"
@@ -35,14 +35,14 @@ def _facts(path: UPath) -> dict[str, Any]:
 def _recorded(folder: UPath, names: set[str]) -> set[str] | None:
     """What xlatune says that it wrote into a folder that holds `names`. None if it wrote nothing there."""
     record, run, index = (
-        _facts(folder / name) if name in names else {} for name in (_RECORD, "run.json", "checkpoint.json")
+        _facts(folder / name) if name in names else {} for name in (MANIFEST, "run.json", "checkpoint.json")
     )
     if not run.keys() >= {"fingerprints", "settings"}:
         run = {}
-    if not (_RECORD in names or run or index.get("format") == "xlatune-checkpoint"):
+    if not (MANIFEST in names or run or index.get("format") == "xlatune-checkpoint"):
         return None
     # Version 0.1 did not record its samples.
-    has_samples = _RECORD not in names and run.get("finished") and run["settings"].get("sample_prompts")
+    has_samples = MANIFEST not in names and run.get("finished") and run["settings"].get("sample_prompts")
     return {*record.get("files", ()), *run.get("model_files", ()), *(["samples.jsonl"] if has_samples else [])}
 
 
