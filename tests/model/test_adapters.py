@@ -62,6 +62,14 @@ def test_a_given_adapter_is_trained_on_and_merged(settings, chat_files, tmp_path
     assert_saved_as_trained(output, base, records, tmp_path / "merged")
 
 
+def test_the_copies_that_peft_saves_are_no_fault(tmp_path):
+    base = any_model.model(tmp_path / "base", "deepseek_v3")  # its router has a buffer
+    model = trained_adapter(base, tmp_path, target_modules=["o_proj"], modules_to_save=["lm_head", "gate"])
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    made = blueprint(base, adapter_name_or_path=str(tmp_path))
+    assert len(made.given.tensors) > len(made.trained) + 2
+
+
 def test_a_bias_that_the_model_has_no_place_for_is_not_dropped(settings, tmp_path, capfd):
     base = tiny.model(tmp_path / "base", "mistral")
     trained_adapter(base, tmp_path / "given", lora_bias=True)

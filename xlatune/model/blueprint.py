@@ -31,6 +31,7 @@ _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")  # the rule
 _ADAPTER_WRAPPING = re.compile(
     r"^base_model\.model\.|\.(token_adapter|base_layer|original_module|modules_to_save\.default)(?=\.)"
 )
+_COPY_OF_WHOLE = re.compile(r"\.(original_module|modules_to_save)\.")  # peft may save a whole layer three times
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,10 +154,13 @@ class Blueprint:
         if given.config.lora_bias and biases.with_room(self.base, self.build_plain) is None:
             warn(biases.NO_ROOM)
         taken = {name for weight in self.trained for name in (weight.name, *weight.aliases)}
-        frozen = {plain_name(path): weight for weight in self.weights if not weight.trained for path in weight.paths}
         for name in [] if given.is_new else sorted(given.tensors.keys() - taken):
-            weight, tensor = frozen.get(plain_name(name)), given.tensors[name]
-            if weight is None or not _is_same(tensor, self.read(weight)):
+            if _COPY_OF_WHOLE.sub(".", name) in taken:
+                continue
+            own = next(
+                (tied for tied in self._ties.get(plain_name(name), [plain_name(name)]) if tied in self.stored), None
+            )
+            if own is None or not _is_same(given.tensors[name], self.stored.read(own)):
                 return self._object(
                     f"The given adapter holds {name}, which is neither trained under its adapter_config.json "
                     "nor the base model's own, and so goes unused.",

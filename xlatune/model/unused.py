@@ -41,7 +41,8 @@ def check_unused(stored: StoredTensors, model: Any, source: str, is_four_bit: bo
         path = name
         while path not in modules:
             path = path.rpartition(".")[0]
-        weights = [f"{path}.{attribute}" for attribute, _ in modules[path].named_parameters(recurse=False) if path]
+        is_layer = modules[path] in in_blocks or next(modules[path].children(), None) is None
+        weights = [f"{path}.{attribute}" for attribute, _ in modules[path].named_parameters(recurse=False) if is_layer]
         scaled = known if _ANY_SCALE.search(name) else weights  # a scale may lie anywhere
         if (weights and _WEIGHT_SCALE.search(name)) or (scaled and not narrow().isdisjoint(scaled)):
             raise UserError(
