@@ -34,6 +34,9 @@ def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, recom
         fully_shard(layer, mesh=devices, mp_policy=policy)
     # Embeddings and the output layer stay together in the root: in a unit of its own, a tied one comes untied.
     fully_shard(model, mesh=devices, mp_policy=policy, reshard_after_forward=False)
+    if devices.device_type == "cpu" and devices.size() > 1:
+        for unit in (model, *blueprint.layers):  # asked for a mean, torch 2.8's gloo gives the sum
+            unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
     return model
 
 

@@ -2,12 +2,15 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from transformers import BitsAndBytesConfig
 
 from tests.support import oracle, runs, tiny
+from tests.support.children import train
 
 EXACT = {"data": "few", "weight_decay": 0.1, "adam_epsilon": 1e-5}
 
@@ -51,6 +54,20 @@ def test_hybrid_sharding_of_uneven_sizes_matches_transformers(cpu, settings, cha
     model = tiny.model(tmp_path, vocab_size=387, intermediate_size=261, tie_word_embeddings=False)
     given = settings(4, "few", model_name_or_path=model, mesh="data=2,fsdp=2", weight_decay=0.1, **changes)
     runs.assert_matches_oracle(cpu(4).train(given), oracle.train(given, chat_files["few"][1]))
+
+
+def train_where_gloo_only_sums(settings):
+    """As in torch 2.8, whose reduce-scatter passes over the operation that it is given."""
+    name = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+    scatter = getattr(dist, name)
+    with patch.object(dist, name, lambda *args, op, **kwargs: scatter(*args, **kwargs)):
+        train(settings)
+
+
+def test_gradients_keep_their_size_where_gloo_cannot_average(cpu, settings, chat_files):
+    given = settings(2, backend="cpu", max_steps=1, **EXACT)
+    cpu(2).call(train_where_gloo_only_sums, given)
+    runs.assert_matches_oracle(given["output_dir"], oracle.train(given, chat_files["few"][1]))
 
 
 def test_a_process_with_no_example_and_no_row_of_a_tensor_keeps_step(cpu, settings, chat_files):
