@@ -98,10 +98,10 @@ class ShardedCodes:
                 gathered = weight.get().cpu()
                 if any(_checksum(gathered[start:stop]) != stored for start, stop, stored in pieces[weight.name]):
                     wrong.append(weight.name)
-        for rank, name in enumerate(peers.gather(wrong[0] if wrong else None)):
-            if name:
+        for rank, first in enumerate(peers.gather(wrong[0] if wrong else None)):
+            if first:
                 raise RunError(
-                    f"The 4-bit weights that process {rank} gathered differ from the stored ones, first in {name}. "
+                    f"The 4-bit weights that process {rank} gathered differ from the stored ones, first in {first}. "
                     "The link between the devices changes bytes, so the run would train on corrupted weights. "
                     "Check the driver and NCCL (try NCCL_P2P_DISABLE=1), or use one device."
                 )
