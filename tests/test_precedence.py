@@ -9,12 +9,13 @@ import time
 import pytest
 import trl
 import yaml
+from peft import LoraConfig
 from transformers import BitsAndBytesConfig, TrainingArguments
 
+from tests.support import tiny
 from tests.test_settings import FLAGS, NEEDED, parse
 from xlatune import SFTConfig, SFTTrainer, UserError
 from xlatune.arguments import SettingsParser, read_yaml
-from xlatune.trainer import arguments
 
 MIXTURE = [{"path": "a", "name": "en", "split": "train_sft"}]
 CONFLICTS = [
@@ -194,7 +195,7 @@ def test_a_keyword_overrides_the_type_that_trl_turns_on(keyword):
 def test_keywords_are_weighed_before_anything_is_dropped_from_args():
     args = trls(hub_model_id="me/model", lr_scheduler_type="constant", warmup_steps=5, max_length=None)
     keywords = {"push_to_hub": True, "lr_scheduler_type": "cosine", "use_cpu": False, "max_seq_length": 64}
-    config = SFTConfig(**arguments.settings_of(args, keywords))
+    config = SFTTrainer("m", args, **keywords)._config()
     assert (config.hub_model_id, config.hub_private_repo) == ("me/model", True)
     assert (config.warmup_steps, config.backend, config.max_length) == (5, "auto", 64)
 
@@ -202,9 +203,13 @@ def test_keywords_are_weighed_before_anything_is_dropped_from_args():
 def test_a_keyword_that_contradicts_the_trainers_own_arguments_is_refused():
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     with pytest.raises(UserError, match="quantization_config and bnb_4bit_quant_type"):
-        arguments.keyword_settings({"bnb_4bit_quant_type": "fp4"}, "m", four_bits)
+        SFTTrainer("m", quantization_config=four_bits, bnb_4bit_quant_type="fp4")
     with pytest.raises(UserError, match="model and model_name_or_path"):
-        arguments.keyword_settings({"model_name_or_path": "other"}, "m", None)
+        SFTTrainer("m", model_name_or_path="other")
+    with pytest.raises(UserError, match="use_peft is false, but peft_config"):
+        SFTTrainer("m", peft_config=LoraConfig(), use_peft=False)
+    with pytest.raises(UserError, match="tokenizer is another name for processing_class"):
+        SFTTrainer("m", tokenizer=tiny.tokenizer(), processing_class=tiny.tokenizer())
 
 
 def nested(first, repeat, levels=6):

@@ -208,7 +208,10 @@ def _contents(backend: Backend, setup: Setup, identity: Identity, start: Start) 
         facts["adapter"] = {"lora_r": adapter.r, "use_dora": adapter.use_dora, "load_in_4bit": blueprint.is_four_bit}
     buffers = blueprint.load_buffers()
     return Contents(
-        facts, files, {} if blueprint.is_adapter else buffers, budget.state_bytes(blueprint, backend.optimizer)
+        facts,
+        files,
+        blueprint.carried() if blueprint.is_adapter else buffers,
+        budget.state_bytes(blueprint, backend.optimizer),
     )
 
 

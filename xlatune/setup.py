@@ -14,7 +14,7 @@ from xlatune.checkpoint.identity import Identity
 from xlatune.data.prepare import Data, prepare
 from xlatune.data.reading import Reading, global_batch
 from xlatune.given import Given
-from xlatune.model.blueprint import Blueprint
+from xlatune.model.blueprint import Blueprint, model_fingerprint
 from xlatune.model.empty import empty_model
 from xlatune.model.hub import ModelFiles
 from xlatune.model.trial import limits_of
@@ -46,12 +46,6 @@ class Setup:
         )
 
 
-def fingerprint_of(files: ModelFiles) -> str:
-    bare = Blueprint.__new__(Blueprint)
-    bare.files, bare.stored = files, files.tensors(empty_model(files, torch.float32))
-    return bare.fingerprint()
-
-
 def set_up(backend: Backend, given: Given, files: ModelFiles, earlier: dict[str, Any] | None) -> Setup:
     """`earlier` is what `find_earlier` gives. The data comes first: its faults should cost no download of weights."""
     config, peers, devices, limits = backend.config, backend.peers, backend.mesh.row_groups, limits_of(files)
@@ -69,7 +63,7 @@ def set_up(backend: Backend, given: Given, files: ModelFiles, earlier: dict[str,
     else:
         data = read(reading)
     # Another run's layers may not be in this model.
-    if earlier and (given.only_evaluates or fingerprint_of(files) == earlier["fingerprints"]["model"]):
+    if earlier and (given.only_evaluates or _fingerprint(files) == earlier["fingerprints"]["model"]):
         tokens, layers = NewTokens.read(earlier), earlier["layers"]
     else:
         tokens, layers = tokens_to_train(config, files, data.new_tokens, data.added_tokens, given.adapter), None
@@ -77,3 +71,7 @@ def set_up(backend: Backend, given: Given, files: ModelFiles, earlier: dict[str,
         config, files, backend.dtype, tokens, given.adapter, backend.four_bit_layer, layers and layers.encode()
     )
     return Setup(data, blueprint, corrections, earlier is not None, layers)
+
+
+def _fingerprint(files: ModelFiles) -> str:
+    return model_fingerprint(files, files.tensors(empty_model(files, torch.float32)))

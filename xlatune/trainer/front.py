@@ -27,7 +27,6 @@ from xlatune.trainer import arguments, datasets, saving
 from xlatune.trainer.callbacks import Callbacks, checked
 from xlatune.trainer.held import Held
 from xlatune.trainer.loaded import bare
-from xlatune.trl_settings import translate
 
 _REFUSED = {
     "data_collator": "xlatune builds its own rows. To learn answers only, set assistant_only_loss or give labels.",
@@ -70,11 +69,12 @@ class SFTTrainer:
         self._held = Held(
             None if is_named else model, processing_class if tokenizer is None else tokenizer, peft_config
         )
-        self._settings, self._format = translate(settings), formatting_func
-        if model is not None:
-            self._settings["model_name_or_path"] = model if is_named else bare(model).name_or_path or "unnamed"
-        if quantization_config is not None:
-            self._settings |= arguments.four_bit_settings(quantization_config)
+        if tokenizer is not None and processing_class is not None and tokenizer is not processing_class:
+            raise UserError("tokenizer is another name for processing_class, and the two differ. Keep one.")
+        if self._held.is_adapted and settings.get("use_peft") is False:
+            raise UserError("use_peft is false, but peft_config or the model has an adapter. Keep one.")
+        named = model if is_named else bare(model).name_or_path or "unnamed"
+        self._settings, self._format = arguments.keyword_settings(settings, named, quantization_config), formatting_func
         self._own_dtype = "float32" if is_named else bare(model).dtype
         self._callbacks = [checked(callback) for callback in callbacks or ()]
         self.args = SFTConfig(output_dir="trainer_output") if args is None else args
@@ -88,8 +88,8 @@ class SFTTrainer:
         """From `args` as it is now: a script may change it after building the trainer."""
         self.train_dataset, self.eval_dataset = replayable(self.train_dataset), replayable(self.eval_dataset)
         if self._read[0] != (now := repr(getattr(self.args, "__dict__", None))):
-            self._read = now, arguments.settings_of(self.args)
-        values = self._read[1] | self._settings
+            self._read = now, arguments.settings_of(self.args, self._settings)
+        values = dict(self._read[1])
         values["use_peft"] = self._held.is_adapted or values.get("use_peft", False)
         if "dtype" not in values and not (values.get("bf16") or values.get("fp16")):
             values["dtype"] = self._own_dtype
