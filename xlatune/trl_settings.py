@@ -75,7 +75,7 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "ignore_data_skip": (_OFF, "A resumed run always goes on where it was."),
     "label_smoothing_factor": (_OFF, "The loss is plain cross-entropy."),
     "load_in_8bit": (_OFF, "Use load_in_4bit."),
-    "lora_target_parameters": (_OFF, "Pass a LoraConfig to SFTTrainer; all-linear already covers experts."),
+    "lora_target_parameters": (_OFF, "The default adapter covers experts. For others, pass a LoraConfig."),
     "lora_task_type": (("causal_lm",), "xlatune trains causal language models."),
     "loss_type": (("nll", "chunked_nll", "none"), "The loss is plain cross-entropy."),
     "metric_for_best_model": (("none", "loss", "eval_loss"), "The only metric is the evaluation loss."),
