@@ -34,6 +34,7 @@ from xlatune.data.prepare import prepare
 
 TRL = Path(trl.__file__).with_name("chat_templates")
 TAG = re.compile(r"<[^<>\s'\"=]+>|\[/?[A-Z][A-Z_]+\]|\[\|\w+\|\]")
+UNENDED = "warning.*ends in no trained stop token"
 CONFIG = SFTConfig(model_name_or_path="unused", output_dir="unused", max_length=2**15, dataset_num_proc=1)
 
 
@@ -187,7 +188,7 @@ def stop_faults(outcome, messages, stops):
         waits = any(place.start in inside for place in outcome.find(RESULT["content"]))
         if any(pieces[token] in stops and trained[token] for token in inside) and not waits:
             yield "a stop token is inside an answer"
-        if answer is answers[-1] and not re.search("warning.*stop", outcome.said):
+        if answer is answers[-1] and not re.search(UNENDED, outcome.said):
             tail = [piece for piece, flag in zip(pieces[end:], trained[end:], strict=True) if flag and piece.strip()]
             if not tail or tail[-1] not in outcome.stops:
                 yield "the last answer does not end in a trained stop token"
@@ -232,7 +233,7 @@ def verdict(outcome):
     if outcome.refusal:
         causes = (cause for cause, words in CAUSES.items() if re.search(words, outcome.refusal))
         return next((f"Refused. {cause}" for cause in causes), "WRONG: refused with no known cause")
-    if re.search("warning.*stop", outcome.said):
+    if re.search(UNENDED, outcome.said):
         return "Clean, with a warning that the answer has no stop token"
     return (
         "Clean, with a warning that reasoning is not trained" if re.search("warning.*reas", outcome.said) else "Clean"

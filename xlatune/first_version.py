@@ -6,30 +6,40 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from xlatune.checkpoint import storage
 from xlatune.checkpoint.format import INDEX
-from xlatune.checkpoint.identity import Identity
+from xlatune.checkpoint.identity import CURES, Identity
 from xlatune.checkpoint.names import RUN
+from xlatune.config import SFTConfig
 from xlatune.console import say, speaking, warn
 from xlatune.data.prepare import Data
 from xlatune.data.reading import Reading
 from xlatune.data.rows import Stage
+from xlatune.errors import UserError
 from xlatune.peers import Peers
 
-Read = Callable[[Reading, bool], Data]  # the second argument says whether to cache the tokens
+Read = Callable[..., Data]  # of a Reading, whether to cache the tokens, and settings to change
 _FIRST_DAY = datetime.date(2026, 12, 24)  # on which it can have run, in any time zone
 _DAY = datetime.timedelta(days=1)
 _SEARCH_DAYS, _SEARCH_SECONDS = 400, 120
 
 
-def read_as_then(earlier: Mapping[str, Any], reading: Reading, read: Read, peers: Peers) -> tuple[Data, list[str]]:
+def read_as_then(
+    earlier: Mapping[str, Any], config: SFTConfig, reading: Reading, read: Read, peers: Peers
+) -> tuple[Data, list[str]]:
     """The data with the date that gives its fingerprint, and why its tokens may differ all the same."""
     likely = [datetime.date.fromisoformat(day) for day in peers.first(lambda: _likely_days(earlier["folder"]))]
     data = read(replace(reading, date=likely[0]), True)
     wanted, corrections = earlier["fingerprints"]["data"], data.corrections()
-    if data.reading.date is None or data.train.fingerprint == wanted:
+    cures = {name: earlier["settings"][name] for name in CURES if earlier["settings"][name] != getattr(config, name)}
+    if cures and copy_context().run(_is_refused, partial(read, reading, False, **cures)):
+        corrections.append(f"it is now refused without {' and '.join(cures)}")
+    if isinstance(config.resume_from_checkpoint, str):
+        corrections.append("resume_from_checkpoint names the checkpoint, so the data is taken to have been mended")
+    if not (data.reading.date and data.has_chats) or data.train.fingerprint == wanted:
         return data, corrections
 
     def matches(day: datetime.date) -> bool:
@@ -49,6 +59,15 @@ def read_as_then(earlier: Mapping[str, Any], reading: Reading, read: Read, peers
     if day:
         return read(replace(reading, date=datetime.date.fromisoformat(day)), True), corrections
     return data, corrections + ["the day on which it began could not be found"] * (not is_sure)
+
+
+def _is_refused(read: Callable[[], Data]) -> bool:
+    speaking.set(False)
+    try:
+        read()
+    except UserError:
+        return True
+    return False
 
 
 def _likely_days(name: str) -> list[str]:

@@ -96,7 +96,9 @@ def _train(
     is_as_long = saved and all(saved["settings"][name] == identity.settings[name] for name in LENGTH)
     schedule = Schedule(config, training.steps_per_epoch, saved["total_steps"] if is_as_long else None)
     contents = _contents(backend, setup, identity, start)
-    target = Target(output, config.overwrite_output_dir, inputs=[*inputs.check_models(config, output), *data.paths])
+    resumes_here = bool(start.checkpoint and storage.is_within(start.checkpoint.folder, output))
+    paths = [*inputs.check_models(config, output), *data.paths]
+    target = Target(output, config.overwrite_output_dir, inputs=paths, is_this_model=resumes_here)
     peers.first(lambda: check_output(target, contents.files, bool(config.sample_prompts)))
     _announce(start, backend, blueprint, training, schedule)
     peers.first(lambda: budget.check_output_disk(output, blueprint, backend, schedule, saved.get("step", 0)))

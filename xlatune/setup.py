@@ -1,7 +1,7 @@
 """Set a run up: its data, its weightless model, and who it is. What an earlier sitting fixed stays as it was."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -50,16 +50,23 @@ def set_up(backend: Backend, given: Given, files: ModelFiles, earlier: dict[str,
     """`earlier` is what `find_earlier` gives. The data comes first: its faults should cost no download of weights."""
     config, peers, devices, limits = backend.config, backend.peers, backend.mesh.row_groups, limits_of(files)
 
-    def read(reading: Reading, caches: bool = True) -> Data:
+    def read(reading: Reading, caches: bool = True, **changes: Any) -> Data:
         return prepare(
-            config, files.tokenizer(), limits, devices, given.train_dataset, given.eval_dataset, reading, caches
+            replace(config, **changes),
+            files.tokenizer(),
+            limits,
+            devices,
+            given.train_dataset,
+            given.eval_dataset,
+            reading,
+            caches,
         )
 
     # Hosts may stand on two sides of midnight.
     reading = Reading.read(earlier or peers.first(lambda: Reading.anew(config, devices).facts()))
     corrections: list[str] = []
     if earlier and identity.is_first_version(earlier) and not given.only_evaluates:
-        data, corrections = first_version.read_as_then(earlier, reading, read, peers)
+        data, corrections = first_version.read_as_then(earlier, config, reading, read, peers)
     else:
         data = read(reading)
     # Another run's layers may not be in this model.

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer, TrainerCallback
 
 from tests.support import oracle, servers, tiny
@@ -133,7 +133,7 @@ def test_save_model_replaces_only_what_it_saved(given, base, chat_files, tmp_pat
     trainer.train()
     theirs = shutil.copytree(base, tmp_path / "theirs")
     export(args.output_dir, str(tmp_path / "merged"), merge=True)
-    trainer.model.save_pretrained(tmp_path / "peft")
+    get_peft_model(oracle.load(base), LoraConfig()).save_pretrained(tmp_path / "peft")
     before = contents(tmp_path)
     for name, message in {"theirs": "a whole model", "merged": "a whole model", "peft": "overwrite=True"}.items():
         with pytest.raises(UserError, match=message):
@@ -219,3 +219,27 @@ def test_no_sequence_of_commands_changes_a_file_that_xlatune_did_not_write(given
             add(f"{rng.choice([run, out])}/{rng.choice(THEIRS)}")
     assert len(done) >= 2
     assert json.loads(storage.locate(f"{run}/run.json").read_text())["settings"]["output_dir"] == run
+
+
+def test_a_script_that_saves_with_save_pretrained_too_runs_again_and_again(chat_files, tmp_path):
+    words = tiny.tokenizer(template=None, specials=("<end>",))
+    base = tiny.model(tmp_path / "base", words=words, vocab_size=len(words), eos_token_id=0, **SMALL)
+    output, final = str(tmp_path / "run"), tmp_path / "final"
+
+    def script(**settings):
+        tokenizer = AutoTokenizer.from_pretrained(base)
+        tokenizer.save_pretrained(output)
+        args = SFTConfig(output, max_steps=2, max_length=128, **settings)
+        trainer = SFTTrainer(base, args, None, chat_files["few"][1], None, tokenizer, peft_config=LoraConfig())
+        step = trainer.train().global_step
+        trainer.model.save_pretrained(output if step == 1 else final)
+        if step == 2:
+            trainer.save_model(final)
+        return step
+
+    assert script(max_minutes=1e-6) == 1
+    stopped = Path(output, "adapter_model.safetensors").read_bytes()
+    assert script() == 2
+    assert Path(output, "adapter_model.safetensors.1.kept").read_bytes() == stopped
+    assert script(overwrite_output_dir=True) == 2
+    assert AutoTokenizer.from_pretrained(final).chat_template

@@ -19,7 +19,7 @@ from xlatune.checkpoint.export import export
 from xlatune.checkpoint.format import Checkpoint
 
 RELEASED = Path(__file__).with_name("released")
-MISREAD = ["0.1/labelled"]
+MISREAD = ["0.1/labelled", "0.1/pair-after-history"]
 SOUND = sorted({str(path.parent.relative_to(RELEASED)) for path in RELEASED.glob("*/*/run")} - set(MISREAD))
 
 
@@ -105,3 +105,22 @@ def test_qlora_from_several_gpus_is_warned_of(stopped, capsys):
     assert "corrupted 4-bit weights" in capsys.readouterr().err
     first_version.warn_of_faults(first_version.Identity.read(run), run, run, [])
     assert not capsys.readouterr().err
+
+
+def test_data_that_is_now_refused_goes_on_with_its_cure_or_once_it_is_mended(stopped, capsys):
+    settings, _ = stopped("0.1/pair-after-history")
+    with pytest.raises(UserError, match="dataset_completion_field"):
+        train(settings)
+    train_until(settings | {"dataset_completion_field": "chosen", "output_dir": shutil.copytree("run", "cured")}, 3)
+    assert "now refused without dataset_completion_field" in capsys.readouterr().err
+    tiny.write_jsonl(Path("data.jsonl"), tiny.chats(12))
+    with pytest.raises(UserError, match="name the checkpoint in resume_from_checkpoint"):
+        train(settings)
+    assert train(settings | {"resume_from_checkpoint": "run/checkpoint-2"}).step == 5
+    assert "goes on from step 2" in capsys.readouterr().err
+
+
+def test_another_column_of_sound_data_is_another_run(stopped):
+    settings, _ = stopped("0.1/lora")
+    with pytest.raises(UserError, match="allow_dropped_content was False"):
+        train(settings | {"allow_dropped_content": True})

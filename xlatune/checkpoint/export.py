@@ -12,7 +12,7 @@ from upath import UPath
 
 from xlatune.checkpoint import push, shelf, storage
 from xlatune.checkpoint.card import CARD, model_card
-from xlatune.checkpoint.folder import SHARD_BYTES, Target, read_folder, write_folder
+from xlatune.checkpoint.folder import SHARD_BYTES, Target, has_same_tensors, read_folder, write_folder
 from xlatune.checkpoint.format import INDEX, MODEL_FILES, Checkpoint
 from xlatune.checkpoint.inputs import folder_of_model
 from xlatune.checkpoint.merge import merged
@@ -69,6 +69,8 @@ def write_trained(
     if not trained.is_adapter:
         files[MODEL_CONFIG] = json.dumps(json.loads(files[MODEL_CONFIG]) | {"dtype": dtype}, indent=2).encode()
     with storage.reading_from(folder):
+        if not target.overwrite and not target.sets_aside:
+            target = replace(target, is_this_model=has_same_tensors(folder, trained.weights))
         target.make_room(files)  # so that a refusal comes before the work
     files[CARD] = model_card(trained.facts, trained.is_adapter).encode()
     tensors = {name: tensor._replace(dtype=getattr(torch, dtype)) for name, tensor in trained.weights.items()}

@@ -1,13 +1,13 @@
 """Write a plain Hugging Face folder, holding one tensor in memory at a time."""
 
-import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from upath import UPath
 
 from xlatune.checkpoint import storage
@@ -16,7 +16,8 @@ from xlatune.checkpoint.inputs import keep_off_inputs
 from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG, is_weights, kind_of
 from xlatune.checkpoint.ownership import Manifest
 from xlatune.checkpoint.tensorfile import Promise, TensorFile, in_files, serialise
-from xlatune.console import say, warn
+from xlatune.console import say
+from xlatune.errors import UserError
 
 SHARD_BYTES = 5 * 10**9
 _OF_MODEL = {"of_model": True}
@@ -31,6 +32,7 @@ class Target:
     flag: str = "overwrite_output_dir=true"  # how the user asks for that
     inputs: Sequence[UPath] = ()
     keeps_other_kind: bool = False  # a whole model beside an adapter, or the reverse
+    is_this_model: bool = False  # a model there is the one being written, or an earlier state of it
     sets_aside: bool = False  # what is in the way, since a refusal would now cost a run's work
 
     def make_room(self, files: Mapping[str, bytes]) -> tuple[Manifest, list[str], list[str]]:
@@ -43,7 +45,9 @@ class Target:
         keep_off_inputs(self.folder, changed, self.inputs)
         blocking = manifest.blocking(changed, self.overwrite)
         if blocking and not self.sets_aside:
-            raise manifest.refusal(blocking, self.flag)
+            aside = manifest.saved_by_a_script(blocking, files, self.is_this_model)
+            if refused := [name for name in blocking if name not in aside]:
+                raise manifest.refusal(refused, self.flag)
         return manifest, names, blocking
 
 
@@ -84,7 +88,19 @@ def save_into(target: Target, *objects: Any) -> list[str]:
         names = [path.path.removeprefix(f"{draft.path}/") for path in draft.rglob("*") if path.is_file()]
         weights = {name: storage.checksum(draft / name) for name in names if name.endswith(".safetensors")}
         files = {name: (draft / name).read_bytes() for name in names if name not in weights}
-        return _move_in(target, files, draft, weights)
+        is_this_model = has_same_tensors(target.folder, read_folder(draft, list(weights))[1])
+        return _move_in(replace(target, is_this_model=is_this_model), files, draft, weights)
+
+
+def has_same_tensors(folder: UPath, tensors: Mapping[str, Promise]) -> bool:
+    """Whether weights in the folder are these, however they were serialised. Tensors of one side alone do not count."""
+    try:
+        there = read_folder(folder, [path.name for path in storage.children(folder) if is_weights(path.name)])[1]
+    except (UserError, KeyError, AttributeError, TypeError):
+        return False
+    pairs = ((there[key].make(), tensors[key]) for key in there.keys() & tensors.keys())
+    alike = (torch.equal(one, other.make().to(one)) for one, other in pairs)
+    return next(alike, False) and all(alike)
 
 
 def read_folder(folder: UPath, names: list[str]) -> tuple[dict[str, bytes], dict[str, Promise]]:
@@ -123,9 +139,7 @@ def _replace_model(
     if not manifest.foreign(card):  # a README that someone else wrote or edited is left alone
         files = card | files
     for name in blocking:
-        aside = next(path for n in itertools.count(1) if not (path := folder / f"{name}.{n}.kept").exists())
-        warn(f"{folder / name} came during the run and is in the result's way. It is now {aside.name}.")
-        storage.move(folder / name, aside)
+        manifest.set_aside(name)
     if given_up := [name for name in old if name not in manifest.files and name not in blocking]:
         say(f"Replacing the model in {folder}, as asked: {', '.join(given_up)}.")
     kept = [name for name in files if not kind_of(name) and manifest.holds(name, files[name])]

@@ -83,6 +83,7 @@ class Identity:
     adapter_settings: dict[str, Any] = field(default_factory=dict)  # the given one's, as it was given
     chat_template: str | None = None
     is_first_version: bool = False
+    date: str | None = None  # that its chat template writes
     # These two are not stored.
     corrections: list[str] = field(default_factory=list)  # why version 0.1 may have read the same data otherwise
     overlooked: dict[str, Any] = field(default_factory=dict)  # stands in for that version's adapter_settings
@@ -101,6 +102,7 @@ class Identity:
             facts.get("given_adapter", {}),
             prints.get("chat_template"),
             is_first_version(facts),
+            facts.get("reading", {}).get("date"),
         )
 
     def facts(self) -> dict[str, Any]:
@@ -135,6 +137,10 @@ class Identity:
                 f"the training data differs from {earlier.settings['dataset_name'] or 'what was passed'} "
                 "as it was tokenised then"
             )
+            if earlier.date and not earlier.settings["dataset_name"]:
+                found.append(f"(a script that applies this chat template itself must give it the date {earlier.date})")
+            if earlier.is_first_version:
+                found.append("(if you mended data that is now refused, name the checkpoint in resume_from_checkpoint)")
         is_comparable = self.eval_data == earlier.eval_data or is_corrected
         if self.settings["load_best_model_at_end"] and not is_comparable and not found:
             found.append("the evaluation data differs, so load_best_model_at_end cannot compare losses")

@@ -1,5 +1,6 @@
 """Which files of a folder xlatune wrote. It removes or replaces no other, unless it is told to, and never an input."""
 
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -22,10 +23,12 @@ from xlatune.checkpoint.names import (
     kind_of,
 )
 from xlatune.checkpoint.record import read_run
+from xlatune.console import warn
 from xlatune.errors import UserError
 from xlatune.result import METRICS
 
 LOGS = (RUN, METRICS, PLOT)
+_TOKENIZER = "tokenizer.json"
 _OTHER_WEIGHTS = re.compile(r"(adapter|pytorch)_model.*\.bin")
 
 
@@ -79,6 +82,38 @@ class Manifest:
         models = [kind for kind in (ADAPTER_CONFIG, MODEL_CONFIG) if kind not in self.files and self._is_whole(kind)]
         return [name for name in names if name not in self.files and not (models and kind_of(name) in (None, *models))]
 
+    def saved_by_a_script(self, names: list[str], files: Mapping[str, bytes], is_this_model: bool) -> list[str]:
+        """Of `names`, those that save_pretrained made of what xlatune writes too. They are set aside, not refused.
+
+        `is_this_model` says that a model here is the one being written, or an earlier state of it.
+        """
+        vocabularies = [_parsed(content).get("model") for content in (self._read(_TOKENIZER), files.get(_TOKENIZER))]
+        is_this_tokenizer = vocabularies[0] and vocabularies[0] == vocabularies[1]
+        kind = ADAPTER_CONFIG if ADAPTER_CONFIG in files else MODEL_CONFIG
+        is_this_model = is_this_model and self._is_whole(kind)
+        is_stray_config = not self._is_whole(MODEL_CONFIG) and "model_type" in _parsed(self._read(MODEL_CONFIG))
+        return [
+            name
+            for name in names
+            if name in self.files
+            or (is_side_file(name) and (is_this_tokenizer or is_this_model))
+            or (kind_of(name) == kind and is_this_model)
+            or (name == MODEL_CONFIG and is_stray_config and RUN in self.files)
+        ]
+
+    def set_aside(self, name: str) -> None:
+        path = self.folder / name
+        for number in itertools.count(1):
+            aside = self.folder / f"{name}.{number}.kept"
+            if not aside.exists():
+                warn(f"{path} is in the result's way, and xlatune did not write it. It is now {aside.name}.")
+                return storage.move(path, aside)
+            if storage.checksum(aside) == storage.checksum(path):  # a script saves the same each time it is run
+                return storage.remove(path)
+
+    def _read(self, name: str) -> bytes | None:
+        return (self.folder / name).read_bytes() if (self.folder / name).is_file() else None
+
     def holds(self, name: str, content: bytes) -> bool:
         path = self.folder / name
         return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
@@ -104,12 +139,23 @@ def write_own(folder: UPath, files: Mapping[str, bytes], of_model: bool = False,
     with storage.writing_to(folder):
         manifest = Manifest(folder)
         changed = {name: content for name, content in files.items() if not manifest.holds(name, content)}
-        if foreign := not overwrite and manifest.foreign(changed):
-            raise manifest.refusal(foreign)
+        foreign = [] if overwrite else manifest.foreign(changed)
+        aside = manifest.saved_by_a_script(foreign, files, False)
+        if refused := [name for name in foreign if name not in aside]:
+            raise manifest.refusal(refused)
+        for name in aside:
+            manifest.set_aside(name)
         role = {"of_model": True} if of_model else {}
         manifest.record(dict.fromkeys(changed, role))
         written = {name: role | storage.replace(folder / name, content) for name, content in changed.items()}
         manifest.record(written)
+
+
+def _parsed(content: bytes | None) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(content or b"{}"), dict):
+            return found
+    return {}
 
 
 def _listing(folder: UPath) -> list[str]:

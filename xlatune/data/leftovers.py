@@ -18,6 +18,8 @@ _JUDGING = re.compile(
     r"(^|_)(labels?|rewards?|ratings?|scores?|rank|weight|feedback|correct|verified|flagged|toxic|harmful|unsafe|"
     r"hallucinated|deleted|keep|ok)($|_)"
 )
+# A number there may be an option's index or a count of votes.
+_COUNTING = re.compile("correct|right|good|bad|wrong|incorrect|helpful|preferred|(dis)?liked|thumbs_?(up|down)")
 _TRUTH = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _MEDIA_NAME = re.compile(
     r"(^|_)(image|img|picture|pic|photo|screenshot|figure|diagram|audio|video|pixel_value)s?"
@@ -67,6 +69,8 @@ def _truth(name: str, cell: Any) -> bool | None:
     word = str(cell).strip().lower() if isinstance(cell, str | int | float) else ""
     if name.endswith(("label", "chosen", "rejected", "correctness")) and word not in ("true", "false"):
         return None  # 0 or "no" may be a class, a grade or another answer
+    if word[:1].isdigit() and _COUNTING.fullmatch(name):
+        return None
     return _TRUTH.get(word)
 
 

@@ -37,6 +37,7 @@ class Data:
     end_tokens: tuple[int, ...]  # that the answers teach the model to stop with
     added_tokens: tuple[int, ...]  # the tokenizer's added tokens that the training data holds, special or not
     reading: Reading
+    has_chats: bool
     paths: tuple[UPath, ...]  # of the files that were read
 
     def corrections(self) -> list[str]:
@@ -108,8 +109,7 @@ def prepare(
             "Training the template's new tokens too: "
             f"{' '.join(chat.tokenizer.convert_ids_to_tokens(list(chat.new_tokens)))}"
         )
-    has_date = bool(encoder.date and has_chats)
-    if has_date:
+    if encoder.date and has_chats:
         say(f"The chat template writes the date. For this run it is {encoder.date}, the day on which it began.")
     return Data(
         train=_announced("Training", rows),
@@ -117,9 +117,10 @@ def prepare(
         as_read=as_read,
         tokenizer=chat.tokenizer,
         new_tokens=chat.new_tokens,
-        end_tokens=end_tokens(train, encoder) if has_chats else (),
+        end_tokens=end_tokens(train, encoder, config.assistant_only_loss) if has_chats else (),
         added_tokens=_added_tokens(train, chat.tokenizer),
-        reading=replace(reading, date=encoder.date if has_date else None),
+        reading=replace(reading, date=encoder.date),
+        has_chats=has_chats,
         paths=tuple(path for source in (*train_sources, *eval_sources) for path in source.paths),
     )
 

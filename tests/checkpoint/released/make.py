@@ -40,6 +40,13 @@ def labelled():
     return [pair | {"label": number % 3 == 0} for number, pair in enumerate(pairs)]
 
 
+def pairs():
+    answers = {"chosen": "cat", "rejected": "dog"}
+    histories = [record["messages"] + [{"role": "user", "content": "owl"}] for record in tiny.chats(12)]
+    turns = {name: {"role": "assistant", "content": text} for name, text in answers.items()}
+    return [{"messages": history} | turns for history in histories]
+
+
 def short_texts():
     return [{"text": word} for word in random.Random(0).choices(tiny.WORDS, k=600)]
 
@@ -66,6 +73,7 @@ CASES = {
     "dated": (model(template=DATED), tiny.chats(12), LORA),
     "untrained-tokens": (untrained_tokens, tiny.chats(12), LORA),
     "stream": (model(), short_texts(), LORA | {"dataset_streaming": True, "max_length": 16}),
+    "pair-after-history": (model(), pairs(), LORA),
     "labelled": (model(), labelled(), LORA | {"max_steps": -1, "num_train_epochs": 1, "packing": False}),
 }
 
