@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 DATA ?= examples/pirate.jsonl
 
 .PHONY: setup demo test platforms gpu lint pins
@@ -9,7 +10,8 @@ setup: .venv/.ready
 .venv/.ready: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[tpu,gpu,dev]'
+	$(INSTALL) --editable '.[cpu,gpu,dev]'
+	$(INSTALL) libtpu || echo 'Going on without libtpu. Nothing can run on a TPU or compile for one, and those tests skip.'
 	touch $@
 
 demo: setup

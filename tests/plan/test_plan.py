@@ -10,6 +10,7 @@ from tests.backends.xla import inside
 from tests.support import any_model, tiny
 from tests.support.children import QUICK_COMPILER, Child
 from tests.support.commands import Command
+from tests.support.compiler import needs_libtpu
 from xlatune import UserError
 from xlatune.plan import costs
 from xlatune.plan.target import Target
@@ -25,6 +26,7 @@ def plan(**settings):
     return json.loads(command.output.splitlines()[-1])
 
 
+@needs_libtpu
 def test_a_config_alone_compiles_for_a_v5e_8_with_the_kernel_in_a_loop(tmp_path):
     tiny.model(tmp_path, head_dim=64, num_hidden_layers=3)
     for path in tmp_path.iterdir():
@@ -49,6 +51,7 @@ def test_a_config_alone_compiles_for_a_v5e_8_with_the_kernel_in_a_loop(tmp_path)
     assert plan(**given) == found | {"from_cache": True}
 
 
+@needs_libtpu
 def test_4_bit_weights_expand_with_nothing_wider_written_on_the_way(tmp_path):
     tiny.model(tmp_path, num_hidden_layers=1, intermediate_size=1536)
     given = {"use_peft": True, "load_in_4bit": True, "attention_kernel": "plain", "per_device_train_batch_size": 1}
@@ -58,6 +61,7 @@ def test_4_bit_weights_expand_with_nothing_wider_written_on_the_way(tmp_path):
     assert set(re.findall(r"(\w+)\[2,(?:2,32|32|64),1536\]", written)) == {"bf16"}  # two blocks for each output
 
 
+@needs_libtpu
 def test_the_module_is_the_one_in_xlas_dump_of_a_real_step(settings, tmp_path):
     given = settings(4, use_peft=True, dtype="bfloat16", attention_kernel="plain", max_steps=1)
     given |= {"gradient_checkpointing": True}
@@ -79,6 +83,7 @@ def test_the_module_is_the_one_in_xlas_dump_of_a_real_step(settings, tmp_path):
     assert bare((tmp_path / "planned.txt").read_text()) == bare(real)
 
 
+@needs_libtpu
 def test_a_v3_compiles_the_kernel_for_windows_and_heads_that_fill_no_tile(tmp_path):
     tiny.model(tmp_path, "mistral", head_dim=96, sliding_window=200)
     found = plan(model_name_or_path=tmp_path, tpu="v3-8", use_peft=True, max_length=512, per_device_train_batch_size=1)
@@ -148,6 +153,7 @@ def test_a_loop_counts_for_each_turn_and_a_collective_once_however_it_is_fused()
     assert costs.read(MODULE) == (1000 + 7 * 15, 7 * 2 * 16 * 4 * 8, 7, collectives)
 
 
+@needs_libtpu
 def test_sparse_attention_compiles_for_a_tpu(tmp_path):
     """Its indexer takes a running maximum of int64, which the CPU's compiler accepts in torch_xla's form."""
     model = any_model.model(tmp_path, "deepseek_v32", index_topk=128)

@@ -24,6 +24,8 @@ class Platform:
         shutil.copytree(ROOT, self.source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
         lines = (ROOT / f"tests/platforms/{name}.txt").read_text().splitlines()
         self.pins = dict(line.replace("-", "_").split("==") for line in lines if "==" in line)
+        if not any(self.home.glob("lib/*/site-packages/libtpu")):
+            del self.pins["libtpu"]
         self.run("-m", "pip", "install", "--quiet", self.source)
 
     def run(self, *words):

@@ -1,8 +1,14 @@
 """XLA's own count of a module's work on one of its devices."""
 
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+
+import pytest
 
 from tests.support.children import WARM
+
+HAS_LIBTPU = find_spec("libtpu") is not None
+needs_libtpu = pytest.mark.skipif(not HAS_LIBTPU, reason="needs libtpu, the TPU's compiler")
 
 
 def flops_of(modules):

@@ -13,6 +13,7 @@ from tests.support import runs, tiny
 from tests.support.children import Child
 from xlatune import RunError, UserError
 from xlatune.backends.hardware import Tpu
+from tests.support.compiler import needs_libtpu
 from xlatune.backends.xla import environment, libtpu_build
 
 
@@ -85,6 +86,7 @@ def test_jax_is_held_to_the_cpu_and_the_metadata_server_is_asked_only_on_a_tpu(t
     assert variables.get("TPU_SKIP_MDS_QUERY") == (None if tpu else "1")
 
 
+@needs_libtpu
 def test_libtpu_is_dated_without_being_loaded():
     assert datetime.date(2025, 7, 27) <= libtpu_build.code_date() < datetime.date(2025, 8, 14)  # Mosaic version 7
     assert "libtpu.so" not in Path("/proc/self/maps").read_text()
