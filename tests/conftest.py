@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 
@@ -19,6 +20,14 @@ def tiny_model(tmp_path_factory):
     from tests.support import tiny
 
     return tiny.model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def miniature(tmp_path_factory):
+    """miniature(name) is the folder of a tiny model as published. Tests share it, so copy it to change it."""
+    from tests.support import miniatures
+
+    return functools.cache(lambda name: miniatures.make(name, tmp_path_factory.mktemp("miniature") / name))
 
 
 @pytest.fixture(scope="session")

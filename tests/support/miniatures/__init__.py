@@ -1,0 +1,42 @@
+"""Tiny models that are otherwise as published: class, towers, tensors, config keys, tokenizer and side files."""
+
+import json
+from pathlib import Path
+
+import transformers
+from safetensors.torch import load_file
+
+from tests.support.miniatures import families
+
+_MAKERS = {
+    "llama3.2": families.llama3_2,
+    "qwen3": families.qwen3,
+    "qwen3-moe": families.qwen3_moe,
+    "qwen3.5": families.qwen3_5,
+    "qwen3.5-moe": families.qwen3_5_moe,
+    "gemma3": families.gemma3,
+    "gemma4": families.gemma4,
+    "gpt-oss": families.gpt_oss,
+    "mistral3": families.mistral3,
+    "glm4.7-flash": families.glm4_7_flash,
+    "lfm2": families.lfm2,
+}
+NAMES = list(_MAKERS)
+KNOWN_TO_TRANSFORMERS_4 = ["llama3.2", "qwen3", "qwen3-moe", "gemma3", "gpt-oss", "mistral3", "lfm2"]
+
+
+def make(name, folder):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    _MAKERS[name](Path(folder))
+    return str(folder)
+
+
+def published_class(folder):
+    return getattr(transformers, json.loads(Path(folder, "config.json").read_text())["architectures"][0])
+
+
+def tensors(folder):
+    """As stored, from the files that transformers would read."""
+    index = Path(folder, "model.safetensors.index.json")
+    files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    return {name: tensor for file in sorted(files) for name, tensor in load_file(Path(folder, file)).items()}
