@@ -18,9 +18,10 @@ os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_DEVICE="CPU", OMP_NUM_THREADS="1"
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from tests.support import any_model, oracle, runs, tiny
+from tests.support import any_model, oracle, results, runs, tiny
 from tests.support.children import Child, train
 from xlatune import UserError, cli
+from xlatune.checkpoint.export import export
 from xlatune.errors import first_line
 
 PATIENCE = 240  # seconds for one type
@@ -66,6 +67,23 @@ def compiled(folder):
     )
 
 
+def differences(given, folder, output):
+    """Of the full result from its base, and of a merged adapter, whose other tensors must keep their bits."""
+    base, adapter, merged = results.tensors(folder), f"{output}-adapter", f"{output}-merged"
+    if results.shapes(output) != results.shapes(folder):
+        return f"full: {sorted(results.shapes(output).items() ^ results.shapes(folder).items())[:2]}"
+    try:
+        train(given | {"output_dir": adapter, "use_peft": True, "eval_dataset_name": None, "dtype": "float32"})
+        export(adapter, merged, merge=True)
+    except Exception as error:
+        return f"merge: {type(error).__name__}: {first_line(error)}"
+    if results.shapes(merged) != results.shapes(folder):
+        return f"merged: {sorted(results.shapes(merged).items() ^ results.shapes(folder).items())[:2]}"
+    changed = [key for key, tensor in results.tensors(merged).items() if not torch.equal(tensor, base[key])]
+    vectors = [key for key in changed if base[key].dim() < 2]  # an adapter changes only matrices
+    return f"merged: {vectors[0]} has changed" if vectors else None if changed else "merged: nothing has changed"
+
+
 def attempt(model_type, backend):
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stderr(io.StringIO()):
         folder, output = f"{name}/model", f"{name}/run"
@@ -92,6 +110,8 @@ def attempt(model_type, backend):
             wanted.append(reference(oracle.load(output), folder)[0])
         if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(found, wanted, strict=True)):
             return "WRONG", f"{found} for {wanted}"
+        if backend == "cpu" and (fault := differences(given, folder, output)):
+            return "MISNAMED", fault
         reasons = [why for why in (path["why_unpacked"], path["why_whole_logits"]) if why]
         return ("plain path" if reasons else "fast path"), "; ".join(reasons)
 

@@ -16,7 +16,9 @@ from xlatune.checkpoint.ownership import write_own
 from xlatune.config import SFTConfig
 from xlatune.console import quieten_libraries, say, warn
 from xlatune.errors import RunError, UserError, first_line
+from xlatune.export.publish import files_of
 from xlatune.model.empty import auto_class
+from xlatune.model.given_adapter import GivenAdapter
 
 
 def load_plain(name: str, device_map: str, **source: Any) -> Any:
@@ -38,7 +40,8 @@ def load_result(folder: str, trust_remote_code: bool = False) -> tuple[Any, Any]
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model.generation_config = GenerationConfig.from_pretrained(folder)
-    return PeftModel.from_pretrained(model, folder, torch_device=str(model.device)).eval(), tokenizer
+    with GivenAdapter.load(folder).for_model(model, files_of(name, revision, trust_remote_code)).as_folder() as named:
+        return PeftModel.from_pretrained(model, named, torch_device=str(model.device)).eval(), tokenizer
 
 
 def answer(model: Any, tokenizer: Any, questions: Sequence[str], most_tokens: int = 200) -> list[str]:

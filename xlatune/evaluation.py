@@ -1,15 +1,16 @@
 """An evaluation by itself, which writes nothing."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from upath import UPath
 
 from xlatune.backends.contract import Backend, Job, Sliceable, moment_name
 from xlatune.checkpoint import storage
-from xlatune.checkpoint.export import open_trained
 from xlatune.checkpoint.resume import find_earlier
-from xlatune.checkpoint.tensorfile import Promise
+from xlatune.checkpoint.trained import open_trained
 from xlatune.feed import Feed
 from xlatune.given import Given
 from xlatune.mesh import Region
@@ -19,11 +20,11 @@ from xlatune.setup import Setup, set_up
 
 
 class _Later:
-    def __init__(self, promise: Promise) -> None:
-        self._promise = promise
+    def __init__(self, make: Callable[[], torch.Tensor]) -> None:
+        self._make = make
 
     def __getitem__(self, region: Region) -> torch.Tensor:
-        return self._promise.make()[region]
+        return self._make()[region]
 
 
 def evaluate(backend: Backend, given: Given) -> TrainResult:
@@ -44,8 +45,10 @@ def loss_of(backend: Backend, setup: Setup, trained: UPath | None) -> float:
     feed = Feed(setup.data.eval, config.per_device_eval_batch_size or config.per_device_train_batch_size, backend)
     saved: dict[str, Sliceable] = {}
     if trained:
-        saved |= {name: _Later(tensor) for name, tensor in open_trained(trained).weights.items()}
+        result = open_trained(trained)
+        read = (lambda name: result.weights[name].make()) if result.is_adapter else result.reader(blueprint.base).read
         for weight in blueprint.trained:
+            saved[weight.name] = _Later(partial(read, weight.name))
             for moment, dims in backend.optimizer.moments(len(weight.shape)).items():
                 saved[moment_name(weight, moment)] = torch.zeros(()).expand([weight.shape[dim] for dim in dims])
     job = Job(blueprint, feed.shape, None, saved)

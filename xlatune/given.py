@@ -18,6 +18,7 @@ class Given:
     eval_dataset: Any = None
     # These stay in the caller's process.
     files: ModelFiles | None = None
+    origin: dict[str, Any] | None = None  # of a loaded model: how it stands to its files
     adapter: GivenAdapter | None = None
     watchers: Sequence[Watcher] = ()
     only_evaluates: bool = False

@@ -19,11 +19,13 @@ from xlatune.checkpoint.output import check_output, make_way
 from xlatune.checkpoint.record import read_run
 from xlatune.checkpoint.resume import Start, find_earlier, find_start, sound
 from xlatune.checkpoint.saver import Contents, Saver
+from xlatune.checkpoint.trained import from_checkpoint
 from xlatune.config import SFTConfig
 from xlatune.console import say, warn
 from xlatune.data.prepare import Data
 from xlatune.errors import UserError
 from xlatune.evaluation import loss_of
+from xlatune.export.publish import small_files
 from xlatune.feed import Feed
 from xlatune.fitting import Fit, explaining_memory, fit
 from xlatune.given import Given
@@ -47,9 +49,9 @@ def run(backend: Backend, started: float, given: Given) -> TrainResult:
     inputs.check_models(config, output)
     setup = set_up(backend, given, files, peers.first(lambda: _same_run(config, output)))
     budget.check_host_memory(setup.blueprint, backend)
-    repository = config.push_to_hub and peers.first(
-        lambda: push.open_repository(config.hub_model_id, output, config.hub_private_repo)
-    )
+    repository = None
+    if config.push_to_hub:
+        repository = peers.first(lambda: push.open_repository(config.hub_model_id, output, config.hub_private_repo))
     identity = setup.identity(backend)
     watchers = [*watchers_for(config, output, peers.is_first), *given.watchers]
 
@@ -66,7 +68,7 @@ def run(backend: Backend, started: float, given: Given) -> TrainResult:
             say(f"{output} already holds this run, finished. To train it again, set overwrite_output_dir=true.")
             result = _finished(backend, setup, identity, start.finished, output)
         else:
-            result = _train(backend, setup, identity, start, output, claim, watchers, started)
+            result = _train(backend, setup, identity, start, output, claim, watchers, started, repository)
         if repository and result.finished:
             peers.first(lambda: push.push(output, (read_run(output) or {})["model_files"], repository))
     return result
@@ -89,6 +91,7 @@ def _train(
     claim: Claim,
     watchers: list[Watcher],
     started: float,
+    repository: str | None,
 ) -> TrainResult:
     config, peers, data, blueprint = backend.config, backend.peers, setup.data, setup.blueprint
     training, evaluation = _feeds(data, backend)
@@ -99,7 +102,8 @@ def _train(
     resumes_here = bool(start.checkpoint and storage.is_within(start.checkpoint.folder, output))
     paths = [*inputs.check_models(config, output), *data.paths]
     target = Target(output, config.overwrite_output_dir, inputs=paths, is_this_model=resumes_here)
-    peers.first(lambda: check_output(target, contents.files, bool(config.sample_prompts)))
+    base, dtype = ModelFiles(config), contents.facts["dtype"]
+    peers.first(lambda: check_output(target, small_files(contents.files, base, dtype), bool(config.sample_prompts)))
     _announce(start, backend, blueprint, training, schedule)
     peers.first(lambda: budget.check_output_disk(output, blueprint, backend, schedule, saved.get("step", 0)))
     chosen = _fit(backend, _job(blueprint, training, evaluation, start))
@@ -121,7 +125,7 @@ def _train(
             for watcher in watchers:
                 following.enter_context(watcher.following(backend, schedule, loop.step, report.history))
             stop = loop.run(has_new_eval)
-        outcome = {"finished": False} if stop else _export(loop, target, start)
+        outcome = {"finished": False} if stop else _export(loop, target, start, repository)
         write_run(output, backend, contents.facts | {"step": loop.step} | outcome)
     say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
     return TrainResult(config.output_dir, loop.step, stop, report.history)
@@ -202,6 +206,7 @@ def _contents(backend: Backend, setup: Setup, identity: Identity, start: Start) 
         "sitting": start.sitting,
         "path": {name: why for name, why in blueprint.path._asdict().items() if name.startswith("why_")},
         "base_model": blueprint.files.lasting_name,
+        "loaded": setup.loaded,
         "dtype": str(backend.dtype).removeprefix("torch."),
         "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},
     }
@@ -229,7 +234,7 @@ def _best_so_far(output: UPath, saved: dict[str, Any], backend: Backend) -> tupl
     return loss, step
 
 
-def _export(loop: Loop, target: Target, start: Start) -> dict[str, Any]:
+def _export(loop: Loop, target: Target, start: Start, repository: str | None) -> dict[str, Any]:
     """The first process puts the result together from everyone's files, so no device gathers anything."""
     output, step = target.folder, loop.best[1] if loop.best else loop.step
     is_saved = loop.best or (loop.schedule.saves(step) and not (start.checkpoint and start.checkpoint.step == step))
@@ -238,9 +243,11 @@ def _export(loop: Loop, target: Target, start: Start) -> dict[str, Any]:
         say(f"Keeping step {step}, which has the lowest evaluation loss.")
 
     def write() -> dict[str, Any]:
-        trained = export.from_checkpoint(Checkpoint(folder))
-        names = export.write_trained(trained, replace(target, sets_aside=True))
+        trained, trusts = from_checkpoint(Checkpoint(folder)), loop.backend.config.trust_remote_code
+        written = export.write_trained(
+            trained, replace(target, sets_aside=True), trust_remote_code=trusts, repository=repository
+        )
         shelf.sweep(output)
-        return {"finished": True, "exported_step": step, "model_files": names, "buffers": list(trained.buffers)}
+        return {"finished": True, "exported_step": step} | written
 
     return loop.backend.peers.first(write)

@@ -28,6 +28,7 @@ class Setup:
     corrections: list[str]  # why version 0.1 may have read the same data otherwise
     is_as_earlier: bool  # an earlier sitting's record had a say in it
     layers: str | None  # that sitting's adapter_config.json
+    loaded: dict[str, Any] | None  # how a model that the caller loaded stands to its files
 
     def identity(self, backend: Backend) -> Identity:
         config, data, given = backend.config, self.data, self.blueprint.given
@@ -77,7 +78,7 @@ def set_up(backend: Backend, given: Given, files: ModelFiles, earlier: dict[str,
     blueprint = Blueprint(
         config, files, backend.dtype, tokens, given.adapter, backend.four_bit_layer, layers and layers.encode()
     )
-    return Setup(data, blueprint, corrections, earlier is not None, layers)
+    return Setup(data, blueprint, corrections, earlier is not None, layers, given.origin)
 
 
 def _fingerprint(files: ModelFiles) -> str:

@@ -31,11 +31,11 @@ def train(
 ) -> TrainResult:
     keep_off_metadata_server()
     if adapter is not None:
-        from xlatune.model.given_adapter import as_folder
+        from xlatune.model.given_adapter import GivenAdapter, adapter_of
 
         if config.adapter_name_or_path:
             raise UserError("The adapter is given twice: as an object and as adapter_name_or_path. Keep one.")
-        with as_folder(adapter) as folder:
+        with GivenAdapter(*adapter_of(adapter)).as_folder() as folder:  # for any process to load
             return train(replace(config, use_peft=True, adapter_name_or_path=folder), train_dataset, eval_dataset)
     from xlatune.data.replay import replayable
 

@@ -3,82 +3,50 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
-import torch
 from upath import UPath
 
-from xlatune.checkpoint import push, shelf, storage
+from xlatune.checkpoint import push, storage
 from xlatune.checkpoint.card import CARD, model_card
-from xlatune.checkpoint.folder import SHARD_BYTES, Target, has_same_tensors, read_folder, write_folder
-from xlatune.checkpoint.format import INDEX, MODEL_FILES, Checkpoint
+from xlatune.checkpoint.folder import SHARD_BYTES, Target, has_same_tensors, write_folder
+from xlatune.checkpoint.format import INDEX, MODEL_FILES
 from xlatune.checkpoint.inputs import folder_of_model
 from xlatune.checkpoint.merge import merged
-from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG, holds_model
+from xlatune.checkpoint.names import ADAPTER_CONFIG, holds_model
 from xlatune.checkpoint.record import read_run
-from xlatune.checkpoint.resume import newest_sound, sound
-from xlatune.checkpoint.tensorfile import Promise
+from xlatune.checkpoint.trained import Trained, open_trained
 from xlatune.console import say
 from xlatune.errors import UserError
+from xlatune.export.publish import publish
 from xlatune.model.hub import lasting_name
-from xlatune.peers import Peers
 from xlatune.resources import check_disk
 
 
-@dataclass(frozen=True)
-class Trained:
-    facts: dict[str, Any]  # a checkpoint's index, or run.json
-    files: Mapping[str, bytes]
-    weights: Mapping[str, Promise]
-    buffers: Mapping[str, Promise]
-
-    @property
-    def is_adapter(self) -> bool:
-        return ADAPTER_CONFIG in self.files
-
-
-def from_checkpoint(checkpoint: Checkpoint) -> Trained:
-    def promises(group: str) -> dict[str, Promise]:
-        saved = {key: checkpoint[name] for name in checkpoint.names(group) for key in (name, *aliases.get(name, ()))}
-        return {key: Promise(tensor.shape, tensor.dtype, tensor.whole) for key, tensor in saved.items()}
-
-    aliases = checkpoint.index["aliases"]
-    return Trained(checkpoint.index, checkpoint.model_files(), promises("weights"), promises("buffers"))
-
-
-def open_trained(source: UPath) -> Trained:
-    """A checkpoint; or of a run's folder, its result, or its latest checkpoint while it has none."""
-    run = read_run(source)
-    if run and run.get("finished") and holds_model(source):
-        files, tensors = read_folder(source, run["model_files"])
-        buffers = {name: tensors.pop(name) for name in run["buffers"]}
-        return Trained(run | {"step": run["exported_step"]}, files, tensors, buffers)
-    if not (source / INDEX).exists() and shelf.entries(source):
-        return from_checkpoint(newest_sound(source, Peers())[0])
-    return from_checkpoint(sound(source, Peers()))
-
-
 def write_trained(
-    trained: Trained, target: Target, dtype: str | None = None, shard_bytes: int = SHARD_BYTES
-) -> list[str]:
-    """Returns the names of the files written."""
-    dtype = dtype or ("float32" if trained.is_adapter else trained.facts["dtype"])
-    folder, files = target.folder, dict(trained.files)
-    if not trained.is_adapter:
-        files[MODEL_CONFIG] = json.dumps(json.loads(files[MODEL_CONFIG]) | {"dtype": dtype}, indent=2).encode()
+    trained: Trained,
+    target: Target,
+    dtype: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+    trust_remote_code: bool = False,
+    repository: str | None = None,
+) -> dict[str, Any]:
+    """Returns what a run records of its result, with the names of the files under `model_files`."""
+    folder, result = target.folder, publish(trained, dtype, trust_remote_code)
     with storage.reading_from(folder):
-        if not target.overwrite and not target.sets_aside:
-            target = replace(target, is_this_model=has_same_tensors(folder, trained.weights))
-        target.make_room(files)  # so that a refusal comes before the work
-    files[CARD] = model_card(trained.facts, trained.is_adapter).encode()
-    tensors = {name: tensor._replace(dtype=getattr(torch, dtype)) for name, tensor in trained.weights.items()}
-    tensors |= trained.buffers
+        if not target.overwrite and not target.sets_aside:  # save_pretrained may have written them by either name
+            is_this_model = any(has_same_tensors(folder, tensors) for tensors in (result.tensors, trained.weights))
+            target = replace(target, is_this_model=is_this_model)
+        target.make_room(result.files)  # so that a refusal comes before the work
+    # A model that a script has changed since its run is no longer what a card would say.
+    card = {CARD: model_card(trained.facts, trained.is_adapter).encode()} if "step" in trained.facts else {}
     if storage.is_local(folder):
-        needed = sum(tensor.nbytes for tensor in tensors.values())
+        needed = sum(tensor.nbytes for tensor in result.tensors.values())
         check_disk(folder.path, needed, "The model takes", "Free some space, or choose another output_dir.")
-    return write_folder(target, tensors, files, shard_bytes)
+    names = write_folder(target, result.tensors, result.files | card, shard_bytes)
+    return {"model_files": names, "buffers": list(trained.buffers)} | result.facts
 
 
 def export(
@@ -111,14 +79,9 @@ def export(
             )
     repository = push_to_hub and push.open_repository(hub_model_id, folder, hub_private_repo)
     if merge and trained.is_adapter:
-        weights, buffers, config = merged(
-            trained.facts, trained.weights, trained.files[ADAPTER_CONFIG], trust_remote_code
-        )
-        files = {name: content for name, content in trained.files.items() if name != ADAPTER_CONFIG}
-        trained = Trained(trained.facts, files | {MODEL_CONFIG: config}, weights, buffers)
-    written = write_trained(
-        trained, Target(folder, overwrite_output_dir, "--overwrite_output_dir", inputs), dtype, shard_bytes
-    )
+        trained = merged(trained, trust_remote_code)
+    target = Target(folder, overwrite_output_dir, "--overwrite_output_dir", inputs)
+    written = write_trained(trained, target, dtype, shard_bytes, trust_remote_code, repository or None)["model_files"]
     say(f"Exported the {'adapter' if trained.is_adapter else 'model'} of step {trained.facts['step']} to {folder}.")
     if repository:
         push.push(folder, written, repository)

@@ -11,23 +11,41 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 from xlatune.checkpoint.model_files import config_file
+from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
 from xlatune.checkpoint.tensorfile import Promise, promised
+from xlatune.checkpoint.trained import Trained
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
-from xlatune.model import biases
+from xlatune.model import biases, naming
 from xlatune.model.blueprint import Blueprint, Weight, plain_name
+from xlatune.model.empty import empty_model, other_parts
+from xlatune.model.given_adapter import GivenAdapter, config_json
 from xlatune.model.hub import ModelFiles
 from xlatune.model.vocabulary import NewTokens
 
 Promises = dict[str, Promise]
 
 
-def merged(
-    facts: dict[str, Any], adapter: Mapping[str, Promise], adapter_config: bytes, trust_remote_code: bool
-) -> tuple[Promises, Promises, bytes]:
-    """The merged model's weights, buffers and config.json."""
+class _AsLoaded(ModelFiles):
+    """With what a script changed in the config of the model that it loaded."""
+
+    changes: Mapping[str, Any] = {}
+
+    def config(self) -> Any:
+        config = super().config()
+        config.get_text_config().update(self.changes)
+        return config
+
+
+def merged(trained: Trained, trust_remote_code: bool) -> Trained:
+    facts, loaded = trained.facts, trained.facts.get("loaded") or {}
+    if "differs" in loaded:
+        raise UserError(
+            f"This adapter was trained on a loaded model, and {loaded['differs']}. Merge it in that script: "
+            "trainer.model = trainer.model.merge_and_unload(), then trainer.save_model(folder)."
+        )
     names = ("model_revision", "seed", "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
-    kept = {name: value for name, value in facts["settings"].items() if name in names}
+    kept = {name: value for name, value in facts["settings"].items() if name in names} | loaded.get("settings", {})
     # Whether to run a model's code is for the person who exports to say, not for a file.
     config = SFTConfig(
         model_name_or_path=facts["base_model"],
@@ -36,12 +54,19 @@ def merged(
         trust_remote_code=trust_remote_code,
         **kept,
     )
-    dtype = getattr(torch, facts["dtype"])
-    blueprint = Blueprint(config, ModelFiles(config), dtype, NewTokens.read(facts), layers=adapter_config)
-    if blueprint.fingerprint() != facts["fingerprints"]["model"]:
+    files, dtype, tokens = _AsLoaded(config), getattr(torch, facts["dtype"]), NewTokens.read(facts)
+    files.changes, adapter = loaded.get("config", {}), {**trained.weights, **trained.buffers}
+    settings = GivenAdapter.of_config(trained.files[ADAPTER_CONFIG]).config
+    settings, keys = naming.for_model(settings, adapter, empty_model(files, dtype), files)
+    settings.base_model_name_or_path, adapter = None, {keys[key]: tensor for key, tensor in adapter.items()}
+    # The files have no rows for the tokens that a script added. The adapter's then take the place of drawn ones.
+    tokens = NewTokens((*tokens.ids, *tokens.added), (), tokens.untrained)
+    blueprint = Blueprint(config, files, dtype, tokens, layers=config_json(settings))
+    if blueprint.fingerprint() != loaded.get("fingerprint", facts["fingerprints"]["model"]):
+        of_old = " Version 0.1 kept no record of a loaded model's files: merge such an adapter with peft."
         raise UserError(
-            f"{blueprint.files.name} is not the model that this adapter was trained on. "
-            "Give that one as model_name_or_path."
+            f"{files.name} is not the model that this adapter was trained on. "
+            "Give that one as model_name_or_path." + of_old * ("loaded" not in facts)
         )
     merger, plain = _Merger(blueprint, adapter), biases.with_room(blueprint.base, blueprint.build_plain)
     if plain is None:
@@ -56,12 +81,15 @@ def merged(
             plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
         weights[name] = Promise(tuple(parameter.shape), blueprint.dtype, partial(merger.value, name, parameter.shape))
     buffers = {name: promised(buffer) for name, buffer in blueprint.load_buffers().items()}
-    return weights, buffers, config_file(plain)
+    small = {name: content for name, content in trained.files.items() if name != ADAPTER_CONFIG}
+    untouched = frozenset(filter(merger.is_untouched, weights))
+    return Trained(facts, small | {MODEL_CONFIG: config_file(plain)}, weights, buffers, untouched=untouched)
 
 
 class _Merger:
     def __init__(self, blueprint: Blueprint, adapter: Mapping[str, Promise]) -> None:
         self._blueprint, self._adapter = blueprint, adapter
+        self._towers = tuple(f"{part}." for part in other_parts(blueprint.base))
         # A layer that is trained whole stands beside its frozen original, and takes its place.
         ordered = sorted(blueprint.weights, key=lambda weight: weight.trained)
         self._weights = {plain_name(path): weight for weight in ordered for path in weight.paths}
@@ -85,6 +113,16 @@ class _Merger:
 
     def recipe(self, name: str) -> tuple[Weight | None, list[Weight]]:
         return self._weights.get(name), self._adapted(name)[1]
+
+    def is_untouched(self, name: str) -> bool:
+        (weight, parts), path = self.recipe(name), name.rpartition(".")[0]
+        has_new_rows = self._blueprint.new_tokens.ids and path in self._blueprint.token_layers
+        has_more_bias = name.endswith(".bias") and f"{path}.lora_B.default.bias" in self._weights
+        is_rounded = weight is None and (
+            self._blueprint.is_published_in_4bit or not f"{path}.".startswith(self._towers)
+        )
+        is_new = name not in self._blueprint.stored and weight is None
+        return not (parts or (weight and weight.trained) or has_new_rows or has_more_bias or is_rounded or is_new)
 
     @torch.no_grad()
     def value(self, name: str, shape: torch.Size) -> Tensor:
@@ -117,6 +155,8 @@ class _Merger:
     def _own(self, weight: Weight) -> Tensor:
         if weight.trained:
             return self._adapter[weight.name].make()
+        if carried := next((self._adapter[path] for path in weight.paths if path in self._adapter), None):
+            return carried.make()[: weight.shape[0]]
         return self._blueprint.read(weight).to(self._blueprint.dtype)
 
     def _bias(self, name: str, shape: torch.Size) -> Tensor:

@@ -56,7 +56,8 @@ def _about(folder: UPath, adapter_config: UPath, record: dict[str, Any]) -> dict
     layers = None
     with suppress(FileNotFoundError, ValueError):  # a result is the user's to move or to edit
         if record["settings"]["use_peft"]:  # whose base model may have moved
-            layers = json.dumps(json.loads(adapter_config.read_bytes()) | {"base_model_name_or_path": None})
+            content = record["as_trained"]["adapter_config"] if "as_trained" in record else adapter_config.read_bytes()
+            layers = json.dumps(json.loads(content) | {"base_model_name_or_path": None})
     return {"folder": str(folder), "layers": layers}
 
 

@@ -95,7 +95,7 @@ class Blueprint:
         self.files, self.dtype, self._seed = files, dtype, config.seed
         self.new_tokens = new_tokens or NewTokens()
         self.base = self.build_plain()  # the transformers model; an adapter's layers are put inside it
-        self._token_layers = coverage.token_layers(self.base)
+        self.token_layers = coverage.token_layers(self.base)
         # Files hold a tied tensor under one of its names, and an adapter may split it into copies.
         self._ties = {name: names for names in _paths_by_parameter(self.base).values() for name in names}
         self.is_published_in_4bit = bool(files.raw_config().get("quantization_config"))
@@ -107,6 +107,7 @@ class Blueprint:
             self.base.set_attn_implementation(attention.NAME)
         self.model, self.is_adapter = self.base, config.use_peft
         self.given = given or (GivenAdapter.load(config.adapter_name_or_path) if config.adapter_name_or_path else None)
+        self.given = self.given and self.given.for_model(self.base, files)
         self._has_begun = layers is not None
         if self.is_adapter:
             settings = _saved_settings(layers) if layers else self._new_settings(config)
@@ -115,7 +116,7 @@ class Blueprint:
                 self._object(
                     "xlatune cannot honour ensure_weight_tying for LoRA on the embedding, and trains the output "
                     "layer's apart from it.",
-                    f"Set it to false, with {' and '.join(self._token_layers)} in target_modules.",
+                    f"Set it to false, with {' and '.join(self.token_layers)} in target_modules.",
                 )
         self._last_quantised: tuple[nn.Module, four_bit.Codes] | None = None
         self._is_nested = config.use_bnb_nested_quant
@@ -269,7 +270,7 @@ class Blueprint:
                 f"The files of {self.files.name} lack the tensor {names[0]}. Do they match its config.json?"
             )
         tensor = self.stored.read(name)
-        if self.new_tokens.ids and name.rpartition(".")[0] in self._token_layers and len(tensor) <= shape[0]:
+        if self.new_tokens.ids and name.rpartition(".")[0] in self.token_layers and len(tensor) <= shape[0]:
             tensor = self.new_tokens.grow(tensor, shape[0], self._seed, name)
         if tensor.shape != shape:
             raise UserError(
@@ -325,7 +326,7 @@ class Blueprint:
         """
         if not (self.is_adapter and (self.new_tokens.ids or self.new_tokens.added)):
             return {}
-        layers = {path: self.base.get_submodule(path) for path in self._token_layers}
+        layers = {path: self.base.get_submodule(path) for path in self.token_layers}
         return {
             f"base_model.model.{path}.base_layer.weight": self.weight_of(layer.get_base_layer()).clone()
             for path, layer in layers.items()

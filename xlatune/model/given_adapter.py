@@ -17,6 +17,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from xlatune.errors import UserError, first_line
+from xlatune.model import naming
+from xlatune.model.hub import ModelFiles
 
 _PREFIX = "base_model.model."
 _HONOURED = (
@@ -79,6 +81,18 @@ class GivenAdapter:
                 "Use it with peft, or start a new adapter."
             )
 
+    def for_model(self, model: Any, files: ModelFiles) -> "GivenAdapter":
+        """With the names of `model`, which has no adapter. It may have been made for another class of that model."""
+        config, keys = naming.for_model(self.config, self.tensors, model, files)
+        return GivenAdapter(config, {keys[key]: tensor for key, tensor in self.tensors.items()}, self.is_new)
+
+    @contextmanager
+    def as_folder(self) -> Iterator[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.config.save_pretrained(folder)
+            save_file(self.tensors, Path(folder, "adapter_model.safetensors"))
+            yield folder
+
     def find(self, names: Sequence[str]) -> Tensor | None:
         return next((self.tensors[name] for name in names if name in self.tensors), None)
 
@@ -112,14 +126,13 @@ def adapter_of(model: Any) -> tuple[Any, dict[str, Tensor]]:
     }
 
 
-@contextmanager
-def as_folder(model: Any) -> Iterator[str]:
-    """A model's adapter, for any process to load."""
-    config, tensors = adapter_of(model)
+def config_json(config: Any) -> bytes:
+    """An adapter_config.json."""
+    config = copy.deepcopy(config)
+    config.inference_mode = True
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        save_file(tensors, Path(folder, "adapter_model.safetensors"))
-        yield folder
+        return Path(folder, "adapter_config.json").read_bytes()
 
 
 def check_lora(config: Any) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from xlatune.errors import UserError, first_line
+from xlatune.errors import RunError, UserError, first_line
 
 
 class StoredTensors:
@@ -27,6 +27,11 @@ class StoredTensors:
                     readers |= {key: partial(_mapped, path, key) for key in file.keys()}  # noqa: SIM118
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{path} is damaged ({first_line(error)}). Download or copy it again.") from None
+        return cls.published(readers, model)
+
+    @classmethod
+    def published(cls, readers: Mapping[str, Callable[[], Tensor]], model: Any) -> "StoredTensors":
+        """Of tensors under the names that files give them."""
         return cls(readers, model, get_model_conversion_mapping(model))
 
     def __init__(self, readers: Mapping[str, Callable[[], Tensor]], model: Any, rules: Sequence[Any] = ()) -> None:
@@ -34,6 +39,7 @@ class StoredTensors:
         self._model, self._readers = model, readers
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        self._rename = partial(loading.rename_source_key, weight_renamings=renamings, weight_converters=[])
         self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         expected = model.state_dict()
         # name -> the stored keys that make it, each with the pattern of its converter, if any
@@ -52,6 +58,36 @@ class StoredTensors:
 
     def names(self) -> list[str]:
         return list(self._first_target)
+
+    def keys(self) -> list[str]:
+        return list(self._readers)
+
+    def groups(self) -> list[tuple[tuple[str, ...], list[str]]]:
+        """The model's names and the files' keys, in the smallest sets that make each other."""
+        names: dict[str, list[str]] = defaultdict(list)
+        for name, first in self._first_target.items():
+            names[first].append(name)
+        return [(tuple(group), self.keys_of(first)) for first, group in names.items()]
+
+    def is_converted(self, name: str) -> bool:
+        """Whether it is stored in another layout, as a layer's experts are one by one."""
+        return self._sources[self._first_target[name]][0][1] is not None
+
+    def split(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The reverse of `read`, for the names of one group that is converted."""
+        first = self._first_target[next(iter(tensors))]
+        reverse = self._converters[str(self._sources[first][0][1])].reverse_transform()
+        for name in sorted(tensors, key=loading.dot_natural_key):
+            target, pattern = loading.rename_source_key(name, [], [reverse])
+            reverse.add_tensor(target, name, pattern, tensors[name])
+        made = reverse.convert(target, model=self._model, config=self._model.config)
+        # The files' keys differ from these in what was only renamed, which leaves them in the same order.
+        keys = sorted(self.keys_of(first), key=lambda key: loading.dot_natural_key(self._rename(key)[0]))
+        parts = (made[name] for name in sorted(made, key=loading.dot_natural_key))
+        split = {key: part[0] if isinstance(part, list) else part for key, part in zip(keys, parts, strict=True)}
+        if wrong := next((key for key, part in split.items() if part.shape != self.raw(key).shape), None):
+            raise RunError(f"transformers cannot turn {first} back into {wrong}. The run's checkpoints are unharmed.")
+        return split
 
     def keys_of(self, name: str) -> list[str]:
         """Those in the files that make the tensor `name`."""
@@ -73,6 +109,13 @@ class StoredTensors:
 
     def raw(self, key: str) -> Tensor:
         return self._readers[key]()
+
+
+def default_layout(model: Any, names: Iterable[str]) -> StoredTensors:
+    """The files that save_pretrained would write of these tensors, with shapes and no values."""
+    state = model.state_dict()
+    keys = loading.revert_weight_conversion(model, {name: state[name].to("meta") for name in names})
+    return StoredTensors.published({key: partial(Tensor.detach, tensor) for key, tensor in keys.items()}, model)
 
 
 def sampled_digest(tensors: Iterable[tuple[str, Tensor]]) -> str:

@@ -13,7 +13,7 @@ from xlatune.model.stored import StoredTensors
 
 # Older versions of transformers saved these buffers, which are now computed.
 _COMPUTED = r"inv_freq$|rotary_emb\.|position_ids$|masked_bias$|causal_mask$|(attn|attention)\.bias$|_extra_state$"
-_OF_FOUR_BITS = r"\.weight\.((nested_)?(absmax|quant_map)$|quant_state\.)"
+OF_FOUR_BITS = r"\.weight\.((nested_)?(absmax|quant_map)$|quant_state\.)"
 _WEIGHT_SCALE = re.compile(r"weight_?(global_)?scale|scale_weight|\.scales$")
 _ANY_SCALE = re.compile(r"(?<!layer)(^|[._])scales?($|[._])")
 
@@ -21,7 +21,7 @@ _ANY_SCALE = re.compile(r"(?<!layer)(^|[._])scales?($|[._])")
 def check_unused(stored: StoredTensors, model: Any, source: str, is_four_bit: bool) -> None:
     """Parts that are not loaded at all, such as a tower or the layers that predict further tokens, may be left."""
     modules = dict(model.named_modules())
-    harmless = [_COMPUTED, *[_OF_FOUR_BITS] * is_four_bit]
+    harmless = [_COMPUTED, *[OF_FOUR_BITS] * is_four_bit]
     harmless += [
         rule for part in modules.values() for rule in getattr(part, "_keys_to_ignore_on_load_unexpected", None) or ()
     ]

@@ -242,4 +242,5 @@ class SFTTrainer:
     def _given(self, config: SFTConfig, trains: bool) -> Given:
         training = self._as_read(self.train_dataset, config.dataset_train_split)
         evaluation = self._as_read(self.eval_dataset, config.dataset_test_split)
-        return Given(training, evaluation, self._held.files(config, trains), self._held.adapter())
+        files = self._held.files(config, trains)
+        return Given(training, evaluation, files, files.origin(config) if trains else None, self._held.adapter())

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import PeftModel, get_peft_model, set_peft_model_state_dict
 from transformers import AutoTokenizer, GenerationConfig
 
 from xlatune import answers
 from xlatune.checkpoint import export, storage
-from xlatune.checkpoint.resume import read_run
+from xlatune.checkpoint.names import ADAPTER_CONFIG
+from xlatune.checkpoint.record import read_run
+from xlatune.checkpoint.trained import Trained, open_trained
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
 from xlatune.model.given_adapter import GivenAdapter, active_name, adapter_of, check_lora
@@ -129,23 +131,27 @@ class Held:
 
     @torch.no_grad()
     def _take_weights(self, folder: str, tokens: int) -> None:
-        trained, base = export.open_trained(storage.locate(self.output_dir())), bare(self.loaded)
+        trained, base = open_trained(storage.locate(self.output_dir())), bare(self.loaded)
         name = active_name(self.loaded) if self.has_adapter else None
         must_grow = tokens > base.get_input_embeddings().num_embeddings
-        if name and (must_grow or not self._has_layers_of(trained, folder)):
+        if name and (must_grow or not self._has_layers_of(trained)):
             take_adapter_off(self.loaded)
         if must_grow:
             base.resize_token_embeddings(tokens, mean_resizing=False)
         base.generation_config = GenerationConfig.from_pretrained(folder)
         if not trained.is_adapter:
-            for key, tensor in trained.weights.items():
-                base.get_parameter(key).copy_(tensor.make())
+            result, named = trained.reader(base), list(base.named_parameters(remove_duplicate=False))
+            for names in ([key for key, other in named if other is weight] for weight in base.parameters()):
+                base.get_parameter(names[0]).copy_(result.read(next(key for key in names if key in result)))
         elif getattr(base, "peft_config", None):
             lead = "" if isinstance(self.loaded, PeftModel) else "base_model.model."
             tensors = {key.removeprefix(lead): tensor.make() for key, tensor in trained.weights.items()}
             set_peft_model_state_dict(self.loaded, tensors, name)
         else:
-            adapted = PeftModel.from_pretrained(base, folder, name or "default", is_trainable=True, torch_device="cpu")
+            config = GivenAdapter.of_config(trained.files[ADAPTER_CONFIG]).config
+            tensors = {key: tensor.make() for key, tensor in {**trained.weights, **trained.buffers}.items()}
+            with GivenAdapter(config, tensors).as_folder() as own:  # the result has the published class's names
+                adapted = PeftModel.from_pretrained(base, own, name or "default", is_trainable=True, torch_device="cpu")
             if isinstance(self.loaded, PeftModel):  # the script still holds this object
                 vars(self.loaded).update(vars(adapted))
             elif not name:
@@ -153,10 +159,10 @@ class Held:
         untie_for_merging(self.loaded)
         self.loaded.eval()
 
-    def _has_layers_of(self, trained: export.Trained, folder: str) -> bool:
+    def _has_layers_of(self, trained: Trained) -> bool:
         """The run may have given the adapter tokens, or the second of two tied layers."""
         own, tensors = adapter_of(self.loaded)
-        saved = PeftConfig.from_pretrained(folder)
+        saved = GivenAdapter.of_config(trained.files[ADAPTER_CONFIG]).config
         is_alike = all(
             getattr(own, key) == getattr(saved, key) for key in ("trainable_token_indices", "ensure_weight_tying")
         )

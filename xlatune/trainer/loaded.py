@@ -16,6 +16,7 @@ from xlatune.errors import UserError
 from xlatune.model.blueprint import plain_name
 from xlatune.model.hub import ModelFiles
 from xlatune.model.stored import StoredTensors
+from xlatune.trainer.origin import origin_of
 
 _OF_ADAPTER = re.compile(r"\.(lora_\w+|trainable_tokens_\w+|modules_to_save)\.")
 
@@ -95,6 +96,14 @@ class GivenFiles(ModelFiles):
             raise UserError(
                 f"{min(frozen)} is frozen, and xlatune trains a whole model or an adapter. Pass a peft_config."
             )
-        state = self._model.state_dict()
-        kept = {plain_name(name): tensor for name, tensor in state.items() if not _OF_ADAPTER.search(name)}
-        return StoredTensors({name: partial(Tensor.cpu, tensor) for name, tensor in kept.items()}, model)
+        return StoredTensors({name: partial(Tensor.cpu, tensor) for name, tensor in self._state().items()}, model)
+
+    def origin(self, config: SFTConfig) -> dict[str, Any] | None:
+        """None if the model comes from its files. Only an adapter's merge needs more than to know that it does not."""
+        if self._model is None:
+            return None
+        return origin_of(self._model, self._state(), ModelFiles(config)) if config.use_peft else {}
+
+    def _state(self) -> dict[str, Tensor]:
+        state = bare(self._model).state_dict()
+        return {plain_name(name): tensor for name, tensor in state.items() if not _OF_ADAPTER.search(name)}

@@ -1,33 +1,48 @@
 """`trainer.save_model`: the model and the tokenizer as they are now, into a folder that may hold other things."""
 
+import copy
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from upath import UPath
 
 from xlatune.checkpoint import export, storage
 from xlatune.checkpoint.folder import Target, save_into
-from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
+from xlatune.checkpoint.model_files import config_file
+from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG, is_side_file, kind_of
 from xlatune.checkpoint.ownership import write_own
+from xlatune.checkpoint.tensorfile import Promise
+from xlatune.checkpoint.trained import Trained, open_trained
 from xlatune.config import SFTConfig
 from xlatune.console import say, warn
 from xlatune.errors import UserError
+from xlatune.export.publish import small_files
+from xlatune.model.given_adapter import GivenAdapter
+from xlatune.model.hub import ModelFiles, lasting_name
 from xlatune.trainer.held import Held
+from xlatune.trainer.loaded import bare
+
+_GENERATION = "generation_config.json"
 
 
 def save(held: Held, config: SFTConfig, tokenizer: Any, folder: UPath, overwrite: bool) -> None:
-    is_result = held.finished and held.is_on_disk
-    trained = export.open_trained(storage.locate(held.output_dir())) if is_result else None
     is_own_run = storage.is_same(folder, storage.locate((held.finished or config).output_dir))
-    if trained and is_own_run:
-        write_own(folder, _files_of(tokenizer), of_model=True, overwrite=overwrite)
-        return
+    trained: Trained | None
+    if held.finished and held.is_on_disk:
+        trained = _with_tokenizer(open_trained(storage.locate(held.output_dir())), tokenizer, config)
+        if is_own_run:
+            files = trained.files if trained.is_published else small_files(trained.files, ModelFiles(config), "")
+            write_own(folder, {name: files[name] for name in files if not kind_of(name)}, True, overwrite)
+            return
+    else:
+        trained = _as_it_is(held.model(config), tokenizer, config)
     if not (trained or storage.is_local(folder)):
-        raise UserError("Only a run's own result can be saved to a URL. Save this model to a folder.")
-    model = None if trained else held.model(config)
-    is_adapter = trained.is_adapter if trained else held.has_adapter
+        raise UserError("A model in 4 bits cannot be saved to a URL. Save it to a folder.")
+    is_adapter = bool(trained and trained.is_adapter)
     with storage.reading_from(folder):
         bases = config.model_name_or_path, config.adapter_name_or_path
         inputs = export.check_destination(folder, bases, config.model_revision, is_own_run)
@@ -41,10 +56,44 @@ def save(held: Held, config: SFTConfig, tokenizer: Any, folder: UPath, overwrite
         warn(f"{folder} holds an adapter too, which transformers will load. A folder of its own is safer.")
     target = Target(folder, overwrite, "overwrite=True", inputs, keeps_other_kind=not overwrite)
     if trained:
-        export.write_trained(replace(trained, files={**trained.files, **_files_of(tokenizer)}), target)
+        export.write_trained(trained, target, trust_remote_code=config.trust_remote_code)
     else:
-        save_into(target, model, tokenizer)
+        save_into(target, held.loaded, tokenizer)
     say(f"Saved the {'adapter' if is_adapter else 'model'} to {folder}.")
+
+
+def _with_tokenizer(trained: Trained, tokenizer: Any, config: SFTConfig) -> Trained:
+    """The script may have changed it since the run."""
+    saved = {name: content for name, content in trained.files.items() if kind_of(name) or name == _GENERATION}
+    saved |= _files_of(tokenizer)
+    if not trained.is_published:
+        return replace(trained, files=saved)
+    files = small_files(saved, ModelFiles(config), trained.facts["dtype"])
+    own = {name: content for name, content in trained.files.items() if not is_side_file(name)}
+    return replace(trained, files=own | files | {MODEL_CONFIG: trained.files[MODEL_CONFIG]})
+
+
+def _as_it_is(model: Any, tokenizer: Any, config: SFTConfig) -> Trained | None:
+    """None for a whole model in 4 bits, which only transformers can write."""
+    base, files = bare(model), _files_of(tokenizer)
+    dtype = str(base.dtype).removeprefix("torch.")
+    facts = {"base_model": lasting_name(config.model_name_or_path), "settings": vars(config), "dtype": dtype}
+    if getattr(model, "peft_config", None):
+        with tempfile.TemporaryDirectory() as name:
+            model.save_pretrained(name)  # peft knows which frozen layers it must carry
+            tensors = GivenAdapter.load(name).tensors
+            files[ADAPTER_CONFIG] = Path(name, ADAPTER_CONFIG).read_bytes()
+    elif getattr(base.config, "quantization_config", None):
+        return None
+    else:
+        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+        tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+        files[MODEL_CONFIG] = config_file(model)
+    generation = copy.deepcopy(base.generation_config)
+    generation._from_model_config = False  # or transformers rebuilds it from config.json
+    files[_GENERATION] = generation.to_json_string().encode()
+    promises = {name: Promise(tuple(t.shape), t.dtype, partial(Tensor.cpu, t)) for name, t in tensors.items()}
+    return Trained(facts, files, promises, {})
 
 
 def _files_of(tokenizer: Any) -> dict[str, bytes]:

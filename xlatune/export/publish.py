@@ -1,0 +1,161 @@
+"""From what was trained to the base model, changed only where it was trained."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
+from xlatune.checkpoint.tensorfile import Promise
+from xlatune.checkpoint.trained import Trained
+from xlatune.config import SFTConfig
+from xlatune.console import warn
+from xlatune.errors import UserError, first_line
+from xlatune.export.side_files import side_files
+from xlatune.export.tensors import as_published
+from xlatune.model import naming
+from xlatune.model.blueprint import model_fingerprint
+from xlatune.model.empty import other_parts
+from xlatune.model.given_adapter import GivenAdapter, config_json
+from xlatune.model.hub import ModelFiles
+from xlatune.model.stored import StoredTensors
+
+
+@dataclass(frozen=True)
+class Published:
+    files: dict[str, bytes]
+    tensors: dict[str, Promise]
+    base: ModelFiles | None  # None if it cannot be had
+    facts: dict[str, Any] = field(default_factory=dict)  # with which `open_trained` reads it back
+
+
+def files_of(name: str, revision: str | None, trust_remote_code: bool) -> ModelFiles:
+    """Whether to run a model's code is for the person who exports to say, not for a file."""
+    return ModelFiles(
+        SFTConfig(
+            output_dir="unused", model_name_or_path=name, model_revision=revision, trust_remote_code=trust_remote_code
+        )
+    )
+
+
+def publish(trained: Trained, dtype: str | None, trust_remote_code: bool) -> Published:
+    """`dtype` is for all tensors. Unset, an adapter is in float32, and only what was trained takes the run's type."""
+    facts = trained.facts
+    base = files_of(facts["base_model"], facts["settings"].get("model_revision"), trust_remote_code)
+    if trained.is_published:
+        result = Published(dict(trained.files), {**trained.weights, **trained.buffers}, _if_there(base))
+        result.files[MODEL_CONFIG] = _with_dtype(result.files[MODEL_CONFIG], dtype)
+    else:
+        convert = _adapter if trained.is_adapter else _whole
+        try:
+            result = convert(trained, base, dtype)
+        except UserError as error:
+            warn(
+                "The result is written in transformers' own form and not in its publisher's, which other programs "
+                f"may need. {first_line(error)}\nIf the base model has moved, export with --model_name_or_path."
+            )
+            result = convert(trained, None, dtype)
+    for key, tensor in result.tensors.items() if dtype else ():
+        if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
+            result.tensors[key] = tensor._replace(dtype=getattr(torch, str(dtype)))
+    return result
+
+
+def small_files(saved: Mapping[str, bytes], base: ModelFiles, dtype: str) -> dict[str, bytes]:
+    """Those that a result made from `saved` will have, but for the names in an adapter's config."""
+    try:
+        return side_files(base, saved, None if ADAPTER_CONFIG in saved else dtype)
+    except UserError:
+        return dict(saved)
+
+
+def _if_there(base: ModelFiles) -> ModelFiles | None:
+    try:
+        base.config()
+    except UserError:
+        return None
+    return base
+
+
+def _adapter(trained: Trained, base: ModelFiles | None, dtype: str | None) -> Published:
+    files, tensors = dict(trained.files), {**trained.weights, **trained.buffers}
+    if base is None:
+        return Published(files, tensors, None)
+    as_trained, facts = files[ADAPTER_CONFIG], {}
+    settings = GivenAdapter.of_config(as_trained).config
+    settings, keys = naming.for_model(settings, tensors, naming.classes_of(base)[0], base)
+    if renamed := {new: old for old, new in keys.items() if new != old}:
+        files[ADAPTER_CONFIG] = config_json(settings)
+        facts = {"as_trained": {"adapter_config": as_trained.decode(), "keys": renamed}}
+    return Published(side_files(base, files, None), {keys[key]: t for key, t in tensors.items()}, base, facts)
+
+
+def _whole(trained: Trained, base: ModelFiles | None, dtype: str | None) -> Published:
+    dtype, weights = dtype or trained.facts["dtype"], {**trained.weights, **trained.buffers}
+    files = dict(trained.files) | {MODEL_CONFIG: _with_dtype(trained.files[MODEL_CONFIG], dtype)}
+    stored, untouched = None, set(trained.untouched)
+    with _own_files(trained) as own:
+        model = _model_of(weights, own)
+    if model is None:  # transformers renames nothing in a model that brings its own code
+        if base is None:
+            tensors = {name: tensor._replace(dtype=getattr(torch, dtype)) for name, tensor in trained.weights.items()}
+            return Published(files, tensors | dict(trained.buffers), None)
+        model = naming.classes_of(base)[-1]
+    if base:
+        stored = _base_tensors(trained, base, model)
+        files = side_files(base, files, dtype)
+        towers = tuple(f"{part}." for part in other_parts(model))
+        unused = (name for name in weights.keys() - untouched if name in trained.buffers or name.startswith(towers))
+        untouched |= {name for name in unused if name in stored and _is_same(weights[name], stored.read(name))}
+    tensors = as_published(weights, untouched, model, stored, getattr(torch, dtype))
+    return Published(files, tensors, base, {"published": base is not None, "buffers": []})
+
+
+@contextmanager
+def _own_files(trained: Trained) -> Iterator[ModelFiles]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, MODEL_CONFIG).write_bytes(trained.files[MODEL_CONFIG])
+        yield files_of(folder, None, False)
+
+
+def _model_of(weights: Mapping[str, Promise], files: ModelFiles) -> Any:
+    try:
+        return max(naming.classes_of(files), key=lambda model: len(weights.keys() & model.state_dict().keys()))
+    except (UserError, ValueError):
+        return None
+
+
+def _base_tensors(trained: Trained, base: ModelFiles, model: Any) -> StoredTensors:
+    """A script may have changed the weights of a model that it loaded. Its files must still have the same layers."""
+
+    def layers(of: Any) -> dict[str, Any]:
+        ends = {of.get_input_embeddings().weight, of.get_output_embeddings().weight}
+        named = of.named_parameters(remove_duplicate=False)
+        return {name: weight not in ends and weight.shape for name, weight in named if not name.endswith(".bias")}
+
+    if all(layers(other) != layers(model) for other in naming.classes_of(base)):
+        raise UserError(f"{base.name} has other layers than the model that was trained.")
+    stored = base.tensors(model)
+    is_named = trained.facts.get("loaded", True) is None
+    if is_named and model_fingerprint(base, stored) != trained.facts["fingerprints"]["model"]:
+        raise UserError(f"{base.name} is no longer the model that was trained.")
+    return stored
+
+
+def _is_same(trained: Promise, stored: torch.Tensor) -> bool:
+    return trained.shape == stored.shape and torch.equal(trained.make(), stored.to(trained.dtype))
+
+
+def _with_dtype(config: bytes, dtype: str | None) -> bytes:
+    def changed(part: dict[str, Any]) -> dict[str, Any]:
+        return part | {key: dtype for key in ("dtype", "torch_dtype") if part.get(key)}
+
+    if dtype is None:
+        return config
+    content = json.loads(config, object_hook=changed)
+    return json.dumps(content if content.get("torch_dtype") else content | {"dtype": dtype}, indent=2).encode()
