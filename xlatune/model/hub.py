@@ -2,12 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, list_repo_files, try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
@@ -86,6 +86,30 @@ class ModelFiles:
                     "load the model in transformers and call save_pretrained."
                 )
         return [path for path in paths if path]
+
+    def small_files(self, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
+        """Those with a wanted name, as they are published. Without the hub, those that its cache holds."""
+        with self._explained("files"):
+            config = self._find("config.json")
+            if config is None:
+                raise UserError(f"{self.name} has no config.json. Check model_name_or_path.")
+            folder = config.parent
+            if not os.path.isdir(self.name):
+                self._complete(folder, is_wanted)
+            paths = {path.relative_to(folder).as_posix(): path for path in [*folder.glob("*"), *folder.glob("*/*")]}
+            return {
+                name: paths[name].read_bytes() for name in sorted(paths) if is_wanted(name) and paths[name].is_file()
+            }
+
+    def _complete(self, snapshot: Path, is_wanted: Callable[[str], bool]) -> None:
+        """A snapshot in the hub's cache is named for its commit."""
+        try:
+            names = list_repo_files(self.name, revision=snapshot.name)
+        except Exception:  # each version of the hub's client has network errors of its own
+            return
+        for name in filter(is_wanted, names):
+            if not (snapshot / name).exists():
+                cached_file(self.name, name, revision=snapshot.name, _raise_exceptions_for_missing_entries=False)
 
     def _check_room_for(self, names: list[str]) -> None:
         if os.path.isdir(self.name) or constants.HF_HUB_OFFLINE:
