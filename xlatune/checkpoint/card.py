@@ -1,29 +1,124 @@
-"""The model card."""
+"""The model card, from which the hub links a result to its base, its data and its licence."""
 
 import os
+import re
 from typing import Any
 
+import transformers
 import yaml
+from huggingface_hub import metadata_load
+from transformers.utils import cached_file
+
+from xlatune.data.files import is_on_the_hub
+from xlatune.model.hub import ModelFiles
 
 CARD = "README.md"
 _MARK = "generated_from_xlatune"
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def is_our_card(content: bytes) -> bool:
     return _MARK.encode() in content
 
 
-def model_card(facts: dict[str, Any], is_adapter: bool) -> str:
-    settings, base = facts["settings"], facts["base_model"]
+def model_card(
+    facts: dict[str, Any], is_adapter: bool, base: ModelFiles | None = None, repository: str | None = None
+) -> str:
+    """`base` is None if it cannot be reached. `repository` is the hub id that the result is pushed to."""
+    name, config = facts["base_model"], base.raw_config() if base else {}
     head: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if config.get("vision_config") else "text-generation",
         "tags": ["sft", _MARK],
     }
-    if os.path.isabs(base):  # the hub takes only its own ids here, and a path is nobody's business
-        base = os.path.basename(base)
+    if _HUB_ID.fullmatch(name):  # the hub takes only its own ids here, and a path is nobody's business
+        head |= {"base_model": name, "base_model_relation": "adapter" if is_adapter else "finetune"}
+    if datasets := _datasets(facts):
+        head["datasets"] = datasets
+    if base:
+        head |= _licence(base, head.get("base_model"))
+    return "\n".join(
+        [
+            f"---\n{yaml.safe_dump(head)}---\n",
+            f"# A fine-tune of {head.get('base_model') or os.path.basename(name) or 'a language model'}\n",
+            f"Trained with xlatune, and loaded without it{'' if repository else '. Run this in its folder'}:\n",
+            f"```python\n{_snippet(facts['settings'], is_adapter, config, repository)}\n```\n",
+            "| Training | |\n| --- | --- |",
+            *(f"| {label} | {value} |" for label, value in _training(facts, is_adapter).items()),
+            "",
+        ]
+    )
+
+
+def _datasets(facts: dict[str, Any]) -> list[str]:
+    names = facts["settings"]["dataset_name"] or []
+    names = [names] if isinstance(names, str) else names
+    # A relative folder looks like a hub id from anywhere else, so the run's own record comes first.
+    found = facts["hub_datasets"] if "hub_datasets" in facts else filter(is_on_the_hub, names)
+    return [name for name in dict.fromkeys(found) if _HUB_ID.fullmatch(name)]
+
+
+def _licence(base: ModelFiles, hub_id: str | None) -> dict[str, Any]:
+    try:
+        path = cached_file(base.name, CARD, revision=base.revision, _raise_exceptions_for_missing_entries=False)
+        theirs = (metadata_load(path) if path else None) or {}
+    except (OSError, ValueError, yaml.YAMLError):  # another's card is no reason to lose a result
+        return {}
+    licence = {key: theirs[key] for key in ("license", "license_name", "license_link") if theirs.get(key)}
+    link = str(licence.get("license_link", ""))
+    if hub_id and link and "://" not in link:  # it names a file of the base's repository
+        licence["license_link"] = f"https://huggingface.co/{hub_id}/blob/{base.revision or 'main'}/{link}"
+    return licence
+
+
+def _snippet(settings: dict[str, Any], is_adapter: bool, config: dict[str, Any], repository: str | None) -> str:
+    # For a multimodal model, AutoModelForCausalLM gives no class, or one whose layers have other names.
+    published = (config.get("architectures") or [""])[0]
+    loader = published if "text_config" in config and hasattr(transformers, published) else "AutoModelForCausalLM"
+    trust = ", trust_remote_code=True" if settings.get("trust_remote_code") else ""
+    imports = sorted(["AutoTokenizer", loader, *["GenerationConfig"] * is_adapter])
+    lines = [
+        *["from peft import PeftConfig, PeftModel"] * is_adapter,
+        f"from transformers import {', '.join(imports)}",
+        "",
+        f'name = "{repository or "."}"',
+        f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
+    ]
+    if is_adapter:
+        lines += [
+            "adapter = PeftConfig.from_pretrained(name)",
+            f"model = {loader}.from_pretrained(",
+            f'    adapter.base_model_name_or_path, revision=adapter.revision, device_map="auto"{trust}',
+            ")",
+            "if len(tokenizer) > len(model.get_input_embeddings().weight):",
+            "    model.resize_token_embeddings(len(tokenizer))",
+            "model.generation_config = GenerationConfig.from_pretrained(name)  # the adapter's stop tokens",
+            "model = PeftModel.from_pretrained(model, name)",
+        ]
     else:
-        head["base_model"] = base
+        lines.append(f'model = {loader}.from_pretrained(name, device_map="auto"{trust})')
+    lines += ["", 'prompt = "Hello!"']
+    plain = 'inputs = tokenizer(prompt, return_tensors="pt")'
+    if settings.get("use_chat_template") is False:
+        lines.append(plain)
+    else:
+        lines += [
+            "if tokenizer.chat_template:",
+            '    chat = [{"role": "user", "content": prompt}]',
+            "    inputs = tokenizer.apply_chat_template("
+            'chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")',
+            "else:",
+            f"    {plain}",
+        ]
+    lines += [
+        "output = model.generate(**inputs.to(model.device), max_new_tokens=256, do_sample=False)",
+        'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+    ]
+    return "\n".join(lines)
+
+
+def _training(facts: dict[str, Any], is_adapter: bool) -> dict[str, Any]:
+    settings = facts["settings"]
     method = "full fine-tuning"
     if settings["use_peft"]:
         settings = settings | facts.get("adapter", {})
@@ -34,22 +129,10 @@ def model_card(facts: dict[str, Any], is_adapter: bool) -> str:
             else f"{kind} of rank {settings['lora_r']}"
         )
         method += "" if is_adapter else ", merged"
-    rows = {
+    return {
         "Method": method,
         "Steps": facts["step"],
         "Batch": f"{facts['global_batch']} rows of {settings['max_length']} tokens",
         "Optimizer": f"{settings['optim']}, peak rate {settings['learning_rate']}, {settings['lr_scheduler_type']}",
         "Compute type": facts["dtype"],
     }
-    package, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
-    return "\n".join(
-        [
-            f"---\n{yaml.safe_dump(head)}---\n",
-            f"# A fine-tune of {base}\n",
-            "Trained with xlatune, and loaded without it:\n",
-            f'```python\nfrom {package} import {loader}\n\nmodel = {loader}.from_pretrained("FOLDER_OR_HUB_ID")\n```\n',
-            "| Training | |\n| --- | --- |",
-            *(f"| {name} | {value} |" for name, value in rows.items()),
-            "",
-        ]
-    )
