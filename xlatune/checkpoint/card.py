@@ -78,6 +78,7 @@ def _snippet(settings: dict[str, Any], is_adapter: bool, config: dict[str, Any],
     trust = ", trust_remote_code=True" if settings.get("trust_remote_code") else ""
     imports = sorted(["AutoTokenizer", loader, *["GenerationConfig"] * is_adapter])
     lines = [
+        *["from contextlib import suppress", ""] * is_adapter,
         *["from peft import PeftConfig, PeftModel"] * is_adapter,
         f"from transformers import {', '.join(imports)}",
         "",
@@ -92,7 +93,8 @@ def _snippet(settings: dict[str, Any], is_adapter: bool, config: dict[str, Any],
             ")",
             "if len(tokenizer) > len(model.get_input_embeddings().weight):",
             "    model.resize_token_embeddings(len(tokenizer))",
-            "model.generation_config = GenerationConfig.from_pretrained(name)  # the adapter's stop tokens",
+            "with suppress(OSError):  # the adapter may have stop tokens of its own",
+            "    model.generation_config = GenerationConfig.from_pretrained(name)",
             "model = PeftModel.from_pretrained(model, name)",
         ]
     else:
