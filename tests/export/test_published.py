@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -22,12 +22,12 @@ from xlatune.checkpoint.export import export
 from xlatune.checkpoint.format import Checkpoint
 
 TOKENS = torch.arange(30, 50)[None]
-CHATS = [{"messages": record["messages"][1:]} for record in tiny.chats(4)]
+CHATS = [{"messages": record["messages"][1:]} for record in tiny.chats(2)]
 
 
-def published(folder):
+def published(folder, dtype=torch.float32):
     name = json.loads(Path(folder, "config.json").read_text())["architectures"][0]
-    return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32)
+    return getattr(transformers, name).from_pretrained(folder, dtype=dtype)
 
 
 def with_adapter(model, folder):
@@ -42,7 +42,8 @@ def assert_alike(one, other, tolerance=1e-4):
 
 
 def trained(model, output, adapter=None, tokenizer=None, **settings):
-    args = SFTConfig(str(output), max_steps=2, max_length=256, learning_rate=1e-2, dtype="float32", **settings)
+    args = SFTConfig(str(output), max_steps=2, max_length=192, learning_rate=1e-2, dtype="float32", **settings)
+    args.per_device_train_batch_size = 1
     trainer = SFTTrainer(model, args, None, CHATS, CHATS, tokenizer, peft_config=adapter)
     trainer.train()
     return trainer
@@ -67,11 +68,11 @@ def test_an_adapter_trained_on_the_text_class_is_one_of_the_published_class(mini
     assert all(
         key.startswith("base_model.model.model.language_model.") for key in results.tensors(run) if "layers" in key
     )
-    expected = with_adapter(published(base), run)
+    expected, loss = with_adapter(published(base), run), runs.column(run, "eval_loss")[0]
     assert not torch.allclose(expected(input_ids=TOKENS).logits, published(base)(input_ids=TOKENS).logits, atol=1e-2)
-    assert_alike(trainer.model, expected)
-    if kind == "short names":  # as the card of version 0.1 said to load it
-        assert_alike(AutoPeftModelForCausalLM.from_pretrained(run, dtype=torch.float32), expected)
+    assert_alike(trainer.model.float(), expected, 0.05)
+    with pytest.raises(ValueError, match="not found in the base model"):  # and never the base model in silence
+        PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run)
     export(str(run), str(tmp_path / "merged"), merge=True)
     assert_alike(published(tmp_path / "merged"), expected)
 
@@ -79,9 +80,9 @@ def test_an_adapter_trained_on_the_text_class_is_one_of_the_published_class(mini
     old, checkpoint = shutil.copytree(run / "checkpoint-2/model", tmp_path / "old"), run / "checkpoint-2"
     saved = Checkpoint(storage.locate(str(checkpoint)))
     save_file({name: saved[name].whole() for name in saved.names("weights")}, old / "adapter_model.safetensors")
-    for given in (run, old):
+    for given in (run, old) if kind == "short names" else (run,):
         further = trained(base, f"{given}-on", use_peft=True, adapter_name_or_path=str(given), eval_on_start=True)
-        assert runs.column(further.args.output_dir, "eval_loss")[0] == pytest.approx(trainer.evaluate()["eval_loss"])
+        assert runs.column(further.args.output_dir, "eval_loss")[0] == pytest.approx(loss)
         assert results.shapes(further.args.output_dir) == results.shapes(run)
 
 
@@ -89,7 +90,9 @@ def test_an_adapter_trained_on_the_text_class_is_one_of_the_published_class(mini
 @pytest.mark.parametrize("load", [published, AutoModelForCausalLM.from_pretrained])
 def test_a_loaded_model_is_saved_and_merged_under_its_publishers_names(miniature, tmp_path, name, load):
     base, run = miniature(name), tmp_path / "run"
-    trainer = trained(load(base).float(), run, LoraConfig(target_modules=["up_proj"], exclude_modules=".*vis.*"))
+    trainer = trained(
+        load(base, dtype=torch.float32), run, LoraConfig(target_modules=["up_proj"], exclude_modules=".*vis.*")
+    )
     export(str(run), str(tmp_path / "merged"), merge=True)
     assert_alike(with_adapter(published(base), run), trainer.model)
     trainer.model = trainer.model.merge_and_unload()

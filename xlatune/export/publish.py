@@ -14,7 +14,7 @@ from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
 from xlatune.checkpoint.tensorfile import Promise
 from xlatune.checkpoint.trained import Trained
 from xlatune.config import SFTConfig
-from xlatune.console import warn
+from xlatune.console import say, warn
 from xlatune.errors import UserError, first_line
 from xlatune.export.side_files import side_files
 from xlatune.export.tensors import as_published
@@ -88,8 +88,12 @@ def _adapter(trained: Trained, base: ModelFiles | None, dtype: str | None) -> Pu
         return Published(files, tensors, None)
     as_trained, facts = files[ADAPTER_CONFIG], {}
     settings = GivenAdapter.of_config(as_trained).config
-    settings, keys = naming.for_model(settings, tensors, naming.classes_of(base)[0], base)
+    model = naming.classes_of(base)[0]
+    settings, keys = naming.for_model(settings, tensors, model, base)
     if renamed := {new: old for old, new in keys.items() if new != old}:
+        say(
+            f"The adapter loads on {type(model).__name__}, the base model's published class, and not on its text class."
+        )
         files[ADAPTER_CONFIG] = config_json(settings)
         facts = {"as_trained": {"adapter_config": as_trained.decode(), "keys": renamed}}
     return Published(side_files(base, files, None), {keys[key]: t for key, t in tensors.items()}, base, facts)

@@ -13,7 +13,7 @@ import transformers
 from accelerate import init_empty_weights
 from peft.tuners.tuners_utils import check_target_module_exists
 
-from xlatune.model.empty import auto_class, other_parts
+from xlatune.model.empty import auto_class
 from xlatune.model.hub import ModelFiles
 
 _LEAD = "base_model.model."
@@ -50,48 +50,26 @@ def for_model(settings: Any, keys: Collection[str], model: Any, files: ModelFile
     source = None if fits(keys, model) else next((other for other in classes_of(files) if fits(keys, other)), None)
     if source is None:
         return settings, {key: key for key in keys}
-    move, settings = _mover(source, model), copy.deepcopy(settings)
-    before, after = _paths(source), _paths(model)
+    move, given, settings = _mover(source, model), settings, copy.deepcopy(settings)
 
-    def carried(entry: str, matches: Callable[[str, str], Any]) -> list[str]:
-        """`entry` itself if it still means the same, since other programs read short names best."""
-        meant = sorted(moved for path in before if matches(entry, path) and (moved := move(path)))
-        return [entry] if meant == sorted(path for path in after if matches(entry, path)) else meant
+    def meant(entry: str, matches: Callable[[str, str], bool]) -> list[str]:
+        return [moved for path in _paths(source) if matches(entry, path) and (moved := move(path))]
 
-    _carry_targets(settings, source, model, move)
+    # Whole paths, so that peft refuses the other class. With short names it would load nothing there, and only warn.
+    if given.target_modules:
+        modules = (path for path, _ in source.named_modules() if check_target_module_exists(given, path))
+        settings.target_modules = {moved for path in modules if (moved := move(path))}
+    settings.exclude_modules = settings.layers_to_transform = settings.layers_pattern = None
     for name in ("modules_to_save", "target_parameters"):
-        if entries := getattr(settings, name):
-            setattr(settings, name, [new for entry in entries for new in carried(entry, _is_suffix)])
-    for name, matches in (
-        ("rank_pattern", _is_pattern),
-        ("alpha_pattern", _is_pattern),
-        ("trainable_token_indices", _is_suffix),
-    ):
-        if isinstance(table := getattr(settings, name), dict):
-            pairs = [(new, value) for entry, value in table.items() for new in carried(entry, matches)]
-            setattr(settings, name, {new: next(v for key, v in pairs if key == new) for new, _ in pairs})
+        if entries := getattr(given, name):
+            setattr(settings, name, sorted({path for entry in entries for path in meant(entry, _is_suffix)}))
+    for name in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(table := getattr(given, name), dict):  # of two entries that match, the first holds
+            matches = _is_pattern if name.endswith("pattern") else _is_suffix
+            setattr(settings, name, {path: table[entry] for entry in reversed(table) for path in meant(entry, matches)})
     if settings.auto_mapping:
         settings.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     return settings, {key: _LEAD + moved if (moved := move(key.removeprefix(_LEAD))) else key for key in keys}
-
-
-def _carry_targets(settings: Any, source: Any, model: Any, move: Callable[[str], str | None]) -> None:
-    def targets(of: Any) -> set[str]:
-        return {path for path, _ in of.named_modules() if check_target_module_exists(settings, path)}
-
-    if not settings.target_modules:
-        return
-    meant = {moved for path in targets(source) if (moved := move(path))}
-    if targets(model) == meant:
-        return
-    towers = other_parts(model)
-    settings.exclude_modules = rf"({'|'.join(map(re.escape, towers))})(\..*)?" if towers else None
-    if targets(model) == meant:
-        return
-    settings.layers_to_transform = settings.layers_pattern = None
-    settings.target_modules = {path.rpartition(".")[2] for path in meant}
-    if targets(model) != meant:
-        settings.target_modules = meant
 
 
 def _mover(source: Any, target: Any) -> Callable[[str], str | None]:
