@@ -52,10 +52,10 @@ def model_card(
 
 def _datasets(facts: dict[str, Any]) -> list[str]:
     names = facts["settings"]["dataset_name"] or []
-    names = [names] if isinstance(names, str) else names
+    names = filter(_HUB_ID.fullmatch, [names] if isinstance(names, str) else names)  # so that no bucket is opened
     # A relative folder looks like a hub id from anywhere else, so the run's own record comes first.
-    found = facts["hub_datasets"] if "hub_datasets" in facts else filter(is_on_the_hub, names)
-    return [name for name in dict.fromkeys(found) if _HUB_ID.fullmatch(name)]
+    recorded = facts.get("hub_datasets")
+    return [name for name in dict.fromkeys(names) if (is_on_the_hub(name) if recorded is None else name in recorded)]
 
 
 def _licence(base: ModelFiles, hub_id: str | None) -> dict[str, Any]:
