@@ -40,3 +40,11 @@ def tensors(folder):
     index = Path(folder, "model.safetensors.index.json")
     files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
     return {name: tensor for file in sorted(files) for name, tensor in load_file(Path(folder, file)).items()}
+
+
+def template_of(folder):
+    """The chat template, wherever the publisher put it."""
+    if (jinja := Path(folder, "chat_template.jinja")).exists():
+        return jinja.read_text()
+    files = [Path(folder, name) for name in ("chat_template.json", "tokenizer_config.json")]
+    return json.loads(next(file for file in files if file.exists()).read_text())["chat_template"]
