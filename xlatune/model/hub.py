@@ -44,7 +44,11 @@ class ModelFiles:
                     f"{self.name} is an adapter. "
                     "Give its base model as model_name_or_path, and it as adapter_name_or_path."
                 )
-            return AutoConfig.from_pretrained(self.name, **self._options)
+            config = AutoConfig.from_pretrained(self.name, **self._options)
+        if config.model_type == "mistral3" and "tie_word_embeddings" not in self.raw_config():
+            # transformers assumes a tie for Ministral's sake, and undoes it on finding Mistral Small's own head.
+            config.tie_word_embeddings = config.text_config.tie_word_embeddings
+        return config
 
     def raw_config(self) -> dict[str, Any]:
         """config.json as it is written. What transformers fills in depends on its version."""
@@ -53,6 +57,8 @@ class ModelFiles:
     def tokenizer(self) -> Any:
         with self._explained("tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)
+            if not tokenizer.chat_template and (path := self._find("chat_template.json")):  # the processor's
+                tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers invents an empty one
             raise UserError(f"{self.name} has no tokenizer files. Save the tokenizer into that folder.")
         return tokenizer
