@@ -194,13 +194,20 @@ def test_a_stop_token_that_ends_no_plain_answer_does_not_become_the_eos(miniatur
     assert changes(base, result(base, script.saved())) == {"generation_config.json": {"eos_token_id": [*known, stop]}}
 
 
+def test_the_end_token_of_a_template_that_refuses_a_plain_chat(miniature, quiet):
+    script = Script(base := miniature("qwen3"))
+    end = script.bring_template()
+    script.tokenizer.chat_template = "{% if not tools %}{{ raise_exception('No tools.') }}{% endif %}" + TEMPLATE
+    assert changes(base, result(base, script.saved()))["config.json"]["eos_token_id"] == end
+
+
 def test_an_eos_that_the_user_chose_is_kept(miniature, quiet):
     script = Script(base := miniature("qwen3"))
     script.tokenizer.eos_token = "</tool_call>"
     stop = script.stop_at("</tool_call>")
     changed = changes(base, result(base, script.saved()))
     assert changed["config.json"] == {"eos_token_id": stop}
-    assert changed["tokenizer_config.json"] == {"eos_token": "</tool_call>"}
+    assert changed["tokenizer_config.json"] == {"eos_token": "</tool_call>", f"added_tokens_decoder.{stop}.special": True}
 
 
 @pytest.mark.parametrize("name", ["llama3.2", "qwen3", "gemma3", "gemma4"])

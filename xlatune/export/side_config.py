@@ -92,7 +92,10 @@ class PublishedConfig:
 
     def _changes(self, content: bytes, run: Keys, path: tuple[str, ...]) -> list[Change]:
         old = _read(type(self._config), content)
-        return list(_differences(self._section(old, path), run, path))
+        old = self._section(old, path)
+        if old.get("is_encoder_decoder"):  # the class for its decoder alone sets these whenever it is built
+            run = {key: value for key, value in run.items() if key not in ("is_decoder", "is_encoder_decoder")}
+        return list(_differences(old, run, path))
 
     def _with(self, content: bytes, changes: list[Change], saved: bytes) -> bytes:
         keys = json.loads(content)

@@ -84,7 +84,7 @@ class _Tokenizer:
         return end
 
     def files(self) -> Files:
-        if not self._saved:
+        if (self.run.files if self.run else self._saved).items() <= self._published.items():
             return self._published
         if self.base and self.run:
             try:

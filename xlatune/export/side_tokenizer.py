@@ -1,8 +1,7 @@
 """The publisher's tokenizer files, with a run's changes."""
 
 import json
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -74,13 +73,16 @@ class Loaded:
     def with_class_of(self, other: "Loaded") -> "Loaded":
         return self.of(naming_class(self.files, other))
 
-    def ending(self, stops: Collection[int]) -> int | None:
+    def ending(self, stops: Sequence[int]) -> int | None:
         """The one of `stops` that ends a plain answer under the template. Others may end a tool call."""
         turns = [{"role": "user", "content": "Say it."}, {"role": "assistant", "content": "Forty-two"}]
-        with suppress(TemplateError, TypeError, ValueError):
+        if not self.traits.templates:
+            return None
+        try:
             after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Forty-two")[2]
-            return next((t for t in self.tokenizer.encode(after, add_special_tokens=False) if t in stops), None)
-        return None
+        except (TemplateError, TypeError, ValueError):
+            return next(iter(stops), None)  # a checkpoint lists the trained ones first
+        return next((t for t in self.tokenizer.encode(after, add_special_tokens=False) if t in stops), None)
 
 
 def naming_class(files: Files, run: Loaded) -> Files:
