@@ -207,7 +207,10 @@ def test_an_eos_that_the_user_chose_is_kept(miniature, quiet):
     stop = script.stop_at("</tool_call>")
     changed = changes(base, result(base, script.saved()))
     assert changed["config.json"] == {"eos_token_id": stop}
-    assert changed["tokenizer_config.json"] == {"eos_token": "</tool_call>", f"added_tokens_decoder.{stop}.special": True}
+    assert changed["tokenizer_config.json"] == {
+        "eos_token": "</tool_call>",
+        f"added_tokens_decoder.{stop}.special": True,
+    }
 
 
 @pytest.mark.parametrize("name", ["llama3.2", "qwen3", "gemma3", "gemma4"])
