@@ -15,7 +15,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = [
     (SMOL, "merged"),
     *((name, "merged") for name in miniatures.KNOWN_TO_TRANSFORMERS_4),
-    *((name, "full") for name in ("qwen3-moe", "gemma3")),
+    *((name, "full") for name in ("qwen3-moe", "mistral3")),
     ("llama3.2", "merged with ChatML"),
     ("gemma3", "full with ChatML"),
 ]
@@ -29,13 +29,13 @@ def results(miniature, settings, tmp_path_factory):
         is_lora = "merged" in how
         changes = {"chat_template_path": "chatml"} if "ChatML" in how else {}
         changes |= {"max_steps": 2, "per_device_train_batch_size": 1, "use_peft": is_lora, "backend": "cpu"}
-        run = settings(data="few", model_name_or_path=SMOL if name == SMOL else miniature(name), **changes)
+        base = SMOL if name == SMOL else miniature(name)
+        run = settings(data="few", model_name_or_path=base, **changes)
         train(run | {"max_length": 128 if name == SMOL else 512})
         folder = output = run["output_dir"]
         tokenizer = AutoTokenizer.from_pretrained(output)
         if is_lora:
-            base = snapshot_download(SMOL, allow_patterns="config.json") if name == SMOL else miniature(name)
-            model = oracle.load(base)
+            model = oracle.load(snapshot_download(SMOL, allow_patterns="config.json") if name == SMOL else base)
             if len(tokenizer) > model.get_input_embeddings().num_embeddings:
                 model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
             model = PeftModel.from_pretrained(model, output).eval()
