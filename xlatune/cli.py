@@ -11,6 +11,7 @@ from xlatune.backends.hardware import keep_off_metadata_server
 from xlatune.backends.xla import environment
 from xlatune.console import printable, quieten_libraries
 from xlatune.errors import RunError, UserError, did_you_mean
+from xlatune.export.gguf import BITS
 from xlatune.plan.target import Target
 from xlatune.stopping import stop_with_stdin
 
@@ -63,12 +64,16 @@ def _without_devices() -> None:
 
 
 def _export(argv: Sequence[str]) -> int:
-    """Write a checkpoint or a finished run as an adapter or a merged model."""
+    """Write a checkpoint or a finished run as an adapter, a merged model or a GGUF file."""
     parser = Parser("xlatune export", str(_export.__doc__))
     parser.usage = "%(prog)s SOURCE --output_dir FOLDER [options]"
     parser.add_argument("source", help="A checkpoint, or a run's output_dir.")
     parser.add_argument("--output_dir", required=True, help="A folder or URL.")
     parser.add_switch("--merge", "Fold the adapter into its base model.")
+    parser.add_argument(
+        "--gguf", type=str.lower, choices=list(BITS), help="Write a merged GGUF file of this type, and a Modelfile."
+    )
+    parser.add_switch("--gguf_adapter", "With --gguf, write the adapter alone.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="Unset: as the run saves it.")
     parser.add_argument("--max_shard_size", default="5GB", help="Of a model's files; default 5GB.")
     parser.add_argument("--model_name_or_path", help="Where the base model is, if it has moved.")
@@ -78,10 +83,18 @@ def _export(argv: Sequence[str]) -> int:
     parser.add_argument("--hub_model_id", help="Its name on the hub. Unset: that of output_dir.")
     parser.add_switch("--hub_private_repo", "Make a new repository private; default true.", default=True)
     given = parser.read(argv)
+    kind, as_adapter = given.pop("gguf"), given.pop("gguf_adapter")
+    if as_adapter and not kind:
+        raise UserError("--gguf_adapter needs a type. Add --gguf f16.")
     _without_devices()
-    from xlatune.checkpoint.export import export
+    if kind:
+        from xlatune.export.gguf.export import export_gguf
 
-    export(**given)
+        export_gguf(gguf=kind, gguf_adapter=as_adapter, **given)
+    else:
+        from xlatune.checkpoint.export import export
+
+        export(**given)
     return 0
 
 

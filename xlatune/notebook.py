@@ -63,8 +63,9 @@ def ask(output_dir: str, *questions: str) -> list[str]:
 
 
 def export(source: str, output_dir: str, **options: Any) -> None:
-    """`options` are the flags of `xlatune export`."""
-    _command("export", str(source), *(f"--{k}={v}" for k, v in {"output_dir": output_dir, **options}.items()))
+    """`options` are the flags of `xlatune export`, such as merge=True or gguf="q8_0". None leaves one unset."""
+    given = {"output_dir": output_dir, **options}
+    _command("export", str(source), *(f"--{name}={value}" for name, value in given.items() if value is not None))
 
 
 @contextmanager

@@ -1,0 +1,81 @@
+"""Run llama.cpp's converter and quantiser, and explain their failures."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from xlatune.console import say
+from xlatune.errors import RunError, UserError
+from xlatune.export.gguf import install
+from xlatune.paths import child_environment
+
+_NEWER = "If a newer llama.cpp knows it, set LLAMA_CPP_DIR to a checkout of that."
+_WITHOUT = "Without --gguf, the export gives a folder for transformers and vLLM."
+_REFUSALS = {
+    r"Model (\S+) is not supported": f"llama.cpp does not know the architecture {{}}. {_NEWER} {_WITHOUT}",
+    r"pre-tokenizer was not recognized": (
+        f"llama.cpp does not know this model's tokenizer, and would split text wrongly. {_NEWER} {_WITHOUT}"
+    ),
+    r"FileNotFoundError: File not found: .*tokenizer\.model": (
+        "llama.cpp reads this model's tokenizer from tokenizer.model, which the base model lacks. "
+        f"Give a copy of the base that has it as --model_name_or_path. {_WITHOUT}"
+    ),
+    r"unknown model architecture: '(.*?)'": (
+        "This build of llama-quantize does not know the architecture {}. "
+        "Choose --gguf q8_0, which needs no quantiser, or put a newer llama-quantize on the PATH."
+    ),
+    r"No space left on device": "The temporary folder's disk is full. Free some space, or set TMPDIR to a larger one.",
+}
+
+
+class LlamaCpp:
+    def __init__(self, quantises: bool) -> None:
+        self._scripts, self._packages = install.converter(), install.converter_packages()
+        self._quantiser = install.quantiser() if quantises else None
+        say(f"Using the converter in {self._scripts}" + (f", and {self._quantiser}." if quantises else "."))
+
+    def check(self, small_files: Path, scratch: Path) -> None:
+        """Refuses a model or a tokenizer that llama.cpp does not know, in seconds and with no weights."""
+        vocabulary = scratch / "vocabulary.gguf"
+        try:
+            self._convert(install.CONVERTER, {}, small_files, "--vocab-only", "--outfile", vocabulary)
+            if self._quantiser:
+                self.quantise(vocabulary, scratch / "quantised-vocabulary.gguf", "q4_k_m")
+        except RunError:  # some models' conversions need the weights. Any other fault shows again with them
+            pass
+
+    def convert(self, model: Path, file: Path, kind: str, name: str, keys: Mapping[str, int | bool]) -> None:
+        self._convert(install.CONVERTER, keys, model, "--outtype", kind, "--outfile", file, f"--model-name={name}")
+
+    def convert_adapter(self, adapter: Path, base: Path, file: Path, kind: str) -> None:
+        self._convert(install.ADAPTER_CONVERTER, {}, adapter, "--base", base, "--outtype", kind, "--outfile", file)
+
+    def quantise(self, source: Path, file: Path, kind: str) -> None:
+        _run("quantiser", [str(self._quantiser), source, file, kind.upper()], os.environ)
+
+    def _convert(self, script: str, keys: Mapping[str, int | bool], *words: str | Path) -> None:
+        variables = child_environment(USE_TORCH_XLA="0", HF_HUB_OFFLINE="1", TQDM_DISABLE="1")
+        variables["PYTHONPATH"] = os.pathsep.join([variables["PYTHONPATH"], *map(str, self._packages)])
+        runner = Path(__file__).with_name("run_converter.py")
+        _run("converter", [sys.executable, "-P", runner, json.dumps(keys), self._scripts / script, *words], variables)
+
+
+def _run(what: str, command: list[str | Path], variables: Mapping[str, str]) -> None:
+    done = subprocess.run(
+        command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode == 0:
+        return
+    if done.returncode == -signal.SIGKILL:
+        raise RunError(f"llama.cpp's {what} was killed, probably for lack of memory. Export on a larger machine.")
+    last = done.stderr.strip().splitlines()[-8:]
+    for pattern, message in _REFUSALS.items():
+        if found := re.search(pattern, "\n".join(last)):
+            raise UserError(message.format(*found.groups()))
+    cause = "\n".join(line[:300] for line in last[-3:] if not line.startswith(" "))
+    raise RunError(f"llama.cpp's {what} failed on this model:\n{cause}\n{_NEWER} {_WITHOUT}")
