@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 import tempfile
 from contextlib import suppress
@@ -137,8 +136,6 @@ def _check_room(count: int, dtype: str, kind: str, output: Output) -> None:
     if storage.is_local(output.folder):
         cure = "Free some space, or choose another output_dir."
         check_disk(output.folder.path, final, "The GGUF file takes about", cure)
-        with storage.writing_to(output.folder, UserError):  # so that a folder that cannot be made is refused now
-            os.makedirs(output.folder.path, exist_ok=True)
 
 
 def _write_small_files(trained: Trained, base: ModelFiles, folder: Path) -> Any:

@@ -38,7 +38,7 @@ def converter() -> Path:
 
 
 def converter_packages() -> list[Path]:
-    """It runs on this environment's torch and transformers, which know the model. These folders hold what is missing."""
+    """It runs on this environment's torch and transformers, which know the model. These folders hold the rest."""
     if find_spec("sentencepiece"):
         return []
     name, requirement = f"sentencepiece-{_SENTENCEPIECE}", f"sentencepiece=={_SENTENCEPIECE}"

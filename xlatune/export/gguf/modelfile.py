@@ -1,7 +1,7 @@
 """Ollama's Modelfile.
 
-Ollama's templates are in Go's syntax, and a model's own is in Jinja. So the model's is run on placeholders, and the text
-between them is put into a Go template. That is kept if it gives the model's own prompt for longer conversations too.
+Ollama's templates are in Go's syntax, and a model's own is in Jinja. So the model's is run on placeholders, and the
+text between them is put into a Go template. That is kept if it gives the model's prompt for longer conversations too.
 """
 
 import calendar

@@ -1,5 +1,6 @@
 """Put a GGUF file, its Modelfile and its card into a folder, beside whatever else that holds."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,10 @@ class Output:
             manifest, is_there = Manifest(self.folder), (self.folder / self.name).exists()
             keep_off_inputs(self.folder, [self.name, MODELFILE], self.inputs)
             foreign = manifest.foreign([MODELFILE])
+        if storage.is_local(self.folder):
+            nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+            if not (nearest.is_dir() and os.access(nearest.path, os.W_OK)):
+                raise UserError(f"{nearest} is not a folder that you may write to. Choose another output_dir.")
         if foreign and not (is_there or MODELFILE in manifest.files):  # a loose file, and no part of a model
             raise manifest.refusal(foreign)
         if (is_there or foreign) and not self.overwrite:
@@ -41,19 +46,17 @@ class Output:
     def write(self, file: Path, modelfile: str, card: str) -> list[str]:
         """Returns the names of the files written."""
         self.check()  # again, since the work took long
-        final = self.folder / self.name
-        # An upload shows only once it is whole. On a disk, the earlier file stays until the new one is verified.
-        draft = self.folder / f".{self.name}.partial" if storage.is_local(self.folder) else final
+        draft, final = self.folder / f".{self.name}.partial", self.folder / self.name
         with storage.writing_to(self.folder):
             manifest = Manifest(self.folder)
-            try:
-                written = storage.write_verified(draft, storage.blocks(UPath(file)))
-            except BaseException:
+            try:  # an earlier file stays until the new one is verified
+                manifest.record({self.name: storage.write_verified(draft, storage.blocks(UPath(file)))})
+                if storage.is_local(final):
+                    storage.move(draft, final)
+                else:  # the store copies it, with no second upload
+                    final.fs.cp_file(draft.path, final.path)
+            finally:
                 storage.remove(draft)
-                raise
-            manifest.record({self.name: written})
-            if draft != final:
-                storage.move(draft, final)
             files = {MODELFILE: modelfile.encode()}
             if not (manifest.foreign([CARD]) or manifest.files.get(CARD, {}).get("of_model")):
                 files[CARD] = card.encode()
