@@ -17,6 +17,7 @@ from xlatune.config import SFTConfig
 from xlatune.console import quieten_libraries, say, warn
 from xlatune.errors import RunError, UserError, first_line
 from xlatune.export.publish import files_of
+from xlatune.export.side_names import GENERATION
 from xlatune.model.empty import auto_class
 from xlatune.model.given_adapter import GivenAdapter
 
@@ -25,6 +26,12 @@ def load_plain(name: str, device_map: str, **source: Any) -> Any:
     return auto_class(AutoConfig.from_pretrained(name, **source), name).from_pretrained(
         name, device_map=device_map, **source
     )
+
+
+def take_generation_config(model: Any, folder: str) -> None:
+    """A result has none if its base has none, and the run changed nothing in it."""
+    if Path(folder, GENERATION).exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
 
 
 def load_result(folder: str, trust_remote_code: bool = False) -> tuple[Any, Any]:
@@ -39,7 +46,7 @@ def load_result(folder: str, trust_remote_code: bool = False) -> tuple[Any, Any]
         return model, tokenizer
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    model.generation_config = GenerationConfig.from_pretrained(folder)
+    take_generation_config(model, folder)
     with GivenAdapter.load(folder).for_model(model, files_of(name, revision, trust_remote_code)).as_folder() as named:
         return PeftModel.from_pretrained(model, named, torch_device=str(model.device)).eval(), tokenizer
 

@@ -35,7 +35,8 @@ def read_as_then(
     data = read(replace(reading, date=likely[0]), True)
     wanted, corrections = earlier["fingerprints"]["data"], data.corrections()
     cures = {name: earlier["settings"][name] for name in CURES if earlier["settings"][name] != getattr(config, name)}
-    if cures and copy_context().run(_is_refused, partial(read, reading, False, **cures)):
+    is_refused = bool(cures) and copy_context().run(_is_refused, partial(read, reading, False, **cures))
+    if is_refused:
         corrections.append(f"it is now refused without {' and '.join(cures)}")
     if isinstance(config.resume_from_checkpoint, str):
         corrections.append("resume_from_checkpoint names the checkpoint, so the data is taken to have been mended")

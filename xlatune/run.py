@@ -10,6 +10,7 @@ from upath import UPath
 from xlatune import budget, first_version
 from xlatune.backends.contract import Backend, Job
 from xlatune.checkpoint import export, inputs, push, shelf, storage
+from xlatune.checkpoint.card import hub_datasets
 from xlatune.checkpoint.folder import Target
 from xlatune.checkpoint.format import Checkpoint, Damaged
 from xlatune.checkpoint.identity import CURES, LENGTH, Identity, changed_settings, settings_of
@@ -68,9 +69,9 @@ def run(backend: Backend, started: float, given: Given) -> TrainResult:
             say(f"{output} already holds this run, finished. To train it again, set overwrite_output_dir=true.")
             result = _finished(backend, setup, identity, start.finished, output)
         else:
-            result = _train(backend, setup, identity, start, output, claim, watchers, started, repository)
+            result = _train(backend, setup, identity, start, output, claim, watchers, started)
         if repository and result.finished:
-            peers.first(lambda: push.push(output, (read_run(output) or {})["model_files"], repository))
+            peers.first(lambda: export.push_result(output, repository))
     return result
 
 
@@ -91,7 +92,6 @@ def _train(
     claim: Claim,
     watchers: list[Watcher],
     started: float,
-    repository: str | None,
 ) -> TrainResult:
     config, peers, data, blueprint = backend.config, backend.peers, setup.data, setup.blueprint
     training, evaluation = _feeds(data, backend)
@@ -125,7 +125,7 @@ def _train(
             for watcher in watchers:
                 following.enter_context(watcher.following(backend, schedule, loop.step, report.history))
             stop = loop.run(has_new_eval)
-        outcome = {"finished": False} if stop else _export(loop, target, start, repository)
+        outcome = {"finished": False} if stop else _export(loop, target, start)
         write_run(output, backend, contents.facts | {"step": loop.step} | outcome)
     say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
     return TrainResult(config.output_dir, loop.step, stop, report.history)
@@ -207,6 +207,7 @@ def _contents(backend: Backend, setup: Setup, identity: Identity, start: Start) 
         "path": {name: why for name, why in blueprint.path._asdict().items() if name.startswith("why_")},
         "base_model": blueprint.files.lasting_name,
         "loaded": setup.loaded,
+        "hub_datasets": hub_datasets(backend.config.dataset_name),
         "dtype": str(backend.dtype).removeprefix("torch."),
         "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},
     }
@@ -234,7 +235,7 @@ def _best_so_far(output: UPath, saved: dict[str, Any], backend: Backend) -> tupl
     return loss, step
 
 
-def _export(loop: Loop, target: Target, start: Start, repository: str | None) -> dict[str, Any]:
+def _export(loop: Loop, target: Target, start: Start) -> dict[str, Any]:
     """The first process puts the result together from everyone's files, so no device gathers anything."""
     output, step = target.folder, loop.best[1] if loop.best else loop.step
     is_saved = loop.best or (loop.schedule.saves(step) and not (start.checkpoint and start.checkpoint.step == step))
@@ -244,9 +245,7 @@ def _export(loop: Loop, target: Target, start: Start, repository: str | None) ->
 
     def write() -> dict[str, Any]:
         trained, trusts = from_checkpoint(Checkpoint(folder)), loop.backend.config.trust_remote_code
-        written = export.write_trained(
-            trained, replace(target, sets_aside=True), trust_remote_code=trusts, repository=repository
-        )
+        written = export.write_trained(trained, replace(target, sets_aside=True), trust_remote_code=trusts)
         shelf.sweep(output)
         return {"finished": True, "exported_step": step} | written
 

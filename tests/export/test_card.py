@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
-from tests.support import miniatures, runs, tiny
+from tests.support import miniatures, tiny
 from tests.support.children import train
 from xlatune.checkpoint.card import is_our_card, model_card
 from xlatune.config import SFTConfig
@@ -69,7 +69,7 @@ def run_snippet(settings, tmp_path, capsys, base, record, **changes):
     result = train(
         settings(model_name_or_path=base, dataset_name=data, per_device_train_batch_size=1, **shared | changes)
     )
-    card = model_card(runs.facts(result.output_dir), changes["use_peft"], files_of(base))
+    card = Path(result.output_dir, "README.md").read_text()
     capsys.readouterr()
     with contextlib.chdir(result.output_dir):
         exec(re.search(r"```python\n(.*?)```", card, re.S)[1], names := {})

@@ -17,6 +17,7 @@ from tests.gpu_backend.test_parity import in_4bit
 from tests.support import oracle, results, runs, tiny
 from tests.support.children import train
 from xlatune import SFTConfig, SFTTrainer, UserError
+from xlatune.answers import load_result
 from xlatune.checkpoint import storage
 from xlatune.checkpoint.export import export
 from xlatune.checkpoint.format import Checkpoint
@@ -162,3 +163,12 @@ def test_a_finished_result_of_version_0_1_is_exported_in_the_right_form(tmp_path
     Path("run/run.json").write_text(json.dumps({k: v for k, v in facts.items() if k not in ("published", "loaded")}))
     export("run", "out")
     torch.testing.assert_close(results.tensors("out"), right, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("adapter", [None, LoraConfig()], ids=["full", "adapter"])
+def test_a_base_with_no_generation_config_gives_a_result_that_is_read_back(tiny_model, tmp_path, adapter):
+    base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("generation_config.json"))
+    trainer = trained(oracle.load(base), tmp_path / "run", adapter, sample_prompts=["cat"])
+    assert not (tmp_path / "run/generation_config.json").exists()
+    assert json.loads((tmp_path / "run/samples.jsonl").read_text())["prompt"] == "cat"
+    assert_alike(trainer.model, load_result(str(tmp_path / "run"))[0])

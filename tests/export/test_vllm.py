@@ -8,6 +8,8 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import AutoConfig
 
 from tests.support import miniatures, tiny
+from tests.support.children import train
+from xlatune.checkpoint.export import export
 from xlatune.export.vllm import why_not_served
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -93,3 +95,13 @@ def test_experts_one_by_one():
     keys = [f"base_model.model.model.layers.0.mlp.experts.0.up_proj.lora_{side}.weight" for side in "AB"]
     assert why_not_served({"r": 8}, keys, {"architectures": ["Qwen3MoeForCausalLM"]}) is None
     assert "expects stacks" in why_not_served({"r": 8}, keys, {"architectures": ["GptOssForCausalLM"]})
+
+
+@pytest.mark.parametrize(("changes", "is_told"), [({}, False), ({"use_dora": True}, True)])
+def test_a_run_and_its_export_say_when_to_merge(settings, tmp_path, capsys, changes, is_told):
+    run = train(settings(backend="cpu", use_peft=True, max_steps=1, **changes)).output_dir
+    assert ("export --merge" in capsys.readouterr().err) == is_told
+    export(run, str(tmp_path / "adapter"))
+    assert ("since it is DoRA" in capsys.readouterr().err) == is_told
+    export(run, str(tmp_path / "merged"), merge=True)
+    assert "vLLM" not in capsys.readouterr().err

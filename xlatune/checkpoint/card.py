@@ -33,7 +33,7 @@ def model_card(
     }
     if _HUB_ID.fullmatch(name):  # the hub takes only its own ids here, and a path is nobody's business
         head |= {"base_model": name, "base_model_relation": "adapter" if is_adapter else "finetune"}
-    if datasets := _datasets(facts):
+    if datasets := facts.get("hub_datasets", hub_datasets(facts["settings"]["dataset_name"])):
         head["datasets"] = datasets
     if base:
         head |= _licence(base, head.get("base_model"))
@@ -50,12 +50,10 @@ def model_card(
     )
 
 
-def _datasets(facts: dict[str, Any]) -> list[str]:
-    names = facts["settings"]["dataset_name"] or []
-    names = filter(_HUB_ID.fullmatch, [names] if isinstance(names, str) else names)  # so that no bucket is opened
-    # A relative folder looks like a hub id from anywhere else, so the run's own record comes first.
-    recorded = facts.get("hub_datasets")
-    return [name for name in dict.fromkeys(names) if (is_on_the_hub(name) if recorded is None else name in recorded)]
+def hub_datasets(names: str | list[str] | None) -> list[str]:
+    """A relative folder looks like a hub id from anywhere else, so a run records these where it starts."""
+    ids = filter(_HUB_ID.fullmatch, [names] if isinstance(names, str) else names or [])  # so that no bucket is opened
+    return [name for name in dict.fromkeys(ids) if is_on_the_hub(name)]
 
 
 def _licence(base: ModelFiles, hub_id: str | None) -> dict[str, Any]:

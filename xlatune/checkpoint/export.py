@@ -16,11 +16,13 @@ from xlatune.checkpoint.format import INDEX, MODEL_FILES
 from xlatune.checkpoint.inputs import folder_of_model
 from xlatune.checkpoint.merge import merged
 from xlatune.checkpoint.names import ADAPTER_CONFIG, holds_model
+from xlatune.checkpoint.ownership import Manifest, write_own
 from xlatune.checkpoint.record import read_run
 from xlatune.checkpoint.trained import Trained, open_trained
 from xlatune.console import say
 from xlatune.errors import UserError
-from xlatune.export.publish import publish
+from xlatune.export.publish import files_of, if_there, publish
+from xlatune.export.vllm import why_not_served
 from xlatune.model.hub import lasting_name
 from xlatune.resources import check_disk
 
@@ -41,12 +43,29 @@ def write_trained(
             target = replace(target, is_this_model=is_this_model)
         target.make_room(result.files)  # so that a refusal comes before the work
     # A model that a script has changed since its run is no longer what a card would say.
-    card = {CARD: model_card(trained.facts, trained.is_adapter).encode()} if "step" in trained.facts else {}
+    card = {}
+    if "step" in trained.facts:
+        card[CARD] = model_card(trained.facts, trained.is_adapter, result.base, repository).encode()
     if storage.is_local(folder):
         needed = sum(tensor.nbytes for tensor in result.tensors.values())
         check_disk(folder.path, needed, "The model takes", "Free some space, or choose another output_dir.")
     names = write_folder(target, result.tensors, result.files | card, shard_bytes)
+    if trained.is_adapter and result.base:
+        adapter = json.loads(result.files[ADAPTER_CONFIG])
+        if why := why_not_served(adapter, result.tensors, result.base.raw_config()):
+            say(f"vLLM cannot serve this adapter as it is, since {why}. For vLLM, use `xlatune export --merge`.")
     return {"model_files": names, "buffers": list(trained.buffers)} | result.facts
+
+
+def push_result(output: UPath, repository: str, commit_message: str | None = None) -> None:
+    """Of a finished run. Its card was written before the repository was known, so its snippet is made to name it."""
+    run = read_run(output) or {}
+    names = run["model_files"]
+    if CARD in names and (output / CARD).exists() and not Manifest(output).foreign([CARD]):
+        base = if_there(files_of(run["base_model"], run["settings"].get("model_revision"), False))
+        card = model_card(run | {"step": run["exported_step"]}, ADAPTER_CONFIG in names, base, repository)
+        write_own(output, {CARD: card.encode()}, of_model=True)
+    push.push(output, names, repository, commit_message)
 
 
 def export(

@@ -48,7 +48,7 @@ def publish(trained: Trained, dtype: str | None, trust_remote_code: bool) -> Pub
     facts = trained.facts
     base = files_of(facts["base_model"], facts["settings"].get("model_revision"), trust_remote_code)
     if trained.is_published:
-        result = Published(dict(trained.files), {**trained.weights, **trained.buffers}, _if_there(base))
+        result = Published(dict(trained.files), {**trained.weights, **trained.buffers}, if_there(base))
         result.files[MODEL_CONFIG] = _with_dtype(result.files[MODEL_CONFIG], dtype)
     else:
         convert = _adapter if trained.is_adapter else _whole
@@ -74,9 +74,9 @@ def small_files(saved: Mapping[str, bytes], base: ModelFiles, dtype: str) -> dic
         return dict(saved)
 
 
-def _if_there(base: ModelFiles) -> ModelFiles | None:
+def if_there(base: ModelFiles) -> ModelFiles | None:
     try:
-        base.config()
+        base.raw_config()
     except UserError:
         return None
     return base

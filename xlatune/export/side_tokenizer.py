@@ -130,7 +130,7 @@ def _traits(tokenizer: Any) -> Traits:
     )
 
 
-def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+def _changed(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: new.get(key) for key in {**old, **new} if old.get(key) != new.get(key)}
 
 

@@ -13,7 +13,7 @@ from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from xlatune import answers, sft
-from xlatune.checkpoint import push, storage
+from xlatune.checkpoint import export, push, storage
 from xlatune.checkpoint.ownership import write_own
 from xlatune.checkpoint.record import read_run
 from xlatune.config import SFTConfig
@@ -197,7 +197,7 @@ class SFTTrainer:
         if self._is_first:
             self.save_model(str(output))
             self.hub_model_id = push.open_repository(self.args.hub_model_id, output, bool(self.args.hub_private_repo))
-            push.push(output, (read_run(output) or {})["model_files"], self.hub_model_id, commit_message)
+            export.push_result(output, self.hub_model_id, commit_message)
 
     def add_callback(self, callback: Any) -> None:
         self._callbacks.append(checked(callback))

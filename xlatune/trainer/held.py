@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model, set_peft_model_state_dict
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer
 
 from xlatune import answers
 from xlatune.checkpoint import export, storage
@@ -138,7 +138,7 @@ class Held:
             take_adapter_off(self.loaded)
         if must_grow:
             base.resize_token_embeddings(tokens, mean_resizing=False)
-        base.generation_config = GenerationConfig.from_pretrained(folder)
+        answers.take_generation_config(base, folder)
         if not trained.is_adapter:
             result, named = trained.reader(base), list(base.named_parameters(remove_duplicate=False))
             for names in ([key for key, other in named if other is weight] for weight in base.parameters()):

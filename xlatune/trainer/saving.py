@@ -21,12 +21,11 @@ from xlatune.config import SFTConfig
 from xlatune.console import say, warn
 from xlatune.errors import UserError
 from xlatune.export.publish import small_files
+from xlatune.export.side_names import GENERATION
 from xlatune.model.given_adapter import GivenAdapter
 from xlatune.model.hub import ModelFiles, lasting_name
 from xlatune.trainer.held import Held
 from xlatune.trainer.loaded import bare
-
-_GENERATION = "generation_config.json"
 
 
 def save(held: Held, config: SFTConfig, tokenizer: Any, folder: UPath, overwrite: bool) -> None:
@@ -64,7 +63,7 @@ def save(held: Held, config: SFTConfig, tokenizer: Any, folder: UPath, overwrite
 
 def _with_tokenizer(trained: Trained, tokenizer: Any, config: SFTConfig) -> Trained:
     """The script may have changed it since the run."""
-    saved = {name: content for name, content in trained.files.items() if kind_of(name) or name == _GENERATION}
+    saved = {name: content for name, content in trained.files.items() if kind_of(name) or name == GENERATION}
     saved |= _files_of(tokenizer)
     if not trained.is_published:
         return replace(trained, files=saved)
@@ -91,7 +90,7 @@ def _as_it_is(model: Any, tokenizer: Any, config: SFTConfig) -> Trained | None:
         files[MODEL_CONFIG] = config_file(model)
     generation = copy.deepcopy(base.generation_config)
     generation._from_model_config = False  # or transformers rebuilds it from config.json
-    files[_GENERATION] = generation.to_json_string().encode()
+    files[GENERATION] = generation.to_json_string().encode()
     promises = {name: Promise(tuple(t.shape), t.dtype, partial(Tensor.cpu, t)) for name, t in tensors.items()}
     return Trained(facts, files, promises, {})
 

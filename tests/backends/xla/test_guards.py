@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from tests.backends.xla import inside
 from tests.support import runs, tiny
 from tests.support.children import Child
+from tests.support.compiler import needs_libtpu
 from xlatune import RunError, UserError
 from xlatune.backends.hardware import Tpu
-from tests.support.compiler import needs_libtpu
 from xlatune.backends.xla import environment, libtpu_build
 
 

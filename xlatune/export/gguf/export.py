@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from xlatune.checkpoint import push, storage
-from xlatune.checkpoint.export import Trained, check_destination, export, open_trained
+from xlatune.checkpoint.export import check_destination, export
 from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
-from xlatune.config import SFTConfig
+from xlatune.checkpoint.trained import Trained, open_trained
 from xlatune.console import say, warn
 from xlatune.errors import UserError
 from xlatune.export.gguf import BITS, tokens
@@ -22,7 +22,9 @@ from xlatune.export.gguf.adapter import check_adapter, with_plain_scale
 from xlatune.export.gguf.llama_cpp import LlamaCpp
 from xlatune.export.gguf.modelfile import MODELFILE, modelfile
 from xlatune.export.gguf.output import Output, gguf_card
+from xlatune.export.publish import files_of
 from xlatune.export.side_files import side_files
+from xlatune.export.side_names import GENERATION
 from xlatune.model.empty import empty_model
 from xlatune.model.hub import ModelFiles
 from xlatune.resources import check_disk, size_text
@@ -63,7 +65,7 @@ def export_gguf(
         inputs = check_destination(folder, [facts["base_model"], model_name_or_path], revision)
     output = Output(folder, f"{'adapter' if gguf_adapter else 'model'}-{gguf}.gguf", overwrite_output_dir, inputs)
     output.check()
-    base = _files_of(model_name_or_path or facts["base_model"], revision, trust_remote_code)
+    base = files_of(model_name_or_path or facts["base_model"], revision, trust_remote_code)
     count = _weight_count(trained, base, gguf_adapter)
     _check_room(count, dtype or facts["dtype"], gguf, output)
     repository = push_to_hub and push.open_repository(hub_model_id, folder, hub_private_repo)
@@ -76,8 +78,9 @@ def export_gguf(
         prepare = partial(_prepare, tokenizer=tokenizer, trust_remote_code=trust_remote_code)
         prepare(small)
         llama_cpp.check(small, scratch)
-        stops = tokens.stop_tokens(tokenizer, trained.files["generation_config.json"])
-        text = modelfile(tokenizer, stops, *([_BASE_FILE] if gguf_adapter else []), output.name)
+        stops = tokens.stop_tokens(tokenizer, trained.files.get(GENERATION) or (small / MODEL_CONFIG).read_bytes())
+        weights = (_BASE_FILE, output.name) if gguf_adapter else (output.name, None)
+        text = modelfile(tokenizer, stops, *weights)
 
         merges = trained.is_adapter and not gguf_adapter
         say(f"{'Merging the adapter into' if merges else 'Writing'} a temporary folder, for llama.cpp to convert.")
@@ -114,14 +117,6 @@ def export_gguf(
         push.push(folder, written, repository)
 
 
-def _files_of(name: str, revision: str | None, trust_remote_code: bool) -> ModelFiles:
-    return ModelFiles(
-        SFTConfig(
-            model_name_or_path=name, output_dir="unused", model_revision=revision, trust_remote_code=trust_remote_code
-        )
-    )
-
-
 def _weight_count(trained: Trained, base: ModelFiles, as_adapter: bool) -> int:
     if trained.is_adapter and not as_adapter:
         return sum(weight.numel() for weight in empty_model(base, torch.bfloat16).parameters())
@@ -148,7 +143,7 @@ def _write_small_files(trained: Trained, base: ModelFiles, folder: Path) -> Any:
         files[MODEL_CONFIG] = json.dumps(base.raw_config()).encode()
     for name, content in files.items():
         storage.write(storage.locate(str(folder / name)), [content])
-    tokenizer = _files_of(str(folder), None, base.trust_remote_code).tokenizer()
+    tokenizer = files_of(str(folder), None, base.trust_remote_code).tokenizer()
     config = json.loads(files[MODEL_CONFIG])
     text = config.get("text_config") or config
     if text.get("vocab_size", math.inf) < len(tokenizer):  # the merge makes room for new tokens
