@@ -165,7 +165,7 @@ def test_push_to_hub_sends_the_result_with_a_true_card(tiny_model, chat_files, t
         monkeypatch.setenv("HF_TOKEN", "hf_writes")
         trainer.push_to_hub()
     assert files["adapter_model.safetensors"] == (tmp_path / "adapter_model.safetensors").read_bytes()
-    assert b"DoRA of rank 3" in files["README.md"]
+    assert b"DoRA of rank 3" in files["README.md"] and b'name = "team/' in files["README.md"]
 
 
 class Noting(TrainerCallback):

@@ -174,5 +174,6 @@ def test_push_to_hub_sends_the_model_and_nothing_else(settings, monkeypatch):
         train(given)
     assert "private" in json.dumps(files.pop("request"))
     assert {"adapter_model.safetensors", "adapter_config.json", "README.md", "tokenizer.json"} <= files.keys()
+    assert b'name = "team/' in files["README.md"]
     assert not [name for name in files if "checkpoint" in name or name in ("run.json", "metrics.jsonl")]
     assert all(content == Path(given["output_dir"], name).read_bytes() for name, content in files.items())

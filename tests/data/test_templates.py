@@ -270,7 +270,7 @@ def test_a_template_is_given_the_form_that_it_takes(read, template, messages, te
 )
 def test_special_tokens_in_the_text_of_turns_are_counted(read, messages):
     said = read(stock("qwen3"), CONVERSATIONS["reasoning in the text"], messages, messages).said
-    (warning,) = (line for line in said.splitlines() if "warning" in line)
+    (warning,) = (line for line in said.splitlines() if "warning" in line and "inside an answer" not in line)
     assert "2 record(s)" in warning and "row 2" in warning and "the special token <|im_end|>" in warning
 
 
