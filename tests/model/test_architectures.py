@@ -74,12 +74,12 @@ def test_an_adapter_on_experts_or_beside_a_vision_tower_reloads(
     assert not any("vision" in name or "projector" in name for name in runs.final_state(output))
 
 
-def test_a_multimodal_checkpoint_with_a_class_for_its_text_trains_as_that(cpu, settings, chat_files, tmp_path):
+def test_a_multimodal_checkpoint_trains_as_its_text_class_and_keeps_its_own(cpu, settings, chat_files, tmp_path):
     model, (path, held_out) = any_model.model(tmp_path, "qwen3_5", multimodal=True), chat_files["held_out"]
     output = cpu(1).train(settings(model_name_or_path=model, eval_dataset_name=path, eval_on_start=True, max_steps=1))
     expected = [oracle.saved_loss(folder, None, held_out) for folder in (model, output)]
     assert runs.column(output, "eval_loss") == pytest.approx(expected, abs=1e-4)
-    assert json.loads(Path(output, "config.json").read_text())["architectures"] == ["Qwen3_5ForCausalLM"]
+    assert json.loads(Path(output, "config.json").read_text())["architectures"] == ["Qwen3_5ForConditionalGeneration"]
 
 
 @pytest.mark.parametrize(
