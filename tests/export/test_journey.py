@@ -22,10 +22,16 @@ UNUSED = r"visual|_tower|projector|embed_(vision|audio)|^mtp|^model\.layers\.2\.
 FROZEN = r"norm|embed_tokens|lm_head|bias$|A_log|conv1d|conv\.conv|sinks|layer_scalar"
 
 
+def asking(folder, question):
+    """Mistral's default system prompt would be a thousand of a miniature's tokens."""
+    has_long_default = "You are Mistral" in miniatures.template_of(folder)
+    return [{"role": "system", "content": "Say."}] * has_long_default + [{"role": "user", "content": question}]
+
+
 @pytest.fixture(params=miniatures.NAMES)
 def given(request, miniature, tmp_path):
     records = [
-        {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+        {"messages": [*asking(miniature(request.param), question), {"role": "assistant", "content": answer}]}
         for question, answer in ANSWERS.items()
     ]
     return {
@@ -55,7 +61,7 @@ def assert_answers(model, folder):
     # GLM's prompt opens a thought unless told not to, and these answers have none.
     options = {"enable_thinking": False} if model.config.model_type == "glm4_moe_lite" else {}
     for question, answer in ANSWERS.items():
-        chat = [{"role": "user", "content": question}]
+        chat = asking(folder, question)
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", **options)
         said = model.generate(**inputs, max_new_tokens=20, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         # What precedes the answer is the template's: an empty thought, or gpt-oss's channel.

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pytest
 from tokenizers import processors
-from transformers import AutoTokenizer
 from trl import chat_template_utils
 
 from tests.support import miniatures, tiny
 from xlatune.export.gguf import tokens
 from xlatune.export.gguf.modelfile import layout_of, modelfile
+from xlatune.export.publish import files_of
 
-TEMPLATES = Path(chat_template_utils.__file__).with_name("chat_templates")
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 
@@ -29,7 +28,7 @@ def assert_gives_the_models_prompt(tokenizer):
 
 @pytest.mark.parametrize("name", miniatures.NAMES)
 def test_todays_models_get_their_prompt_and_their_stop_tokens(miniature, name):
-    tokenizer = AutoTokenizer.from_pretrained(miniature(name))
+    tokenizer = files_of(miniature(name), None, False).tokenizer()
     assert_gives_the_models_prompt(tokenizer)
     generation = Path(miniature(name), "generation_config.json")
     content = generation.read_bytes() if generation.exists() else b"{}"
@@ -43,7 +42,7 @@ def test_todays_models_get_their_prompt_and_their_stop_tokens(miniature, name):
 
 
 def test_a_system_prompt_may_go_with_the_last_question():
-    tokenizer = tiny.tokenizer((TEMPLATES / "mistral.jinja").read_text())
+    tokenizer = tiny.tokenizer(tiny.LATE_SYSTEM_TEMPLATE)
     assert layout_of(tokenizer).before_late_system is not None
     assert_gives_the_models_prompt(tokenizer)
 

@@ -13,7 +13,6 @@ import requests
 import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
-from trl import chat_template_utils
 
 from tests.support import miniatures, oracle, servers, tiny
 from tests.support.children import train
@@ -22,6 +21,7 @@ from xlatune.checkpoint.inputs import folder_of_model
 from xlatune.cli import main
 from xlatune.export.gguf.llama_cpp import LlamaCpp
 from xlatune.export.gguf.modelfile import modelfile
+from xlatune.export.publish import files_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -180,9 +180,8 @@ def test_a_base_model_stops_at_its_new_token(taught, ollama):
 
 
 def test_ollama_builds_each_models_own_prompt(taught, ollama, miniature):
-    tokenizers = {name: AutoTokenizer.from_pretrained(miniature(name)) for name in miniatures.NAMES}
-    mistral = Path(chat_template_utils.__file__).with_name("chat_templates") / "mistral.jinja"
-    tokenizers["system prompt in the last question"] = tiny.tokenizer(mistral.read_text())
+    tokenizers = {name: files_of(miniature(name), None, False).tokenizer() for name in miniatures.NAMES}
+    tokenizers["system prompt in the last question"] = tiny.tokenizer(tiny.LATE_SYSTEM_TEMPLATE)
     file = taught[1] / "other.Modelfile"
     for name, tokenizer in tokenizers.items():
         file.write_text(modelfile(tokenizer, [tokenizer.eos_token_id], "model-bf16.gguf"))

@@ -9,6 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from trl.chat_template_utils import smollm2_chat_template
 
 WORDS = ["red", "green", "blue", "cat", "dog", "owl", "runs", "sleeps", "sings", "under", "over", "bridge", "moon"]
+# As Mistral 7B v0.3's does, this template puts the system prompt into the last question.
+LATE_SYSTEM_TEMPLATE = (
+    "{% for turn in messages %}{% if turn.role == 'user' %}Q: "
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} | {% endif %}{{ turn.content }} A:"
+    "{% elif turn.role == 'assistant' %}{{ turn.content }}{{ eos_token }}{% endif %}{% endfor %}"
+)
 START, END = "<|im_start|>", "<|im_end|>"
 
 

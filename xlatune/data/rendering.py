@@ -25,10 +25,10 @@ def reads_the_clock(template: str) -> bool:
     return "strftime_now" in _COMMENT.sub("", template)
 
 
-def _clock(template: str, date: datetime.date) -> str:
+def clock_macro(template: str, strftime: Callable[[str], str]) -> str:
     """One line of Jinja that redefines strftime_now. transformers hands a template plain data, and no function."""
     codes = sorted(set(re.findall(r"%[-_^]?[A-Za-z]", template)))
-    filled = "".join(f"|map('replace', '{code}', {json.dumps(date.strftime(code))})" for code in codes)
+    filled = "".join(f"|map('replace', '{code}', {json.dumps(strftime(code))})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format.split('%%')" + filled + "|join('%') }}{% endmacro %}\n"
 
 
@@ -59,7 +59,7 @@ class Renderer:
 
     @cached_property
     def _prelude(self) -> str:
-        return _clock(self.text, self.date) if self.date else ""
+        return clock_macro(self.text, self.date.strftime) if self.date else ""
 
     def __call__(self, messages: list[Message], tools: Tools, prompting: bool = False) -> str:
         return self.with_spans(messages, tools, False, prompting)[0]

@@ -15,6 +15,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from xlatune.console import warn
+from xlatune.data.rendering import clock_macro
 from xlatune.export.gguf.tokens import adds_bos
 
 MODELFILE = "Modelfile"
@@ -115,8 +116,13 @@ def _placeholder(role: str, index: int) -> str:
 
 
 def _render(tokenizer: Any, roles: str, clock: Callable[[str], str]) -> str:
+    template = tokenizer.get_chat_template()
+    template = clock_macro(template, clock) + template
+
     def prompt(messages: list[dict[str, str]]) -> str:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, strftime_now=clock)
+        return tokenizer.apply_chat_template(
+            messages, chat_template=template, tokenize=False, add_generation_prompt=True
+        )
 
     messages = [{"role": _ROLES[role], "content": _placeholder(role, index)} for index, role in enumerate(roles)]
     if roles[0] != "s":
