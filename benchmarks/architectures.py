@@ -21,8 +21,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests.support import any_model, oracle, results, runs, tiny
 from tests.support.children import Child, train
 from xlatune import UserError, cli
-from xlatune.checkpoint.export import export
 from xlatune.errors import first_line
+from xlatune.export.exporting import export
 
 PATIENCE = 240  # seconds for one type
 RECORDS = tiny.chats(4, seed=5)

@@ -18,10 +18,10 @@ from tests.support.kills import kill_and_resume
 
 def pause(settings):
     """Before each save, with the last one written, time a bare copy of the same state to the host."""
-    from xlatune.backends.xla import environment
+    from xlatune.backends.xla.runtime import environment
 
     environment.prepare(None, settings["num_devices"])
-    from xlatune.loop import Loop
+    from xlatune.training.loop import Loop
 
     save, times = Loop._save, []
 

@@ -26,7 +26,8 @@ def write_model(folder):
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from xlatune.checkpoint import storage, tensorfile
+    from xlatune.checkpoint import tensorfile
+    from xlatune.utils import storage
 
     config = LlamaConfig(**LLAMA_1B, tie_word_embeddings=True, dtype="bfloat16")
     with torch.device("meta"):

@@ -18,7 +18,7 @@ from benchmarks.plan import ALL, HEADER, LLAMA, LORA, MODELS, arguments, row
 
 
 def whole_adapters():
-    from xlatune.backends.xla import layout
+    from xlatune.backends.xla.spmd import layout
 
     layout.SMALLEST_SHARDED = 2**20
 
@@ -27,11 +27,11 @@ def inputs_on_the_host():
     """Of the stacks in the loop, only the layers' saved inputs have four dimensions."""
     from torch_xla.experimental.stablehlo_custom_call import place_to_device, place_to_host
 
-    from xlatune.backends.xla import layers, scan
+    from xlatune.backends.xla.layers import remat, scan
 
     put_at, take = scan.put_at, scan.take
     scan.put_at = lambda stack, value, at: put_at(stack, place_to_host(value) if stack.dim() == 4 else value, at)
-    layers.take = lambda stack, at: place_to_device(take(stack, at)) if stack.dim() == 4 else take(stack, at)
+    remat.take = lambda stack, at: place_to_device(take(stack, at)) if stack.dim() == 4 else take(stack, at)
 
 
 def a_quarter_trained():

@@ -15,16 +15,16 @@ from gpu_backend.codes import ShardedCodes
 from gpu_backend.ops import Pass, as_inputs
 from gpu_backend.update import LossScale, Updater
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
-from xlatune.backends.row_shards import RowShards
+from xlatune.backends.local_shards import LocalShards
 from xlatune.config import SFTConfig
-from xlatune.console import say
 from xlatune.data.batches import Batch, filler
-from xlatune.launch.rank import Rank
-from xlatune.mesh import ROW_AXES, fit_mesh
+from xlatune.distributed.mesh import BATCH_AXES, fit_mesh
+from xlatune.distributed.rank import Rank
 from xlatune.model import attention, kernel_check
-from xlatune.model.forward import DeviceOps, Inputs, WholeLogitsOps
 from xlatune.model.four_bit import FourBitLinear
+from xlatune.model.language_model import DeviceOps, Inputs, WholeLogitsOps
 from xlatune.optim import AdamW
+from xlatune.utils.console import say
 
 KERNELS: dict[str, Callable[[Tensor], attention.Kernel]] = {"flex": Flex, "sdpa": ByExample}
 
@@ -34,7 +34,7 @@ class FsdpBackend(Backend):
 
     def __init__(self, config: SFTConfig, name: str, rank: Rank) -> None:
         super().__init__(config)
-        self.name, self.peers, self.devices = name, rank.peers(), [rank.index]
+        self.name, self.process_group, self.devices = name, rank.process_group(), [rank.index]
         self.local_processes = rank.local_count
         self.mesh = fit_mesh(config.mesh, rank.count)
         self._device = device.open_device(name, rank)
@@ -50,16 +50,16 @@ class FsdpBackend(Backend):
     def load(self, job: Job) -> None:
         self._blueprint = job.blueprint
         self._choose_fast_paths(job)
-        devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=ROW_AXES)
+        devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=BATCH_AXES)
         over = devices if self.mesh.data > 1 else devices["fsdp"]
-        self._model = sharding.shard_model(job.blueprint, over, self._compiled, self.config.recomputation)
+        self._model = sharding.shard_model(job.blueprint, over, self._compiled, self.config.remat)
         codes = ShardedCodes(job.blueprint, devices.get_group("fsdp"), self._device)
-        sharding.fill(self._model, codes, job, self.mesh, self.peers.index, self._device)
-        codes.check(self.peers)
+        sharding.fill(self._model, codes, job, self.mesh, self.process_group.index, self._device)
+        codes.check(self.process_group)
         # FSDP puts gathered copies into the layers while they run, so the sharded ones are held here.
         self._trained = [weight.get() for weight in job.blueprint.trained]
         values = [sharding.local(parameter) for parameter in self._trained]
-        self._shards = RowShards(job, values, self.optimizer, self.mesh, self.peers.index)
+        self._shards = LocalShards(job, values, self.optimizer, self.mesh, self.process_group.index)
         self._scale = LossScale(self._device, self.dtype == torch.float16, job.saved_numbers.get("loss_scale"))
         self._updater = Updater(
             self._shards, self._scale, devices.get_group("fsdp"), self.config.max_grad_norm, self._fused
@@ -101,10 +101,10 @@ class FsdpBackend(Backend):
             return function({key: tensor.to(self._device) for key, tensor in probe.items()})
 
         length = min(job.train_shape.length, 512)
-        return self._all(kernel_check.trusted(name, kernel, job.blueprint.path.heads, self.dtype, length, run))
+        return self._all(kernel_check.trusted(name, kernel, job.blueprint.capabilities.heads, self.dtype, length, run))
 
     def _all(self, passed: bool) -> bool:
-        return all(self.peers.gather(passed))
+        return all(self.process_group.gather(passed))
 
     def put(self, batch: Batch) -> Pass:
         # A compiled kernel needs one shape, and dense attention over one long row would cost more.
@@ -116,12 +116,12 @@ class FsdpBackend(Backend):
                 inputs = Inputs(*(tensor.pin_memory().to(self._device, non_blocking=True) for tensor in inputs))
         else:
             ops.chunk_logits //= 8  # a CPU gains nothing from larger chunks
-        return Pass(inputs, ops, int(batch.row_seeds[0]))
+        return Pass(inputs, ops, int(batch.dropout_seeds[0]))
 
-    def train_step(self, passes: Sequence[Pass], update: Update) -> Tensor:
+    def train_step(self, micro_batches: Sequence[Pass], update: Update) -> Tensor:
         self._model.train()
         total = torch.zeros((), device=self._device)
-        for inputs, ops, seed in passes:
+        for inputs, ops, seed in micro_batches:
             torch.manual_seed(seed)
             loss = self._model(inputs, ops) / update.trained_tokens
             (loss * self._scale.value * self.mesh.size).backward()  # FSDP averages over devices; the step sums
@@ -138,10 +138,10 @@ class FsdpBackend(Backend):
         return [StepMetrics.of(ticket) for ticket in tickets]
 
     @torch.no_grad()
-    def evaluate(self, passes: Iterator[Pass]) -> float:
+    def evaluate(self, micro_batches: Iterator[Pass]) -> float:
         self._model.eval()
         total = torch.zeros((), device=self._device, dtype=torch.float64)
-        for inputs, ops, _ in passes:
+        for inputs, ops, _ in micro_batches:
             total += self._model(inputs, ops)
         self._model.reshard()  # type: ignore[operator]  # no backward pass follows to do it
         dist.all_reduce(total)

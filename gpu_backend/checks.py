@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 from gpu_backend.update import fused_adamw
 from xlatune.model import attention
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.forward import DeviceOps, Inputs, LossModel, WholeLogitsOps
 from xlatune.model.kernel_check import TOLERANCE, agrees
+from xlatune.model.language_model import DeviceOps, Inputs, LossModel, WholeLogitsOps
 from xlatune.optim import AdamW, Whole
 
 
@@ -55,7 +55,7 @@ class _Reached(Exception):
 
 def compiled_layers_work(blueprint: Blueprint, device: torch.device, inputs: Inputs, ops: DeviceOps) -> bool:
     """Tries the first layer, with its real weights, before the model is sharded: a failure then harms nothing."""
-    layer, model = blueprint.layers[0], LossModel(blueprint.base, blueprint.path).eval()
+    layer, model = blueprint.layers[0], LossModel(blueprint.base, blueprint.capabilities).eval()
     unneeded = {module for other in blueprint.layers[1:] for module in other.modules()}
     unneeded.add(blueprint.base.get_output_embeddings())
     empty = {weight: weight.get() for weight in blueprint.weights if weight.slots[0][0] not in unneeded}

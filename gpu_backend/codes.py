@@ -22,9 +22,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.utils import _pytree as pytree
 
+from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import RunError, UserError
 from xlatune.model.blueprint import Blueprint, Weight
-from xlatune.peers import Peers
 
 _ALIGNMENT = 256  # bytes; kernels load several at a time
 
@@ -82,12 +82,12 @@ class ShardedCodes:
             shard[start - first : stop - first] = stored[start:stop]
             self._stored.append((weight.name, start, stop, _checksum(stored[start:stop])))
 
-    def check(self, peers: Peers) -> None:
+    def check(self, process_group: ProcessGroup) -> None:
         """Gathers every layer as a step does, and compares each piece with what its owner read."""
         if not self.shards:
             return
         pieces: dict[str, list[list[Any]]] = {}
-        everyones = peers.gather(self._stored)
+        everyones = process_group.gather(self._stored)
         for rank in dist.get_process_group_ranks(self._group):
             for name, *piece in everyones[rank]:
                 pieces.setdefault(name, []).append(piece)
@@ -98,7 +98,7 @@ class ShardedCodes:
                 gathered = weight.get().cpu()
                 if any(_checksum(gathered[start:stop]) != stored for start, stop, stored in pieces[weight.name]):
                     wrong.append(weight.name)
-        for rank, first in enumerate(peers.gather(wrong[0] if wrong else None)):
+        for rank, first in enumerate(process_group.gather(wrong[0] if wrong else None)):
             if first:
                 raise RunError(
                     f"The 4-bit weights that process {rank} gathered differ from the stored ones, first in {first}. "

@@ -3,10 +3,10 @@
 import torch
 import torch.distributed as dist
 
-from xlatune.console import say
+from xlatune.distributed.process_group import PATIENCE
+from xlatune.distributed.rank import Rank
 from xlatune.errors import UserError
-from xlatune.launch.rank import Rank
-from xlatune.peers import PATIENCE
+from xlatune.utils.console import say
 
 # Dense bf16 (on a T4 or V100, fp16) FLOP a second, nominal. The first match counts.
 _PEAK_FLOPS = {

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from xlatune.data.batches import NO_TARGET, Batch
-from xlatune.model.forward import DeviceOps, Inputs
+from xlatune.model.language_model import DeviceOps, Inputs
 
 
 class Pass(NamedTuple):

@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from gpu_backend.codes import ShardedCodes, take_out
 from xlatune.backends.contract import Job
-from xlatune.config import Recomputation
-from xlatune.mesh import Mesh
+from xlatune.config.sft import Remat
+from xlatune.distributed.mesh import Mesh
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.forward import LossModel
-from xlatune.model.products import wrap_layer
+from xlatune.model.language_model import LossModel
+from xlatune.model.linears import wrap_layer
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local()  # type: ignore[attr-defined]
 
 
-def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, recomputation: Recomputation) -> LossModel:
+def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, remat: Remat) -> LossModel:
     for weight in blueprint.weights:
         weight.put(nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.trained))
     take_out([weight for weight in blueprint.weights if weight.is_packed])  # FSDP must never see them
@@ -30,7 +30,7 @@ def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, recom
     policy = MixedPrecisionPolicy(blueprint.dtype, torch.float32, cast_forward_inputs=False)
     model, compiler = blueprint.loss_model(), partial(torch.compile, dynamic=False) if compiled else None
     for layer in blueprint.layers:
-        wrap_layer(layer, recomputation, compiler, recomputes_inside=recomputation == "mlp" and not model.routers)
+        wrap_layer(layer, remat, compiler, remat_inside=remat == "mlp" and not model.routers)
         fully_shard(layer, mesh=devices, mp_policy=policy)
     # Embeddings and the output layer stay together in the root: in a unit of its own, a tied one comes untied.
     fully_shard(model, mesh=devices, mp_policy=policy, reshard_after_forward=False)

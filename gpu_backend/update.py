@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from xlatune.backends.contract import Update
-from xlatune.backends.row_shards import RowShards
+from xlatune.backends.local_shards import LocalShards
 from xlatune.optim import AdamW, clip_factor
 
 
@@ -34,7 +34,7 @@ class LossScale:
 
 class Updater:
     def __init__(
-        self, shards: RowShards, scale: LossScale, group: dist.ProcessGroup, max_norm: float, fused: bool
+        self, shards: LocalShards, scale: LossScale, group: dist.ProcessGroup, max_norm: float, fused: bool
     ) -> None:
         """`group` holds one whole copy of the model."""
         self._shards, self._scale, self._group, self._max_norm, self._fused = shards, scale, group, max_norm, fused

@@ -9,7 +9,7 @@ from xlatune.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from xlatune.result import TrainResult
-    from xlatune.trainer.front import SFTTrainer
+    from xlatune.trl_compat.trainer import SFTTrainer
 
 __version__ = "0.2.0"
 __all__ = ["RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
@@ -33,9 +33,9 @@ def __getattr__(name: str) -> Any:
     """`SFTTrainer` needs torch, which `import xlatune` must not load."""
     if name != "SFTTrainer":
         raise AttributeError(f"module 'xlatune' has no attribute {name!r}")
-    from xlatune.backends.xla.environment import prepare_early
+    from xlatune.backends.xla.runtime.environment import prepare_early
 
     prepare_early()
-    from xlatune.trainer.front import SFTTrainer
+    from xlatune.trl_compat.trainer import SFTTrainer
 
     return SFTTrainer

@@ -14,11 +14,11 @@ from typing import Any
 import yaml
 from upath import UPath
 
-from xlatune.arguments import build_config
+from xlatune.config.parsing import build_config
 from xlatune.errors import RunError, UserError
-from xlatune.paths import child_environment
-from xlatune.plot import loss_plot
+from xlatune.metrics.plot import loss_plot
 from xlatune.result import TrainResult, read_history
+from xlatune.utils.paths import child_environment
 
 
 def doctor(backend: str = "auto") -> None:
@@ -55,7 +55,7 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
 
 def ask(output_dir: str, *questions: str) -> list[str]:
     """The trained model's answers. They are made on a GPU or on the CPU."""
-    command = [sys.executable, "-P", "-m", "xlatune.answers", os.path.expanduser(output_dir), *questions]
+    command = [sys.executable, "-P", "-m", "xlatune.generation.answers", os.path.expanduser(output_dir), *questions]
     done = subprocess.run(command, env=child_environment(USE_TORCH_XLA="0"), capture_output=True, text=True)
     if done.returncode:
         raise RunError(f"The model in {output_dir} did not answer. Has its run finished?\n{done.stderr[-1500:]}")

@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any
 from xlatune.backends.choose import Choice, choose, look_around, start
 from xlatune.backends.hardware import keep_off_metadata_server
 from xlatune.config import SFTConfig
-from xlatune.console import quieten_libraries, say, speaking, warn
+from xlatune.distributed.signals import pass_on
 from xlatune.errors import OutOfMemory, UserError, first_line
-from xlatune.given import Given
 from xlatune.result import TrainResult
-from xlatune.stopping import pass_on
+from xlatune.training.inputs import RunInputs
+from xlatune.utils.console import quieten_libraries, say, speaking, warn
 
 if TYPE_CHECKING:
-    from xlatune.launch.rank import Rank
+    from xlatune.distributed.rank import Rank
 
 
 def train(
@@ -31,17 +31,17 @@ def train(
 ) -> TrainResult:
     keep_off_metadata_server()
     if adapter is not None:
-        from xlatune.model.given_adapter import GivenAdapter, adapter_of
+        from xlatune.model.initial_adapter import InitialAdapter, adapter_of
 
         if config.adapter_name_or_path:
             raise UserError("The adapter is given twice: as an object and as adapter_name_or_path. Keep one.")
-        with GivenAdapter(*adapter_of(adapter)).as_folder() as folder:  # for any process to load
+        with InitialAdapter(*adapter_of(adapter)).as_folder() as folder:  # for any process to load
             return train(replace(config, use_peft=True, adapter_name_or_path=folder), train_dataset, eval_dataset)
     from xlatune.data.replay import replayable
 
-    result = run_given(config, Given(replayable(train_dataset), replayable(eval_dataset)))
+    result = run_given(config, RunInputs(replayable(train_dataset), replayable(eval_dataset)))
     if result.finished and config.sample_prompts:
-        from xlatune import answers
+        from xlatune.generation import answers
 
         if speaking.get():
             answers.show_samples(
@@ -50,8 +50,8 @@ def train(
     return result
 
 
-def run_given(config: SFTConfig, given: Given) -> TrainResult:
-    from xlatune.launch.rank import launcher_variables
+def run_given(config: SFTConfig, given: RunInputs) -> TrainResult:
+    from xlatune.distributed.rank import launcher_variables
 
     started = time.time()
     while True:
@@ -68,10 +68,10 @@ def run_given(config: SFTConfig, given: Given) -> TrainResult:
         gc.collect()
 
 
-def _launch(config: SFTConfig, started: float, given: Given) -> TrainResult:
+def _launch(config: SFTConfig, started: float, given: RunInputs) -> TrainResult:
     config = replace(config).with_model()  # checks again what was assigned after it was built
-    from xlatune.launch import external, supervisor
-    from xlatune.launch.rank import Rank, launcher_variables
+    from xlatune.distributed import external, supervisor
+    from xlatune.distributed.rank import Rank, launcher_variables
 
     machine = look_around()
     choice = choose(config, machine)
@@ -103,18 +103,18 @@ def _in_this_process(choice: Choice, config: SFTConfig) -> Choice:
     return replace(choice, processes=1, reason=f"{choice.reason}; one is used, unless torchrun starts the script")
 
 
-def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, given: Given) -> TrainResult:
+def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, given: RunInputs) -> TrainResult:
     quieten_libraries()
     speaking.set(rank.index == 0)
     say(f"Backend {choice.name}: {choice.reason}.")
     backend = start(config, choice, rank)
-    from xlatune.evaluation import evaluate
-    from xlatune.run import run
+    from xlatune.training.evaluation import evaluate
+    from xlatune.training.run import run
 
     try:
         result = evaluate(backend, given) if given.only_evaluates else run(backend, started, given)
     except BaseException:
-        if backend.peers.count == 1:  # with peers, an orderly close could wait for ever
+        if backend.process_group.count == 1:  # with peers, an orderly close could wait for ever
             backend.close()
         raise
     backend.close()

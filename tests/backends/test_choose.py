@@ -3,7 +3,7 @@ import pytest
 from xlatune import SFTConfig, UserError
 from xlatune.backends.choose import Machine, choose
 from xlatune.backends.hardware import Tpu, find_tpu
-from xlatune.backends.xla import environment
+from xlatune.backends.xla.runtime import environment
 
 XLA = frozenset({"torch_xla", "libtpu"})
 TORCHTPU = frozenset({"torch_tpu", "libtpu"})

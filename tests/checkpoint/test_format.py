@@ -11,9 +11,10 @@ from tests.support import oracle, runs
 from tests.support.children import train
 from xlatune import UserError
 from xlatune.backends.contract import Shard
-from xlatune.checkpoint import format, shelf, storage
-from xlatune.checkpoint.export import export
-from xlatune.mesh import Mesh
+from xlatune.checkpoint import format, retention
+from xlatune.distributed.mesh import Mesh
+from xlatune.export.exporting import export
+from xlatune.utils import storage
 
 # Written by version 1 and never to be written again: step 2 of 4 of the run in settings.json.
 VERSION_1 = Path(__file__).with_name("version-1")
@@ -71,5 +72,5 @@ def test_a_newer_version_asks_for_an_upgrade(tmp_path):
 )
 def test_which_checkpoints_give_way(limit, best, gone):
     reasons = ["steps", "minutes", "stop", "minutes", "steps"]
-    entries = [shelf.Entry(1, step, str(step), reason) for step, reason in enumerate(reasons, 1)]
-    assert sorted(map(int, shelf.surplus(entries, limit, best))) == gone
+    entries = [retention.Entry(1, step, str(step), reason) for step, reason in enumerate(reasons, 1)]
+    assert sorted(map(int, retention.surplus(entries, limit, best))) == gone

@@ -10,10 +10,11 @@ import pytest
 
 from tests.support import servers, tiny
 from xlatune import SFTConfig, UserError
-from xlatune.checkpoint import lock, storage
+from xlatune.checkpoint import lock
 from xlatune.data.example import ModelLimits
 from xlatune.data.prepare import prepare
-from xlatune.peers import Peers
+from xlatune.distributed.process_group import ProcessGroup
+from xlatune.utils import storage
 
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])
@@ -26,8 +27,8 @@ def no_flock(request):
 def test_without_flock_a_killed_run_lets_its_successor_in_and_a_live_one_does_not(no_flock, tmp_path, left):
     output = storage.locate(str(tmp_path))
     (tmp_path / ".lock").write_bytes(left)
-    with lock.claimed(output, Peers()) as claim:
-        with pytest.raises(UserError, match="Another run is using"), lock.claimed(output, Peers()):
+    with lock.claimed(output, ProcessGroup()) as claim:
+        with pytest.raises(UserError, match="Another run is using"), lock.claimed(output, ProcessGroup()):
             pass
         claim.confirm()
     assert list(tmp_path.iterdir()) == []

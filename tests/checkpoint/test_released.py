@@ -13,10 +13,11 @@ from safetensors.torch import load_file
 
 from tests.support import days, oracle, runs, tiny
 from tests.support.children import train, train_until
-from xlatune import UserError, first_version
-from xlatune.checkpoint import storage
-from xlatune.checkpoint.export import export
+from xlatune import UserError
 from xlatune.checkpoint.format import Checkpoint
+from xlatune.export.exporting import export
+from xlatune.training import first_version
+from xlatune.utils import storage
 
 RELEASED = Path(__file__).with_name("released")
 MISREAD = ["0.1/labelled", "0.1/pair-after-history"]

@@ -10,9 +10,10 @@ from tests.support import runs
 from tests.support.children import train, train_until
 from tests.support.servers import object_store
 from xlatune import RunError, UserError
-from xlatune.checkpoint import lock, shelf, storage
-from xlatune.checkpoint.export import export
-from xlatune.peers import Peers
+from xlatune.checkpoint import lock, retention
+from xlatune.distributed.process_group import ProcessGroup
+from xlatune.export.exporting import export
+from xlatune.utils import storage
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def test_a_full_disk_is_foreseen_or_named_and_loses_no_checkpoint(cpu, settings,
     given = settings(backend="cpu", output_dir=str(small_disk / "run"), max_steps=4, save_steps=1)  # 4 MiB each
     with pytest.raises(UserError, match=r"4 checkpoint\(s\) and the result take 17\.\d MiB.*save_total_limit"):
         train(given)
-    with patch("xlatune.budget.check_disk"), pytest.raises(RunError, match="No space left.*disk is full"):
+    with patch("xlatune.memory.host.check_disk"), pytest.raises(RunError, match="No space left.*disk is full"):
         train(given)
     assert [path.name for path in sorted((small_disk / "run").glob("*checkpoint*"))] == ["checkpoint-1", "checkpoint-2"]
     subprocess.run(["mount", "-o", "remount,size=30m", small_disk], check=True)
@@ -41,7 +42,10 @@ def test_a_read_only_folder_is_refused_before_training(settings, small_disk):
 
 
 def test_two_runs_cannot_share_a_folder(settings, tmp_path):
-    with lock.claimed(storage.locate(str(tmp_path)), Peers()), pytest.raises(UserError, match="Another run is using"):
+    with (
+        lock.claimed(storage.locate(str(tmp_path)), ProcessGroup()),
+        pytest.raises(UserError, match="Another run is using"),
+    ):
         train(settings(backend="cpu", output_dir=str(tmp_path)))
 
 
@@ -86,7 +90,7 @@ def test_data_checkpoints_and_output_in_an_object_store(cpu, settings, chat_file
     unbroken = Path(cpu(1).train(settings(**shared)))
     assert (output / "adapter_model.safetensors").read_bytes() == (unbroken / "adapter_model.safetensors").read_bytes()
     assert (output / "metrics.jsonl").read_text().count("\n") == 6
-    assert [entry.name for entry in shelf.entries(output)] == ["checkpoint-4", "checkpoint-6"]
+    assert [entry.name for entry in retention.entries(output)] == ["checkpoint-4", "checkpoint-6"]
     assert not (output / "checkpoint-5/weights-00000-00000.safetensors").exists()
     export(f"{bucket}/run/checkpoint-6", str(tmp_path))
     assert (tmp_path / "adapter_model.safetensors").read_bytes() == (
@@ -96,8 +100,8 @@ def test_data_checkpoints_and_output_in_an_object_store(cpu, settings, chat_file
 
 def test_a_lease_keeps_a_second_run_out_and_a_displaced_one_from_writing(bucket):
     output = storage.locate(f"{bucket}/leased")
-    with lock.claimed(output, Peers()) as claim:
-        with pytest.raises(UserError, match="Another run is using"), lock.claimed(output, Peers()):
+    with lock.claimed(output, ProcessGroup()) as claim:
+        with pytest.raises(UserError, match="Another run is using"), lock.claimed(output, ProcessGroup()):
             pass
         claim.confirm()
         with (

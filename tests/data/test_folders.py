@@ -7,9 +7,9 @@ import datasets
 import pytest
 
 from xlatune import SFTConfig, UserError
-from xlatune.checkpoint.storage import locate
 from xlatune.data.example import CORRECTED
 from xlatune.data.roles import find_sources
+from xlatune.utils.storage import locate
 
 
 def fill(folder, *names):

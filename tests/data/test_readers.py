@@ -15,7 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from xlatune import UserError
-from xlatune.arguments import read_yaml
+from xlatune.config.parsing import read_yaml
 from xlatune.data import sources
 from xlatune.data.readers.opening import MAX_RECORD
 from xlatune.data.shapes import to_example

@@ -18,7 +18,7 @@ from xlatune import SFTConfig
 from xlatune.data import sources
 from xlatune.data.encode import Encoder
 from xlatune.data.example import CORRECTED
-from xlatune.trainer.datasets import formatted
+from xlatune.trl_compat.datasets import formatted
 
 CONFIG = SFTConfig(model_name_or_path="unused", output_dir="unused")
 WORDS = ["tide", "ferry", "café", "8.50", "007", "NA", "null", "a/b", '"so"', "two\nlines", "สวัสดี"]

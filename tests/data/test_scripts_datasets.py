@@ -11,7 +11,7 @@ from xlatune import UserError
 from xlatune.data import sources
 from xlatune.data.example import CORRECTED, Text, Tokens
 from xlatune.data.shapes import to_example
-from xlatune.trainer.datasets import formatted, text_field
+from xlatune.trl_compat.datasets import formatted, text_field
 
 RECORDS = [{"question": "q", "answer": letter, "text": "t"} for letter in "abc"]
 HOLDERS = {

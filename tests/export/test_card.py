@@ -8,8 +8,8 @@ from huggingface_hub import ModelCard
 
 from tests.support import miniatures, tiny
 from tests.support.children import train
-from xlatune.checkpoint.card import is_our_card, model_card
 from xlatune.config import SFTConfig
+from xlatune.export.card import is_our_card, model_card
 from xlatune.model.hub import ModelFiles
 
 

@@ -10,12 +10,12 @@ import pytest
 from upath import UPath
 
 from tests.support.children import train
-from xlatune.checkpoint import storage
 from xlatune.cli import main
 from xlatune.errors import RunError, UserError
 from xlatune.export.gguf import install
 from xlatune.export.gguf.adapter import check_adapter
 from xlatune.export.gguf.output import Output
+from xlatune.utils import storage
 
 PAIR = ["q_proj.lora_A.weight", "q_proj.lora_B.weight"]
 

@@ -17,10 +17,10 @@ from tests.gpu_backend.test_parity import in_4bit
 from tests.support import oracle, results, runs, tiny
 from tests.support.children import train
 from xlatune import SFTConfig, SFTTrainer, UserError
-from xlatune.answers import load_result
-from xlatune.checkpoint import storage
-from xlatune.checkpoint.export import export
 from xlatune.checkpoint.format import Checkpoint
+from xlatune.export.exporting import export
+from xlatune.generation.answers import load_result
+from xlatune.utils import storage
 
 TOKENS = torch.arange(30, 50)[None]
 CHATS = [{"messages": record["messages"][1:]} for record in tiny.chats(2)]

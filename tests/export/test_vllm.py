@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from tests.support import miniatures, tiny
 from tests.support.children import train
-from xlatune.checkpoint.export import export
+from xlatune.export.exporting import export
 from xlatune.export.vllm import why_not_served
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]

@@ -18,7 +18,7 @@ from tests.support.children import train
 from xlatune.errors import RunError, UserError
 from xlatune.model.four_bit import FourBitLinear
 from xlatune.result import TrainResult
-from xlatune.run import run
+from xlatune.training.run import run
 
 LAYERS = 5  # more than there are buffers
 QLORA = {"use_peft": True, "load_in_4bit": True, "backend": "cpu"}
@@ -180,7 +180,7 @@ def train_over_a_faulty_link(settings, place):
         messages.append(str(raised.value))
         return TrainResult(settings["output_dir"], 0, None, [])
 
-    with patch.object(dist, GATHER, gathering), patch("xlatune.run.run", running):
+    with patch.object(dist, GATHER, gathering), patch("xlatune.training.run.run", running):
         train(settings)
     return messages[0]
 

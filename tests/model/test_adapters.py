@@ -15,8 +15,8 @@ from tests.support.children import train
 from xlatune import SFTConfig, SFTTrainer, UserError
 from xlatune.cli import main
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.given_adapter import GivenAdapter
 from xlatune.model.hub import ModelFiles
+from xlatune.model.initial_adapter import InitialAdapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::peft.utils.warning.PeftWarning")
 
@@ -110,7 +110,7 @@ def test_each_of_pefts_variants_is_refused():
         config = LoraConfig()
         setattr(config, entry.name, "changed")
         try:
-            GivenAdapter(config).check_settings()
+            InitialAdapter(config).check_settings()
         except UserError:
             refused.add(entry.name)
     variants = "alora_invocation_tokens arrow_config kasa_config monteclora_config use_bdlora velora_config"

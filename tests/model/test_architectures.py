@@ -13,7 +13,7 @@ from tests.backends.xla import inside
 from tests.support import any_model, oracle, runs
 from xlatune import SFTConfig, UserError
 from xlatune.model.hub import ModelFiles
-from xlatune.model.trial import path_of
+from xlatune.model.probe import capabilities_of
 
 EXACT = {"data": "few", "adam_epsilon": 1e-4}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
@@ -174,7 +174,7 @@ def test_a_model_that_looks_ahead_is_refused(cpu, settings, tmp_path):
 def test_a_large_model_is_tried_from_its_config_alone(tmp_path, model_type):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
     Path(tmp_path, "config.json").write_text(json.dumps({"model_type": model_type, "vocab_size": 128256} | sizes))
-    path = path_of(ModelFiles(SFTConfig(model_name_or_path=str(tmp_path), output_dir="unused")))
+    path = capabilities_of(ModelFiles(SFTConfig(model_name_or_path=str(tmp_path), output_dir="unused")))
     assert (path.why_unpacked, path.why_whole_logits, bool(path.why_no_router_loss)) == (
         None,
         None,

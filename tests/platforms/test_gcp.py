@@ -12,8 +12,8 @@ import yaml
 
 from tests.support import runs
 from tests.support.servers import object_store
-from xlatune.checkpoint import storage
 from xlatune.result import read_history
+from xlatune.utils import storage
 
 SCRIPT = Path(__file__).parents[2] / "scripts/tpu.sh"
 TOKEN = "hf_" + "s3cret" * 6

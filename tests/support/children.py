@@ -15,7 +15,7 @@ from tests.support.servers import free_port
 QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 # Its processes start with the slow imports done, and with no runtime started.
 WARM = multiprocessing.get_context("forkserver")
-WARM.set_forkserver_preload(["xlatune.run", "gpu_backend.backend", "transformers.models.llama.modeling_llama"])
+WARM.set_forkserver_preload(["xlatune.training.run", "gpu_backend.backend", "transformers.models.llama.modeling_llama"])
 
 
 class Child:
@@ -85,7 +85,7 @@ def train(settings):
 
 def train_until(settings, step):
     """Interrupt the run with a real signal in that step. Only the last process of a group gets it."""
-    from xlatune.schedule import Schedule
+    from xlatune.training.schedule import Schedule
 
     rate, is_last = Schedule.learning_rate, int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
     sent = []

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from xlatune.checkpoint.format import Checkpoint
-from xlatune.checkpoint.storage import locate
+from xlatune.utils.storage import locate
 
 METHODS = {"full": {}, "lora": {"use_peft": True}, "dora": {"use_peft": True, "use_dora": True}}
 

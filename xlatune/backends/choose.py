@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from xlatune.backends.hardware import Tpu, find_tpu
-from xlatune.backends.xla import environment
+from xlatune.backends.xla.runtime import environment
 from xlatune.config import SFTConfig
+from xlatune.distributed.mesh import BATCH_AXES, devices_asked, parse_mesh
 from xlatune.errors import UserError, first_line
-from xlatune.mesh import ROW_AXES, devices_asked, parse_mesh
 
 if TYPE_CHECKING:
     from xlatune.backends.contract import Backend
-    from xlatune.launch.rank import Rank
+    from xlatune.distributed.rank import Rank
 
 _KERNELS = {"xla": ("splash",), "torchtpu": ("sdpa",), "cuda": ("flex", "sdpa"), "cpu": ("sdpa",)}
 
@@ -58,7 +58,7 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
         )
     if config.xla_strategy != "spmd":
         raise UserError(f"xla_strategy would have no effect on the {name} backend. Remove it, or set backend=xla.")
-    if not config.scan_layers or parse_mesh(config.mesh).keys() - ROW_AXES:
+    if not config.scan_layers or parse_mesh(config.mesh).keys() - BATCH_AXES:
         raise UserError(f"scan_layers and the context and tensor axes are for the xla backend, not for {name}.")
     if name == "torchtpu":
         _check_torchtpu(machine, asked)
@@ -127,6 +127,6 @@ def start(config: SFTConfig, choice: Choice, rank: Rank) -> Backend:
         from xlatune.backends.xla.classic import ClassicBackend
 
         return ClassicBackend(config, choice.tpu, rank)
-    from xlatune.backends.xla.backend import XlaBackend
+    from xlatune.backends.xla.spmd.backend import XlaBackend
 
     return XlaBackend(config, choice.tpu)

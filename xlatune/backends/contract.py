@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from xlatune.config import SFTConfig
-from xlatune.data.batches import Batch, RowShape
-from xlatune.mesh import Mesh, Region
+from xlatune.data.batches import Batch, BatchShape
+from xlatune.distributed.mesh import Mesh, Region
+from xlatune.distributed.process_group import ProcessGroup
 from xlatune.model.blueprint import Blueprint, Weight
 from xlatune.model.four_bit import FourBitLinear
 from xlatune.optim import make_optimizer
-from xlatune.peers import Peers
 
 
 class Sliceable(Protocol):
@@ -57,8 +57,8 @@ class Job:
     """What a backend is loaded with."""
 
     blueprint: Blueprint
-    train_shape: RowShape
-    eval_shape: RowShape | None
+    train_shape: BatchShape
+    eval_shape: BatchShape | None
     saved: Mapping[str, Sliceable] | None = None  # trained weights and their moments, to resume from
     saved_numbers: Mapping[str, Any] = field(default_factory=dict)  # what `numbers_to_save` gave
 
@@ -82,7 +82,7 @@ class Backend(ABC):
     device_kind: str
     mesh: Mesh
     devices: Sequence[int]  # the mesh's devices that this process feeds
-    peers: Peers
+    process_group: ProcessGroup
     dtype: torch.dtype
     peak_flops: float | None  # of one device, if known
     local_processes = 1  # of this run, on this host
@@ -107,14 +107,14 @@ class Backend(ABC):
         """Start moving this process's rows of one pass to its devices. Called from another thread."""
 
     @abstractmethod
-    def train_step(self, passes: Sequence[Any], update: Update) -> Any:
+    def train_step(self, micro_batches: Sequence[Any], update: Update) -> Any:
         """Start one step on batches from `put`. Returns a ticket for `read`, having read nothing back."""
 
     @abstractmethod
     def read(self, tickets: Sequence[Any]) -> list[StepMetrics]: ...
 
     @abstractmethod
-    def evaluate(self, passes: Iterator[Any]) -> float:
+    def evaluate(self, micro_batches: Iterator[Any]) -> float:
         """The summed loss of batches from `put`, on all devices."""
 
     @abstractmethod

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from xlatune.console import say
 from xlatune.errors import UserError, first_line
+from xlatune.utils.console import say
 
 _GOOGLE = "0x1ae0"
 _CHIP_BY_PCI_ID = {"0x0027": "v3", "0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e", "0x0076": "v7"}

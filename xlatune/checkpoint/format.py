@@ -13,10 +13,10 @@ from torch import Tensor
 from upath import UPath
 
 from xlatune.backends.contract import Shard
-from xlatune.checkpoint import storage
 from xlatune.checkpoint.tensorfile import CODES, DTYPES, TensorFile, in_files, promised, serialise
+from xlatune.distributed.mesh import Region
 from xlatune.errors import UserError
-from xlatune.mesh import Region
+from xlatune.utils import storage
 
 VERSION = 1
 INDEX = "checkpoint.json"

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from huggingface_hub import try_to_load_from_cache
 from upath import UPath
 
-from xlatune.checkpoint import storage
-from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
+from xlatune.utils import storage
+from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
 
 
 def folder_of_model(name: str, revision: str | None = None) -> UPath | None:

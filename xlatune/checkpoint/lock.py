@@ -13,11 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 import xxhash
 from upath import UPath
 
-from xlatune.checkpoint import storage
-from xlatune.console import say
+from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import RunError, UserError
-from xlatune.flock import flocked
-from xlatune.peers import Peers
+from xlatune.utils import storage
+from xlatune.utils.console import say
+from xlatune.utils.flock import flocked
 
 LOCK = ".lock"
 _TICKET = re.compile(r"\.lock-[0-9a-f]{16}-\d+")
@@ -136,7 +136,7 @@ class Claim:
 
 
 @contextmanager
-def claimed(output: UPath, peers: Peers) -> Iterator[Claim]:
+def claimed(output: UPath, process_group: ProcessGroup) -> Iterator[Claim]:
     """Also shows that the folder can be written, and that every process sees the same one."""
     claim = Claim(output)
     with ExitStack() as stack:
@@ -148,9 +148,9 @@ def claimed(output: UPath, peers: Peers) -> Iterator[Claim]:
                 storage.write_verified(output / f".{mark}.probe", [b"1"])
             return f".{mark}.probe"
 
-        probe = output / peers.first(take)
-        is_shared = all(peers.gather(any(probe.exists() or time.sleep(1) for _ in range(10))))  # type: ignore[func-returns-value]
-        peers.first(lambda: storage.remove(probe))
+        probe = output / process_group.first(take)
+        is_shared = all(process_group.gather(any(probe.exists() or time.sleep(1) for _ in range(10))))  # type: ignore[func-returns-value]
+        process_group.first(lambda: storage.remove(probe))
         if not is_shared:
             raise UserError(
                 f"The hosts of this run do not share {output}. Use a URL such as gs://bucket/run, or a shared disk."

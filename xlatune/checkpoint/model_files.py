@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from xlatune.checkpoint.folder import MODEL_CONFIG
+from xlatune.export.folder import MODEL_CONFIG
 from xlatune.model.blueprint import Blueprint
 
 

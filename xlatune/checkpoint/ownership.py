@@ -9,9 +9,14 @@ from typing import Any
 
 from upath import UPath
 
-from xlatune.checkpoint import shelf, storage
-from xlatune.checkpoint.card import CARD, is_our_card
-from xlatune.checkpoint.names import (
+from xlatune.checkpoint import retention
+from xlatune.checkpoint.record import read_run
+from xlatune.errors import UserError
+from xlatune.export.card import CARD, is_our_card
+from xlatune.result import METRICS
+from xlatune.utils import storage
+from xlatune.utils.console import warn
+from xlatune.utils.filenames import (
     ADAPTER_CONFIG,
     MANIFEST,
     MODEL_CONFIG,
@@ -22,10 +27,6 @@ from xlatune.checkpoint.names import (
     is_side_file,
     kind_of,
 )
-from xlatune.checkpoint.record import read_run
-from xlatune.console import warn
-from xlatune.errors import UserError
-from xlatune.result import METRICS
 
 LOGS = (RUN, METRICS, PLOT)
 _TOKENIZER = "tokenizer.json"
@@ -165,7 +166,7 @@ def _listing(folder: UPath) -> list[str]:
 
 
 def _holds_run(folder: UPath) -> bool:
-    return bool(read_run(folder)) or any(entry.reason for entry in shelf.entries(folder))
+    return bool(read_run(folder)) or any(entry.reason for entry in retention.entries(folder))
 
 
 def _inferred(folder: UPath) -> dict[str, dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 from upath import UPath
 
 from xlatune.checkpoint.identity import Identity
-from xlatune.checkpoint.names import RUN
+from xlatune.utils.filenames import RUN
 
 
 def read_run(output: UPath) -> dict[str, Any] | None:

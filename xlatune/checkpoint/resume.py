@@ -7,15 +7,16 @@ from typing import Any
 
 from upath import UPath
 
-from xlatune.checkpoint import shelf, storage
+from xlatune.checkpoint import retention
 from xlatune.checkpoint.format import INDEX, MODEL_FILES, Checkpoint, Damaged
 from xlatune.checkpoint.identity import LENGTH, Identity, refuse
-from xlatune.checkpoint.names import ADAPTER_CONFIG, holds_model
 from xlatune.checkpoint.record import read_run
 from xlatune.config import SFTConfig
-from xlatune.console import say, warn
+from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
-from xlatune.peers import Peers
+from xlatune.utils import storage
+from xlatune.utils.console import say, warn
+from xlatune.utils.filenames import ADAPTER_CONFIG, holds_model
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,9 @@ def find_earlier(config: SFTConfig, output: UPath) -> dict[str, Any] | None:
     is_finished = bool(run and run.get("finished"))
     if config.overwrite_output_dir and not asked and (asked is False or is_finished):
         return None
-    if run and is_finished and not (asked and shelf.entries(source)):
+    if run and is_finished and not (asked and retention.entries(source)):
         return run | _about(source, source / ADAPTER_CONFIG, run)
-    for folder in [source, *(source / entry.name for entry in reversed(shelf.entries(source)))]:
+    for folder in [source, *(source / entry.name for entry in reversed(retention.entries(source)))]:
         with suppress(Damaged):
             index = Checkpoint(folder).index
             facts = {name: value for name, value in index.items() if name not in ("files", "tensors", "log_history")}
@@ -61,10 +62,14 @@ def _about(folder: UPath, adapter_config: UPath, record: dict[str, Any]) -> dict
     return {"folder": str(folder), "layers": layers}
 
 
-def find_start(config: SFTConfig, output: UPath, identity: Identity, devices: int, peers: Peers) -> Start:
+def find_start(
+    config: SFTConfig, output: UPath, identity: Identity, devices: int, process_group: ProcessGroup
+) -> Start:
     asked, may_overwrite = config.resume_from_checkpoint, config.overwrite_output_dir
-    entries = [shelf.Entry(*entry) for entry in peers.first(lambda: shelf.entries(output))]
-    run, has_model, others = peers.first(lambda: (read_run(output), holds_model(output), shelf.foreign(output)))
+    entries = [retention.Entry(*entry) for entry in process_group.first(lambda: retention.entries(output))]
+    run, has_model, others = process_group.first(
+        lambda: (read_run(output), holds_model(output), retention.foreign(output))
+    )
     everything = tuple(entry.name for entry in entries)
     sitting = 1 + max((entry.sitting for entry in entries), default=0)
     # Asking to resume is also how a run is made longer.
@@ -96,8 +101,8 @@ def find_start(config: SFTConfig, output: UPath, identity: Identity, devices: in
 
     if isinstance(asked, str):
         named = storage.locate(asked)
-        is_run_folder = peers.first(lambda: not (named / INDEX).exists() and bool(shelf.entries(named)))
-        checkpoint = newest_sound(named, peers)[0] if is_run_folder else sound(named, peers)
+        is_run_folder = process_group.first(lambda: not (named / INDEX).exists() and bool(retention.entries(named)))
+        checkpoint = newest_sound(named, process_group)[0] if is_run_folder else sound(named, process_group)
         is_inside = storage.is_within(checkpoint.folder, output)
         discards = everything if (differences or is_foreign) and not is_inside else ()
     elif not entries and asked and is_finished:
@@ -110,7 +115,7 @@ def find_start(config: SFTConfig, output: UPath, identity: Identity, devices: in
         return Start(discards=everything, sitting=sitting)
     else:
         try:
-            checkpoint, discards = newest_sound(output, peers)
+            checkpoint, discards = newest_sound(output, process_group)
         except Damaged as error:
             if not may_overwrite:
                 raise UserError(f"{error}\nRestore a copy, {start_over}") from None
@@ -121,30 +126,30 @@ def find_start(config: SFTConfig, output: UPath, identity: Identity, devices: in
     return Start(checkpoint, discards, sitting)
 
 
-def _at_stake(run: dict[str, Any] | None, entries: list[shelf.Entry]) -> str:
+def _at_stake(run: dict[str, Any] | None, entries: list[retention.Entry]) -> str:
     if run and run.get("finished"):
         return f", and with it the result of {run['step']:,} steps"
     return f", which throws away the {entries[-1].step:,} steps trained so far" if entries else ""
 
 
-def sound(folder: UPath, peers: Peers) -> Checkpoint:
+def sound(folder: UPath, process_group: ProcessGroup) -> Checkpoint:
     """Each process reads its share of the files."""
     try:
         checkpoint = Checkpoint(folder)
-        fault = checkpoint.fault(peers.index, peers.count)
+        fault = checkpoint.fault(process_group.index, process_group.count)
     except Damaged as error:
         fault = str(error)
-    if fault := next(filter(None, peers.gather(fault)), None):
+    if fault := next(filter(None, process_group.gather(fault)), None):
         raise Damaged(fault)
     return checkpoint
 
 
-def newest_sound(output: UPath, peers: Peers) -> tuple[Checkpoint, tuple[str, ...]]:
+def newest_sound(output: UPath, process_group: ProcessGroup) -> tuple[Checkpoint, tuple[str, ...]]:
     """Also returns the names of the newer ones, which are damaged."""
     faults = {}
-    for name in peers.first(lambda: [entry.name for entry in reversed(shelf.entries(output))]):
+    for name in process_group.first(lambda: [entry.name for entry in reversed(retention.entries(output))]):
         try:
-            checkpoint = sound(output / name, peers)
+            checkpoint = sound(output / name, process_group)
         except Damaged as error:
             faults[name] = str(error)
             continue

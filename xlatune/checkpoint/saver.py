@@ -13,11 +13,12 @@ from torch import Tensor
 from upath import UPath
 
 from xlatune.backends.contract import Backend, Shard
-from xlatune.checkpoint import format, shelf, storage
+from xlatune.checkpoint import format, retention
 from xlatune.checkpoint.lock import Claim
-from xlatune.console import say
 from xlatune.errors import RunError
-from xlatune.resources import free_memory
+from xlatune.utils import storage
+from xlatune.utils.console import say
+from xlatune.utils.resources import free_memory
 
 _SLOW_STORAGE = 30e6  # bytes a second, assumed until a save has been timed
 
@@ -35,10 +36,10 @@ class Contents:
 class Saver:
     def __init__(self, backend: Backend, output: UPath, claim: Claim, contents: Contents) -> None:
         self._backend, self._output, self._claim, self._contents = backend, output, claim, contents
-        self._peers = backend.peers.for_another_thread("saver")
+        self._process_group = backend.process_group.for_another_thread("saver")
         self._thread = ThreadPoolExecutor(1, "xlatune-save")
         self._writing: Future[None] | None = None
-        self.seconds = 1 + contents.nbytes / backend.peers.count / _SLOW_STORAGE  # that a save takes
+        self.seconds = 1 + contents.nbytes / backend.process_group.count / _SLOW_STORAGE  # that a save takes
 
     def save(self, progress: dict[str, Any], best_step: int | None) -> None:
         """Returns once the state is copied to the host. The next step may then overwrite it."""
@@ -64,39 +65,39 @@ class Saver:
 
     def close(self) -> None:
         """A save that began before an error is good, and is let finish. With peers it could wait for ever."""
-        self._thread.shutdown(wait=self._peers.count == 1)
+        self._thread.shutdown(wait=self._process_group.count == 1)
 
     def save_weights(self, progress: dict[str, Any]) -> UPath:
         """Into a hidden folder, only to be exported."""
         self.wait()
-        folder = shelf.draft_of(self._output, progress["step"])
+        folder = retention.draft_of(self._output, progress["step"])
         self._write(folder, progress, {"weights": self._backend.weight_shards()})
         return folder
 
     def _save(
         self, progress: dict[str, Any], groups: Mapping[str, Iterable[Shard]], best_step: int | None, started: float
     ) -> None:
-        final = shelf.folder_of(self._output, progress["step"])
+        final = retention.folder_of(self._output, progress["step"])
         # An object store has no atomic rename. There the index, which is written last, makes the checkpoint.
-        folder = shelf.draft_of(self._output, progress["step"]) if storage.is_local(final) else final
+        folder = retention.draft_of(self._output, progress["step"]) if storage.is_local(final) else final
         self._write(folder, progress, groups)
 
         def publish() -> None:
             with storage.writing_to(self._output):
                 if folder != final:
-                    shelf.publish(folder, final)
-                for name in shelf.surplus(
-                    shelf.entries(self._output), self._backend.config.save_total_limit, best_step
+                    retention.publish(folder, final)
+                for name in retention.surplus(
+                    retention.entries(self._output), self._backend.config.save_total_limit, best_step
                 ):
-                    shelf.discard(self._output / name)
+                    retention.discard(self._output / name)
 
-        self._peers.first(publish)
+        self._process_group.first(publish)
         self.seconds = time.perf_counter() - started
         say(f"Saved {final}.")
 
     def _write(self, folder: UPath, progress: dict[str, Any], groups: Mapping[str, Iterable[Shard]]) -> None:
-        peers, contents = self._peers, self._contents
-        remove = storage.remove if folder == shelf.draft_of(self._output, progress["step"]) else shelf.discard
+        process_group, contents = self._process_group, self._contents
+        remove = storage.remove if folder == retention.draft_of(self._output, progress["step"]) else retention.discard
 
         def clear() -> None:
             with storage.writing_to(self._output):
@@ -105,8 +106,10 @@ class Saver:
 
         def write_own() -> list[format.Listing]:
             with storage.writing_to(self._output):
-                listings = [format.write_shards(folder, group, peers.index, shards) for group, shards in groups.items()]
-                if peers.is_first:
+                listings = [
+                    format.write_shards(folder, group, process_group.index, shards) for group, shards in groups.items()
+                ]
+                if process_group.is_first:
                     listings.append(
                         format.write_shards(folder, "buffers", 0, itertools.starmap(_whole, contents.buffers.items()))
                     )
@@ -117,12 +120,12 @@ class Saver:
             with storage.writing_to(self._output):
                 format.write_index(folder, contents.facts | progress, itertools.chain(*listings))
 
-        peers.first(clear)
+        process_group.first(clear)
         try:
-            listings = peers.each(write_own)
-            peers.first(write_index)
+            listings = process_group.each(write_own)
+            process_group.first(write_index)
         except RunError:
-            if peers.is_first:  # on a full disk, give the room back
+            if process_group.is_first:  # on a full disk, give the room back
                 with suppress(OSError):
                     remove(folder)
             raise

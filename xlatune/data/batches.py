@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xlatune.data.rows import Rows
+from xlatune.data.sequences import PackedSequences
 from xlatune.errors import UserError
-from xlatune.seeds import derive_seed
+from xlatune.utils.seeds import derive_seed
 
 EMPTY = -1  # a row with no example, which fills the last step of an epoch
 NO_TARGET = -1
 
 
-class RowShape(NamedTuple):
+class BatchShape(NamedTuple):
     """All that a compiled step needs to know about the data."""
 
     length: int
     targets: int  # the most trained tokens that a part of a row may hold, rounded up
     longest_example: int
-    rows_per_device: int
+    sequences_per_device: int
     parts: int = 1  # of a row, each on its own device; `order` and `targets` go part by part
 
 
@@ -36,16 +36,16 @@ class Batch(NamedTuple):
     order: np.ndarray
     targets: np.ndarray
     shares: np.ndarray  # float32, where the rest are int32
-    row_seeds: np.ndarray  # for dropout
+    dropout_seeds: np.ndarray  # for dropout
 
 
-def shape_of(rows: Rows, rows_per_device: int, parts: int = 1) -> RowShape:
+def shape_of(rows: PackedSequences, sequences_per_device: int, parts: int = 1) -> BatchShape:
     tile = 128 if rows.length > 1024 else 32
     targets = min(rows.length // parts, math.ceil(rows.trained_tokens.max() / tile) * tile)
-    return RowShape(rows.length, targets, int(rows.examples.table["length"].max()), rows_per_device, parts)
+    return BatchShape(rows.length, targets, int(rows.examples.table["length"].max()), sequences_per_device, parts)
 
 
-def steps_per_epoch(rows: Rows, global_batch: int, drop_last: bool = False) -> int:
+def steps_per_epoch(rows: PackedSequences, global_batch: int, drop_last: bool = False) -> int:
     if drop_last and len(rows) < global_batch:
         raise UserError(
             f"The data fills {len(rows)} rows and a step takes {global_batch}, so dataloader_drop_last leaves none."
@@ -53,7 +53,7 @@ def steps_per_epoch(rows: Rows, global_batch: int, drop_last: bool = False) -> i
     return len(rows) // global_batch if drop_last else math.ceil(len(rows) / global_batch)
 
 
-def epoch(rows: Rows, global_batch: int, seed: int | None, number: int = 0) -> np.ndarray:
+def epoch(rows: PackedSequences, global_batch: int, seed: int | None, number: int = 0) -> np.ndarray:
     """[steps, global batch] row numbers, in their own order when there is no seed."""
     order = np.full(steps_per_epoch(rows, global_batch) * global_batch, EMPTY)
     start = 0
@@ -71,7 +71,7 @@ def shuffled(count: int, seed: int | None, *names: object) -> np.ndarray:
 
 
 def steps_from(
-    rows: Rows, global_batch: int, seed: int | None, done: int, drop_last: bool = False
+    rows: PackedSequences, global_batch: int, seed: int | None, done: int, drop_last: bool = False
 ) -> Iterator[np.ndarray]:
     """The rows of each step after the first `done`, without end."""
     count = steps_per_epoch(rows, global_batch, drop_last)
@@ -81,15 +81,15 @@ def steps_from(
         number, skipped = number + 1, 0
 
 
-def filler(shape: RowShape) -> Batch:
+def filler(shape: BatchShape) -> Batch:
     """One device's rows of made-up tokens, to try a kernel on."""
-    places = np.tile(np.arange(shape.length, dtype=np.int32), (shape.rows_per_device, 1))
+    places = np.tile(np.arange(shape.length, dtype=np.int32), (shape.sequences_per_device, 1))
     tokens = places % 97
     targets, ones = tokens[:, : shape.targets * shape.parts], np.ones_like(places)
     return Batch(tokens, places, ones, places, targets, ones.astype(np.float32), places[:, 0])
 
 
-def build(rows: Rows, numbers: Sequence[int], shape: RowShape, row_seeds: Sequence[int]) -> Batch:
+def build(rows: PackedSequences, numbers: Sequence[int], shape: BatchShape, dropout_seeds: Sequence[int]) -> Batch:
     tokens, positions, segments = np.zeros((3, len(numbers), shape.length), np.int32)
     following, shares = np.full_like(tokens, NO_TARGET), np.zeros(tokens.shape, np.float32)
     for row, number in enumerate(numbers):
@@ -105,5 +105,5 @@ def build(rows: Rows, numbers: Sequence[int], shape: RowShape, row_seeds: Sequen
     order = np.argsort(following == NO_TARGET, axis=1, kind="stable").astype(np.int32)
     targets = np.take_along_axis(following, order[:, : shape.targets], axis=1).reshape(len(numbers), -1)
     return Batch(
-        tokens, positions, segments, order.reshape(tokens.shape), targets, shares, np.array(row_seeds, np.int32)
+        tokens, positions, segments, order.reshape(tokens.shape), targets, shares, np.array(dropout_seeds, np.int32)
     )

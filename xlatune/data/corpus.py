@@ -19,13 +19,13 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from xlatune.console import can_redraw, progress, say
 from xlatune.data.encode import Encoder, Notes, add_note
 from xlatune.data.example import CORRECTED, Item
 from xlatune.data.sources import Source
 from xlatune.errors import UserError
-from xlatune.flock import flocked
-from xlatune.paths import cache_folder
+from xlatune.utils.console import can_redraw, progress, say
+from xlatune.utils.flock import flocked
+from xlatune.utils.paths import cache_folder
 
 _ARRAYS = {"tokens": np.int32, "trained": np.bool_, "lengths": np.int64, "kinds": np.int8}
 _TASK_RECORDS, _TASK_CHARACTERS = 500, 2**19

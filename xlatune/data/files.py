@@ -11,14 +11,14 @@ from dataclasses import dataclass, field, replace
 from fsspec.utils import glob_translate
 from upath import UPath
 
-from xlatune.checkpoint import storage
 from xlatune.config import SFTConfig
-from xlatune.console import say, warn
 from xlatune.data import outputs, readers, splits
 from xlatune.data.example import CORRECTED
 from xlatune.data.readers import workbook
 from xlatune.data.readers.opening import DataFile, kind_of
 from xlatune.errors import UserError, did_you_mean
+from xlatune.utils import storage
+from xlatune.utils.console import say, warn
 
 _NOT_DATA = re.compile(
     r"(^|/)(\.|__MACOSX|~\$|(readme|licen[cs]e)(\.|$)|(dataset_infos?|dataset_dict|state)\.json$|cache-\w+\.arrow$)",

@@ -7,8 +7,8 @@ from typing import Any
 
 from upath import UPath
 
-from xlatune.checkpoint import storage
-from xlatune.checkpoint.names import MANIFEST
+from xlatune.utils import storage
+from xlatune.utils.filenames import MANIFEST
 
 _OF_A_RUN = re.compile(
     r"checkpoint-\d+|tensorboard|profile|wandb|metrics\.jsonl|(run|checkpoint|trainer_state|(train|eval|all)_results)\.json|"

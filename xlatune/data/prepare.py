@@ -9,7 +9,6 @@ import numpy as np
 from upath import UPath
 
 from xlatune.config import SFTConfig
-from xlatune.console import say, warn
 from xlatune.data.batches import shuffled
 from xlatune.data.chat_format import chat_format
 from xlatune.data.corpus import Corpus, Tokeniser
@@ -19,9 +18,10 @@ from xlatune.data.examples import Examples, fit
 from xlatune.data.mixing import among, hold_out, mix
 from xlatune.data.reading import Reading, sequences_needed
 from xlatune.data.roles import find_sources
-from xlatune.data.rows import Rows
+from xlatune.data.sequences import PackedSequences
 from xlatune.data.stops import end_tokens
 from xlatune.errors import UserError, did_you_mean
+from xlatune.utils.console import say, warn
 
 _MOST_REMARKS = 12
 _MOST_WORKERS = 16  # one process reads for them all
@@ -29,8 +29,8 @@ _MOST_WORKERS = 16  # one process reads for them all
 
 @dataclass(frozen=True)
 class Data:
-    train: Rows
-    eval: Rows | None
+    train: PackedSequences
+    eval: PackedSequences | None
     as_read: Examples  # the training sources in their order, before anything is held out, repeated or left out
     tokenizer: Any  # with the template and the tokens that the run uses
     new_tokens: tuple[int, ...]
@@ -127,7 +127,7 @@ def prepare(
 
 def _training(
     streams: list[Generator[Corpus, None, None]], config: SFTConfig, packed: bool, needed: int | None
-) -> tuple[Examples, Rows, Examples | None]:
+) -> tuple[Examples, PackedSequences, Examples | None]:
     """The examples as read, their rows, and those held out. Streams are read on until there are `needed` rows."""
     latest = [next(stream) for stream in streams]
     as_read = [_fitted(latest, config)]
@@ -191,11 +191,11 @@ def _fitted(corpora: list[Corpus], config: SFTConfig, needs_loss: bool = True) -
     return Examples.joined(parts)
 
 
-def _rows(examples: Examples, config: SFTConfig, packed: bool, seed: int | None) -> Rows:
-    return Rows(examples, config.max_length, packed, shuffled(len(examples), seed, "packing"))
+def _rows(examples: Examples, config: SFTConfig, packed: bool, seed: int | None) -> PackedSequences:
+    return PackedSequences(examples, config.max_length, packed, shuffled(len(examples), seed, "packing"))
 
 
-def _announced(role: str, rows: Rows) -> Rows:
+def _announced(role: str, rows: PackedSequences) -> PackedSequences:
     share = rows.trained_tokens.sum() / rows.tokens.sum()
     say(
         f"{role} data: {len(rows.examples):,} examples in {len(rows):,} rows of {rows.length}, "

@@ -10,7 +10,6 @@ from typing import Any
 import xxhash
 from upath import UPath
 
-from xlatune.checkpoint import storage
 from xlatune.config import SFTConfig
 from xlatune.data import frames, readers, splits
 from xlatune.data.cells import from_arrow, if_telling
@@ -19,6 +18,7 @@ from xlatune.data.files import Search, holds_splits, is_on_the_hub
 from xlatune.data.readers.opening import DataFile
 from xlatune.data.replay import remarks_on, replayable
 from xlatune.errors import UserError, first_line
+from xlatune.utils import storage
 
 REMARK = "xlatune_remark"  # a column in which a record in memory brings remarks, one a line
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from xlatune.console import warn
 from xlatune.data.corpus import Corpus
 from xlatune.data.encode import CHAT, Encoder
 from xlatune.data.examples import Examples
+from xlatune.utils.console import warn
 
 _TAIL = 3  # tokens that may follow a stop token, such as a line break or a second end
 _PIECE = 2**22  # tokens at a time, as a corpus can be larger than the memory

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from xlatune.backends.hardware import Tpu
-from xlatune.resources import free_memory, size_text
+from xlatune.utils.resources import free_memory, size_text
 
 _LIBTPU_FOR = {"2.8": "0.0.17", "2.9": "0.0.21"}  # by torch_xla's version
 _NARROWS = "It would round the fp32 master weights, so xlatune clears it. Unset it before any other code uses XLA."

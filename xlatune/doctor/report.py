@@ -16,12 +16,12 @@ from huggingface_hub import constants
 from xlatune.backends.choose import choose, look_around
 from xlatune.backends.hardware import find_tpu
 from xlatune.config import SFTConfig
-from xlatune.console import printable, say
 from xlatune.doctor import findings, self_test
 from xlatune.doctor.findings import Finding
 from xlatune.errors import UserError, first_line
-from xlatune.paths import child_environment
-from xlatune.versions import installed
+from xlatune.utils.console import printable, say
+from xlatune.utils.paths import child_environment
+from xlatune.utils.versions import installed
 
 _PATIENCE = 600  # seconds
 

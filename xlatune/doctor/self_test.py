@@ -10,7 +10,7 @@ from typing import Any
 
 from xlatune import SFTConfig, train
 from xlatune.backends.choose import choose, look_around
-from xlatune.backends.xla import environment
+from xlatune.backends.xla.runtime import environment
 from xlatune.doctor.findings import Finding
 
 FINDINGS = "findings.json"

@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
-from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
 from xlatune.checkpoint.tensorfile import Promise
-from xlatune.checkpoint.trained import Trained
 from xlatune.config import SFTConfig
-from xlatune.console import say, warn
 from xlatune.errors import UserError, first_line
 from xlatune.export.side_files import side_files
 from xlatune.export.tensors import as_published
+from xlatune.export.trained import Trained
 from xlatune.model import naming
 from xlatune.model.blueprint import model_fingerprint
 from xlatune.model.empty import other_parts
-from xlatune.model.given_adapter import GivenAdapter, config_json
 from xlatune.model.hub import ModelFiles
+from xlatune.model.initial_adapter import InitialAdapter, config_json
 from xlatune.model.stored import StoredTensors
+from xlatune.utils.console import say, warn
+from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _adapter(trained: Trained, base: ModelFiles | None, dtype: str | None) -> Pu
     if base is None:
         return Published(files, tensors, None)
     as_trained, facts = files[ADAPTER_CONFIG], {}
-    settings = GivenAdapter.of_config(as_trained).config
+    settings = InitialAdapter.of_config(as_trained).config
     model = naming.classes_of(base)[0]
     settings, keys = naming.for_model(settings, tensors, model, base)
     if renamed := {new: old for old, new in keys.items() if new != old}:

@@ -6,11 +6,11 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
-from xlatune.checkpoint.names import MODEL_CONFIG
-from xlatune.console import warn
 from xlatune.errors import UserError
 from xlatune.export import json_edit
 from xlatune.export.side_names import GENERATION, in_folder
+from xlatune.utils.console import warn
+from xlatune.utils.filenames import MODEL_CONFIG
 
 Keys = dict[str, Any]
 Change = tuple[tuple[str, ...], str, Any, Any]  # the path of a sub-config, a key, its old value and its new one

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
-from xlatune.console import warn
 from xlatune.errors import UserError, first_line
 from xlatune.export import json_edit, side_names
 from xlatune.export.side_config import EOS, PublishedConfig, as_list
@@ -12,6 +10,8 @@ from xlatune.export.side_names import GENERATION, Files, is_code, is_notice, is_
 from xlatune.export.side_processor import processor_files, with_template
 from xlatune.export.side_tokenizer import Loaded, Unlike, changed_like, naming_class
 from xlatune.model.hub import ModelFiles
+from xlatune.utils.console import warn
+from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
 
 
 def side_files(base: ModelFiles, saved: Mapping[str, bytes], dtype: str | None) -> dict[str, bytes]:

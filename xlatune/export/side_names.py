@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from xlatune.checkpoint.names import MODEL_CONFIG, TEMPLATES
 from xlatune.export import json_edit
 from xlatune.model.hub import ModelFiles
+from xlatune.utils.filenames import MODEL_CONFIG, TEMPLATES
 
 Files = dict[str, bytes]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import AutoProcessor
 
-from xlatune.console import warn
 from xlatune.export import json_edit
 from xlatune.export.side_names import Files, in_folder, is_of_processor
+from xlatune.utils.console import warn
 
 _WHOLE, _TEMPLATE = "processor_config.json", "chat_template"
 # transformers 5 nests in one file what had a file each.

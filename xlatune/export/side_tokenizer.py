@@ -8,9 +8,9 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from xlatune.checkpoint.names import TEMPLATES
 from xlatune.export import json_edit
 from xlatune.export.side_names import TOKENIZER, TOKENIZER_CONFIG, Files, in_folder
+from xlatune.utils.filenames import TEMPLATES
 
 _ADDED, _SPECIAL, _DECODER = "added_tokens.json", "special_tokens_map.json", "added_tokens_decoder"
 _JINJA, _OLD_TEMPLATE, _TEMPLATE = "chat_template.jinja", "chat_template.json", "chat_template"

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
 from xlatune.model.vocabulary import LeanTokens
-from xlatune.seeds import derive_seed
+from xlatune.utils.seeds import derive_seed
 
 
 def lora_settings(model: Any, config: SFTConfig) -> Any:

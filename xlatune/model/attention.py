@@ -1,6 +1,6 @@
 """Attention over packed rows, reached through transformers' attention and mask interfaces.
 
-The model asks for its mask and gets a `RowMask`, which it hands down to each layer unread. No
+The model asks for its mask and gets a `PackingMask`, which it hands down to each layer unread. No
 tensor is built or read back for it, and a recomputed layer gets the same one again.
 """
 
@@ -47,12 +47,12 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Rule], Tensor]
 
 
 @dataclass(frozen=True)
-class RowMask:
+class PackingMask:
     segments: Tensor
     kernel: Kernel
     window: int | None = None
 
-    def __getitem__(self, parts: Any) -> "RowMask":
+    def __getitem__(self, parts: Any) -> "PackingMask":
         """Gemma 4 cuts its mask to the tokens whose logits are wanted, which in training are all of them."""
         for part in parts if isinstance(parts, tuple) else (parts,):
             if not isinstance(part, slice) or part not in (slice(None), slice(0, None)):
@@ -60,12 +60,12 @@ class RowMask:
         return self
 
 
-_current: ContextVar[RowMask] = ContextVar("row_mask")
+_current: ContextVar[PackingMask] = ContextVar("row_mask")
 
 
 @contextmanager
 def packed(segments: Tensor, kernel: Kernel) -> Iterator[None]:
-    token = _current.set(RowMask(segments, kernel))
+    token = _current.set(PackingMask(segments, kernel))
     try:
         yield
     finally:
@@ -85,7 +85,7 @@ def why_unpacked(model: Any) -> str | None:
     return None
 
 
-def _mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> RowMask:
+def _mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> PackingMask:
     if use_vmap:
         raise UserError("This model lays its own pattern over the causal mask, which xlatune cannot reproduce.")
     return replace(_current.get(), window=local_size)
@@ -103,7 +103,7 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     biased = any(others.get(name) is not None for name in ("s_aux", "position_bias"))
-    if biased or not isinstance(attention_mask, RowMask) or not getattr(module, "is_causal", True):
+    if biased or not isinstance(attention_mask, PackingMask) or not getattr(module, "is_causal", True):
         raise UserError(f"{type(module).__name__} is not plain causal attention, so xlatune cannot train this model.")
     rule = Rule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
     return attention_mask.kernel(query, key, value, attention_mask.segments, rule), None

@@ -15,17 +15,17 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from xlatune.config import SFTConfig
-from xlatune.console import warn
 from xlatune.errors import UserError
 from xlatune.model import adapters, attention, biases, coverage, four_bit
 from xlatune.model.empty import empty_model, find_layers, other_parts
-from xlatune.model.forward import LossModel, Path
-from xlatune.model.given_adapter import GivenAdapter
 from xlatune.model.hub import ModelFiles
+from xlatune.model.initial_adapter import InitialAdapter
+from xlatune.model.language_model import Capabilities, LossModel
+from xlatune.model.probe import capabilities_of
 from xlatune.model.stored import StoredTensors
-from xlatune.model.trial import path_of
 from xlatune.model.unused import check_unused, differing_twin
 from xlatune.model.vocabulary import NewTokens
+from xlatune.utils.console import warn
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")  # the rule of transformers' Trainer
 _ADAPTER_WRAPPING = re.compile(
@@ -87,7 +87,7 @@ class Blueprint:
         files: ModelFiles,
         dtype: torch.dtype,
         new_tokens: NewTokens | None = None,
-        given: GivenAdapter | None = None,
+        given: InitialAdapter | None = None,
         four_bit_layer: type[four_bit.FourBitLinear] | None = four_bit.FourBitLinear,
         layers: bytes | None = None,
     ) -> None:
@@ -99,14 +99,16 @@ class Blueprint:
         # Files hold a tied tensor under one of its names, and an adapter may split it into copies.
         self._ties = {name: names for names in _paths_by_parameter(self.base).values() for name in names}
         self.is_published_in_4bit = bool(files.raw_config().get("quantization_config"))
-        self.path = path_of(files)
-        self.why_unpacked = self.path.why_unpacked
+        self.capabilities = capabilities_of(files)
+        self.why_unpacked = self.capabilities.why_unpacked
         self._idle = other_parts(self.base)
-        self.router_weight = _router_weight(config, self.base, self.path)
+        self.router_weight = _router_weight(config, self.base, self.capabilities)
         if not self.why_unpacked:
             self.base.set_attn_implementation(attention.NAME)
         self.model, self.is_adapter = self.base, config.use_peft
-        self.given = given or (GivenAdapter.load(config.adapter_name_or_path) if config.adapter_name_or_path else None)
+        self.given = given or (
+            InitialAdapter.load(config.adapter_name_or_path) if config.adapter_name_or_path else None
+        )
         self.given = self.given and self.given.for_model(self.base, files)
         self._has_begun = layers is not None
         if self.is_adapter:
@@ -150,7 +152,7 @@ class Blueprint:
             raise UserError(f"{fault} {cure}")
         warn(f"{fault} This run began so, and keeps to it.")
 
-    def _check_given(self, given: GivenAdapter) -> None:
+    def _check_given(self, given: InitialAdapter) -> None:
         """peft also saves frozen embeddings with an adapter. They may be left if they are the base model's."""
         if given.config.lora_bias and biases.with_room(self.base, self.build_plain) is None:
             warn(biases.NO_ROOM)
@@ -175,7 +177,7 @@ class Blueprint:
     def loss_model(self) -> LossModel:
         head = set(self.base.get_output_embeddings().modules())
         slots = ([slot for slot in weight.slots if slot[0] in head] for weight in self.trained)
-        return LossModel(self.base, self.path, [found[0] for found in slots if found], self.router_weight)
+        return LossModel(self.base, self.capabilities, [found[0] for found in slots if found], self.router_weight)
 
     def fingerprint(self) -> str:
         return model_fingerprint(self.files, self.stored)
@@ -335,7 +337,7 @@ class Blueprint:
 
 
 def _saved_settings(content: bytes) -> Any:
-    saved = GivenAdapter.of_config(content)
+    saved = InitialAdapter.of_config(content)
     saved.check_settings(has_begun=True)
     return saved.config
 
@@ -350,12 +352,14 @@ def _is_same(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and all(torch.allclose(a.float(), b.float(), 0.01, 1e-6) for a, b in parts)
 
 
-def _router_weight(config: SFTConfig, model: Any, path: Path) -> float:
+def _router_weight(config: SFTConfig, model: Any, capabilities: Capabilities) -> float:
     asked = config.router_aux_loss_coef
     weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0) if asked is None else asked
-    if asked and path.why_no_router_loss:
-        raise UserError(f"router_aux_loss_coef is set, but this model gets no router loss: {path.why_no_router_loss}.")
-    return 0.0 if path.why_no_router_loss else weight or 0.0
+    if asked and capabilities.why_no_router_loss:
+        raise UserError(
+            f"router_aux_loss_coef is set, but this model gets no router loss: {capabilities.why_no_router_loss}."
+        )
+    return 0.0 if capabilities.why_no_router_loss else weight or 0.0
 
 
 def _paths_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:

@@ -10,9 +10,9 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 
-from xlatune.console import warn
 from xlatune.errors import UserError
 from xlatune.model.adapters import is_named, only_looks_linear
+from xlatune.utils.console import warn
 
 # peft refuses an adapter on their out_proj, whose weight a fused kernel reads past it.
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")

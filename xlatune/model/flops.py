@@ -23,7 +23,9 @@ class Flops:
             elif not isinstance(layer, nn.Embedding):
                 self._per_token += cost
         # Of a model that keeps its own attention, only the products with weights are counted.
-        self._per_pair = sum(6 * heads.queries * (heads.width + heads.value_width) for heads in blueprint.path.heads)
+        self._per_pair = sum(
+            6 * heads.queries * (heads.width + heads.value_width) for heads in blueprint.capabilities.heads
+        )
 
     def of(self, tokens: int, trained_tokens: int, attended_pairs: int) -> int:
         return tokens * self._per_token + trained_tokens * self._per_target + attended_pairs * self._per_pair

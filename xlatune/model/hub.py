@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
 from xlatune.model.stored import StoredTensors
-from xlatune.resources import check_disk
+from xlatune.utils.resources import check_disk
 
 
 def lasting_name(name: str) -> str:
@@ -28,7 +28,7 @@ class ModelFiles:
     def __init__(self, config: SFTConfig, config_only: bool = False) -> None:
         self.config_only = config_only  # no weight may be fetched
         self.max_length = config.max_length
-        self.path: Any = None  # how the model must be run, once that has been tried
+        self.capabilities: Any = None  # once the model has been probed
         self.name = os.path.expanduser(config.model_name_or_path)
         self.lasting_name = lasting_name(self.name)
         self.revision = config.model_revision

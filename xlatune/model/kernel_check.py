@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from xlatune.console import say, warn
 from xlatune.errors import first_line
 from xlatune.model.attention import Heads, Kernel, Rule, plain
+from xlatune.utils.console import say, warn
 
 # The error's norm over the reference's. On a CPU, rounding alone gives 0.004 in bf16 and 0.0004 in
 # fp16, and a kernel that lets examples see each other gives 0.7.

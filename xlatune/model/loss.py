@@ -14,14 +14,14 @@ class LossOps:
     """The loss, and the parts of it that a backend may do in its own way."""
 
     chunk_logits = 2**27  # values on one device at a time: 512 MiB in fp32
-    row_shards = 1  # devices that the rows of a tensor are spread over
+    batch_shards = 1  # devices that the rows of a tensor are spread over
 
     def loss(self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int) -> Tensor:
         """The summed loss of `targets` [rows, tokens], which are negative where there is none.
 
         `trained` are the tensors inside `head` that need gradients.
         """
-        length = chunk_length(targets.shape[1], len(targets) // self.row_shards, vocabulary, self.chunk_logits)
+        length = chunk_length(targets.shape[1], len(targets) // self.batch_shards, vocabulary, self.chunk_logits)
         if torch.is_grad_enabled():
             return _WithGradients.apply(targets, head, length, self, hidden, *trained)
         total = hidden.new_zeros((), dtype=torch.float32)

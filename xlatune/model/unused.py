@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from xlatune.console import warn
 from xlatune.errors import UserError
 from xlatune.model.empty import find_layers
 from xlatune.model.stored import StoredTensors
+from xlatune.utils.console import warn
 
 # Older versions of transformers saved these buffers, which are now computed.
 _COMPUTED = r"inv_freq$|rotary_emb\.|position_ids$|masked_bias$|causal_mask$|(attn|attention)\.bias$|_extra_state$"

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.config import SFTConfig
-from xlatune.console import say
-from xlatune.model.given_adapter import GivenAdapter
 from xlatune.model.hub import ModelFiles
+from xlatune.model.initial_adapter import InitialAdapter
 from xlatune.model.untrained import untrained_tokens
-from xlatune.seeds import derive_seed
+from xlatune.utils.console import say
+from xlatune.utils.seeds import derive_seed
 
 _KEYS = ("new_tokens", "resized_tokens", "untrained_tokens")
 _MOST_NAMED = 12
@@ -51,7 +51,7 @@ class NewTokens:
 
 
 def tokens_to_train(
-    config: SFTConfig, files: ModelFiles, new: Sequence[int], used: Sequence[int], adapter: GivenAdapter | None
+    config: SFTConfig, files: ModelFiles, new: Sequence[int], used: Sequence[int], adapter: InitialAdapter | None
 ) -> NewTokens:
     """`new` are the tokens that the template adds, and `used` the added tokens that the training data holds."""
     if not config.use_peft:  # every row is trained and saved

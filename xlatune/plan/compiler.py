@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from xlatune.backends.xla.environment import compiler_flags
-from xlatune.console import can_redraw, progress, say
+from xlatune.backends.xla.runtime.environment import compiler_flags
+from xlatune.distributed.signals import stop_with_stdin
 from xlatune.errors import RunError, UserError
-from xlatune.flock import flocked
-from xlatune.paths import cache_folder, child_environment
 from xlatune.plan import costs
 from xlatune.plan.target import Target
-from xlatune.stopping import stop_with_stdin
+from xlatune.utils.console import can_redraw, progress, say
+from xlatune.utils.flock import flocked
+from xlatune.utils.paths import cache_folder, child_environment
 
 
 class Module(NamedTuple):
@@ -109,7 +109,7 @@ def _cause(said: str) -> str:
 def _main(folder: Path, topology: str, donated: list[int]) -> None:
     from jax.experimental.topologies import get_topology_desc
 
-    from xlatune.backends.xla import jax_private
+    from xlatune.backends.xla.runtime import jax_private
 
     options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if topology.endswith(":1x1") else {}
     if topology.startswith(("v4", "v5p")):

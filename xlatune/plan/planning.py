@@ -11,28 +11,28 @@ from typing import Any
 
 import torch
 
-from xlatune import budget
 from xlatune.backends.contract import Job
 from xlatune.backends.hardware import choose_dtype
-from xlatune.backends.xla.four_bit import XlaFourBitLinear
+from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
 from xlatune.config import SFTConfig
-from xlatune.console import say
-from xlatune.data.batches import RowShape, shape_of
+from xlatune.data.batches import BatchShape, shape_of
 from xlatune.data.prepare import Data, prepare
+from xlatune.distributed.mesh import fit_mesh
 from xlatune.errors import UserError
-from xlatune.fitting import GIB, Fit, fit
-from xlatune.memory import Estimator
-from xlatune.mesh import fit_mesh
+from xlatune.memory import host
+from xlatune.memory.estimate import Estimator
+from xlatune.memory.fitting import GIB, Fit, fit
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
-from xlatune.model.trial import limits_of
+from xlatune.model.probe import limits_of
 from xlatune.model.vocabulary import tokens_to_train
 from xlatune.optim import make_optimizer
 from xlatune.plan import compiler
 from xlatune.plan.compiler import Compiled
 from xlatune.plan.target import Target
-from xlatune.resources import size_text
+from xlatune.utils.console import say
+from xlatune.utils.resources import size_text
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Draft:
     def job(self, rows: int) -> Job:
         length, parts = self.config.max_length, self.mesh.context
         if self.data is None:  # the worst case: one example fills a row, and all of it carries loss
-            return Job(self.blueprint, RowShape(length, length // parts, length, rows, parts), None)
+            return Job(self.blueprint, BatchShape(length, length // parts, length, rows, parts), None)
         evaluation = shape_of(self.data.eval, rows, parts) if self.data.eval else None
         return Job(self.blueprint, shape_of(self.data.train, rows, parts), evaluation)
 
@@ -81,11 +81,11 @@ def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compile
         raise UserError("save_hlo would have no effect: with compile=false there is no module.")
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
-    config = config.for_devices(fit_mesh(config.mesh, target.devices).row_groups)
+    config = config.for_devices(fit_mesh(config.mesh, target.devices).batch_shards)
     files, data = ModelFiles(config, config_only=True), None
     limits = limits_of(files)
     if config.dataset_name:
-        data = prepare(config, files.tokenizer(), limits, fit_mesh(config.mesh, target.devices).row_groups)
+        data = prepare(config, files.tokenizer(), limits, fit_mesh(config.mesh, target.devices).batch_shards)
     if config.backend == "torchtpu" or not util.find_spec("torch_xla"):
         say("These are the xla backend's figures. TorchTPU compiles each layer by itself, and its peak will differ.")
     kernel = "model" if limits.why_unpacked else "plain" if config.attention_kernel == "plain" else "splash"
@@ -153,9 +153,9 @@ def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[
     useful = Flops(draft.blueprint)
     floor = useful.of(rows * config.max_length, rows * job.train_shape.targets * draft.mesh.context, 0) / sharing
     # Both backward kernels form the scores anew: 9 products a pair where 6 are useful, or 11 if recomputed.
-    products = (11 if config.recomputation is True else 9) * bool(kernel_calls)
+    matmuls = (11 if config.remat is True else 9) * bool(kernel_calls)
     kernel_flops = (
-        useful.of(0, 0, rows * _visited_pairs(config.max_length, job.longest_example)) * products / 6 / sharing
+        useful.of(0, 0, rows * _visited_pairs(config.max_length, job.longest_example)) * matmuls / 6 / sharing
     )
     per_cycle = chip.peak_flops / chip.hertz
     return report | {
@@ -172,7 +172,7 @@ def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[
 
 def _visited_pairs(length: int, longest_example: int) -> int:
     """Of a query and a key, in the blocks that the kernel does not skip."""
-    from xlatune.backends.xla.splash import LARGEST_BLOCK, TILE
+    from xlatune.backends.xla.kernels.splash import LARGEST_BLOCK, TILE
 
     length += -length % TILE
     block = math.gcd(length, LARGEST_BLOCK)
@@ -187,7 +187,7 @@ def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[st
         parts["working"] = max(0.0, peak_gib - sum(parts.values()) + parts["working"])
     stored = sum(weight.numel() * weight.element_size() for weight in blueprint.build_plain().parameters())
     frozen = sum(weight.nbytes for weight in blueprint.weights if not weight.trained)
-    checkpoint = budget.state_bytes(blueprint, draft.optimizer)
+    checkpoint = host.state_bytes(blueprint, draft.optimizer)
     return {
         "hbm_gib_by_use": parts,
         "mesh": draft.mesh.sizes,
@@ -195,7 +195,7 @@ def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[st
         "per_device_train_batch_size": config.per_device_train_batch_size,
         "gradient_accumulation_steps": config.gradient_accumulation_steps,
         "gradient_checkpointing": config.gradient_checkpointing,
-        "host_ram_gib": (budget.loading_bytes(blueprint) + checkpoint / draft.target.hosts) / GIB,
+        "host_ram_gib": (host.loading_bytes(blueprint) + checkpoint / draft.target.hosts) / GIB,
         "download_gib": (frozen if blueprint.is_published_in_4bit else stored) / GIB,
         "checkpoint_gib": checkpoint / GIB,
     }
@@ -218,7 +218,7 @@ def _cures(draft: Draft, most: float) -> list[str]:
     halvings = [2**power for power in range(1, 10)]
     lighter: list[list[dict[str, Any]]] = [
         [{"auto_fit": True}] * (not config.auto_fit),
-        [{"gradient_checkpointing": True}] * (config.recomputation is not True),
+        [{"gradient_checkpointing": True}] * (config.remat is not True),
         [{"optim": "adafactor"}] * (config.optim != "adafactor"),
         [{"use_peft": True}] * (not config.use_peft)
         + [{"use_peft": True, "load_in_4bit": True}] * (not config.load_in_4bit),

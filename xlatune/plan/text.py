@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from xlatune.fitting import describe
-from xlatune.memory import Pace
+from xlatune.memory.estimate import MicroBatchPlan
+from xlatune.memory.fitting import describe
 
 
 def as_text(plan: dict[str, Any]) -> str:
@@ -11,7 +11,7 @@ def as_text(plan: dict[str, Any]) -> str:
     if plan["compiled"]:
         peak, source = plan["peak_hbm_gib"], f"says the TPU compiler, after {plan['compile_seconds']:.0f} s"
     verdict = "fits" if plan["fits"] else "does not fit"
-    pace = Pace(
+    pace = MicroBatchPlan(
         plan["per_device_train_batch_size"], plan["gradient_accumulation_steps"], plan["gradient_checkpointing"]
     )
     lines = [

@@ -7,15 +7,16 @@ import torch_xla.runtime as xr
 
 from xlatune.backends.contract import Job, Update
 from xlatune.backends.hardware import Tpu
-from xlatune.backends.xla import private, products, runtime
-from xlatune.backends.xla.graph import trace
-from xlatune.backends.xla.kernels import make_kernel
-from xlatune.backends.xla.sharding import ROWS, Place, Sharding
-from xlatune.backends.xla.step import NUMBERS, Step
+from xlatune.backends.xla.kernels.choice import make_kernel
+from xlatune.backends.xla.lowering import matmul
+from xlatune.backends.xla.runtime import private, startup
+from xlatune.backends.xla.spmd.graph import trace
+from xlatune.backends.xla.spmd.sharding import BATCH, Place, Sharding
+from xlatune.backends.xla.spmd.step import NUMBERS, Step
 from xlatune.config import SFTConfig
 from xlatune.data.batches import filler
+from xlatune.distributed.mesh import Mesh
 from xlatune.errors import UserError
-from xlatune.mesh import Mesh
 from xlatune.optim import make_optimizer
 from xlatune.plan.compiler import Module
 
@@ -23,23 +24,23 @@ from xlatune.plan.compiler import Module
 def start(devices: int) -> None:
     if not xr.is_spmd():
         xr.use_spmd()
-    if xr.device_type() != "CPU" or runtime.count_devices(None) != devices:
-        raise UserError(f"XLA has already started in this process, on other devices. {runtime.RESTART}")
+    if xr.device_type() != "CPU" or startup.count_devices(None) != devices:
+        raise UserError(f"XLA has already started in this process, on other devices. {startup.RESTART}")
 
 
 def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, tpu: Tpu) -> list[Module]:
-    runtime.set_precision(job.blueprint.dtype)
+    startup.set_precision(job.blueprint.dtype)
     sharding = Sharding(mesh, range(mesh.size))
     step = Step(job, config, make_optimizer(config), sharding, make_kernel(kernel, tpu, job, sharding))
     rows = {
-        f"/{name}": Place((len(array) * mesh.row_groups, *array.shape[1:]), torch.from_numpy(array).dtype, ROWS)
+        f"/{name}": Place((len(array) * mesh.batch_shards, *array.shape[1:]), torch.from_numpy(array).dtype, BATCH)
         for name, array in filler(job.train_shape)._asdict().items()
     }
     numbers = {NUMBERS: Place(tuple(step.numbers(Update(1, 0.0, 1)).shape), torch.float32, {})}
     inputs = sharding.pretend(step.layout.places | rows | numbers)
     found = []
     for function in step.functions:
-        with products.as_on_tpu():
+        with matmul.as_on_tpu():
             outputs, parameters = trace(function, inputs)
         names = [parameter if isinstance(parameter, str) else None for parameter in parameters]
         beside = [place for name, place in step.layout.places.items() if name not in names]

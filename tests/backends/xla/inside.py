@@ -14,10 +14,11 @@ from tests.support.children import train
 
 
 def _modules(settings):
-    from xlatune.backends.xla import environment
+    from xlatune.backends.xla.runtime import environment
 
     environment.prepare(None, settings["num_devices"])
-    from xlatune.backends.xla import backend, private
+    from xlatune.backends.xla.runtime import private
+    from xlatune.backends.xla.spmd import backend
 
     return backend, private
 
@@ -73,7 +74,7 @@ def step_module(settings):
 
 def as_planned(dump, donated):
     """A module that XLA dumped, taken to StableHLO and back as a planned one is."""
-    from xlatune.backends.xla import jax_private
+    from xlatune.backends.xla.runtime import jax_private
 
     content = Path(dump).read_bytes()  # an HloProto, whose first field is the module
     start = 1 + next(place for place in range(1, 10) if content[place] < 128)
@@ -84,15 +85,15 @@ def as_planned(dump, donated):
 def with_tpu_products(function, settings):
     """Call `function` with fp32 products traced as they are for a TPU."""
     _modules(settings)
-    from xlatune.backends.xla import products
+    from xlatune.backends.xla.lowering import matmul
 
-    with products.as_on_tpu():
+    with matmul.as_on_tpu():
         return function(settings)
 
 
 def with_stacks_filled_on_the_devices(settings):
     _modules(settings)
-    with patch("xlatune.backends.xla.state.SMALL_STACK", 0):
+    with patch("xlatune.backends.xla.spmd.state.SMALL_STACK", 0):
         train(settings)
 
 
@@ -106,7 +107,7 @@ def train_with_one_refusal(settings):
 
 
 def longest_repeats(kinds):
-    from xlatune.backends.xla import repeats
+    from xlatune.backends.xla.layers import repeats
 
     found = repeats.longest_repeats(kinds)
     return found and tuple(found[:3])
@@ -117,21 +118,21 @@ def rotation_error(settings):
     import torch_xla
     from transformers.models.llama import modeling_llama as llama
 
-    from xlatune.backends.xla.backend import XlaBackend
-    from xlatune.backends.xla.rotary import rotating_by_product
+    from xlatune.backends.xla.lowering.rotary import rotating_by_matmul
+    from xlatune.backends.xla.spmd.backend import XlaBackend
     from xlatune.config import SFTConfig
 
     heads = torch.randn(2, 3, 5, 32).bfloat16()
     on_device = XlaBackend(SFTConfig(**settings), None).sharding.put_whole(heads)
-    with rotating_by_product(llama.LlamaRMSNorm(1)):
+    with rotating_by_matmul(llama.LlamaRMSNorm(1)):
         rotated = llama.rotate_half(on_device)
-    products = torch_xla._XLAC._get_xla_tensors_hlo([rotated]).count(" dot(")
-    return products, (rotated.cpu() - llama.rotate_half(heads)).abs().max().item()
+    linear_layers = torch_xla._XLAC._get_xla_tensors_hlo([rotated]).count(" dot(")
+    return linear_layers, (rotated.cpu() - llama.rotate_half(heads)).abs().max().item()
 
 
 def train_with_leaking_splash(settings):
     _modules(settings)
-    from xlatune.backends.xla.splash import Splash
+    from xlatune.backends.xla.kernels.splash import Splash
 
     attend = Splash.__call__
 
@@ -169,8 +170,8 @@ def train_after_xla_started_in_bf16(settings):
 def dropout_masks(settings, share):
     """Two masks, one after the other, for four rows."""
     _modules(settings)
-    from xlatune.backends.xla.backend import XlaBackend
-    from xlatune.backends.xla.rewrite import Rewrites
+    from xlatune.backends.xla.lowering.rewrite import Rewrites
+    from xlatune.backends.xla.spmd.backend import XlaBackend
     from xlatune.config import SFTConfig
 
     backend = XlaBackend(SFTConfig(**settings), None)
@@ -179,17 +180,18 @@ def dropout_masks(settings, share):
         with Rewrites(backend.sharding, inputs["seeds"]):
             return {name: torch.nn.Dropout(share)(inputs["ones"]) for name in ("first", "second")}
 
-    from xlatune.backends.xla import graph, private
+    from xlatune.backends.xla.runtime import private
+    from xlatune.backends.xla.spmd import graph
 
     inputs = {"ones": torch.ones(4, 128, 256), "seeds": torch.arange(4, dtype=torch.int32)}
-    inputs = {name: backend.sharding.put_rows(tensor) for name, tensor in inputs.items()}
+    inputs = {name: backend.sharding.put_batch(tensor) for name, tensor in inputs.items()}
     return [private.to_shards(tensor)[0].numpy() for tensor in graph.Graph(drop, inputs)(inputs).values()]
 
 
 def blocked_attention_error(settings, length, lengths, window, softcap):
     _modules(settings)
     from tests.model.test_attention import compare_with_sdpa
-    from xlatune.backends.xla.blocked import Blocked
+    from xlatune.backends.xla.kernels.blocked import Blocked
 
     return compare_with_sdpa(Blocked(max(lengths)), length, lengths, window, softcap)
 
@@ -199,7 +201,7 @@ def missing_private_names():
 
     import torch_xla
 
-    from xlatune.backends.xla import private
+    from xlatune.backends.xla.runtime import private
 
     used = set(re.findall(r"\b_C\.(\w+)", Path(private.__file__).read_text()))
     return len(used), sorted(name for name in used if not hasattr(torch_xla._XLAC, name))

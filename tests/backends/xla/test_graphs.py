@@ -36,8 +36,8 @@ def test_the_work_of_a_device_falls_with_each_mesh_axis(xla, settings):
     meshes = [(1, 1, "fsdp=1"), (4, 4, "fsdp=4"), (8, 8, "data=2,fsdp=4"), (8, 2, "fsdp=2,context=2,tensor=2")]
     modules = [
         (devices, xla(devices).call(inside.step_module, xla(devices).settings(given))[0])
-        for devices, row_groups, mesh in meshes
-        for given in [settings(row_groups, mesh=mesh, scan_layers=False)]
+        for devices, batch_shards, mesh in meshes
+        for given in [settings(batch_shards, mesh=mesh, scan_layers=False)]
     ]
     one, four, eight, within_rows = flops_of(modules)
     assert (four, eight) == pytest.approx((one / 4, four / 2), rel=0.1)

@@ -14,7 +14,7 @@ from tests.support.children import Child
 from tests.support.compiler import needs_libtpu
 from xlatune import RunError, UserError
 from xlatune.backends.hardware import Tpu
-from xlatune.backends.xla import environment, libtpu_build
+from xlatune.backends.xla.runtime import environment, libtpu_build
 
 
 def test_stray_variables_change_nothing_and_accelerate_is_never_started(xla, settings):

@@ -14,17 +14,17 @@ LORA, DORA = runs.METHODS["lora"], runs.METHODS["dora"]
 
 
 @pytest.mark.parametrize(
-    ("devices", "row_groups", "changes"),
+    ("devices", "batch_shards", "changes"),
     [
         (4, 2, {"mesh": "tensor=2", "gradient_checkpointing": False}),
         (4, 1, {"mesh": "context=4", "attention_kernel": "splash", "gradient_checkpointing": "mlp", **LORA}),
         (8, 2, {"mesh": "fsdp=2,context=2,tensor=2", "scan_layers": False, "gradient_checkpointing": False, **DORA}),
     ],
 )
-def test_tensor_and_context_axes(xla, settings, chat_files, tmp_path, devices, row_groups, changes):
+def test_tensor_and_context_axes(xla, settings, chat_files, tmp_path, devices, batch_shards, changes):
     model = tiny.model(tmp_path, intermediate_size=512)  # wide enough for its products to get barriers
     path, held_out = chat_files["held_out"]
-    given = settings(row_groups, model_name_or_path=model, eval_dataset_name=path, **EXACT, **changes)
+    given = settings(batch_shards, model_name_or_path=model, eval_dataset_name=path, **EXACT, **changes)
     seen = xla(devices).call(inside.watch, xla(devices).settings(given))
 
     output = given["output_dir"]
@@ -55,8 +55,8 @@ def test_the_longest_repeats_are_found(xla, kinds, found):
 
 
 def test_rotating_by_a_product_is_exact(xla, settings):
-    products, error = xla(1).call(inside.rotation_error, xla(1).settings(settings()))
-    assert (products, error) == (1, 0)
+    linear_layers, error = xla(1).call(inside.rotation_error, xla(1).settings(settings()))
+    assert (linear_layers, error) == (1, 0)
 
 
 @pytest.mark.parametrize(

@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.hardware import Tpu, choose_dtype, not_started
-from xlatune.backends.row_shards import RowShards
+from xlatune.backends.local_shards import LocalShards
 from xlatune.backends.torchtpu import private
 from xlatune.backends.torchtpu.ops import TorchTpuFourBitLinear, TorchTpuOps, masked_sdpa, tpu
 from xlatune.config import SFTConfig
 from xlatune.data.batches import Batch
+from xlatune.distributed.mesh import Mesh
+from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
-from xlatune.mesh import Mesh
 from xlatune.model import attention, kernel_check
 from xlatune.model.experts import STATIC, use_experts
-from xlatune.model.forward import Inputs, needing_grad
-from xlatune.model.products import wrap_layer
-from xlatune.peers import Peers
+from xlatune.model.language_model import Inputs, needing_grad
+from xlatune.model.linears import wrap_layer
 
 
 class TorchTpuBackend(Backend):
@@ -30,10 +30,10 @@ class TorchTpuBackend(Backend):
 
     def __init__(self, config: SFTConfig, chip: Tpu | None) -> None:
         # Left to itself, the compiler may keep what it likes, expanded 4-bit weights too.
-        super().__init__(replace(config, gradient_checkpointing=config.recomputation))
+        super().__init__(replace(config, gradient_checkpointing=config.remat))
         if getattr(torch.accelerator.current_accelerator(), "type", None) != "tpu":
             raise UserError("backend is torchtpu, but TorchTPU sees no TPU. Choose a TPU runtime, or set backend=cpu.")
-        self.mesh, self.devices, self.peers = Mesh(1, 1), [0], Peers()
+        self.mesh, self.devices, self.process_group = Mesh(1, 1), [0], ProcessGroup()
         self.device_kind = f"TPU {chip.generation}" if chip else "CPU"
         self.peak_flops, self.memory = (chip.chip.peak_flops, chip.chip.memory) if chip else (None, None)
         self.dtype = getattr(torch, choose_dtype(config.asked_dtype, chip))
@@ -55,7 +55,9 @@ class TorchTpuBackend(Backend):
         blueprint, length = job.blueprint, min(job.train_shape.length, 1024)
         self._kernel = "model" if blueprint.why_unpacked else "plain"
         is_wanted = self._kernel == "plain" and self.config.attention_kernel != "plain"
-        if is_wanted and kernel_check.trusted("sdpa", masked_sdpa, blueprint.path.heads, self.dtype, length, run):
+        if is_wanted and kernel_check.trusted(
+            "sdpa", masked_sdpa, blueprint.capabilities.heads, self.dtype, length, run
+        ):
             self._kernel = "sdpa"
         return self._kernel
 
@@ -71,7 +73,7 @@ class TorchTpuBackend(Backend):
                 value = value.to(self.dtype, copy=True)
             weight.put(nn.Parameter(value, weight.trained))
         self._copies = [weight.get() for weight in blueprint.trained]  # of the masters, to compute with
-        self._shards = RowShards(job, masters, self.optimizer, self.mesh, 0)
+        self._shards = LocalShards(job, masters, self.optimizer, self.mesh, 0)
         # So that the first layer is compiled like the others.
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
         self._model = blueprint.loss_model()
@@ -80,7 +82,7 @@ class TorchTpuBackend(Backend):
         # Dynamo lets no router's logits out of a recomputed part.
         compiled = None if self.config.torch_compile is False else _compiled
         for layer in blueprint.layers:
-            wrap_layer(layer, self.config.recomputation, compiled, recomputes_inside=not self._model.routers)
+            wrap_layer(layer, self.config.remat, compiled, remat_inside=not self._model.routers)
         torch.accelerator.synchronize()
 
     def put(self, batch: Batch) -> Batch:
@@ -89,15 +91,15 @@ class TorchTpuBackend(Backend):
     def _inputs(self, batch: Batch) -> Inputs:
         return Inputs(*(torch.from_numpy(rows).to(self._device) for rows in batch[: len(Inputs._fields)]))
 
-    def train_step(self, passes: Sequence[Batch], update: Update) -> Tensor:
+    def train_step(self, micro_batches: Sequence[Batch], update: Update) -> Tensor:
         self._model.train()
         coefficients = self.optimizer.coefficients(update.step, update.learning_rate)
         numbers = torch.tensor([1 / update.trained_tokens, update.step, *coefficients]).to(self._device)
         total = torch.zeros(1).to(self._device)
         sums = [torch.zeros_like(master) for master in self._shards.values]
         torch.accelerator.synchronize()  # from here on, each pass does the same work, however many there are
-        for batch in passes:
-            torch.manual_seed(int(batch.row_seeds[0]))
+        for batch in micro_batches:
+            torch.manual_seed(int(batch.dropout_seeds[0]))
             loss = self._model(self._inputs(batch), self._ops) * numbers[0]
             loss.backward()
             total += loss.detach()
@@ -121,9 +123,9 @@ class TorchTpuBackend(Backend):
         return [StepMetrics.of(ticket.cpu()) for ticket in tickets]
 
     @torch.no_grad()
-    def evaluate(self, passes: Iterator[Batch]) -> float:
+    def evaluate(self, micro_batches: Iterator[Batch]) -> float:
         self._model.eval()
-        return sum(self._model(self._inputs(batch), self._ops).item() for batch in passes)
+        return sum(self._model(self._inputs(batch), self._ops).item() for batch in micro_batches)
 
     def weight_shards(self) -> Iterator[Shard]:
         return self._shards.weight_shards()

@@ -12,38 +12,38 @@ from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel, checkpoint_m
 
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.hardware import Tpu
-from xlatune.backends.row_shards import RowShards
-from xlatune.backends.xla import private, runtime
-from xlatune.backends.xla.graph import Tensors
-from xlatune.backends.xla.kernels import choose_kernel, make_kernel
-from xlatune.backends.xla.ops import XlaOps
-from xlatune.backends.xla.sharding import Sharding
+from xlatune.backends.local_shards import LocalShards
+from xlatune.backends.xla.kernels.choice import choose_kernel, make_kernel
+from xlatune.backends.xla.lowering.ops import XlaOps
+from xlatune.backends.xla.runtime import private, startup
+from xlatune.backends.xla.spmd.graph import Tensors
+from xlatune.backends.xla.spmd.sharding import Sharding
 from xlatune.config import SFTConfig
-from xlatune.console import speaking
 from xlatune.data.batches import Batch
+from xlatune.distributed.mesh import Mesh, fit_mesh
+from xlatune.distributed.process_group import ProcessGroup
+from xlatune.distributed.rank import Rank
 from xlatune.errors import UserError
-from xlatune.launch.rank import Rank
-from xlatune.mesh import Mesh, fit_mesh
 from xlatune.model.experts import STATIC, use_experts
-from xlatune.model.forward import Inputs, needing_grad
-from xlatune.model.products import recomputed_part
-from xlatune.peers import Peers
+from xlatune.model.language_model import Inputs, needing_grad
+from xlatune.model.linears import remat_part
+from xlatune.utils.console import speaking
 
 Pass = tuple[Inputs, int]
-_OWN_ROWS = Sharding(Mesh(1, 1), [0])  # a replica knows of no other
+_UNSHARDED = Sharding(Mesh(1, 1), [0])  # a replica knows of no other
 
 
 class ClassicBackend(Backend):
     name = "xla"
-    profiling = staticmethod(runtime.profiling)
+    profiling = staticmethod(startup.profiling)
 
     def __init__(self, config: SFTConfig, tpu: Tpu | None, rank: Rank) -> None:
         super().__init__(config)
         if xr.is_spmd():
-            raise UserError(f"xla_strategy=classic cannot run once SPMD is on in a process. {runtime.RESTART}")
+            raise UserError(f"xla_strategy=classic cannot run once SPMD is on in a process. {startup.RESTART}")
         if tpu:
             private.become_replica(rank.local_index, rank.local_count)
-        count = runtime.count_devices(tpu)
+        count = startup.count_devices(tpu)
         if count != rank.count or config.num_devices not in (None, count):
             raise UserError(
                 "xla_strategy=classic runs on all chips of one host with one device a chip (v4 to v6e), "
@@ -53,26 +53,30 @@ class ClassicBackend(Backend):
         if self.mesh.fsdp < count:
             raise UserError("xla_strategy=classic has only the fsdp axis. Remove mesh, or use xla_strategy=spmd.")
         index = xr.global_ordinal()  # the chips' order need not be the processes'
-        self.peers, self.devices, self.local_processes = Peers(index, count, rank.store), [index], rank.local_count
-        speaking.set(self.peers.is_first)
+        self.process_group, self.devices, self.local_processes = (
+            ProcessGroup(index, count, rank.store),
+            [index],
+            rank.local_count,
+        )
+        speaking.set(self.process_group.is_first)
         self.device_kind = f"TPU {tpu.generation}" if tpu else "CPU"
         self.peak_flops = tpu.chip.peak_flops if tpu else None
-        self.dtype = runtime.choose_dtype(config, tpu)
+        self.dtype = startup.choose_dtype(config, tpu)
         self._device, self._tpu = torch_xla.device(), tpu
-        runtime.keep_compilations(config, tpu)
-        runtime.check_fp32_survives(self._round_trip)
-        self._counted_before = runtime.counters()
+        startup.keep_compilations(config, tpu)
+        startup.check_fp32_survives(self._round_trip)
+        self._counted_before = startup.counters()
 
     def _round_trip(self, value: Tensor) -> Tensor:
         return value.to(self._device).cpu()
 
     def choose_attention(self, job: Job) -> str:
-        self._kernel = choose_kernel(self.config.attention_kernel, self._tpu, job, _OWN_ROWS, self._run_once)
+        self._kernel = choose_kernel(self.config.attention_kernel, self._tpu, job, _UNSHARDED, self._run_once)
         return self._kernel
 
     def load(self, job: Job) -> None:
         blueprint = job.blueprint
-        self._ops = XlaOps(make_kernel(self._kernel, self._tpu, job, _OWN_ROWS), _OWN_ROWS)
+        self._ops = XlaOps(make_kernel(self._kernel, self._tpu, job, _UNSHARDED), _UNSHARDED)
         model = blueprint.loss_model()
         use_experts(model, STATIC)
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
@@ -93,7 +97,7 @@ class ClassicBackend(Backend):
             return wrapped
 
         for layer in blueprint.layers:
-            if part := recomputed_part(layer, self.config.recomputation):
+            if part := remat_part(layer, self.config.remat):
                 checkpoint_module(part)
         for parent in list(model.modules()):
             for name, child in parent.named_children():
@@ -101,7 +105,7 @@ class ClassicBackend(Backend):
                     setattr(parent, name, wrap(child))
         self._model = wrap(model)
         self._trained: list[Tensor] = [shards[weight] for weight in blueprint.trained]
-        self._shards = RowShards(job, self._trained, self.optimizer, self.mesh, self.peers.index)
+        self._shards = LocalShards(job, self._trained, self.optimizer, self.mesh, self.process_group.index)
         self._first_bad = torch.zeros(1).to(self._device)
 
     @torch.autograd.set_multithreading_enabled(False)  # as in `graph.tracing`
@@ -112,14 +116,14 @@ class ClassicBackend(Backend):
 
     def put(self, batch: Batch) -> Pass:
         arrays = batch[: len(Inputs._fields)]
-        return Inputs(*(torch.from_numpy(rows).to(self._device) for rows in arrays)), int(batch.row_seeds[0])
+        return Inputs(*(torch.from_numpy(rows).to(self._device) for rows in arrays)), int(batch.dropout_seeds[0])
 
-    def train_step(self, passes: Sequence[Pass], update: Update) -> Tensor:
+    def train_step(self, micro_batches: Sequence[Pass], update: Update) -> Tensor:
         self._model.train()
         coefficients = self.optimizer.coefficients(update.step, update.learning_rate)
         numbers = torch.tensor([1 / update.trained_tokens, update.step, *coefficients]).to(self._device)
         total = torch.zeros(1).to(self._device)
-        for inputs, seed in passes:
+        for inputs, seed in micro_batches:
             torch_xla.manual_seed(seed)
             total = total + self._backward(inputs, numbers)
             if self.config.gradient_accumulation_steps > 1:
@@ -148,13 +152,13 @@ class ClassicBackend(Backend):
         return [StepMetrics.of(ticket.cpu()) for ticket in tickets]
 
     @torch.no_grad()
-    def evaluate(self, passes: Iterator[Pass]) -> float:
+    def evaluate(self, micro_batches: Iterator[Pass]) -> float:
         self._model.eval()
         losses = []
-        for inputs, _ in passes:
+        for inputs, _ in micro_batches:
             losses.append(self._model(inputs, self._ops))
             torch_xla.sync()
-        return sum(self.peers.gather(sum(loss.cpu().item() for loss in losses)))
+        return sum(self.process_group.gather(sum(loss.cpu().item() for loss in losses)))
 
     def weight_shards(self) -> Iterator[Shard]:
         return self._shards.weight_shards()
@@ -163,7 +167,7 @@ class ClassicBackend(Backend):
         return self._shards.moment_shards()
 
     def facts(self) -> dict[str, Any]:
-        return runtime.counters(since=self._counted_before) | {"attention_kernel": self._kernel}
+        return startup.counters(since=self._counted_before) | {"attention_kernel": self._kernel}
 
     def close(self) -> None:
         for name in ("_model", "_trained", "_shards"):

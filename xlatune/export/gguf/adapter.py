@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from xlatune.checkpoint.names import ADAPTER_CONFIG
 from xlatune.errors import UserError
+from xlatune.utils.filenames import ADAPTER_CONFIG
 
 
 def check_adapter(config: dict[str, Any], keys: Iterable[str]) -> None:

@@ -11,12 +11,9 @@ from typing import Any
 
 import torch
 
-from xlatune.checkpoint import push, storage
-from xlatune.checkpoint.export import check_destination, export
-from xlatune.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
-from xlatune.checkpoint.trained import Trained, open_trained
-from xlatune.console import say, warn
 from xlatune.errors import UserError
+from xlatune.export import hub
+from xlatune.export.exporting import check_destination, export
 from xlatune.export.gguf import BITS, tokens
 from xlatune.export.gguf.adapter import check_adapter, with_plain_scale
 from xlatune.export.gguf.llama_cpp import LlamaCpp
@@ -25,9 +22,13 @@ from xlatune.export.gguf.output import Output, gguf_card
 from xlatune.export.publish import files_of
 from xlatune.export.side_files import side_files
 from xlatune.export.side_names import GENERATION
+from xlatune.export.trained import Trained, open_trained
 from xlatune.model.empty import empty_model
 from xlatune.model.hub import ModelFiles
-from xlatune.resources import check_disk, size_text
+from xlatune.utils import storage
+from xlatune.utils.console import say, warn
+from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
+from xlatune.utils.resources import check_disk, size_text
 
 _BASE_FILE = "base.gguf"  # which an adapter's Modelfile expects beside it
 
@@ -68,7 +69,7 @@ def export_gguf(
     base = files_of(model_name_or_path or facts["base_model"], revision, trust_remote_code)
     count = _weight_count(trained, base, gguf_adapter)
     _check_room(count, dtype or facts["dtype"], gguf, output)
-    repository = push_to_hub and push.open_repository(hub_model_id, folder, hub_private_repo)
+    repository = push_to_hub and hub.open_repository(hub_model_id, folder, hub_private_repo)
     llama_cpp = LlamaCpp(quantises)
 
     with tempfile.TemporaryDirectory(prefix="xlatune-gguf-") as name:
@@ -114,7 +115,7 @@ def export_gguf(
         size, written = file.stat().st_size, output.write(file, text, card)
     say(f"Exported step {facts['step']} to {folder / output.name} ({size_text(size)}), with a {MODELFILE} for Ollama.")
     if repository:
-        push.push(folder, written, repository)
+        hub.push(folder, written, repository)
 
 
 def _weight_count(trained: Trained, base: ModelFiles, as_adapter: bool) -> int:

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from xlatune.console import say
 from xlatune.errors import UserError, first_line
-from xlatune.flock import flocked
-from xlatune.paths import cache_folder
-from xlatune.resources import check_disk
+from xlatune.utils.console import say
+from xlatune.utils.flock import flocked
+from xlatune.utils.paths import cache_folder
+from xlatune.utils.resources import check_disk
 
 CONVERTER, ADAPTER_CONVERTER, QUANTISER = "convert_hf_to_gguf.py", "convert_lora_to_gguf.py", "llama-quantize"
 # No wheel holds the converter. This package's source archive holds all of llama.cpp.

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from xlatune.console import say
 from xlatune.errors import RunError, UserError
 from xlatune.export.gguf import install
-from xlatune.paths import child_environment
+from xlatune.utils.console import say
+from xlatune.utils.paths import child_environment
 
 _NEWER = "If a newer llama.cpp knows it, set LLAMA_CPP_DIR to a checkout of that."
 _WITHOUT = "Without --gguf, the export gives a folder for transformers and vLLM."

@@ -14,9 +14,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from xlatune.console import warn
 from xlatune.data.rendering import clock_macro
 from xlatune.export.gguf.tokens import adds_bos
+from xlatune.utils.console import warn
 
 MODELFILE = "Modelfile"
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}

@@ -9,12 +9,12 @@ import yaml
 from huggingface_hub import metadata_load
 from upath import UPath
 
-from xlatune.checkpoint import storage
-from xlatune.checkpoint.card import CARD
 from xlatune.checkpoint.inputs import keep_off_inputs
 from xlatune.checkpoint.ownership import Manifest, write_own
 from xlatune.errors import UserError
+from xlatune.export.card import CARD
 from xlatune.export.gguf.modelfile import MODELFILE
+from xlatune.utils import storage
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from xlatune.console import warn
 from xlatune.data.chat_format import opening_tokens
+from xlatune.utils.console import warn
 
 
 def stop_tokens(tokenizer: Any, generation_config: bytes) -> list[int]:

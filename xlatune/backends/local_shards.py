@@ -1,0 +1,71 @@
+"""Trained weights and their optimizer state, for backends with one process a device and shards of dimension 0."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from xlatune.backends.contract import Job, Shard, moment_name
+from xlatune.distributed.mesh import Mesh
+from xlatune.model.blueprint import Weight
+from xlatune.optim import Coefficients, Optimizer, Whole, clip_factor
+
+
+class LocalShards:
+    def __init__(self, job: Job, values: list[Tensor], optimizer: Optimizer, mesh: Mesh, device: int) -> None:
+        """`values` are this device's rows of each trained weight, perhaps with rows of zeros after them."""
+        self.weights, self.values, self.optimizer = job.blueprint.trained, values, optimizer
+        self._mesh, self._device = mesh, device
+        self.moments: list[dict[str, Tensor]] = []
+        for weight, value in zip(self.weights, values, strict=True):
+            self.moments.append({})
+            for moment, shape, dim in self._layout(weight):
+                local = torch.zeros(shape if dim is None else (len(value), *shape[1:]))
+                data = job.moment(moment_name(weight, moment), shape)[mesh.region(device, shape, dim)]
+                local[: len(data)] = data
+                self.moments[-1][moment] = local.to(value.device)
+
+    def _layout(self, weight: Weight) -> Iterator[tuple[str, tuple[int, ...], int | None]]:
+        for moment, dims in self.optimizer.moments(len(weight.shape)).items():
+            yield moment, tuple(weight.shape[dim] for dim in dims), 0 if dims[0] == 0 else None
+
+    def update(
+        self, grads: Iterable[Tensor], now: Coefficients, add_shards: Callable[[Tensor], Tensor], skip: Tensor
+    ) -> None:
+        for weight, value, grad, moments in zip(self.weights, self.values, grads, self.moments, strict=True):
+            new, state = self.optimizer.update(
+                value, grad, moments, now, weight.decays, Whole(weight.shape, add_shards)
+            )
+            for old, changed in ((value, new), *((moments[name], state[name]) for name in state)):
+                old.copy_(torch.where(skip, old, changed))
+
+    def step(
+        self,
+        grads: Sequence[Tensor],
+        loss: Tensor,
+        numbers: Tensor,
+        first_bad: Tensor,
+        max_norm: float,
+        add_shards: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Clip and update, with all that changes from step to step in tensors. Returns `first_bad` and the metrics."""
+        _, step, *coefficients = numbers.unbind()
+        norm = add_shards(torch.stack([(grad * grad).sum() for grad in grads]).sum()).sqrt()
+        factor, is_bad = clip_factor(norm, max_norm), ~(loss + norm).isfinite()
+        self.update((grad * factor for grad in grads), coefficients, add_shards, skip=is_bad)
+        first_bad = torch.where((first_bad == 0) & is_bad, step, first_bad)
+        return first_bad, torch.stack([loss, norm, first_bad[0]])
+
+    def weight_shards(self) -> Iterator[Shard]:
+        for weight, value in zip(self.weights, self.values, strict=True):
+            yield from self._shard(weight.name, weight.shape, 0, value)
+
+    def moment_shards(self) -> Iterator[Shard]:
+        for weight, moments in zip(self.weights, self.moments, strict=True):
+            for moment, shape, dim in self._layout(weight):
+                yield from self._shard(moment_name(weight, moment), shape, dim, moments[moment])
+
+    def _shard(self, name: str, shape: tuple[int, ...], dim: int | None, local: Tensor) -> Iterator[Shard]:
+        if self._mesh.saves(self._device, dim):
+            region = self._mesh.region(self._device, shape, dim)
+            yield Shard(name, shape, region, local.detach().to("cpu", copy=True)[: region[0].stop - region[0].start])

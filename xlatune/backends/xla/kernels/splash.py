@@ -1,0 +1,128 @@
+"""jax's Pallas splash attention inside a torch_xla graph, forward and backward."""
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import jax
+import torch
+import torch_xla.core.xla_builder as xb
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from torch import Tensor
+from torch.nn import functional as F
+
+from xlatune.backends.hardware import Tpu
+from xlatune.backends.xla.layers.saved_activations import keep
+from xlatune.backends.xla.runtime import jax_private, libtpu_build, private
+from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, Sharding
+from xlatune.model.attention import Rule, plain
+from xlatune.utils.console import warn
+
+jax.config.update("jax_platforms", "cpu")  # the variable comes too late if a notebook has imported jax
+
+TILE = 128  # the kernel takes rows in multiples of the TPU's lane count
+LARGEST_BLOCK = 512
+
+
+class Splash:
+    def __init__(self, sharding: Sharding, longest_example: int, tpu: Tpu | None) -> None:
+        self._sharding, self._longest, self._interpret = sharding, longest_example, tpu is None
+        self._widens = bool(tpu and tpu.generation == "v3")  # its kernels multiply in fp32 only
+        self._warned = False
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
+        if rule.dropout:
+            if not self._warned:
+                warn("This model drops attention weights, which the splash kernel cannot. Using plain attention.")
+            self._warned = True
+            return plain(query, key, value, segments, rule)
+        length, given_dtype = query.shape[2], query.dtype
+        query = query * rule.scale
+        if self._widens:
+            query, key, value = query.float(), key.float(), value.float()
+        if extra := -length % TILE:  # causal attention never shows a real token what follows it
+            query, key, value = (F.pad(tensor, (0, 0, 0, extra)) for tensor in (query, key, value))
+            segments = F.pad(segments, (0, extra))
+        # No token attends further back than its example is long, so blocks beyond that are skipped.
+        window = min(rule.window or length, self._longest)
+        shapes = tuple(self._sharding.local_shape(tensor.shape, HEADS) for tensor in (query, key, value))
+        dtype = str(query.dtype).removeprefix("torch.")
+        programs = _lower(shapes, dtype, window if window < length else None, rule.softcap, self._interpret)
+        output = _Attend.apply(query, key, value, segments, programs, self._sharding)
+        return output[:, :, :length].to(given_dtype).transpose(1, 2).contiguous()
+
+
+class _Programs(NamedTuple):
+    forward: Any  # query, key, value, segments -> the output, and the logarithm of each query's summed scores
+    backward: Any  # the output's gradient, those two, the four inputs -> the three gradients
+
+
+@functools.cache
+def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, interpret: bool) -> _Programs:
+    rows, heads, length, _ = shapes[0]
+    square = (length, length)
+    mask = splash.LocalMask(square, (window - 1, 0), 0) if window else splash.CausalMask(square)
+    block = math.gcd(length, LARGEST_BLOCK)
+    blocks = splash.BlockSizes(
+        block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+    )
+
+    def both_ways(query: Any, key: Any, value: Any, segments: Any) -> tuple[Any, list[Any], Any]:
+        kernel = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([mask] * heads), block_sizes=blocks, attn_logits_soft_cap=softcap, interpret=interpret
+        )
+        each_row = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, segment_ids=splash.SegmentIds(ids, ids)))
+        output, pull_back = jax.vjp(lambda q, k, v: each_row(q, k, v, segments), query, key, value)
+        return output, *jax.tree.flatten(pull_back)
+
+    def forward(*inputs: Any) -> tuple[Any, Any]:
+        output, residuals, _ = both_ways(*inputs)
+        (logsumexp,) = (residual for residual in residuals if residual.shape == (rows, heads, length))
+        return output, logsumexp
+
+    def backward(grad: Any, output: Any, logsumexp: Any, *inputs: Any) -> Any:
+        """With these two given, nothing reads the forward kernel's results, and it is left out."""
+        again, residuals, tree = both_ways(*inputs)
+        known = [
+            logsumexp if residual.shape == logsumexp.shape else output if residual is again else residual
+            for residual in residuals
+        ]
+        return jax.tree.unflatten(tree, known)(grad)
+
+    def computation(function: Callable[..., Any], inputs: list[Any]) -> tuple[Any, list[Any]]:
+        traced = jax.jit(function, keep_unused=True).trace(*inputs)
+        lowered: Any = traced.lower(lowering_platforms=("cpu" if interpret else "tpu",))
+        module = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
+        outputs = [jax.ShapeDtypeStruct(info.shape, info.dtype) for info in lowered.out_info]
+        return xb.computation_from_module_proto(function.__name__, module), outputs
+
+    inputs = [*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes), jax.ShapeDtypeStruct((rows, length), "int32")]
+    target = nullcontext() if interpret else jax_private.lowering_for_libtpu_of(libtpu_build.code_date())
+    with target, jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
+        forward_program, outputs = computation(forward, inputs)
+        return _Programs(forward_program, computation(backward, [outputs[0], *outputs, *inputs])[0])
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, programs: _Programs, sharding: Sharding
+    ) -> Tensor:
+        ctx.inputs = *(keep(tensor, HEADS) for tensor in (query, key, value)), segments
+        ctx.programs, ctx.sharding = programs, sharding
+        results = private.call("splash", programs.forward, _local(sharding, *ctx.inputs))
+        ctx.results = [keep(sharding.to_global(result, HEADS), HEADS) for result in results]
+        return ctx.results[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        local = _local(ctx.sharding, grad, *ctx.results, *ctx.inputs)
+        grads = private.call("splash_backward", ctx.programs.backward, local)
+        return *(ctx.sharding.to_global(grad, HEADS) for grad in grads), None, None, None
+
+
+def _local(sharding: Sharding, *tensors: Tensor) -> list[Tensor]:
+    """The last one is the segments."""
+    return [*(sharding.to_local(tensor, HEADS) for tensor in tensors[:-1]), sharding.to_local(tensors[-1], BATCH)]

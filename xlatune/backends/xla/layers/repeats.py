@@ -1,0 +1,171 @@
+"""Find the layers that compute alike, so that one loop can run them all.
+
+Nothing is assumed about the architecture. The model is traced once with every torch call noted,
+and two layers are alike if they made the same calls on the same outside tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+import torch_xla.core.xla_builder as xb
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from xlatune.backends.xla.layers import shared_kv
+from xlatune.backends.xla.spmd.graph import tracing
+from xlatune.data.batches import BatchShape
+from xlatune.model.attention import Rule
+from xlatune.model.blueprint import Blueprint
+from xlatune.model.language_model import DeviceOps, Inputs, LossModel, needing_grad
+
+# The loop stacks its layers' buffers anew in each turn. Layers that read a larger one of their own stay out of it.
+_LARGEST_BUFFER = 2**12
+
+
+class Repeats(NamedTuple):
+    """From layer `first` on, the same `period` layers come `turns` times."""
+
+    first: int
+    period: int
+    iterations: int
+    outputs: int = 0  # of a layer that returns a tuple: its hidden state, then Nones
+
+    @property
+    def layers(self) -> range:
+        return range(self.first, self.first + self.period * self.iterations)
+
+    def shaped(self, hidden: Tensor) -> Any:
+        return (hidden, *[None] * (self.outputs - 1)) if self.outputs else hidden
+
+
+def small_buffers(layer: nn.Module) -> list[tuple[nn.Module, str]]:
+    members = ((part, name, value) for part in layer.modules() for name, value in part._buffers.items())
+    return [(part, name) for part, name, value in members if value is not None and value.numel() <= _LARGEST_BUFFER]
+
+
+def longest_repeats(kinds: Sequence[object]) -> Repeats | None:
+    """The run that leaves the fewest layers to compile. A kind of None repeats nothing."""
+    found = []
+    for period in range(1, len(kinds) // 2 + 1):
+        for first in range(len(kinds) - 2 * period + 1):
+            pattern, iterations = kinds[first : first + period], 1
+            while (
+                None not in pattern
+                and kinds[first + iterations * period : first + (iterations + 1) * period] == pattern
+            ):
+                iterations += 1
+            if iterations > 1:
+                found.append(Repeats(first, period, iterations))
+    return max(found, key=lambda run: (run.iterations - 1) * run.period, default=None)
+
+
+def find_repeats(blueprint: Blueprint, shape: BatchShape) -> Repeats | None:
+    notes = _Notes(blueprint)
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
+        notes.note(rule, (query, key, value, segments))
+        return (query[..., :1] * value[:, :1]).transpose(1, 2).contiguous()
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        dtype = blueprint.dtype if tensor.requires_grad else tensor.dtype
+        return xb.create_placeholder_tensor(tuple(tensor.shape), dtype).requires_grad_(tensor.requires_grad)
+
+    with ExitStack() as undo, tracing(), torch.enable_grad():
+        for module in blueprint.base.modules():
+            for members in (module._parameters, module._buffers):
+                undo.callback(members.update, dict(members))
+                members.update({name: stand_in(tensor) for name, tensor in members.items() if tensor is not None})
+        for layer in blueprint.layers:
+            undo.enter_context(layer.register_forward_pre_hook(notes.enter, with_kwargs=True))
+            undo.enter_context(layer.register_forward_hook(notes.leave))
+        embedding = blueprint.base.get_input_embeddings()
+        undo.enter_context(embedding.register_forward_hook(lambda module, args, output: needing_grad(output)))
+        row = xb.create_placeholder_tensor((1, shape.length), torch.int32)
+        with notes:
+            LossModel(blueprint.base, blueprint.capabilities).train().hidden(
+                Inputs(*[row] * len(Inputs._fields)), DeviceOps(kernel)
+            )
+    found = longest_repeats(notes.kinds()) if notes.called == blueprint.layers else None
+    if found is None or len({notes.outputs[number] for number in found.layers}) > 1:
+        return None
+    return found._replace(outputs=notes.outputs[found.first])
+
+
+class _Notes(TorchFunctionMode):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.called: list[nn.Module] = []
+        self.outputs: list[int] = []
+        self._tied = {module for weight in blueprint.weights if len(weight.slots) > 1 for module, _ in weight.slots}
+        self._last = blueprint.layers[-1]
+        self._logs: list[list[Any]] = []
+        self._odd: set[int] = set()  # layers that no loop can run
+        self._names: dict[int, int] | None = None  # of the present layer's own tensors, by id
+        self._made_by: dict[int, int] = {}  # the layers' outputs, by id
+        self._stored_by: dict[int, int] = {}  # what the layers left in tables, by id
+        self._alive: list[Any] = []  # so that no id is used twice
+
+    def kinds(self) -> list[object]:
+        return [None if number in self._odd else self._logs.index(log) for number, log in enumerate(self._logs)]
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.note(func, (args, kwargs), result)
+        return result
+
+    def note(self, what: object, arguments: Any, result: Any = None) -> None:
+        leaves, tree = pytree.tree_flatten(arguments)
+        names = self._names or {}
+        self._alive += [leaves, result]
+        # A loop shows no one the outputs of its layers, except the last.
+        self._odd |= {self._made_by[id(leaf)] for leaf in leaves if id(leaf) in self._made_by and id(leaf) not in names}
+        if writers := {self._stored_by[id(leaf)] for leaf in leaves if id(leaf) in self._stored_by}:
+            self._odd |= writers | {len(self.called) - 1}
+        if self._names is not None:
+            told = [
+                (names.get(id(leaf), ("outside", id(leaf))),) if isinstance(leaf, Tensor) else leaf for leaf in leaves
+            ]
+            self._logs[-1].append((what, tree, told))
+            self._name(pytree.tree_leaves(result))
+
+    def _name(self, values: Sequence[Any]) -> None:
+        assert self._names is not None
+        for value in values:
+            if isinstance(value, Tensor):
+                self._names.setdefault(id(value), len(self._names))
+
+    def enter(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        number = len(self.called)
+        self.called.append(layer)
+        hidden, others = (args[0] if args else None), [*args[1:], *kwargs.values()]
+        if number and self._made_by.get(id(hidden)) != number - 1:
+            self._odd.add(number - 1)
+        with torch._C.DisableTorchFunction():
+            own: list[tuple[str, Tensor]] = [*layer.named_parameters(remove_duplicate=False)]
+            own += [(name, part.get_buffer(name)) for part, name in small_buffers(layer)]
+            self._logs.append([[(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in own]])
+            learns_elsewhere = any(getattr(leaf, "requires_grad", False) for leaf in pytree.tree_leaves(others))
+        can_tell_others = any(isinstance(value, dict | list) for value in others)
+        if hidden is None or learns_elsewhere or can_tell_others or self._tied & set(layer.modules()):
+            self._odd.add(number)
+        self._names, self._stored = {}, shared_kv.watching((args, kwargs))
+        self._name([hidden, *(tensor for _, tensor in own)])
+
+    def leave(self, layer: nn.Module, args: Any, output: Any) -> None:
+        number = len(self.called) - 1
+        hidden, *others = pytree.tree_leaves(output)
+        self.outputs.append(0 if output is hidden else len(output))
+        self.note("returns", output)
+        self._names = None
+        with torch._C.DisableTorchFunction():
+            is_carried = bool(args) and (hidden.shape, hidden.dtype) == (args[0].shape, args[0].dtype)
+        stored = pytree.tree_leaves(self._stored())
+        self._stored_by |= {id(leaf): number for leaf in stored if isinstance(leaf, Tensor)}
+        is_followed = all(isinstance(leaf, Tensor) for leaf in stored)  # no use of anything else would be seen
+        if not is_carried or not is_followed or any(other is not None for other in others):
+            self._odd.add(number)
+        if layer is not self._last:
+            self._made_by[id(hidden)] = number

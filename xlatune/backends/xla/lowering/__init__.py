@@ -1,0 +1,1 @@
+"""Operations that are traced otherwise for XLA than torch would trace them."""

@@ -1,0 +1,125 @@
+"""Torch functions that are traced differently for XLA, in any model and with no change to it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch_xla.core.xla_model as xm
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from xlatune.backends.xla.lowering.matmul import einsum
+from xlatune.backends.xla.spmd.sharding import PARTS, TOKENS, Sharding, Spec
+from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle
+from xlatune.utils.seeds import derive_seed
+
+_WIDE = 512  # outputs; an adapter's narrow half has fewer
+
+
+class Rewrites(TorchFunctionMode):
+    def __init__(
+        self, sharding: Sharding, dropout_seeds: Tensor, styles: Mapping[nn.Module, ParallelStyle] | None = None
+    ) -> None:
+        super().__init__()
+        self._sharding, self._dropout_seeds, self._styles = sharding, dropout_seeds, styles or {}
+        self._style: ParallelStyle | None = None  # of the linear layer in progress
+        self._settled: tuple[Any, Any] = None, None  # the last wide product's input, and the same behind a barrier
+        self._layer: int | Tensor = -1
+        self._dropouts = 0  # so far in that layer
+
+    @contextmanager
+    def in_layer(self, number: int | Tensor) -> Iterator[None]:
+        """A layer draws the same masks whether it is recomputed, in a loop or neither."""
+        before = self._layer, self._dropouts
+        self._layer, self._dropouts, self._settled = number, 0, (None, None)
+        yield
+        self._layer, self._dropouts = before
+
+    @contextmanager
+    def following_styles(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for module, style in self._styles.items():
+                hooks.enter_context(
+                    module.register_forward_pre_hook(lambda *_, style=style: setattr(self, "_cut", style))
+                )
+                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_cut", None)))
+            yield
+
+    def spec_after(self, module: nn.Module, output: Tensor) -> Spec:
+        return self._spec(output, self._styles.get(module), is_output=True)
+
+    def _spec(self, tensor: Tensor, style: ParallelStyle | None, is_output: bool) -> Spec:
+        rows = len(self._dropout_seeds)
+        if tensor.dim() < 3 or len(tensor) not in (rows, rows * self._sharding.mesh.context):
+            return PARTS  # rows and tokens in one dimension
+        spec = TOKENS if len(tensor) == rows else PARTS
+        is_split = style == ParallelStyle(is_output, tensor.shape[-1])
+        return {**spec, tensor.dim() - 1: ("tensor",)} if is_split else spec
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        replacements: dict[Any, Callable[..., Any]] = {F.linear: self._linear, F.dropout: self._dropout}
+        return replacements.get(func, func)(*args, **(kwargs or {}))
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """torch's own merges rows with tokens, which can lose their sharding."""
+        rows = len(self._dropout_seeds)
+        if input.dim() != 3 or len(input) not in (rows, rows * self._sharding.mesh.context):
+            return F.linear(input, weight, bias)
+        # With both sides pinned, the compiler gathers the weight and leaves activations in place.
+        spec = self._spec(input, self._style, is_output=False)
+        # The compiler would fuse the work that makes the input into the product, and repeat it for each of its tiles.
+        if len(weight) >= _WIDE and self._settled[0] is not input:
+            self._settled = input, self._sharding.constrain(input.detach(), spec).clone()
+            xm.optimization_barrier_([self._settled[1]])
+        is_settled = self._settled[0] is input and (len(weight) >= _WIDE or not torch.is_grad_enabled())
+        constrained = self._sharding.constrain(input, spec)
+        output = _Linear.apply(constrained, weight, self._settled[1] if is_settled else constrained.detach())
+        output = self._sharding.constrain(output, self._spec(output, self._style, is_output=True))
+        return output if bias is None else output + bias
+
+    def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        """A mask hashed from each value's place. XLA's random bits are made whole on every device."""
+        if not training or p == 0:
+            return input
+        self._dropouts += 1
+        rows = len(self._dropout_seeds)
+        shape = input.shape[1:] if len(input) == rows else torch.Size([input.numel() // rows])
+        places = input.new_zeros((), dtype=torch.int32)
+        for size in shape:  # one arange of them all would be a constant of that size in the program
+            places = places[..., None] * size + torch.arange(size, device=input.device, dtype=torch.int32)
+        seeds = scramble(scramble(self._dropout_seeds ^ (derive_seed(self._dropouts) & 0x7FFFFFFF)) + self._layer)
+        bits = scramble(places * _signed(0x9E3779B1) + seeds.view(rows, *[1] * len(shape)))
+        keep = (bits & 0xFFFFFF) >= round(p * 2**24)
+        return torch.where(keep.view(input.shape), input / (1 - p) if p < 1 else input, 0.0)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, same_input: Tensor) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return einsum("bsi,oi->bso", same_input, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        input, weight = ctx.saved_tensors
+        weight_grad = None
+        if ctx.needs_input_grad[1]:
+            # XLA on a CPU copies the first factor to transpose it, so the narrower one goes first.
+            if input.shape[-1] < grad.shape[-1]:
+                weight_grad = einsum("bsi,bso->io", input, grad).T
+            else:
+                weight_grad = einsum("bso,bsi->oi", grad, input)
+        return einsum("bso,oi->bsi", grad, weight), weight_grad, None
+
+
+def scramble(bits: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser on int32, whose shifts need a mask to drop the sign."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ ((bits >> shift) & (2 ** (32 - shift) - 1))) * _signed(factor)
+    return bits ^ ((bits >> 16) & 0xFFFF)
+
+
+def _signed(bits: int) -> int:
+    return bits - 2**32 if bits >= 2**31 else bits

@@ -1,0 +1,1 @@
+"""Starting XLA, and the private names of torch_xla and jax."""

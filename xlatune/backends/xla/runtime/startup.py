@@ -1,0 +1,90 @@
+"""Start XLA's runtime, and check that it is the one the run needs."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as metrics
+import torch_xla.debug.profiler as profiler
+import torch_xla.runtime as xr
+from torch import Tensor
+
+from xlatune.backends import hardware
+from xlatune.backends.hardware import Tpu
+from xlatune.backends.xla.runtime import private
+from xlatune.config import SFTConfig
+from xlatune.distributed.process_group import PATIENCE, ProcessGroup
+from xlatune.errors import UserError
+from xlatune.utils.console import say
+from xlatune.utils.paths import cache_folder
+
+RESTART = "Restart the Python process (in a notebook, the kernel) and run xlatune first."
+
+
+def choose_dtype(config: SFTConfig, tpu: Tpu | None) -> torch.dtype:
+    dtype = getattr(torch, hardware.choose_dtype(config.asked_dtype, tpu))
+    set_precision(dtype)
+    return dtype
+
+
+def set_precision(dtype: torch.dtype) -> None:
+    """By default a TPU rounds fp32 factors to bf16 before it multiplies them."""
+    private.set_matmul_precision("highest" if dtype == torch.float32 else "default")
+
+
+def count_devices(tpu: Tpu | None) -> int:
+    """Starts the runtime."""
+    try:
+        count = xr.global_runtime_device_count()
+    except RuntimeError as error:
+        if not tpu:
+            raise
+        raise hardware.not_started(error) from None
+    if tpu and "TPU" not in str(xr.global_runtime_device_attributes()[0]["name"]):
+        raise UserError(f"XLA has already started on the CPU in this process, although there is a TPU. {RESTART}")
+    return count
+
+
+def keep_compilations(config: SFTConfig, tpu: Tpu | None) -> None:
+    # XLA's CPU runtime writes programs that it cannot load again.
+    if tpu and config.compilation_cache and not private.cache_has_started():
+        folder = os.environ.get("XLA_PERSISTENT_CACHE_PATH") or cache_folder("xla") / f"host-{xr.process_index()}"
+        xr.initialize_cache(str(folder))
+        say(f"Compiled programs are kept in {folder}.")
+
+
+def check_fp32_survives(round_trip: Callable[[Tensor], Tensor]) -> None:
+    value = torch.tensor([1 + 2**-20])
+    if not torch.equal(round_trip(value).float(), value):
+        raise UserError(f"XLA_USE_BF16 or XLA_DOWNCAST_BF16 was set when XLA started, so fp32 is rounded. {RESTART}")
+
+
+@functools.cache
+def join_hosts() -> ProcessGroup:
+    if xr.process_count() == 1:
+        return ProcessGroup()
+    import torch_xla.distributed.xla_backend  # noqa: F401  (teaches torch xla://, which finds the first host)
+
+    store, index, count = next(dist.rendezvous("xla://", timeout=PATIENCE))
+    return ProcessGroup(index, count, dist.PrefixStore("xlatune", store))
+
+
+@contextmanager
+def profiling(folder: str) -> Iterator[None]:
+    xm.wait_device_ops()
+    profiler.start_trace(folder)
+    try:
+        yield
+    finally:
+        xm.wait_device_ops()
+        profiler.stop_trace()
+
+
+def counters(since: dict[str, int] | None = None) -> dict[str, int]:
+    fallbacks = sum(metrics.counter_value(name) for name in metrics.counter_names() if name.startswith("aten::"))
+    counts = {"compilations": metrics.counter_value("UncachedCompile") or 0, "cpu_fallbacks": fallbacks}
+    return {name: count - (since[name] if since else 0) for name, count in counts.items()}

@@ -1,0 +1,129 @@
+"""The contract, kept with compiled graphs on an SPMD mesh."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch_xla.runtime as xr
+from torch import Tensor
+from torch_xla.experimental.callback import on_ready_event
+
+from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
+from xlatune.backends.hardware import Tpu
+from xlatune.backends.xla.kernels.choice import choose_kernel, make_kernel
+from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
+from xlatune.backends.xla.runtime import private, startup
+from xlatune.backends.xla.spmd.graph import Graph, Tensors
+from xlatune.backends.xla.spmd.sharding import BATCH, Sharding
+from xlatune.backends.xla.spmd.state import load_state, saved_shards
+from xlatune.backends.xla.spmd.step import METRICS, NUMBERS, Step
+from xlatune.config import SFTConfig
+from xlatune.data.batches import Batch
+from xlatune.distributed.mesh import Mesh, fit_mesh
+from xlatune.errors import UserError
+from xlatune.utils.console import say, speaking
+
+
+class XlaBackend(Backend):
+    name = "xla"
+    profiling = staticmethod(startup.profiling)
+    four_bit_layer = XlaFourBitLinear
+    is_one_graph = True
+
+    def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
+        super().__init__(config)
+        self._tpu = tpu
+        if not xr.is_spmd():
+            xr.use_spmd()
+        count = startup.count_devices(tpu)
+        if config.num_devices not in (None, count):
+            cure = "A run uses every chip; leave it unset." if tpu else f"The count is fixed once. {startup.RESTART}"
+            raise UserError(f"num_devices is {config.num_devices}, but XLA has {count} here. {cure}")
+        self.process_group = startup.join_hosts()
+        speaking.set(self.process_group.is_first)
+        self.mesh = fit_mesh(config.mesh, count)
+        self.devices = private.local_devices()
+        self.device_kind = f"TPU {tpu.generation}" if tpu else "CPU"
+        self.peak_flops, self.memory = (tpu.chip.peak_flops, tpu.chip.memory) if tpu else (None, None)
+        self.dtype = startup.choose_dtype(config, tpu)
+        self.sharding = Sharding(self.mesh, self.devices)
+        startup.keep_compilations(config, tpu)
+        startup.check_fp32_survives(lambda value: private.to_shards(self.sharding.put_whole(value))[0])
+        self._counted_before = startup.counters()
+        self.state: Tensors = {}
+        self._graphs: dict[str, Graph] = {}
+        self._running: Tensor | None = None
+
+    def choose_attention(self, job: Job) -> str:
+        by_sequence = Sharding(Mesh(1, self.mesh.size), self.devices)
+
+        def run_once(function: Callable[[Tensors], Tensors], row: Tensors) -> Tensors:
+            """Give every device the same row, and return what this host's last one made of it."""
+            inputs = {
+                name: by_sequence.put_batch(torch.cat([tensor] * len(self.devices))) for name, tensor in row.items()
+            }
+            graph = Graph(
+                lambda given: {name: by_sequence.constrain(t, BATCH) for name, t in function(given).items()}, inputs
+            )
+            return {name: private.to_shards(tensor)[-1] for name, tensor in graph(inputs).items()}
+
+        self._kernel = choose_kernel(self.config.attention_kernel, self._tpu, job, by_sequence, run_once)
+        return self._kernel
+
+    def load(self, job: Job) -> None:
+        kernel = make_kernel(self._kernel, self._tpu, job, self.sharding)
+        self.step = Step(job, self.config, self.optimizer, self.sharding, kernel)
+        self.state = load_state(job, self.step.layout, self.sharding)
+
+    def put(self, batch: Batch) -> Tensors:
+        return {f"/{name}": self.sharding.put_batch(torch.from_numpy(rows)) for name, rows in batch._asdict().items()}
+
+    def train_step(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
+        numbers = {NUMBERS: self.sharding.put_whole(self.step.numbers(update))}
+        if self.step.accumulates:
+            for rows in micro_batches:
+                self._run(self.step.accumulate, rows | numbers)
+            ticket = self._run(self.step.update, numbers)[METRICS]
+        else:
+            ticket = self._run(self.step.train, micro_batches[0] | numbers)[METRICS]
+        # Stay one step ahead of the device and no more, so that a stop or a time limit acts at once.
+        if self._running is not None:
+            on_ready_event(self._running).wait()
+        self._running = ticket
+        return ticket
+
+    def _run(self, function: Callable[[Tensors], Tensors], given: Tensors) -> Tensors:
+        inputs = ChainMap(given, self.state)
+        name = function.__name__
+        if name not in self._graphs:
+            say(f"Compiling the {name} graph, once.")
+            self._graphs[name] = Graph(function, inputs)
+        outputs = self._graphs[name](inputs)
+        self.state.update((name, tensor) for name, tensor in outputs.items() if name in self.state)
+        return outputs
+
+    def read(self, tickets: Sequence[Tensor]) -> list[StepMetrics]:
+        return [StepMetrics.of(private.to_shards(ticket)[0]) for ticket in tickets]
+
+    def evaluate(self, micro_batches: Iterator[Tensors]) -> float:
+        losses = [self._run(self.step.evaluate, rows)[METRICS] for rows in micro_batches]
+        return sum(private.to_shards(loss)[0].item() for loss in losses)
+
+    def weight_shards(self) -> Iterator[Shard]:
+        entries = self.step.layout.entries.values()
+        return saved_shards((e for e in entries if e.unit.first.trained and not e.moment), self.state, self.sharding)
+
+    def moment_shards(self) -> Iterator[Shard]:
+        return saved_shards((e for e in self.step.layout.entries.values() if e.moment), self.state, self.sharding)
+
+    def facts(self) -> dict[str, Any]:
+        return startup.counters(since=self._counted_before) | {
+            "graphs": list(self._graphs),
+            "attention_kernel": self._kernel,
+            "looped_layers": len(repeats.layers) if (repeats := self.step.layout.repeats) else 0,
+        }
+
+    def close(self) -> None:
+        self.state.clear()
+        self._graphs.clear()

@@ -1,0 +1,131 @@
+"""The step's state as one flat dictionary: each tensor's name, shape, type and sharding.
+
+A weight is held under its name, and its moments and summed gradient under "name/...". The layers
+that one loop runs share their tensors: each is a stack, named after its first member.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from xlatune.backends.contract import moment_name
+from xlatune.backends.xla.layers.repeats import Repeats
+from xlatune.backends.xla.spmd.sharding import Place, Spec
+from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle, split_dim, tensor_plan
+from xlatune.distributed.mesh import Mesh
+from xlatune.model.blueprint import Blueprint, Weight
+from xlatune.optim import Optimizer
+
+LOSS, FIRST_BAD_STEP = "/loss", "/first_bad_step"
+# Below this many values, gathering a tensor costs more time than keeping it whole costs memory.
+SMALLEST_SHARDED = 2**15
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """One weight, or the same weight of each turn of the loop."""
+
+    weights: tuple[Weight, ...]
+    spec: Spec  # of one of them
+
+    @property
+    def first(self) -> Weight:
+        return self.weights[0]
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.weights) > 1
+
+    @property
+    def sum_name(self) -> str:
+        return f"{self.first.name}/summed_grad"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A weight's tensor or one of its moments, and what a checkpoint calls its members."""
+
+    unit: Unit
+    moment: str | None
+    member: Place
+
+    @property
+    def names(self) -> list[str]:
+        return [moment_name(weight, self.moment) if self.moment else weight.name for weight in self.unit.weights]
+
+    @property
+    def place(self) -> Place:
+        return self.member.stacked(len(self.unit.weights)) if self.unit.is_stack else self.member
+
+
+class Layout:
+    def __init__(
+        self, blueprint: Blueprint, mesh: Mesh, repeats: Repeats | None, optimizer: Optimizer, accumulates: bool
+    ) -> None:
+        self.repeats = repeats
+        self.styles: dict[nn.Module, ParallelStyle] = tensor_plan(blueprint) if mesh.tensor > 1 else {}
+        style_of = {part: style for module, style in self.styles.items() for part in module.modules()}
+        self.units = [
+            Unit(weights, _spec(weights[0], mesh, style_of.get(weights[0].slots[-1][0])))
+            for weights in _alike(blueprint, repeats)
+        ]
+        self.trained = [unit for unit in self.units if unit.first.trained]
+        self.entries = {entry.names[0]: entry for unit in self.units for entry in _entries(unit, optimizer)}
+        self.buffers: dict[str, tuple[nn.Module, str, Tensor]] = {
+            f"buffer/{path}.{name}": (module, name, buffer)
+            for path, module in blueprint.base.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        }
+        self.sums = {unit.sum_name: self.entries[unit.first.name].place for unit in self.trained if accumulates}
+        self.sums |= dict.fromkeys((FIRST_BAD_STEP, LOSS), Place((1,), torch.float32, {}))
+        self.places = {name: entry.place for name, entry in self.entries.items()} | self.sums
+        self.places |= {
+            name: Place(tuple(buffer.shape), buffer.dtype, {}) for name, (*_, buffer) in self.buffers.items()
+        }
+
+
+def _alike(blueprint: Blueprint, repeats: Repeats | None) -> Iterator[tuple[Weight, ...]]:
+    by_slot = {slot: weight for weight in blueprint.weights for slot in weight.slots}
+    stacks: dict[Weight, tuple[Weight, ...]] = {}
+    for offset in range(repeats.period if repeats else 0):
+        assert repeats
+        iterations = [
+            [by_slot[slot] for slot in slots_of(blueprint.layers[number])]
+            for number in repeats.layers[offset :: repeats.period]
+        ]
+        stacks |= {weight: members for members in zip(*iterations, strict=True) for weight in members}
+    for weight in blueprint.weights:
+        members = stacks.get(weight, (weight,))
+        if members[0] is weight:
+            yield members
+
+
+def slots_of(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    return [(part, name) for part in module.modules() for name, value in part._parameters.items() if value is not None]
+
+
+def _entries(unit: Unit, optimizer: Optimizer) -> Iterator[Entry]:
+    weight = unit.first
+    yield Entry(unit, None, Place(weight.shape, weight.dtype, unit.spec))
+    for moment, dims in optimizer.moments(len(weight.shape)).items() if weight.trained else ():
+        spec = {dims.index(dim): axes for dim, axes in unit.spec.items() if dim in dims}
+        yield Entry(unit, moment, Place(tuple(weight.shape[dim] for dim in dims), torch.float32, spec))
+
+
+def _spec(weight: Weight, mesh: Mesh, style: ParallelStyle | None) -> Spec:
+    if math.prod(weight.shape) < SMALLEST_SHARDED or mesh.copy_size == 1:
+        return {}
+    along = split_dim(weight.paths[-1], len(weight.shape), style) if style else None
+    others = [dim for dim in range(len(weight.shape)) if dim != along]
+    if along is None or not others:
+        axes = ("fsdp", "context", "tensor")
+        return {_longest(weight.shape, range(len(weight.shape)), mesh.count(axes)): axes}
+    return {along: ("tensor",), _longest(weight.shape, others, mesh.fsdp * mesh.context): ("fsdp", "context")}
+
+
+def _longest(shape: Sequence[int], dims: Sequence[int], parts: int) -> int:
+    """The longest dimension that divides evenly, or else the longest."""
+    return max(dims, key=lambda dim: (shape[dim] % parts == 0, shape[dim]))

@@ -1,0 +1,122 @@
+"""Where each tensor lives on the mesh: moving it there and back, and holding the compiler to it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch_xla.distributed.spmd as xs
+from torch import Tensor
+
+from xlatune.backends.contract import Sliceable
+from xlatune.backends.xla.runtime import private
+from xlatune.distributed.mesh import AXES, BATCH_AXES, Mesh, Region
+
+Spec = Mapping[int, tuple[str, ...]]  # the mesh axes that each split dimension is spread over
+
+BATCH: Spec = {0: BATCH_AXES}
+TOKENS: Spec = {0: BATCH_AXES, 1: ("context",)}  # [rows, length, ...]
+BETWEEN_LAYERS: Spec = {0: BATCH_AXES, 1: ("context", "tensor")}
+PARTS: Spec = {0: (*BATCH_AXES, "context")}  # [rows × context, length / context, ...]
+HEADS: Spec = {0: BATCH_AXES, 1: ("tensor", "context")}  # [rows, heads, ...]: attention needs whole rows
+
+
+class Place(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    spec: Spec
+
+    def stacked(self, count: int) -> "Place":
+        return Place((count, *self.shape), self.dtype, stacked(self.spec))
+
+
+def stacked(spec: Spec) -> Spec:
+    """The same, behind a first dimension that is whole."""
+    return {dim + 1: axes for dim, axes in spec.items()}
+
+
+class Sharding:
+    def __init__(self, mesh: Mesh, devices: Sequence[int]) -> None:
+        self.mesh, self.devices = mesh, devices
+
+    @cached_property
+    def _xla_mesh(self) -> Any:
+        return xs.Mesh(list(range(self.mesh.size)), tuple(getattr(self.mesh, axis) for axis in AXES), AXES)
+
+    def _partition(self, spec: Spec, rank: int) -> tuple[Any, ...]:
+        wide = (tuple(axis for axis in spec.get(dim, ()) if getattr(self.mesh, axis) > 1) for dim in range(rank))
+        return tuple(axes or None for axes in wide)
+
+    def _op(self, spec: Spec, rank: int) -> Any:
+        partition = self._partition(spec, rank)
+        return self._xla_mesh.get_op_sharding(partition if any(partition) else ())
+
+    def local_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
+        return tuple(part.stop for part in self.mesh.region(0, tuple(shape), spec))
+
+    def put(self, source: Sliceable, place: Place) -> Tensor:
+        """Read only the parts that this host's devices hold."""
+        parts: dict[str, Tensor] = {}
+        shards = []
+        for device in self.devices:
+            region = self.mesh.region(device, place.shape, place.spec)
+            if str(region) not in parts:
+                data = source[region]
+                parts[str(region)] = torch.zeros(self.local_shape(place.shape, place.spec), dtype=place.dtype)
+                parts[str(region)][tuple(map(slice, data.shape))] = data
+            shards.append(parts[str(region)])
+        return private.from_shards(shards, self._op(place.spec, len(place.shape)), place.shape)
+
+    def put_whole(self, tensor: Tensor) -> Tensor:
+        return self.put(tensor, Place(tuple(tensor.shape), tensor.dtype, {}))
+
+    def put_batch(self, rows: Tensor) -> Tensor:
+        """`rows` are those of this host's devices, in rising order and each once."""
+        groups = [self.mesh.index(device, BATCH_AXES) for device in self.devices]
+        blocks = dict(zip(sorted(set(groups)), rows.chunk(len(set(groups))), strict=True))
+        shape = (len(blocks[groups[0]]) * self.mesh.batch_shards, *rows.shape[1:])
+        return private.from_shards([blocks[group] for group in groups], self._op(BATCH, rows.dim()), shape)
+
+    def pretend(self, places: Mapping[str, Place]) -> dict[str, Tensor]:
+        """Tensors that trace like those of `put`, and take no memory."""
+        wanted = {name: (shape, dtype, self._op(spec, len(shape))) for name, (shape, dtype, spec) in places.items()}
+        return dict(zip(wanted, private.sharded_placeholders(wanted.values()), strict=True))
+
+    def parts_to_save(self, tensor: Tensor, spec: Spec) -> Iterator[tuple[Region, Tensor]]:
+        if any(self.mesh.saves(device, spec) for device in self.devices):
+            for device, data in zip(self.devices, private.to_shards(tensor), strict=True):
+                region = self.mesh.region(device, tuple(tensor.shape), spec)
+                if self.mesh.saves(device, spec):
+                    yield region, data[tuple(slice(part.stop - part.start) for part in region)]
+
+    def constrain(self, tensor: Tensor, spec: Spec) -> Tensor:
+        """The same values, which the compiler must lay out as `spec`; and so their gradient."""
+        if self.mesh.size == 1:
+            return tensor
+        return _Constraint.apply(tensor, self._xla_mesh, self._partition(spec, tensor.dim()))
+
+    def to_local(self, tensor: Tensor, spec: Spec) -> Tensor:
+        """Each device's own part, for code that the compiler must not partition."""
+        if self.mesh.size == 1:
+            return tensor
+        partition = self._partition(spec, tensor.dim())
+        fresh = tensor.detach() * 1  # torch_xla would take a barrier's output for the whole tuple of them
+        return xs.enable_manual_sharding(self.constrain(fresh, spec), partition, mesh=self._xla_mesh).global_tensor
+
+    def to_global(self, tensor: Tensor, spec: Spec) -> Tensor:
+        if self.mesh.size == 1:
+            return tensor
+        shape = [size * self.mesh.count(spec.get(dim, ())) for dim, size in enumerate(tensor.shape)]
+        partition = self._partition(spec, tensor.dim())
+        return xs.disable_manual_sharding(tensor, partition, shape, mesh=self._xla_mesh).global_tensor
+
+
+class _Constraint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, mesh: Any, partition: tuple[Any, ...]) -> Tensor:
+        ctx.mesh, ctx.partition = mesh, partition
+        return xs.annotate_custom_sharding(tensor.clone(), mesh, partition).global_tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return xs.annotate_custom_sharding(grad.clone(), ctx.mesh, ctx.partition).global_tensor, None, None

@@ -1,0 +1,5 @@
+"""The settings: their types, how they are parsed, and TRL's names for them."""
+
+from xlatune.config.sft import SFTConfig
+
+__all__ = ["SFTConfig"]

@@ -1,0 +1,151 @@
+"""Settings from a YAML file and from flags. A flag overrides the file."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import MISSING, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, get_origin
+
+import yaml
+
+from xlatune.config import SFTConfig, trl_names
+from xlatune.config.sft import check_name
+from xlatune.config.values import alternatives, coerce, describe
+from xlatune.errors import UserError, did_you_mean
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes `_` or `-` in a flag's name, and raises UserError where argparse would exit."""
+
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog=prog, usage="%(prog)s [options]", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def add_switch(self, flag: str, help: str, default: bool = False) -> None:
+        self.add_argument(
+            flag,
+            nargs="?",
+            const=True,
+            default=default,
+            type=partial(coerce, flag, kind=bool),
+            metavar="true|false",
+            help=help,
+        )
+
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        known, unknown = self.parse_known_args([_with_underscores(word) for word in argv])
+        if unknown:
+            self.refuse(unknown[0])
+        return vars(known)
+
+    def refuse(self, word: str) -> None:
+        raise UserError(f"{self.prog} takes no argument {word}.{did_you_mean(word, self._option_string_actions)}")
+
+
+class SettingsParser(Parser):
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog, description)
+        self.usage = "%(prog)s [run.yaml] [--setting value ...]"
+        self.add_argument("yaml_file", nargs="?", metavar="run.yaml", help="A YAML file of settings.")
+        self.add_argument("--config", action="append", default=[], metavar="FILE", help="The same, as TRL spells it.")
+        for entry in fields(SFTConfig):
+            kinds = [kind for kind in alternatives(entry.type) if kind is not type(None)]
+            options: dict[str, Any] = {}
+            if bool in kinds:
+                options = {"nargs": "?", "const": True}
+            elif any(get_origin(kind) is list for kind in kinds):
+                options = {"nargs": "+"}
+            default = "" if entry.default in (MISSING, None, "") else f"; default {entry.default}"
+            text = f"{entry.metadata['help']} [{' or '.join(map(describe, kinds))}{default}]".replace("%", "%%")
+            self.add_argument(f"--{entry.name}", default=argparse.SUPPRESS, metavar="X", help=text, **options)
+        for name in sorted(trl_names.NAMES):
+            self.add_argument(f"--{name}", nargs="?", const=True, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+    def refuse(self, word: str) -> None:
+        if word.startswith("--"):
+            check_name(word[2:].partition("=")[0])
+        super().refuse(word)
+
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        given = super().read(argv)
+        files = [name for name in dict.fromkeys((given.pop("yaml_file"), *given.pop("config"))) if name]
+        if len(files) > 1:
+            self.error("give one settings file, not two")
+        given = {
+            name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in given.items()
+        }
+        if self.prog in ("xlatune inspect", "xlatune plan"):  # they never train, whatever the file says
+            given["do_train"] = None
+        return trl_names.combine({}, read_yaml(files[0]) if files else {}, given)
+
+
+def _with_underscores(word: str) -> str:
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word[2:].partition("=")
+    name = name.replace("-", "_")
+    return f"--{name[3:]}=false" if name.startswith("no_") and not equals else f"--{name}{equals}{value}"
+
+
+class _Loader(yaml.SafeLoader):
+    MOST_REPEATED = 10_000  # values. Ten lines of aliases can stand for billions
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._sizes: dict[yaml.Node, int] = {}  # of each finished node, with its aliases written out
+        self._repeated = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, node = self.peek_event(), super().compose_node(parent, index)
+        assert node is not None
+        if isinstance(event, yaml.AliasEvent):
+            if node not in self._sizes:
+                _refuse(f"the alias *{event.anchor} stands inside what it names", event)
+            self._repeated += self._sizes[node]
+            if self._repeated > self.MOST_REPEATED:
+                _refuse(f"the aliases repeat more than {self.MOST_REPEATED:,} values", event)
+        elif isinstance(node, yaml.ScalarNode):
+            self._sizes[node] = 1 + len(node.value) // 100
+        elif isinstance(node, yaml.SequenceNode):
+            self._sizes[node] = 1 + sum(self._sizes[item] for item in node.value)
+        else:
+            self._sizes[node] = 1 + sum(self._sizes[key] + self._sizes[value] for key, value in node.value)
+            _refuse_twice_set(node)
+        return node
+
+
+def _refuse_twice_set(mapping: yaml.Node) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        name = str(key.value).replace("-", "_")
+        if name in seen:
+            _refuse(f"{name} is set twice", key)
+        seen.add(name)
+
+
+def _refuse(problem: str, place: Any) -> NoReturn:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
+
+
+def read_yaml(path: str) -> dict[str, Any]:
+    try:
+        content = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
+    except OSError as error:
+        raise UserError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: {error.problem}. Mend the YAML there.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be settings. Write one `name: value` a line.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{path} is not readable YAML: {' '.join(str(error).split())}. Save it as UTF-8.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold one `name: value` a line.")
+    return {str(name).replace("-", "_"): value for name, value in content.items()}
+
+
+def build_config(settings: dict[str, Any]) -> SFTConfig:
+    return SFTConfig(**settings).with_model()

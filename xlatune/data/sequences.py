@@ -1,0 +1,66 @@
+"""Examples laid out in rows of one length."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from xlatune.data.examples import Examples
+from xlatune.data.packing import pack
+
+
+class Stage(NamedTuple):
+    rows: int
+    fingerprint: str
+
+
+class PackedSequences:
+    def __init__(self, examples: Examples, length: int, packed: bool, order: np.ndarray) -> None:
+        """`order` is the one in which examples are offered for packing."""
+        self.length = length
+        if packed:
+            rows = pack(examples.table["length"], length, order)
+            members = np.fromiter(chain.from_iterable(rows), np.int64, len(examples))
+            self._lay_out(examples, members, np.cumsum([0, *map(len, rows)]))
+        else:
+            self._lay_out(examples, np.arange(len(examples)), np.arange(len(examples) + 1))
+        digest = xxhash.xxh3_128(" ".join(corpus.digest for corpus in examples.corpora).encode())
+        for array in (examples.table, self._members, self._edges):
+            digest.update(array.tobytes())
+        self.stages = [Stage(len(self), digest.hexdigest())]
+
+    def extend(self, stage: "PackedSequences") -> None:
+        """A stream's stages are packed and shuffled apart, so that reading on changes no earlier step."""
+        count = len(self.examples)
+        self._lay_out(
+            Examples.joined([self.examples, stage.examples]),
+            np.concatenate([self._members, stage._members + count]),
+            np.concatenate([self._edges, stage._edges[1:] + count]),
+        )
+        self.stages += stage.stages
+
+    def _lay_out(self, examples: Examples, members: np.ndarray, edges: np.ndarray) -> None:
+        self.examples, self._members, self._edges = examples, members, edges
+        lengths = examples.table["length"]
+        self.tokens = self._per_row(lengths)
+        self.trained_tokens = self._per_row(examples.table["trained"])
+        self.attended_pairs = self._per_row(lengths * (lengths + 1) // 2)
+
+    def _per_row(self, values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values[self._members], self._edges[:-1])
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def members(self, row: int) -> np.ndarray:
+        return self._members[self._edges[row] : self._edges[row + 1]]
+
+    @property
+    def fullness(self) -> float:
+        return float(self.tokens.sum() / (len(self) * self.length))
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the first stage, which is all that there is unless a stream was read on."""
+        return self.stages[0].fingerprint

@@ -1,0 +1,138 @@
+"""From a checkpoint or a finished run to a folder that loads without xlatune."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from upath import UPath
+
+from xlatune.checkpoint.format import INDEX, MODEL_FILES
+from xlatune.checkpoint.inputs import folder_of_model
+from xlatune.checkpoint.ownership import Manifest, write_own
+from xlatune.checkpoint.record import read_run
+from xlatune.errors import UserError
+from xlatune.export import hub
+from xlatune.export.card import CARD, model_card
+from xlatune.export.folder import SHARD_BYTES, Target, has_same_tensors, write_folder
+from xlatune.export.merge import merged
+from xlatune.export.publish import files_of, if_there, publish
+from xlatune.export.trained import Trained, open_trained
+from xlatune.export.vllm import why_not_served
+from xlatune.model.hub import lasting_name
+from xlatune.utils import storage
+from xlatune.utils.console import say
+from xlatune.utils.filenames import ADAPTER_CONFIG, holds_model
+from xlatune.utils.resources import check_disk
+
+
+def write_trained(
+    trained: Trained,
+    target: Target,
+    dtype: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+    trust_remote_code: bool = False,
+    repository: str | None = None,
+) -> dict[str, Any]:
+    """Returns what a run records of its result, with the names of the files under `model_files`."""
+    folder, result = target.folder, publish(trained, dtype, trust_remote_code)
+    with storage.reading_from(folder):
+        if not target.overwrite and not target.sets_aside:  # save_pretrained may have written them by either name
+            is_this_model = any(has_same_tensors(folder, tensors) for tensors in (result.tensors, trained.weights))
+            target = replace(target, is_this_model=is_this_model)
+        target.make_room(result.files)  # so that a refusal comes before the work
+    # A model that a script has changed since its run is no longer what a card would say.
+    card = {}
+    if "step" in trained.facts:
+        card[CARD] = model_card(trained.facts, trained.is_adapter, result.base, repository).encode()
+    if storage.is_local(folder):
+        needed = sum(tensor.nbytes for tensor in result.tensors.values())
+        check_disk(folder.path, needed, "The model takes", "Free some space, or choose another output_dir.")
+    names = write_folder(target, result.tensors, result.files | card, shard_bytes)
+    if trained.is_adapter and result.base:
+        adapter = json.loads(result.files[ADAPTER_CONFIG])
+        if why := why_not_served(adapter, result.tensors, result.base.raw_config()):
+            say(f"vLLM cannot serve this adapter as it is, since {why}. For vLLM, use `xlatune export --merge`.")
+    return {"model_files": names, "buffers": list(trained.buffers)} | result.facts
+
+
+def push_result(output: UPath, repository: str, commit_message: str | None = None) -> None:
+    """Of a finished run. Its card was written before the repository was known, so its snippet is made to name it."""
+    run = read_run(output) or {}
+    names = run["model_files"]
+    if CARD in names and (output / CARD).exists() and not Manifest(output).foreign([CARD]):
+        base = if_there(files_of(run["base_model"], run["settings"].get("model_revision"), False))
+        card = model_card(run | {"step": run["exported_step"]}, ADAPTER_CONFIG in names, base, repository)
+        write_own(output, {CARD: card.encode()}, of_model=True)
+    hub.push(output, names, repository, commit_message)
+
+
+def export(
+    source: str,
+    output_dir: str,
+    *,
+    merge: bool = False,
+    dtype: str | None = None,
+    max_shard_size: str = "5GB",
+    model_name_or_path: str | None = None,
+    trust_remote_code: bool = False,
+    overwrite_output_dir: bool = False,
+    push_to_hub: bool = False,
+    hub_model_id: str | None = None,
+    hub_private_repo: bool = True,
+) -> None:
+    origin, folder, shard_bytes = storage.locate(source), storage.locate(output_dir), _bytes_in(max_shard_size)
+    if hub_model_id and not push_to_hub:
+        raise UserError("hub_model_id would have no effect: push_to_hub is not set.")
+    with storage.reading_from(origin):
+        trained = open_trained(origin)
+    bases = [trained.facts["base_model"], model_name_or_path]
+    if model_name_or_path:
+        trained = _rebased(trained, lasting_name(model_name_or_path))
+    with storage.reading_from(folder):
+        inputs = check_destination(folder, bases, trained.facts["settings"].get("model_revision"))
+        if holds_model(folder) and not overwrite_output_dir:
+            raise UserError(
+                f"{folder} already holds a model. Choose another output_dir, or add --overwrite_output_dir."
+            )
+    repository = push_to_hub and hub.open_repository(hub_model_id, folder, hub_private_repo)
+    if merge and trained.is_adapter:
+        trained = merged(trained, trust_remote_code)
+    target = Target(folder, overwrite_output_dir, "--overwrite_output_dir", inputs)
+    written = write_trained(trained, target, dtype, shard_bytes, trust_remote_code, repository or None)["model_files"]
+    say(f"Exported the {'adapter' if trained.is_adapter else 'model'} of step {trained.facts['step']} to {folder}.")
+    if repository:
+        hub.push(folder, written, repository)
+
+
+def check_destination(
+    folder: UPath, bases: Iterable[str | None], revision: str | None, is_own_run: bool = False
+) -> list[UPath]:
+    """Returns the base model's files, which may be links into the folder."""
+    models = [found for base in bases if base and (found := folder_of_model(base, revision))]
+    real = storage.locate(os.path.realpath(folder.path)) if storage.is_local(folder) else folder
+    is_checkpoint = (folder / INDEX).exists() or (real.name == MODEL_FILES and (real.parent / INDEX).exists())
+    if (
+        is_checkpoint
+        or (read_run(folder) and not is_own_run)
+        or any(storage.is_same(folder, model) for model in models)
+    ):
+        raise UserError(f"{folder} is a checkpoint, a run's own folder or the base model. Export into a new one.")
+    return [path for model in models for path in storage.children(model)]
+
+
+def _rebased(trained: Trained, base: str) -> Trained:
+    files = dict(trained.files)
+    if trained.is_adapter:
+        adapter = json.loads(files[ADAPTER_CONFIG]) | {"base_model_name_or_path": base}
+        files[ADAPTER_CONFIG] = json.dumps(adapter, indent=2).encode()
+    return replace(trained, facts=trained.facts | {"base_model": base}, files=files)
+
+
+def _bytes_in(size: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", size.upper())
+    if match is None:
+        raise UserError(f"max_shard_size must be a size such as 500MB or 5GB, not {size!r}.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))

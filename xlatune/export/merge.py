@@ -1,0 +1,167 @@
+"""Fold an adapter into its base model, one tensor at a time."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.layer import ParamWrapper
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor, nn
+
+from xlatune.checkpoint.model_files import config_file
+from xlatune.checkpoint.tensorfile import Promise, promised
+from xlatune.config import SFTConfig
+from xlatune.errors import UserError
+from xlatune.export.trained import Trained
+from xlatune.model import biases, naming
+from xlatune.model.blueprint import Blueprint, Weight, plain_name
+from xlatune.model.empty import empty_model, other_parts
+from xlatune.model.hub import ModelFiles
+from xlatune.model.initial_adapter import InitialAdapter, config_json
+from xlatune.model.vocabulary import NewTokens
+from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
+
+Promises = dict[str, Promise]
+
+
+class _AsLoaded(ModelFiles):
+    """With what a script changed in the config of the model that it loaded."""
+
+    changes: Mapping[str, Any] = {}
+
+    def config(self) -> Any:
+        config = super().config()
+        config.get_text_config().update(self.changes)
+        return config
+
+
+def merged(trained: Trained, trust_remote_code: bool) -> Trained:
+    facts, loaded = trained.facts, trained.facts.get("loaded") or {}
+    if "differs" in loaded:
+        raise UserError(
+            f"This adapter was trained on a loaded model, and {loaded['differs']}. Merge it in that script: "
+            "trainer.model = trainer.model.merge_and_unload(), then trainer.save_model(folder)."
+        )
+    names = ("model_revision", "seed", "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
+    kept = {name: value for name, value in facts["settings"].items() if name in names} | loaded.get("settings", {})
+    # Whether to run a model's code is for the person who exports to say, not for a file.
+    config = SFTConfig(
+        model_name_or_path=facts["base_model"],
+        output_dir="unused",
+        use_peft=True,
+        trust_remote_code=trust_remote_code,
+        **kept,
+    )
+    files, dtype, tokens = _AsLoaded(config), getattr(torch, facts["dtype"]), NewTokens.read(facts)
+    files.changes, adapter = loaded.get("config", {}), {**trained.weights, **trained.buffers}
+    settings = InitialAdapter.of_config(trained.files[ADAPTER_CONFIG]).config
+    settings, keys = naming.for_model(settings, adapter, empty_model(files, dtype), files)
+    settings.base_model_name_or_path, adapter = None, {keys[key]: tensor for key, tensor in adapter.items()}
+    # The files have no rows for the tokens that a script added. The adapter's then take the place of drawn ones.
+    tokens = NewTokens((*tokens.ids, *tokens.added), (), tokens.untrained)
+    blueprint = Blueprint(config, files, dtype, tokens, layers=config_json(settings))
+    if blueprint.fingerprint() != loaded.get("fingerprint", facts["fingerprints"]["model"]):
+        of_old = " Version 0.1 kept no record of a loaded model's files: merge such an adapter with peft."
+        raise UserError(
+            f"{files.name} is not the model that this adapter was trained on. "
+            "Give that one as model_name_or_path." + of_old * ("loaded" not in facts)
+        )
+    merger, plain = _Merger(blueprint, adapter), biases.with_room(blueprint.base, blueprint.build_plain)
+    if plain is None:
+        raise UserError(f"{biases.NO_ROOM} Use the adapter as it is, without --merge.")
+    weights: Promises = {}
+    first_name: dict[nn.Parameter, str] = {}
+    for name, parameter in plain.named_parameters(remove_duplicate=False):
+        first = first_name.setdefault(parameter, name)
+        if first != name and merger.recipe(first) == merger.recipe(name):
+            continue
+        if first != name:  # the adapter changed one end of a tied pair and not the other
+            plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
+        weights[name] = Promise(tuple(parameter.shape), blueprint.dtype, partial(merger.value, name, parameter.shape))
+    buffers = {name: promised(buffer) for name, buffer in blueprint.load_buffers().items()}
+    small = {name: content for name, content in trained.files.items() if name != ADAPTER_CONFIG}
+    untouched = frozenset(filter(merger.is_untouched, weights))
+    return Trained(facts, small | {MODEL_CONFIG: config_file(plain)}, weights, buffers, untouched=untouched)
+
+
+class _Merger:
+    def __init__(self, blueprint: Blueprint, adapter: Mapping[str, Promise]) -> None:
+        self._blueprint, self._adapter = blueprint, adapter
+        self._towers = tuple(f"{part}." for part in other_parts(blueprint.base))
+        # A layer that is trained whole stands beside its frozen original, and takes its place.
+        ordered = sorted(blueprint.weights, key=lambda weight: weight.trained)
+        self._weights = {plain_name(path): weight for weight in ordered for path in weight.paths}
+
+    def _adapted(self, name: str) -> tuple[Any, list[Weight]]:
+        """The adapter's layer that changes the tensor `name`, and its trained weights."""
+        path, _, attribute = name.rpartition(".")
+        try:
+            layer = self._blueprint.base.get_submodule(path)
+        except AttributeError:
+            return None, []
+        while isinstance(layer, ParamWrapper) and layer.parameter_name != attribute:  # one for each bare weight
+            layer = layer.base_layer
+        if isinstance(layer, ParamWrapper):
+            own = {layer.lora_A["default"], layer.lora_B["default"]}
+            return layer, [weight for weight in self._blueprint.trained if weight.slots[0][0] in own]
+        if attribute != "weight" or not isinstance(layer, LoraLayer | TrainableTokensWrapper):
+            return None, []
+        inside = set(layer.modules())
+        return layer, [weight for weight in self._blueprint.trained if any(slot[0] in inside for slot in weight.slots)]
+
+    def recipe(self, name: str) -> tuple[Weight | None, list[Weight]]:
+        return self._weights.get(name), self._adapted(name)[1]
+
+    def is_untouched(self, name: str) -> bool:
+        (weight, parts), path = self.recipe(name), name.rpartition(".")[0]
+        has_new_rows = self._blueprint.new_tokens.ids and path in self._blueprint.token_layers
+        has_more_bias = name.endswith(".bias") and f"{path}.lora_B.default.bias" in self._weights
+        is_rounded = weight is None and (
+            self._blueprint.is_published_in_4bit or not f"{path}.".startswith(self._towers)
+        )
+        is_new = name not in self._blueprint.stored and weight is None
+        return not (parts or (weight and weight.trained) or has_new_rows or has_more_bias or is_rounded or is_new)
+
+    @torch.no_grad()
+    def value(self, name: str, shape: torch.Size) -> Tensor:
+        if name.endswith(".bias"):
+            return self._bias(name, shape)
+        layer, parts = self._adapted(name)
+        weight = self._weights.get(name)
+        if weight is None:  # held in 4 bits; the adapter was trained against these rounded values
+            holder = layer.get_base_layer() if layer else self._blueprint.base.get_submodule(name.rpartition(".")[0])
+            value = self._blueprint.weight_of(holder)
+        else:
+            value = self._own(weight)
+        if layer is None:
+            return value
+        for part in parts:
+            part.put(nn.Parameter(self._adapter[part.name].make().float(), requires_grad=False))
+        if isinstance(layer, TrainableTokensWrapper):
+            tokens = layer.token_adapter
+            rows = tokens.trainable_tokens_delta["default"].to(value.dtype)
+            return value.index_copy(0, torch.tensor(tokens.token_indices["default"]), rows)
+        if weight and isinstance(layer, ParamWrapper):  # it puts the change where the weight is
+            weight.put(torch.empty(0))
+        value = layer.get_delta_weight("default").reshape(shape).add_(value)
+        if "default" in layer.lora_magnitude_vector:
+            dora = layer.lora_magnitude_vector["default"]
+            inputs = 0 if dora.fan_in_fan_out else 1
+            value *= dora.weight.unsqueeze(inputs) / torch.linalg.vector_norm(value, dim=inputs, keepdim=True)
+        return value
+
+    def _own(self, weight: Weight) -> Tensor:
+        if weight.trained:
+            return self._adapter[weight.name].make()
+        if carried := next((self._adapter[path] for path in weight.paths if path in self._adapter), None):
+            return carried.make()[: weight.shape[0]]
+        return self._blueprint.read(weight).to(self._blueprint.dtype)
+
+    def _bias(self, name: str, shape: torch.Size) -> Tensor:
+        value = self._own(self._weights[name]) if name in self._weights else torch.zeros(shape)
+        path = name.removesuffix(".bias")
+        if extra := self._weights.get(f"{path}.lora_B.default.bias"):
+            return value + self._own(extra) * self._blueprint.base.get_submodule(path).scaling["default"]
+        return value

@@ -1,0 +1,88 @@
+"""Load a run's result with plain transformers, and let it answer: python -m xlatune.generation.answers FOLDER QUESTION..."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from xlatune.checkpoint.ownership import write_own
+from xlatune.config import SFTConfig
+from xlatune.errors import RunError, UserError, first_line
+from xlatune.export.publish import files_of
+from xlatune.export.side_names import GENERATION
+from xlatune.model.empty import auto_class
+from xlatune.model.initial_adapter import InitialAdapter
+from xlatune.utils import storage
+from xlatune.utils.console import quieten_libraries, say, warn
+from xlatune.utils.filenames import SAMPLES
+
+
+def load_plain(name: str, device_map: str, **source: Any) -> Any:
+    return auto_class(AutoConfig.from_pretrained(name, **source), name).from_pretrained(
+        name, device_map=device_map, **source
+    )
+
+
+def take_generation_config(model: Any, folder: str) -> None:
+    """A result has none if its base has none, and the run changed nothing in it."""
+    if Path(folder, GENERATION).exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+
+
+def load_result(folder: str, trust_remote_code: bool = False) -> tuple[Any, Any]:
+    """The model and its tokenizer, on a GPU if there is one. A TPU would compile for each new length."""
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    adapter = PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
+    name, revision = (adapter.base_model_name_or_path, adapter.revision) if adapter else (folder, None)
+    model = load_plain(
+        name, "auto" if torch.cuda.is_available() else "cpu", revision=revision, trust_remote_code=trust_remote_code
+    )
+    if adapter is None:
+        return model, tokenizer
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    take_generation_config(model, folder)
+    with InitialAdapter.load(folder).for_model(model, files_of(name, revision, trust_remote_code)).as_folder() as named:
+        return PeftModel.from_pretrained(model, named, torch_device=str(model.device)).eval(), tokenizer
+
+
+def answer(model: Any, tokenizer: Any, questions: Sequence[str], most_tokens: int = 200) -> list[str]:
+    answers = []
+    for question in questions:
+        if tokenizer.chat_template:
+            turns = [{"role": "user", "content": question}]
+            given = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        else:
+            given = tokenizer(question, return_tensors="pt")
+        prompt = given["input_ids"].to(model.device)
+        tokens = model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=most_tokens, do_sample=False
+        )
+        answers.append(tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True))
+    return answers
+
+
+def show_samples(config: SFTConfig, load: Callable[[], tuple[Any, Any]]) -> None:
+    questions = config.sample_prompts or []
+    try:
+        pairs = list(zip(questions, answer(*load(), questions), strict=True))
+    except Exception as error:  # the run is saved, and must not seem to have failed
+        warn(f"No sample answers: {first_line(error)}")
+        return
+    for question, reply in pairs:
+        say(f"{question}\n  -> {reply}")
+    lines = (json.dumps({"prompt": question, "answer": reply}) + "\n" for question, reply in pairs)
+    try:
+        write_own(storage.locate(config.output_dir), {SAMPLES: "".join(lines).encode()}, of_model=True)
+    except (UserError, RunError) as error:
+        warn(f"The sample answers are not saved: {error}")
+
+
+if __name__ == "__main__":
+    quieten_libraries()
+    print(json.dumps(answer(*load_result(sys.argv[1]), sys.argv[2:])))

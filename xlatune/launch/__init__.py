@@ -1,1 +1,0 @@
-"""Runs with one process a device: starting them, finding each other, and ending together."""

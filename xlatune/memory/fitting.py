@@ -1,0 +1,81 @@
+"""Choose the micro-batch and the recomputation that fit the device, keeping the global batch."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from xlatune.config import SFTConfig
+from xlatune.config.sft import Remat
+from xlatune.errors import OutOfMemory, first_line
+from xlatune.memory.estimate import Estimate, MicroBatchPlan
+from xlatune.utils.resources import size_text
+
+GIB = 2**30
+_FILLED = 0.9  # of a device, at most: the rest covers the estimate's error
+_REMAT = {True: "every layer recomputed", "mlp": "the MLPs recomputed", False: "no product recomputed"}
+CURES = "Lower max_length, set use_peft and load_in_4bit, use optim=adafactor, or take more or larger devices."
+
+
+@dataclass(frozen=True)
+class Fit:
+    config: SFTConfig  # as given, with the pace put in
+    estimate: Estimate
+    is_last: bool  # no pace that the settings allow takes less memory
+    reason: str | None  # None if nothing was chosen
+
+    @property
+    def less_memory_gib(self) -> float | None:
+        """A `device_memory_gib` that leads to a pace with clearly less memory."""
+        return None if self.is_last else 0.9 * self.estimate.total / _FILLED / GIB
+
+
+def micro_batch_plans(config: SFTConfig, is_fitted: bool) -> list[MicroBatchPlan]:
+    """The fastest first. Each further pass gathers all weights again, so recomputing comes before splitting."""
+    rows, micro_batches = config.per_device_train_batch_size, config.gradient_accumulation_steps
+    is_free = is_fitted and config.gradient_checkpointing is None
+    levels: list[Remat] = [False, "mlp", True] if is_free else [config.remat]
+    sizes = [size for size in range(rows, 0, -1) if rows % size == 0] if config.auto_fit else [rows]
+    return [MicroBatchPlan(size, rows // size * micro_batches, level) for size in sizes for level in levels]
+
+
+def fit(config: SFTConfig, estimator: Callable[[MicroBatchPlan], Estimate], memory: int | None) -> Fit:
+    """`memory` is a device's own; None where the host's is used."""
+    if config.device_memory_gib:
+        memory = int(min(config.device_memory_gib * GIB, memory or math.inf))
+    estimates = {plan: estimator(plan) for plan in micro_batch_plans(config, config.auto_fit and memory is not None)}
+    least = min(estimates, key=lambda plan: estimates[plan].total)
+    fitting = (plan for plan, estimate in estimates.items() if not memory or estimate.total <= _FILLED * memory)
+    plan = next(fitting, least)
+    reason = None
+    if memory and config.auto_fit:
+        taken = size_text(estimates[plan].total)
+        reason = f"Each step takes {describe(plan)}: by estimate, {taken} of a device's {size_text(memory)}."
+    paced = replace(
+        config,
+        per_device_train_batch_size=plan.rows,
+        gradient_accumulation_steps=plan.micro_batches,
+        gradient_checkpointing=plan.remat,
+    )
+    return Fit(paced, estimates[plan], plan == least, reason)
+
+
+def describe(plan: MicroBatchPlan) -> str:
+    return f"{plan.micro_batches} pass(es) of {plan.rows} row(s) a device, with {_REMAT[plan.remat]}"
+
+
+@contextmanager
+def explaining_memory(chosen: Fit, has_begun: Callable[[], bool]) -> Iterator[None]:
+    """Until a step has been taken, a smaller pace can start over with nothing lost."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:  # torch_xla raises either
+        marks = ("RESOURCE_EXHAUSTED", "Out of memory allocating", "Ran out of memory", "can't allocate memory")
+        if not isinstance(error, torch.OutOfMemoryError) and not any(mark in str(error) for mark in marks):
+            raise
+        smaller = chosen.less_memory_gib
+        cure = f"Set device_memory_gib={smaller:.3g}, and run it again." if smaller else CURES
+        message = f"The device ran out of memory ({first_line(error)}).\n{cure}"
+        raise OutOfMemory(message, None if has_begun() else smaller) from None

@@ -1,0 +1,1 @@
+"""Log lines, the loss plot, and hooks such as TensorBoard."""

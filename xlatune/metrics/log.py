@@ -1,0 +1,136 @@
+"""What a run shows and records: the progress bar, metrics.jsonl and run.json."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm.auto import tqdm
+from upath import UPath
+
+from xlatune.backends.contract import Backend, StepMetrics
+from xlatune.metrics.hooks import Hook
+from xlatune.metrics.plot import loss_plot
+from xlatune.model.flops import Flops
+from xlatune.result import METRICS
+from xlatune.training.prefetch import Work
+from xlatune.training.schedule import Schedule
+from xlatune.utils import storage
+from xlatune.utils.console import can_redraw, progress, say
+from xlatune.utils.filenames import PLOT, RUN
+from xlatune.utils.versions import installed
+
+_MICRO_BATCH_PLAN = ("per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing")
+_UPLOAD_SECONDS = 30  # an object store cannot append, and limits how often one object changes
+
+
+class Log:
+    def __init__(
+        self,
+        output: UPath,
+        backend: Backend,
+        schedule: Schedule,
+        flops: Flops,
+        history: list[dict[str, Any]],
+        hooks: Sequence[Hook],
+    ) -> None:
+        self._hooks = hooks
+        self._path, self._backend, self._schedule, self._flops = output / METRICS, backend, schedule, flops
+        self.history = history
+        self._work = Work(0, 0, 0)
+        self._since = self._uploaded = time.perf_counter()
+        self._bar: tqdm | None = None
+        self.flush()
+
+    def stepped(self, step: int, work: Work) -> None:
+        self._work = Work(*(before + now for before, now in zip(self._work, work, strict=True)))
+        if self._bar is None:  # made late, so that compilation does not count toward the time left
+            self._bar = progress("Training", self._schedule.total, initial=step - 1, unit="step")
+        self._bar.update()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time that the speed figures leave out."""
+        started = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - started
+
+    def log(self, step: int, steps: Sequence[StepMetrics], losses: Sequence[float]) -> None:
+        """`steps` were timed since the last line. `losses` are all since then, those before a resume too."""
+        seconds, work, peak = time.perf_counter() - self._since, self._work, self._backend.peak_flops
+        self._since, self._work = time.perf_counter(), Work(0, 0, 0)
+        line: dict[str, Any] = {
+            "step": step,
+            "epoch": round(step / self._schedule.steps_per_epoch, 4),
+            "loss": sum(losses) / len(losses),
+            "grad_norm": steps[-1].grad_norm if math.isfinite(steps[-1].grad_norm) else None,  # fp16 skipped it
+            "learning_rate": self._schedule.learning_rate(step),
+            "seconds": seconds,
+            "tokens_per_second": work.tokens / seconds,
+            "trained_tokens_per_second": work.trained_tokens / seconds,
+            "mfu": self._flops.of(*work) / seconds / (peak * self._backend.mesh.size) if peak else None,
+        }
+        self._record(line)
+        text = f"loss {line['loss']:.4f}, {line['tokens_per_second']:,.0f} tokens/s"
+        text += f", MFU {line['mfu']:.1%}" if peak else ""
+        if self._bar is not None and can_redraw():
+            self._bar.set_postfix_str(text)
+        else:
+            left = tqdm.format_interval(seconds / len(steps) * (self._schedule.total - step))
+            say(f"step {step}/{self._schedule.total}: {text}, {left} left")
+
+    def log_evaluation(self, step: int, loss: float) -> None:
+        self._record({"step": step, "eval_loss": loss})
+        say(f"step {step}/{self._schedule.total}: eval_loss {loss:.4f}")
+
+    def _record(self, line: dict[str, Any]) -> None:
+        self.history.append(line)
+        if self._backend.process_group.is_first and storage.is_local(self._path):
+            with storage.writing_to(self._path.parent), self._path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        elif time.perf_counter() - self._uploaded > _UPLOAD_SECONDS:
+            self.flush()
+        for hook in self._hooks:
+            hook.recorded(line)
+
+    def flush(self) -> None:
+        self._uploaded = time.perf_counter()
+        if self._backend.process_group.is_first:
+            with storage.writing_to(self._path.parent):
+                storage.replace(self._path, _as_lines(self.history))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if not storage.is_local(self._path):
+            self.flush()
+
+
+def _as_lines(history: Sequence[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(line) + "\n" for line in history).encode()
+
+
+def rewrite_logs(output: UPath, history: Sequence[dict[str, Any]], run: dict[str, Any]) -> None:
+    with storage.writing_to(output):
+        storage.replace(output / METRICS, _as_lines(history))
+        storage.replace(output / PLOT, loss_plot(history).encode())
+        storage.replace(output / RUN, json.dumps(run, indent=2).encode())
+
+
+def write_run(output: UPath, backend: Backend, facts: dict[str, Any]) -> None:
+    hardware = {
+        "backend": backend.name,
+        "device": backend.device_kind,
+        "num_devices": backend.mesh.size,
+        "mesh": backend.mesh.sizes,
+        "pace": {name: getattr(backend.config, name) for name in _MICRO_BATCH_PLAN},
+    }
+    content = json.dumps(hardware | backend.facts() | facts | {"versions": installed()}, indent=2)
+
+    def write() -> None:
+        with storage.writing_to(output):
+            storage.replace(output / RUN, content.encode())
+
+    backend.process_group.first(write)

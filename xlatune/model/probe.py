@@ -1,0 +1,203 @@
+"""Find out how a model may be run, by trying its own code before any weight is fetched.
+
+The model is built from its config, whole. Its weights are views of a little noise, and its large
+products are taken at a low rank, so that a 70B model costs a second and no memory.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.utils import logging
+
+from xlatune.data.example import ModelLimits
+from xlatune.errors import UserError, first_line
+from xlatune.model import attention, experts
+from xlatune.model.empty import empty_model
+from xlatune.model.hub import ModelFiles
+from xlatune.model.language_model import Capabilities, Inputs, LossModel, WholeLogitsOps, plain_arguments
+from xlatune.utils.console import warn
+
+_LENGTHS = (9, 14)  # of the two examples
+_TOLERANCE = 5e-4  # of a token's mean loss. A leak between examples gives a hundred times as much
+_RANK, _LARGE = 16, 2**18
+_UNTRIED = "it could not be tried"
+_BLIND = "xlatune_blind"
+# Rounding can tip a close choice between two experts, so in a trial they are all the same.
+ALL_EXPERTS_FUNCTIONS.register(_BLIND, lambda _, hidden, chosen, weights: hidden.tanh() * weights.sum(-1, keepdim=True))
+
+
+def limits_of(files: ModelFiles) -> ModelLimits:
+    model = empty_model(files, torch.float32)
+    config = model.config.get_text_config()
+    # Rotary positions and ALiBi go on past the trained length; a table of positions does not.
+    tables = sum(isinstance(module, nn.Embedding) for module in model.modules())
+    has_table = tables > 1 and not getattr(config, "rope_parameters", None)
+    positions = getattr(config, "max_position_embeddings", None) if has_table else None
+    stops = files.generation_config(model.config).eos_token_id
+    stops = tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,)
+    return ModelLimits(capabilities_of(files).why_unpacked, positions, config.vocab_size, stops)
+
+
+def capabilities_of(files: ModelFiles) -> Capabilities:
+    if files.capabilities is None:
+        with _quietly(), torch.random.fork_rng([]), _LowRank():
+            files.capabilities = _try(_with_noise(empty_model(files, torch.float32)))
+    return files.capabilities
+
+
+def _try(model: Any) -> Capabilities:
+    name, config = type(model).__name__, model.config.get_text_config()
+    if isinstance(getattr(config, "sliding_window", None), int):
+        config.sliding_window = min(config.sliding_window, 5)  # so that these short examples meet it
+    special = {getattr(config, f"{kind}_token_id", None) for kind in ("pad", "bos", "mask")} - {None}
+    words = [word for word in range(min(config.vocab_size, 100)) if word not in list(special)]
+    first, second, other = (torch.tensor(np.random.RandomState(n).choice(words, n)) for n in (*_LENGTHS, 7))
+
+    def own(tokens: Tensor, **options: Any) -> Any:
+        return model(**plain_arguments(model, tokens[None]) | options)
+
+    try:
+        with torch.no_grad():
+            logits = [own(tokens).logits[0].float() for tokens in (first, second)]
+            followed = own(torch.cat([second, other])).logits[0, : len(second)].float()
+    except Exception as error:
+        if not torch.cuda.is_available():
+            raise UserError(f"{name} does not run on text alone here: {first_line(error)}") from None
+        warn(f"{name} cannot be tried on a CPU ({first_line(error)}), so it gets the plainest path.")
+        return Capabilities(_UNTRIED, _UNTRIED, _UNTRIED)
+    if not (followed - logits[1]).abs().max() <= 1e-3 * logits[1].abs().max():
+        raise UserError(
+            f"In {name}, a token's prediction depends on what follows it, so it cannot learn to predict the next one. "
+            "For a model of BERT's kind, set is_decoder in its config."
+        )
+    losses = [F.cross_entropy(z[:-1], tokens[1:]).item() for z, tokens in zip(logits, (first, second), strict=True)]
+
+    heads: list[attention.Heads] = []
+
+    def noting(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: attention.Rule) -> Tensor:
+        sizes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
+        heads.append(attention.Heads(*sizes, rule.softcap, bool(rule.window)))
+        return attention.plain(query, key, value, segments, rule)
+
+    def fault(capabilities: Capabilities, rows: Sequence[Sequence[Tensor]], wrong: str) -> str | None:
+        """Each example's loss by our way, against that of the model's own logits."""
+        try:
+            with torch.no_grad():
+                ours = [_loss(model, capabilities, rows, tokens, kernel=noting) for tokens in (first, second)]
+        except Exception as error:
+            return wrong if isinstance(error, UserError) else f"{wrong} ({first_line(error).rstrip('.')})"
+        return None if all(abs(a - b) <= _TOLERANCE for a, b in zip(ours, losses, strict=True)) else wrong
+
+    capabilities = Capabilities(why_unpacked=_UNTRIED)
+    capabilities = capabilities._replace(
+        why_whole_logits=fault(capabilities, [[first], [second]], "it forms its logits in its own way")
+    )
+    if capabilities.why_whole_logits and (
+        why := fault(capabilities, [[first], [second]], "its loss changes with the rows beside it")
+    ):
+        raise UserError(f"xlatune cannot train {name}: {why}.")
+    capabilities = capabilities._replace(why_no_router_loss=_router_fault(model, capabilities, second, own))
+    if why := attention.why_unpacked(model):
+        return capabilities._replace(why_unpacked=why)
+    model.set_attn_implementation(attention.NAME)
+    packed = capabilities._replace(why_unpacked=None)
+    if why := fault(packed, [[first, second]], "examples in one row do not keep their losses"):
+        return capabilities._replace(why_unpacked=why)
+    return packed._replace(heads=tuple(heads[: len(heads) // 2]))  # it ran for each example
+
+
+def _router_fault(model: Any, capabilities: Capabilities, tokens: Tensor, own: Callable[..., Any]) -> str | None:
+    if not hasattr(model.config.get_text_config(), "output_router_logits"):
+        return "it is no mixture of experts with one"
+    try:
+        with torch.no_grad():
+            wanted = float(own(tokens, output_router_logits=True).aux_loss)
+        found = _loss(model, capabilities, [[tokens]], tokens, router_weight=1.0) - _loss(
+            model, capabilities, [[tokens]], tokens
+        )
+    except Exception as error:
+        return f"it gives none ({first_line(error).rstrip('.')})"
+    return None if math.isclose(found, wanted, rel_tol=0.02) else "its own is of another form"
+
+
+def _loss(
+    model: Any,
+    capabilities: Capabilities,
+    rows: Sequence[Sequence[Tensor]],
+    trained: Tensor,
+    router_weight: float = 0,
+    kernel: attention.Kernel = attention.plain,
+) -> float:
+    """The mean loss of the example `trained`, among `rows`."""
+    length = sum(_LENGTHS) + 3
+    tokens, positions, segments = torch.zeros(3, len(rows), length, dtype=torch.int32)
+    targets, shares = torch.full_like(tokens, -1), torch.zeros(tokens.shape)
+    for row, examples in enumerate(rows):
+        end = 0
+        for number, example in enumerate(examples, 1):
+            span = row, slice(end, end := end + len(example))
+            tokens[span], positions[span], segments[span] = example, torch.arange(len(example)), number
+            if example is trained:
+                targets[span][:-1], shares[span] = example[1:], 1 - 1 / len(example)
+    inputs = Inputs(tokens, positions, segments, torch.arange(length).expand_as(tokens), targets, shares)
+    with torch.set_grad_enabled(bool(router_weight)):
+        return LossModel(model, capabilities, (), router_weight)(inputs, WholeLogitsOps(kernel)).item() / (
+            len(trained) - 1
+        )
+
+
+def _with_noise(model: Any) -> Any:
+    generator, made = torch.Generator().manual_seed(0), {}
+    for module in model.modules():
+        for name, empty in module._parameters.items():
+            if empty is not None:
+                if empty not in made:
+                    made[empty] = nn.Parameter(_noise(empty, name, isinstance(module, nn.Embedding), generator), False)
+                module._parameters[name] = made[empty]
+    experts.use_experts(model, _BLIND)
+    return model.eval()
+
+
+def _noise(empty: Tensor, name: str, is_table: bool, generator: torch.Generator) -> Tensor:
+    if not empty.is_floating_point():
+        return torch.zeros(empty.shape, dtype=empty.dtype)
+    if empty.dim() < 2:
+        return 0.2 * torch.randn(empty.shape, generator=generator) + ("bias" not in name)
+    noise = torch.randn(sum(empty.shape), generator=generator) / math.sqrt(empty.shape[-1]) * (1 + is_table)
+    view = noise.as_strided(empty.shape, [1] * empty.dim())
+    return view.contiguous() if view.numel() <= _LARGE else view
+
+
+class _LowRank(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            func is F.linear
+            and len(args) > 1
+            and args[1].dim() == 2
+            and args[1].numel() > _LARGE
+            and args[1].stride(0) == 1
+        ):
+            input, weight = args[:2]
+            narrow = F.linear(input, weight[-_RANK:]) * math.sqrt(weight.shape[1] / _RANK)
+            return F.linear(narrow[..., : weight.shape[1]], weight[:, : narrow.shape[-1]], *args[2:], **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(level)

@@ -1,1 +1,0 @@
-"""`SFTTrainer`: the shape of TRL's class, over the loop of xlatune."""

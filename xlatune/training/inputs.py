@@ -1,0 +1,25 @@
+"""What a caller hands a run as objects, beside its settings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xlatune.metrics.hooks import Hook
+    from xlatune.model.hub import ModelFiles
+    from xlatune.model.initial_adapter import InitialAdapter
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    train_dataset: Any = None
+    eval_dataset: Any = None
+    # These stay in the caller's process.
+    files: ModelFiles | None = None
+    origin: dict[str, Any] | None = None  # of a loaded model: how it stands to its files
+    adapter: InitialAdapter | None = None
+    hooks: Sequence[Hook] = ()
+    only_evaluates: bool = False
+    trained: str | None = None  # a finished run whose weights to evaluate

@@ -1,0 +1,142 @@
+"""The one training loop. It owns steps, the schedule, evaluation and when to save; a backend does the rest."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from xlatune.backends.contract import Backend, StepMetrics, Update
+from xlatune.checkpoint.saver import Saver
+from xlatune.distributed.signals import Stopper
+from xlatune.errors import RunError
+from xlatune.metrics.hooks import Hook
+from xlatune.metrics.log import Log
+from xlatune.training.prefetch import Prefetcher
+from xlatune.training.schedule import Schedule
+from xlatune.utils.console import say
+
+
+@dataclass
+class Loop:
+    backend: Backend
+    schedule: Schedule
+    training: Prefetcher
+    evaluation: Prefetcher | None
+    report: Log
+    saver: Saver
+    stopper: Stopper
+    hooks: Sequence[Hook]
+    step: int = 0  # the last one done
+    unlogged: list[float] = field(default_factory=list)  # losses since the last log line
+    best: tuple[float, int] | None = None  # the lowest evaluation loss that was saved, and its step
+    has_begun: bool = False  # a step is known to have run
+    _tickets: list[Any] = field(default_factory=list)  # steps that nobody has read yet
+    _timed: list[StepMetrics] = field(default_factory=list)
+    _saved_at: float = field(default_factory=time.monotonic)
+    _step_seconds: float = 0.0
+    _eval_seconds: float = 0.0
+
+    def run(self, has_new_eval: bool = False) -> str | None:
+        """Returns why it stopped early, if it did. Every save is then complete."""
+        if self.step == 0 and self.backend.config.eval_on_start or self.step == self.schedule.total and has_new_eval:
+            self._evaluate()
+        stop, first = None, self.step + 1
+        for step, micro_batches, work in self.training.steps(self.step, self.schedule.total):
+            self.step, started = step, time.monotonic()
+            for hook in self.hooks:
+                hook.before_step(step)
+            update = Update(self.step, self.schedule.learning_rate(self.step), work.trained_tokens)
+            self._tickets.append(self.backend.train_step(micro_batches, update))
+            self.report.stepped(self.step, work)
+            for hook in self.hooks:
+                hook.after_step(step)
+            ends = self._requested("end")
+            if self._requested("log") or ends or self.schedule.logs(self.step):
+                self._log()
+            if self.step > first:  # the first one's time is its compilation's
+                self._step_seconds = max(time.monotonic() - started, 0.9 * self._step_seconds)
+            evaluates = self._requested("evaluate") or ends or self.schedule.evaluates(self.step)
+            is_best = evaluates and self._evaluate()
+            ends |= self._requested("end")
+            stop, is_overdue = self._agree()
+            is_due = self._requested("save") or self.schedule.saves(self.step)
+            reasons = {"steps": is_due, "stop": stop, "best": is_best, "minutes": is_overdue}
+            if reason := next((name for name, holds in reasons.items() if holds), None):
+                self._save(reason)
+            if stop or ends:
+                break
+        self.saver.wait()
+        return stop
+
+    def progress(self, reason: str) -> dict[str, Any]:
+        """What a checkpoint records. The data's position, the learning rate and all randomness follow from the step."""
+        lists = {"log_history": list(self.report.history), "unlogged_losses": list(self.unlogged)}
+        return {"step": self.step, "total_steps": self.schedule.total, "reason": reason, "best": self.best, **lists}
+
+    def _requested(self, what: str) -> bool:
+        requesting = [hook for hook in self.hooks if hook.makes_requests]
+        return bool(requesting) and any(
+            self.backend.process_group.gather(any([hook.requests(what) for hook in requesting]))
+        )  # noqa: C419
+
+    def _log(self) -> None:
+        self._catch_up()
+        self.report.log(self.step, self._timed, self.unlogged)
+        self._timed, self.unlogged = [], []
+
+    def _agree(self) -> tuple[str | None, bool]:
+        """Signals and clocks differ between processes, and all must act at the same step."""
+        needed = 2 * (self._step_seconds + self.saver.seconds) + self._eval_seconds
+        is_overdue = time.monotonic() - self._saved_at >= self.schedule.save_seconds
+        views = self.backend.process_group.gather((self.stopper.reason(needed), is_overdue, self.saver.has_failed()))
+        stops, overdue, failed = zip(*views, strict=True)
+        if any(failed):
+            self.saver.wait()
+        if self.step == self.schedule.total:
+            return None, False
+        if stop := next(filter(None, stops), None):
+            say(f"Stopping for {stop}: saving step {self.step}.")
+        return stop, any(overdue)
+
+    def _save(self, reason: str) -> None:
+        self._catch_up()
+        with self.report.paused():
+            self.saver.save(self.progress(reason), self.best[1] if self.best else None)
+        self._saved_at = time.monotonic()
+        for hook in (hook for hook in self.hooks if hook.makes_requests):
+            self.saver.wait()  # a callback may read the files
+            hook.saved(self.step)
+
+    def _catch_up(self) -> None:
+        """Wait for the device and read its metrics. Nothing is evaluated or saved without this check."""
+        steps, self._tickets = self.backend.read(self._tickets), []
+        if steps and steps[-1].first_bad_step:
+            raise self._not_finite("The loss or its gradient", steps[-1].first_bad_step)
+        self.has_begun |= bool(steps)
+        self._timed += steps
+        self.unlogged += [step.loss for step in steps]
+
+    def _evaluate(self) -> bool:
+        """Returns whether this step must be kept as the best so far."""
+        if self.evaluation is None:
+            return False
+        self._catch_up()
+        started = time.monotonic()
+        with self.report.paused():
+            loss = self.evaluation.mean_loss()
+        self._eval_seconds = time.monotonic() - started
+        if not math.isfinite(loss):
+            raise self._not_finite("The evaluation loss", self.step)
+        self.report.log_evaluation(self.step, loss)
+        if not self.backend.config.load_best_model_at_end or self.step == 0 or (self.best and self.best[0] <= loss):
+            return False
+        self.best = loss, self.step
+        return True
+
+    def _not_finite(self, what: str, step: int) -> RunError:
+        self.saver.wait()
+        return RunError(
+            f"{what} is not finite at step {step}. The run has stopped, and has saved nothing from then on.\n"
+            "Lower learning_rate, add warmup_steps or use a wider dtype. At step 1, check the model's weights."
+        )

@@ -1,0 +1,1 @@
+"""`SFTTrainer`: the shape of TRL's class, over xlatune's loop."""

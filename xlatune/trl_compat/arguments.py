@@ -1,0 +1,91 @@
+"""From what a TRL script passes to the settings of a run."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from xlatune.config import SFTConfig, trl_names
+from xlatune.config.precedence import Choice, settle
+from xlatune.config.values import plain
+from xlatune.errors import UserError
+from xlatune.utils.console import say, warn
+
+_OURS = {entry.name: entry.default for entry in dataclasses.fields(SFTConfig)}
+# What TRL's trainer does with a TrainingArguments, which has none of these.
+_AS_IN_TRL = {"packing": False, "assistant_only_loss": False, "split_long_text": False}
+# Where None or False leaves the choice to TRL.
+_UNSET_IN_TRL: dict[str, Callable[[Any], Any]] = {
+    "completion_only_loss": lambda value: value is not False,
+    "torch_compile": lambda value: value or None,
+    "hub_private_repo": bool,
+}
+
+
+def settings_of(args: Any, keywords: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Every value of a settings object holds, defaults included, unless a trainer's keyword overrides it."""
+    keywords = keywords or {}
+    if isinstance(args, SFTConfig):
+        given = dataclasses.asdict(args)
+        return trl_names.combine(_OURS, {name: v for name, v in given.items() if v != _OURS.get(name)}, keywords)
+    kind = next((k for k in type(args).__mro__ if k.__module__.startswith(("trl.", "transformers."))), None)
+    if kind is None or not dataclasses.is_dataclass(kind):
+        raise UserError(f"args must be an SFTConfig or a TrainingArguments, not a {type(args).__name__}.")
+    # An object cannot leave a value out, so one that is at its default contradicts no other.
+    held, given = dict(_AS_IN_TRL), {}
+    for entry in dataclasses.fields(kind):
+        value = getattr(args, entry.name)
+        value = getattr(value, "value", value)
+        if entry.init and value != entry.default:
+            given[entry.name] = value
+        elif entry.init and entry.name in _OURS:
+            held[entry.name] = value
+    _undo_filling_in(given, held, is_trls=kind.__module__.startswith("trl."))
+    if not args.push_to_hub:  # an upload that only a keyword asks for is private, as ours are
+        held.pop("hub_private_repo", None)
+    for layer in (held, given):
+        layer |= {name: as_ours(layer[name]) for name, as_ours in _UNSET_IN_TRL.items() if name in layer}
+    settings = trl_names.combine(held, given, keywords)
+    if settings.get("max_length", 0) is None:
+        raise UserError(
+            "xlatune cannot honour max_length=None: rows have one length. `xlatune inspect` shows the longest."
+        )
+    return settings
+
+
+def _undo_filling_in(given: dict[str, Any], held: dict[str, Any], is_trls: bool) -> None:
+    """transformers and TRL set these as the object is built, so they are not the user's word."""
+    for name in ("disable_tqdm", "do_eval", "local_rank"):
+        given.pop(name, None)
+    if accelerator := given.get("accelerator_config"):
+        kept = ("split_batches", "gradient_accumulation_kwargs")
+        given["accelerator_config"] = {name: getattr(accelerator, name, None) for name in kept}
+    # It fills one in from the other, and goes by the newer name.
+    older = bool(given.pop("gradient_checkpointing", held.get("gradient_checkpointing")))
+    held["gradient_checkpointing"] = newer = bool(given.pop("activation_checkpointing", older))
+    if older != newer:
+        warn(f"args has gradient_checkpointing={older} and activation_checkpointing={newer}. The second holds.")
+    options = trl_names.mapping("model_init_kwargs", given.get("model_init_kwargs"))
+    if is_trls and given.get("bf16") and "float16" in (plain(options.get(key)) for key in ("dtype", "torch_dtype")):
+        say("model_init_kwargs asks for float16, which overrides bf16: TRL turns that on by itself.")
+        held["bf16"] = given.pop("bf16")
+
+
+def keyword_settings(keywords: Mapping[str, Any], model_name: Any, quantisation: Any) -> dict[str, Any]:
+    """A trainer's further keywords, with what its `model` and its `quantization_config` stand for."""
+    meant = [] if model_name is None else [("model", "model_name_or_path", model_name)]
+    if quantisation is not None:
+        meant += [("quantization_config", *setting) for setting in four_bit_settings(quantisation).items()]
+    for spelling, name, value in meant:
+        if name in keywords:
+            settle([[Choice(name, value, spelling), Choice(name, keywords[name], name)]])
+    return {**keywords, **{name: value for _, name, value in meant}}
+
+
+def four_bit_settings(quantisation: Any) -> dict[str, Any]:
+    if not getattr(quantisation, "load_in_4bit", False) or set(quantisation.llm_int8_skip_modules or ()) - {"lm_head"}:
+        raise UserError("quantization_config must be a BitsAndBytesConfig with load_in_4bit, and no modules to skip.")
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": quantisation.bnb_4bit_quant_type,
+        "use_bnb_nested_quant": quantisation.bnb_4bit_use_double_quant,
+    }

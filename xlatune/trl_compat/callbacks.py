@@ -1,0 +1,120 @@
+"""transformers' TrainerCallbacks, told of the loop's events."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import PrinterCallback, ProgressCallback
+
+from xlatune.backends.contract import Backend
+from xlatune.errors import UserError
+from xlatune.metrics.hooks import Hook, Line
+from xlatune.training.schedule import Schedule
+
+# They fall inside one compiled step.
+_NEVER = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_prediction_step")
+_FLAGS = {"log": "should_log", "evaluate": "should_evaluate", "save": "should_save", "end": "should_training_stop"}
+
+
+class _Absent:
+    """The caller's model is not the one that is being trained, and must not pass for it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        raise UserError(
+            f"A callback uses {self._name}.{attribute}, but during a run that lives in shards on the devices. "
+            "Read the checkpoint in on_save, or use trainer.model afterwards."
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward
+
+
+class _Arguments:
+    """Our settings, and transformers' defaults for the rest."""
+
+    metric_for_best_model, greater_is_better = "eval_loss", False
+
+    def __init__(self, config: Any) -> None:
+        vars(self).update(vars(config))
+
+    def __getattr__(self, name: str) -> Any:
+        defaults = {entry.name: entry.default for entry in dataclasses.fields(TrainingArguments)}
+        if name not in defaults:
+            raise AttributeError(name)
+        return defaults[name]
+
+
+def checked(callback: Any) -> Any:
+    callback = callback() if isinstance(callback, type) else callback
+    for event in () if isinstance(callback, ProgressCallback | PrinterCallback) else _NEVER:
+        if getattr(type(callback), event, None) not in (None, getattr(TrainerCallback, event)):
+            raise UserError(f"{type(callback).__name__} has {event}, an event that xlatune's step does not have.")
+    return callback
+
+
+class Callbacks(Hook):
+    def __init__(self, callbacks: list[Any], args: Any, state: TrainerState, tokenizer: Any) -> None:
+        self._callbacks, self._args, self._state, self._control = callbacks, args, state, TrainerControl()
+        self.makes_requests = bool(callbacks)
+        self._context = {name: _Absent(name) for name in ("model", "optimizer", "lr_scheduler", "train_dataloader")}
+        self._context |= {"eval_dataloader": _Absent("eval_dataloader"), "processing_class": tokenizer}
+
+    def _tell(self, event: str, **more: Any) -> None:
+        for callback in self._callbacks:
+            changed = getattr(callback, event)(self._args, self._state, self._control, **self._context, **more)
+            self._control = changed or self._control
+
+    @contextmanager
+    def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
+        if not isinstance(self._args, TrainingArguments):
+            self._args = _Arguments(backend.config)
+        state, self._per_epoch = self._state, schedule.steps_per_epoch
+        state.max_steps, state.num_train_epochs = schedule.total, math.ceil(schedule.total / self._per_epoch)
+        state.global_step, state.epoch, state.log_history = done, done / self._per_epoch, list(history)
+        state.is_world_process_zero = state.is_local_process_zero = backend.process_group.is_first
+        state.best_metric = min((line["eval_loss"] for line in history if "eval_loss" in line), default=None)
+        self._in_epoch = False
+        self._tell("on_init_end")
+        self._tell("on_train_begin")
+        yield
+        if self._in_epoch:
+            self._tell("on_epoch_end")
+        self._tell("on_train_end")
+
+    def before_step(self, step: int) -> None:
+        if not self._in_epoch:
+            self._in_epoch = True
+            self._tell("on_epoch_begin")
+        self._tell("on_step_begin")
+
+    def after_step(self, step: int) -> None:
+        self._state.global_step, self._state.epoch = step, step / self._per_epoch
+        self._tell("on_step_end")
+        if self._control.should_epoch_stop:
+            raise UserError("A callback set should_epoch_stop. xlatune skips no data; set should_training_stop.")
+        if step % self._per_epoch == 0:
+            self._in_epoch = False
+            self._tell("on_epoch_end")
+
+    def recorded(self, line: Line) -> None:
+        state, logs = self._state, {name: value for name, value in line.items() if name != "step"}
+        state.log_history.append(line)
+        self._tell("on_log", logs=logs)
+        if "eval_loss" in line:
+            self._tell("on_evaluate", metrics=logs)  # before the best is brought up to date, as early stopping expects
+            if state.best_metric is None or line["eval_loss"] < state.best_metric:
+                state.best_metric, state.best_global_step = line["eval_loss"], line["step"]
+
+    def saved(self, step: int) -> None:
+        self._tell("on_save")
+
+    def requests(self, what: str) -> bool:
+        wished = getattr(self._control, _FLAGS[what])
+        setattr(self._control, _FLAGS[what], False)
+        return wished

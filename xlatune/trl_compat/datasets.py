@@ -1,0 +1,129 @@
+"""From the data sets that a TRL script passes to what a run reads."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from xlatune.data import frames
+from xlatune.data.cells import FILLED, UNFILLED, Struct, from_arrow
+from xlatune.data.columns import TOOLS
+from xlatune.data.example import CORRECTED
+from xlatune.data.replay import peek, replayable
+from xlatune.data.sources import REMARK, arrow_type, is_dataset
+from xlatune.errors import UserError
+from xlatune.utils.console import warn
+
+Format = Callable[[Any], Any]
+_BATCH = 1000  # as in Dataset.map
+
+
+def formatted(dataset: Any, format: Format) -> Any:
+    """As texts. In 2024 the function took a batch of columns and gave a list; today it takes one record."""
+    remark = ""
+    if frames.is_frame(dataset):
+        dataset, remark = frames.records_of(dataset), CORRECTED + "formatting_func is applied to a DataFrame"
+    elif isinstance(dataset, list | tuple) and not _is_uniform(dataset):
+        remark = CORRECTED + "formatting_func is given a list's records as they are, not as Arrow holds them"
+    first = _first(dataset := replayable(dataset))
+    if not isinstance(first, Mapping):  # the reader will say what is wrong with it
+        return dataset
+    if "input_ids" in first:
+        warn("formatting_func is not used, as in TRL: the records have input_ids.")
+        if is_dataset(dataset):
+            return dataset.map(_as_tokens, remove_columns=[name for name in first if name == "text"])
+        records: Iterator[Any] = map(_as_tokens, dataset)
+    else:
+        kind = arrow_type(dataset) if is_dataset(dataset) else None
+        texts = partial(_texts, format=format, takes_one=_takes_one(first, format), columns=tuple(first))
+        if is_dataset(dataset):
+            return dataset.map(partial(_of_batch, texts=texts, kind=kind), batched=True, remove_columns=list(first))
+        records = (
+            record | {REMARK: record[REMARK] or remark} for batch in _batches(dataset) for record in texts(batch)
+        )
+    # A list is read whole, and anything else as a stream.
+    return list(records) if isinstance(dataset, list | tuple) else replayable(records)
+
+
+def _first(dataset: Any) -> Any:
+    if frames.is_frame(dataset):
+        return dict.fromkeys(dataset.columns)
+    return peek(dataset) if isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__") else None
+
+
+def _takes_one(first: Mapping[str, Any], format: Format) -> bool:
+    try:
+        return not isinstance(_checked(format(dict(first)), str | list), list)
+    except (TypeError, IndexError):
+        return False
+
+
+def _checked(result: Any, kind: Any) -> Any:
+    if not isinstance(result, kind):
+        raise UserError(f"formatting_func must return a record's text, and returned {result!r}.")
+    return result
+
+
+def _as_tokens(record: Mapping[str, Any]) -> dict[str, Any]:
+    remark = CORRECTED + "records that have input_ids are not formatted"
+    return {name: cell for name, cell in record.items() if name != "text"} | {REMARK: remark}
+
+
+def _batches(records: Iterable[Any]) -> Iterator[list[Any]]:
+    rest = iter(records)
+    return iter(lambda: list(itertools.islice(rest, _BATCH)), [])
+
+
+def _of_batch(batch: Mapping[str, Any], texts: Callable[..., Any], kind: Any) -> dict[str, list[Any]]:
+    rows = (dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True))
+    records = texts([from_arrow(row, kind) for row in rows])
+    return {name: [record[name] for record in records] for name in ("text", REMARK)}
+
+
+def _texts(given: list[Any], format: Format, takes_one: bool, columns: tuple[str, ...]) -> list[dict[str, Any]]:
+    if wrong := [record for record in given if not isinstance(record, Mapping)]:
+        raise UserError(f"formatting_func takes records, and one is {wrong[0]!r}. Give each as a mapping of columns.")
+    dropped: list[str] = []
+    # A function written for a Dataset counts on every column.
+    records = [dict.fromkeys(columns) | _unfilled(record, dropped) for record in given]
+    if takes_one:
+        texts = [_checked(format(record), str | None) for record in records]
+    else:
+        names = dict.fromkeys(name for record in records for name in record)
+        texts = _checked(format({name: [record.get(name) for record in records] for name in names}), list)
+    remark = f"{FILLED}\n{UNFILLED}" if dropped else ""
+    return [{"text": text, REMARK: remark} for text in texts]
+
+
+def _unfilled(value: Any, dropped: list[str], is_of_a_tool: bool = False) -> Any:
+    """Without the nulls that Arrow put into tool calls and schemas, which a chat template would write out."""
+    if isinstance(value, list):
+        return [_unfilled(part, dropped, is_of_a_tool) for part in value]
+    if not isinstance(value, Mapping):
+        return value
+    nulls = [key for key, part in value.items() if part is None and is_of_a_tool and isinstance(value, Struct)]
+    dropped += nulls
+    return {
+        key: _unfilled(part, dropped, is_of_a_tool or key in (*TOOLS, "arguments"))
+        for key, part in value.items()
+        if key not in nulls
+    }
+
+
+def _is_uniform(values: Iterable[Any]) -> bool:
+    """Whether they agree in their types and keys, at every depth."""
+    given = [value for value in values if value is not None]
+    if len({(type(value), tuple(value) if isinstance(value, Mapping) else None) for value in given}) > 1:
+        return False
+    if given and isinstance(given[0], Mapping):
+        return all(_is_uniform(value[key] for value in given) for key in given[0])
+    return not given or not isinstance(given[0], list) or _is_uniform(itertools.chain.from_iterable(given))
+
+
+def text_field(dataset: Any, name: str | None) -> str | None:
+    """TRL reads its text field only where a record is no conversation, no prompt and not tokenised."""
+    if name != "text":
+        return name
+    first = None if isinstance(dataset, Mapping) else _first(dataset)
+    is_text = isinstance(first, Mapping) and "text" in first and not first.keys() & {"messages", "prompt", "input_ids"}
+    return name if is_text else None

@@ -1,0 +1,102 @@
+"""`trainer.save_model`: the model and the tokenizer as they are now, into a folder that may hold other things."""
+
+import copy
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from upath import UPath
+
+from xlatune.checkpoint.model_files import config_file
+from xlatune.checkpoint.ownership import write_own
+from xlatune.checkpoint.tensorfile import Promise
+from xlatune.config import SFTConfig
+from xlatune.errors import UserError
+from xlatune.export import exporting
+from xlatune.export.folder import Target, save_into
+from xlatune.export.publish import small_files
+from xlatune.export.side_names import GENERATION
+from xlatune.export.trained import Trained, open_trained
+from xlatune.model.hub import ModelFiles, lasting_name
+from xlatune.model.initial_adapter import InitialAdapter
+from xlatune.trl_compat.loaded import bare
+from xlatune.trl_compat.user_model import UserModel
+from xlatune.utils import storage
+from xlatune.utils.console import say, warn
+from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG, is_side_file, kind_of
+
+
+def save(user_model: UserModel, config: SFTConfig, tokenizer: Any, folder: UPath, overwrite: bool) -> None:
+    is_own_run = storage.is_same(folder, storage.locate((user_model.finished or config).output_dir))
+    trained: Trained | None
+    if user_model.finished and user_model.is_on_disk:
+        trained = _with_tokenizer(open_trained(storage.locate(user_model.output_dir())), tokenizer, config)
+        if is_own_run:
+            files = trained.files if trained.is_published else small_files(trained.files, ModelFiles(config), "")
+            write_own(folder, {name: files[name] for name in files if not kind_of(name)}, True, overwrite)
+            return
+    else:
+        trained = _as_it_is(user_model.model(config), tokenizer, config)
+    if not (trained or storage.is_local(folder)):
+        raise UserError("A model in 4 bits cannot be saved to a URL. Save it to a folder.")
+    is_adapter = bool(trained and trained.is_adapter)
+    with storage.reading_from(folder):
+        bases = config.model_name_or_path, config.adapter_name_or_path
+        inputs = exporting.check_destination(folder, bases, config.model_revision, is_own_run)
+        has_other_kind = (folder / (MODEL_CONFIG if is_adapter else ADAPTER_CONFIG)).exists()
+    if has_other_kind and not overwrite:
+        if is_adapter:
+            raise UserError(
+                f"{folder} holds a whole model, and this is an adapter. Choose another folder, or pass "
+                "overwrite=True to replace that model."
+            )
+        warn(f"{folder} holds an adapter too, which transformers will load. A folder of its own is safer.")
+    target = Target(folder, overwrite, "overwrite=True", inputs, keeps_other_kind=not overwrite)
+    if trained:
+        exporting.write_trained(trained, target, trust_remote_code=config.trust_remote_code)
+    else:
+        save_into(target, user_model.loaded, tokenizer)
+    say(f"Saved the {'adapter' if is_adapter else 'model'} to {folder}.")
+
+
+def _with_tokenizer(trained: Trained, tokenizer: Any, config: SFTConfig) -> Trained:
+    """The script may have changed it since the run."""
+    saved = {name: content for name, content in trained.files.items() if kind_of(name) or name == GENERATION}
+    saved |= _files_of(tokenizer)
+    if not trained.is_published:
+        return replace(trained, files=saved)
+    files = small_files(saved, ModelFiles(config), trained.facts["dtype"])
+    own = {name: content for name, content in trained.files.items() if not is_side_file(name)}
+    return replace(trained, files=own | files | {MODEL_CONFIG: trained.files[MODEL_CONFIG]})
+
+
+def _as_it_is(model: Any, tokenizer: Any, config: SFTConfig) -> Trained | None:
+    """None for a whole model in 4 bits, which only transformers can write."""
+    base, files = bare(model), _files_of(tokenizer)
+    dtype = str(base.dtype).removeprefix("torch.")
+    facts = {"base_model": lasting_name(config.model_name_or_path), "settings": vars(config), "dtype": dtype}
+    if getattr(model, "peft_config", None):
+        with tempfile.TemporaryDirectory() as name:
+            model.save_pretrained(name)  # peft knows which frozen layers it must carry
+            tensors = InitialAdapter.load(name).tensors
+            files[ADAPTER_CONFIG] = Path(name, ADAPTER_CONFIG).read_bytes()
+    elif getattr(base.config, "quantization_config", None):
+        return None
+    else:
+        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+        tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+        files[MODEL_CONFIG] = config_file(model)
+    generation = copy.deepcopy(base.generation_config)
+    generation._from_model_config = False  # or transformers rebuilds it from config.json
+    files[GENERATION] = generation.to_json_string().encode()
+    promises = {name: Promise(tuple(t.shape), t.dtype, partial(Tensor.cpu, t)) for name, t in tensors.items()}
+    return Trained(facts, files, promises, {})
+
+
+def _files_of(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as name:
+        tokenizer.save_pretrained(name)
+        return {str(path.relative_to(name)): path.read_bytes() for path in Path(name).rglob("*") if path.is_file()}

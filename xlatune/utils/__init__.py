@@ -1,0 +1,1 @@
+"""Storage, the console, paths and seeds: what every other package may use."""
