@@ -19,14 +19,14 @@ MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048
 def ours(data):
     from xlatune import SFTConfig
     from xlatune.data.example import ModelLimits
-    from xlatune.data.prepare import prepare
+    from xlatune.data.prepare import DataRequest, prepare
     from xlatune.model.hub import ModelFiles
 
     config = SFTConfig(model_name_or_path=MODEL, output_dir="unused", dataset_name=data, max_length=LENGTH)
     tokenizer = ModelFiles(config).tokenizer()
     with PeakMemory() as memory:
         started = time.perf_counter()
-        rows = prepare(config, tokenizer, ModelLimits(None, None, len(tokenizer)), 1).train
+        rows = prepare(DataRequest(config, tokenizer, ModelLimits(None, None, len(tokenizer)), 1)).train
         return time.perf_counter() - started, rows.fullness, memory.peak
 
 

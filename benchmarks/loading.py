@@ -54,14 +54,15 @@ def load(settings):
     """Stops after loading. Returns, in bytes: the peak above a bare start, what devices hold, the largest tensor."""
     from unittest.mock import patch
 
-    import xlatune.sft
+    import xlatune
     from xlatune.result import TrainResult
+    from xlatune.training import launch
 
-    figures, start = [], xlatune.sft.start
+    figures, start = [], launch.start
 
     def measured_start(*args):
         backend = start(*args)
-        import xlatune.run as run
+        from xlatune.training import run
 
         whole_run, load = run.run, backend.load
 
@@ -86,7 +87,7 @@ def load(settings):
         backend.load, run.run = measured_load, until_loaded
         return backend
 
-    with patch.object(xlatune.sft, "start", measured_start):
+    with patch.object(launch, "start", measured_start):
         xlatune.train(xlatune.SFTConfig(**settings))
     return figures
 

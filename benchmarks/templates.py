@@ -30,7 +30,7 @@ from xlatune import SFTConfig, UserError
 from xlatune.checkpoint.model_files import stop_tokens
 from xlatune.data.encode import Encoder
 from xlatune.data.example import Item, ModelLimits
-from xlatune.data.prepare import prepare
+from xlatune.data.prepare import DataRequest, prepare
 
 TRL = Path(trl.__file__).with_name("chat_templates")
 TAG = re.compile(r"<[^<>\s'\"=]+>|\[/?[A-Z][A-Z_]+\]|\[\|\w+\|\]")
@@ -138,7 +138,9 @@ class Outcome:
 def run(tokenizer, messages):
     try:
         with redirect_stderr(io.StringIO()) as said:
-            data = prepare(CONFIG, tokenizer, ModelLimits(None, None, len(tokenizer)), 1, [record(messages)])
+            data = prepare(
+                DataRequest(CONFIG, tokenizer, ModelLimits(None, None, len(tokenizer)), 1, [record(messages)])
+            )
     except UserError as error:
         return Outcome(refusal=str(error))
     except Exception as error:

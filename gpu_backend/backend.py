@@ -1,7 +1,7 @@
 """The contract, kept with FSDP2 in one process a device."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,24 +12,26 @@ from torch.distributed.device_mesh import init_device_mesh
 from gpu_backend import checks, device, sharding
 from gpu_backend.attention import ByExample, Flex
 from gpu_backend.codes import ShardedCodes
-from gpu_backend.ops import Pass, as_inputs
-from gpu_backend.update import LossScale, Updater
-from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
-from xlatune.backends.local_shards import LocalShards
+from gpu_backend.update import FsdpShards
+from xlatune.backends.contract import Job
+from xlatune.backends.eager import EagerBackend, Prepared
+from xlatune.backends.update import LossScale, Numbers
 from xlatune.config import SFTConfig
-from xlatune.data.batches import Batch, filler
+from xlatune.data.batches import MicroBatch
 from xlatune.distributed.mesh import BATCH_AXES, fit_mesh
 from xlatune.distributed.rank import Rank
 from xlatune.model import attention, kernel_check
 from xlatune.model.four_bit import FourBitLinear
-from xlatune.model.language_model import DeviceOps, Inputs, WholeLogitsOps
+from xlatune.model.language_model import Call
+from xlatune.model.ops import DeviceOps, WholeLogitsOps
+from xlatune.objectives.contract import BatchFunction
 from xlatune.optim import AdamW
 from xlatune.utils.console import say
 
 KERNELS: dict[str, Callable[[Tensor], attention.Kernel]] = {"flex": Flex, "sdpa": ByExample}
 
 
-class FsdpBackend(Backend):
+class FsdpBackend(EagerBackend):
     four_bit_layer = FourBitLinear
 
     def __init__(self, config: SFTConfig, name: str, rank: Rank) -> None:
@@ -47,8 +49,7 @@ class FsdpBackend(Backend):
         )
         self._owns_group = device.join_group(self._device, rank)
 
-    def load(self, job: Job) -> None:
-        self._blueprint = job.blueprint
+    def _place(self, job: Job) -> None:
         self._choose_fast_paths(job)
         devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=BATCH_AXES)
         over = devices if self.mesh.data > 1 else devices["fsdp"]
@@ -57,13 +58,17 @@ class FsdpBackend(Backend):
         sharding.fill(self._model, codes, job, self.mesh, self.process_group.index, self._device)
         codes.check(self.process_group)
         # FSDP puts gathered copies into the layers while they run, so the sharded ones are held here.
-        self._trained = [weight.get() for weight in job.blueprint.trained]
-        values = [sharding.local(parameter) for parameter in self._trained]
-        self._shards = LocalShards(job, values, self.optimizer, self.mesh, self.process_group.index)
-        self._scale = LossScale(self._device, self.dtype == torch.float16, job.saved_numbers.get("loss_scale"))
-        self._updater = Updater(
-            self._shards, self._scale, devices.get_group("fsdp"), self.config.max_grad_norm, self._fused
-        )
+        self._parameters = [weight.get() for weight in job.blueprint.trained]
+        values, add_shards = self._local_values(), partial(_all_reduce, group=devices.get_group("fsdp"))
+        self._shards = shards = FsdpShards(job, values, self.optimizer, self.mesh, self.process_group.index, add_shards)
+        shards.is_fused = self._fused
+        if self.dtype == torch.float16:
+            self._scale = LossScale(self._device, job.saved_numbers.get("loss_scale"))
+        # A compiled kernel needs one shape, and dense attention over one long sequence would cost more.
+        self.padding = "none" if self._kernel == "sdpa" and not self._compiled else "tokens"
+
+    def _local_values(self) -> list[Tensor]:
+        return [sharding.local(parameter) for parameter in self._parameters]
 
     def choose_attention(self, job: Job) -> str:
         blueprint, asked = job.blueprint, self.config.attention_kernel
@@ -88,8 +93,9 @@ class FsdpBackend(Backend):
         if self._compiled:
             say("Compiling one layer, to compare it with the eager one.")
             blueprint.move_buffers(self._device)
-            trial = self.put(filler(job.train_shape))
-            self._compiled = self._all(checks.compiled_layers_work(blueprint, self._device, trial.inputs, trial.ops))
+            batch, ops, _ = self.put(job.objective.filler(job.train_shape))
+            call = Call(job.objective.sums, batch, ops)
+            self._compiled = self._all(checks.compiled_layers_work(blueprint, self._device, call))
 
     def _trusts(self, name: str, job: Job) -> bool:
         def kernel(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: attention.Rule) -> Tensor:
@@ -106,56 +112,39 @@ class FsdpBackend(Backend):
     def _all(self, passed: bool) -> bool:
         return all(self.process_group.gather(passed))
 
-    def put(self, batch: Batch) -> Pass:
-        # A compiled kernel needs one shape, and dense attention over one long row would cost more.
-        inputs = as_inputs(batch, as_one_row=self._kernel == "sdpa" and not self._compiled)
-        kernel = KERNELS[self._kernel](inputs.segments) if self._kernel in KERNELS else attention.plain
+    def _ops_for(self, micro_batch: MicroBatch) -> DeviceOps:
+        is_ours = self._kernel in KERNELS
+        kernel = KERNELS[self._kernel](torch.from_numpy(micro_batch.packing)) if is_ours else attention.plain
         ops = (DeviceOps if self._chunked else WholeLogitsOps)(kernel)
-        if self._on_gpu:
-            with torch.cuda.device(self._device):  # this thread has its own current device
-                inputs = Inputs(*(tensor.pin_memory().to(self._device, non_blocking=True) for tensor in inputs))
-        else:
+        if not self._on_gpu:
             ops.chunk_logits //= 8  # a CPU gains nothing from larger chunks
-        return Pass(inputs, ops, int(batch.dropout_seeds[0]))
+        return ops
 
-    def train_step(self, micro_batches: Sequence[Pass], update: Update) -> Tensor:
-        self._model.train()
-        total = torch.zeros((), device=self._device)
-        for inputs, ops, seed in micro_batches:
-            torch.manual_seed(seed)
-            loss = self._model(inputs, ops) / update.trained_tokens
-            (loss * self._scale.value * self.mesh.size).backward()  # FSDP averages over devices; the step sums
-            total += loss.detach()
-        dist.all_reduce(total)
-        grads = [sharding.local(torch.zeros_like(p) if p.grad is None else p.grad) for p in self._trained]
-        for parameter in self._trained:
-            parameter.grad = None
-        # FSDP moves an uneven shard into padded storage at its first forward pass.
-        self._shards.values = [sharding.local(parameter) for parameter in self._trained]
-        return self._updater.apply(grads, total, update)
+    def _prefetch(self, tensor: Tensor) -> Tensor:
+        if not self._on_gpu:
+            return tensor
+        with torch.cuda.device(self._device):  # this thread has its own current device
+            return tensor.pin_memory().to(self._device, non_blocking=True)
 
-    def read(self, tickets: Sequence[Tensor]) -> list[StepMetrics]:
-        return [StepMetrics.of(ticket) for ticket in tickets]
+    def _begin_step(self, numbers: list[float]) -> tuple[Numbers, Tensor]:
+        """Copying the numbers to a GPU would wait for all its work so far."""
+        return numbers, torch.zeros(len(self._objective.sum_names), device=self._device)
 
-    @torch.no_grad()
-    def evaluate(self, micro_batches: Iterator[Pass]) -> float:
-        self._model.eval()
-        total = torch.zeros((), device=self._device, dtype=torch.float64)
-        for inputs, ops, _ in micro_batches:
-            total += self._model(inputs, ops)
+    def _sum_over_devices(self, tensor: Tensor) -> Tensor:
+        return _all_reduce(tensor)
+
+    def _take_gradients(self) -> list[Tensor]:
+        self._shards.values = self._local_values()  # FSDP moves an uneven shard to padded storage at its first use
+        return [sharding.local(grad) for grad in super()._take_gradients()]
+
+    def infer(self, name: str, function: BatchFunction, micro_batches: Iterator[Prepared]) -> list[dict[str, Tensor]]:
+        results = super().infer(name, function, micro_batches)
         self._model.reshard()  # type: ignore[operator]  # no backward pass follows to do it
-        dist.all_reduce(total)
-        return total.item()
-
-    def weight_shards(self) -> Iterator[Shard]:
-        return self._shards.weight_shards()
-
-    def moment_shards(self) -> Iterator[Shard]:
-        return self._shards.moment_shards()
+        return results
 
     def numbers_to_save(self) -> dict[str, Any]:
         scale = self._scale
-        return {"loss_scale": [scale.value.item(), scale.good_steps.item()]} if scale.enabled else {}
+        return {"loss_scale": [scale.value.item(), scale.good_steps.item()]} if scale else {}
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -168,10 +157,13 @@ class FsdpBackend(Backend):
         }
 
     def close(self) -> None:
-        for name in ("_model", "_blueprint", "_trained", "_shards", "_updater"):
-            vars(self).pop(name, None)
-        gc.collect()
+        super().close()
         if self._on_gpu:
             torch.cuda.empty_cache()
         if self._owns_group:
             dist.destroy_process_group()
+
+
+def _all_reduce(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    dist.all_reduce(tensor, group=group)
+    return tensor

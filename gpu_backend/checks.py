@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from gpu_backend.update import fused_adamw
 from xlatune.model import attention
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.kernel_check import TOLERANCE, agrees
-from xlatune.model.language_model import DeviceOps, Inputs, LossModel, WholeLogitsOps
+from xlatune.model.language_model import Call, LanguageModel
+from xlatune.model.ops import DeviceOps, WholeLogitsOps
 from xlatune.optim import AdamW, Whole
+from xlatune.utils.torch_private import pytree
 
 
 def chunked_loss_works(device: torch.device, dtype: torch.dtype) -> bool:
@@ -53,9 +54,9 @@ class _Reached(Exception):
     pass
 
 
-def compiled_layers_work(blueprint: Blueprint, device: torch.device, inputs: Inputs, ops: DeviceOps) -> bool:
+def compiled_layers_work(blueprint: Blueprint, device: torch.device, call: Call[Any]) -> bool:
     """Tries the first layer, with its real weights, before the model is sharded: a failure then harms nothing."""
-    layer, model = blueprint.layers[0], LossModel(blueprint.base, blueprint.capabilities).eval()
+    layer, model = blueprint.layers[0], LanguageModel(blueprint.base, blueprint.capabilities).eval()
     unneeded = {module for other in blueprint.layers[1:] for module in other.modules()}
     unneeded.add(blueprint.base.get_output_embeddings())
     empty = {weight: weight.get() for weight in blueprint.weights if weight.slots[0][0] not in unneeded}
@@ -79,7 +80,7 @@ def compiled_layers_work(blueprint: Blueprint, device: torch.device, inputs: Inp
             dtype = blueprint.dtype if weight.trained else weight.dtype
             weight.put(nn.Parameter(blueprint.read(weight).to(device, dtype), weight.trained))
         with layer.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
-            model(inputs, ops)
+            model(call)
         return agrees(
             "The compiled layer",
             "eager layers",

@@ -20,11 +20,11 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
-from torch.utils import _pytree as pytree
 
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import RunError, UserError
 from xlatune.model.blueprint import Blueprint, Weight
+from xlatune.utils.torch_private import pytree
 
 _ALIGNMENT = 256  # bytes; kernels load several at a time
 

@@ -13,7 +13,7 @@ from xlatune.backends.contract import Job
 from xlatune.config.sft import Remat
 from xlatune.distributed.mesh import Mesh
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.language_model import LossModel
+from xlatune.model.language_model import LanguageModel
 from xlatune.model.linears import wrap_layer
 
 
@@ -22,13 +22,13 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local()  # type: ignore[attr-defined]
 
 
-def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, remat: Remat) -> LossModel:
+def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, remat: Remat) -> LanguageModel:
     for weight in blueprint.weights:
         weight.put(nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.trained))
     take_out([weight for weight in blueprint.weights if weight.is_packed])  # FSDP must never see them
     # Masters are fp32 and are cast as they are gathered; gradients are summed in fp32.
     policy = MixedPrecisionPolicy(blueprint.dtype, torch.float32, cast_forward_inputs=False)
-    model, compiler = blueprint.loss_model(), partial(torch.compile, dynamic=False) if compiled else None
+    model, compiler = blueprint.language_model(), partial(torch.compile, dynamic=False) if compiled else None
     for layer in blueprint.layers:
         wrap_layer(layer, remat, compiler, remat_inside=remat == "mlp" and not model.routers)
         fully_shard(layer, mesh=devices, mp_policy=policy)

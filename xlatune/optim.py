@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from xlatune.config import SFTConfig
@@ -108,7 +107,3 @@ def make_optimizer(config: SFTConfig) -> Optimizer:
     if config.optim == "adafactor":
         return Adafactor(config.weight_decay)
     return AdamW(config.adam_beta1, config.adam_beta2, config.adam_epsilon, config.weight_decay)
-
-
-def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
-    return (max_norm / (norm + 1e-6)).clamp(max=1.0) if max_norm else torch.ones_like(norm)

@@ -1,125 +1,12 @@
-"""Supervised fine-tuning: `train(config)`, and `python -m xlatune.sft`.
+"""Supervised fine-tuning: `train(config)`, and `python -m xlatune.sft`."""
 
-The imports inside functions are on purpose: `--help` loads no torch, and a backend must set its
-variables before transformers is imported.
-"""
-
-from __future__ import annotations
-
-import gc
-import os
 import sys
-import time
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
-from xlatune.backends.choose import Choice, choose, look_around, start
-from xlatune.backends.hardware import keep_off_metadata_server
 from xlatune.config import SFTConfig
-from xlatune.distributed.signals import pass_on
-from xlatune.errors import OutOfMemory, UserError, first_line
 from xlatune.result import TrainResult
-from xlatune.training.inputs import RunInputs
-from xlatune.utils.console import quieten_libraries, say, speaking, warn
+from xlatune.training.launch import run_as, run_given, train
 
-if TYPE_CHECKING:
-    from xlatune.distributed.rank import Rank
-
-
-def train(
-    config: SFTConfig, train_dataset: Any = None, eval_dataset: Any = None, *, adapter: Any = None
-) -> TrainResult:
-    keep_off_metadata_server()
-    if adapter is not None:
-        from xlatune.model.initial_adapter import InitialAdapter, adapter_of
-
-        if config.adapter_name_or_path:
-            raise UserError("The adapter is given twice: as an object and as adapter_name_or_path. Keep one.")
-        with InitialAdapter(*adapter_of(adapter)).as_folder() as folder:  # for any process to load
-            return train(replace(config, use_peft=True, adapter_name_or_path=folder), train_dataset, eval_dataset)
-    from xlatune.data.replay import replayable
-
-    result = run_given(config, RunInputs(replayable(train_dataset), replayable(eval_dataset)))
-    if result.finished and config.sample_prompts:
-        from xlatune.generation import answers
-
-        if speaking.get():
-            answers.show_samples(
-                config, lambda: answers.load_result(os.path.expanduser(config.output_dir), config.trust_remote_code)
-            )
-    return result
-
-
-def run_given(config: SFTConfig, given: RunInputs) -> TrainResult:
-    from xlatune.distributed.rank import launcher_variables
-
-    started = time.time()
-    while True:
-        try:
-            result = _launch(config, started, given)
-        except OutOfMemory as error:
-            if error.retry_gib is None or int((launcher_variables(os.environ) or {}).get("WORLD_SIZE", 1)) > 1:
-                raise  # another launcher's processes cannot be made to start over together
-            warn(f"{first_line(error)} Starting over with less on the device at a time.")
-            config = replace(config, device_memory_gib=error.retry_gib)
-        else:
-            pass_on(result.stopped_for)
-            return result
-        gc.collect()
-
-
-def _launch(config: SFTConfig, started: float, given: RunInputs) -> TrainResult:
-    config = replace(config).with_model()  # checks again what was assigned after it was built
-    from xlatune.distributed import external, supervisor
-    from xlatune.distributed.rank import Rank, launcher_variables
-
-    machine = look_around()
-    choice = choose(config, machine)
-    variables = launcher_variables(os.environ)
-    if given.files and not variables:
-        choice = _in_this_process(choice, config)
-    job = (config, choice, started, given)
-    if variables and choice.name in ("cuda", "cpu"):
-        if config.num_devices not in (None, int(variables["WORLD_SIZE"])):
-            raise UserError(f"num_devices is {config.num_devices}, but the launcher started {variables['WORLD_SIZE']}.")
-        with external.joined(variables) as rank:
-            return run_as(rank, *job)
-    if variables and int(variables["LOCAL_WORLD_SIZE"]) > 1:
-        raise UserError(
-            f"The {choice.name} backend takes one process a host. Start it with python, not with a launcher."
-        )
-    if choice.name == "cuda" and choice.processes > machine.gpus:
-        raise UserError(f"{choice.processes} devices were asked for, but torch sees {machine.gpus} GPU(s).")
-    return supervisor.supervise(choice.processes, job) if choice.processes > 1 else run_as(Rank(), *job)
-
-
-def _in_this_process(choice: Choice, config: SFTConfig) -> Choice:
-    if choice.tpu or choice.name in ("xla", "torchtpu"):
-        say("The trainer runs in this process, which keeps the TPU until it ends.")
-    if choice.processes == 1:
-        return choice
-    if config.num_devices or config.mesh or choice.name != "cuda":
-        raise UserError("SFTTrainer starts no processes. Start the script with torchrun, or use xlatune.train.")
-    return replace(choice, processes=1, reason=f"{choice.reason}; one is used, unless torchrun starts the script")
-
-
-def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, given: RunInputs) -> TrainResult:
-    quieten_libraries()
-    speaking.set(rank.index == 0)
-    say(f"Backend {choice.name}: {choice.reason}.")
-    backend = start(config, choice, rank)
-    from xlatune.training.evaluation import evaluate
-    from xlatune.training.run import run
-
-    try:
-        result = evaluate(backend, given) if given.only_evaluates else run(backend, started, given)
-    except BaseException:
-        if backend.process_group.count == 1:  # with peers, an orderly close could wait for ever
-            backend.close()
-        raise
-    backend.close()
-    return result
-
+__all__ = ["SFTConfig", "TrainResult", "run_as", "run_given", "train"]
 
 if __name__ == "__main__":
     from xlatune.cli import main

@@ -13,7 +13,7 @@ from xlatune import UserError
 from xlatune.cli import main
 from xlatune.data.encode import Encoder
 from xlatune.data.example import ModelLimits
-from xlatune.data.prepare import prepare
+from xlatune.data.prepare import DataRequest, prepare
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Public files that are not part of this repository. The tests that read them skip without them.
@@ -24,7 +24,7 @@ needs_public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="set XLATUNE_PUBLI
 @pytest.fixture
 def prepared(config):
     return lambda *given, **settings: prepare(
-        config(**settings), tiny.tokenizer(), ModelLimits(None, None, 384), 1, *given
+        DataRequest(config(**settings), tiny.tokenizer(), ModelLimits(None, None, 384), 1, *given)
     )
 
 

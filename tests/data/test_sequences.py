@@ -52,8 +52,8 @@ def test_an_epoch_trains_each_marked_token_once_and_nothing_crosses_between_exam
     record_of = np.repeat(np.arange(len(corpus.lengths)), corpus.lengths)
     predicted = []
     for numbers in batches.epoch(rows, rng.randint(1, 9), seed):
-        batch = batches.build(rows, numbers, batches.shape_of(rows, 1), [0] * len(numbers))
-        for tokens, positions, segments, order, targets, shares, _ in zip(*batch, strict=True):
+        batch = batches.collate([list(rows.examples_in([number])) for number in numbers], batches.shape_of(rows, 1))
+        for tokens, positions, segments, order, targets, shares in zip(*batch.values(), strict=True):
             assert shares.sum() == pytest.approx((targets >= 0).sum())
             assert sorted(order) == list(range(48))
             for segment in set(segments) - {0}:

@@ -14,7 +14,7 @@ from tests.support import tiny
 from xlatune import UserError
 from xlatune.data.encode import Encoder
 from xlatune.data.example import CORRECTED, Item, ModelLimits
-from xlatune.data.prepare import prepare
+from xlatune.data.prepare import DataRequest, prepare
 
 STOCK = bench.gather([TRL])
 LIST_TOOLS = "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
@@ -77,7 +77,7 @@ def read(config, capsys):
         words = bench.tokenizer_for(template)
         limits = ModelLimits(None, None, len(words), tuple(words.convert_tokens_to_ids(list(published))))
         records = [record(given) if isinstance(given, list) else given for given in records]
-        data = prepare(config(**{"max_length": 4096} | settings), words, limits, 1, records)
+        data = prepare(DataRequest(config(**{"max_length": 4096} | settings), words, limits, 1, records))
         tokens, trained = data.as_read[0]
         shown = bench.Outcome(pieces=[words.decode([token]) for token in tokens], trained=trained.tolist()).shown()
         return SimpleNamespace(

@@ -17,8 +17,9 @@ from xlatune.distributed.rank import launcher_variables
 # Makes the second process raise in its second step. Python imports this file by itself.
 SABOTAGE = """
 import os, sys
-if os.environ.get("SLURM_PROCID") == "1" or ("xlatune.distributed.worker" in sys.orig_argv and sys.orig_argv[-2] == "1"):
-    from xlatune.schedule import Schedule
+is_second_worker = "xlatune.distributed.worker" in sys.orig_argv and sys.orig_argv[-2] == "1"
+if os.environ.get("SLURM_PROCID") == "1" or is_second_worker:
+    from xlatune.training.schedule import Schedule
     Schedule.learning_rate = lambda self, step: 1e-3 if step < 2 else 1 / 0
 """
 

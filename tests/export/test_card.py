@@ -9,8 +9,9 @@ from huggingface_hub import ModelCard
 from tests.support import miniatures, tiny
 from tests.support.children import train
 from xlatune.config import SFTConfig
-from xlatune.export.card import is_our_card, model_card
+from xlatune.export.card import model_card
 from xlatune.model.hub import ModelFiles
+from xlatune.utils.filenames import is_our_card
 
 
 def files_of(name):

@@ -12,7 +12,7 @@ from trl import chat_template_utils
 from tests.support import miniatures, tiny
 from xlatune.export.gguf import tokens
 from xlatune.export.gguf.modelfile import layout_of, modelfile
-from xlatune.export.publish import files_of
+from xlatune.model.hub import files_of
 
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"

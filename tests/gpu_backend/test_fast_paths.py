@@ -10,6 +10,7 @@ from tests.model.test_attention import compare_with_sdpa, random_case
 from tests.support import oracle, runs
 from tests.support.children import train
 from xlatune import UserError
+from xlatune.backends.update import LossScale
 from xlatune.model.attention import Rule, plain
 from xlatune.model.loss import LossOps
 
@@ -58,7 +59,7 @@ def test_compiled_layers_match_transformers(cpu, settings, chat_files):
 
 def test_an_fp16_step_that_overflows_is_skipped_and_the_scale_falls(settings):
     given = settings(backend="cpu", dtype="float16", max_steps=8, lr_scheduler_type="constant")
-    with patch.object(update.LossScale, "FIRST", 2.0**21):
+    with patch.object(LossScale, "FIRST", 2.0**21):
         train(given)
     norms = runs.column(given["output_dir"], "grad_norm")
     skipped = norms.count(None)

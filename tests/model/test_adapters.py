@@ -67,7 +67,7 @@ def test_the_copies_that_peft_saves_are_no_fault(tmp_path):
     model = trained_adapter(base, tmp_path, target_modules=["o_proj"], modules_to_save=["lm_head", "gate"])
     model.save_pretrained(tmp_path, save_embedding_layers=True)
     made = blueprint(base, adapter_name_or_path=str(tmp_path))
-    assert len(made.given.tensors) > len(made.trained) + 2
+    assert len(made.initial_adapter.tensors) > len(made.trained) + 2
 
 
 def test_a_bias_that_the_model_has_no_place_for_is_not_dropped(settings, tmp_path, capfd):

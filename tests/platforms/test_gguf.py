@@ -21,7 +21,7 @@ from xlatune.checkpoint.inputs import folder_of_model
 from xlatune.cli import main
 from xlatune.export.gguf.llama_cpp import LlamaCpp
 from xlatune.export.gguf.modelfile import modelfile
-from xlatune.export.publish import files_of
+from xlatune.model.hub import files_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

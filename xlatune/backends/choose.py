@@ -112,7 +112,7 @@ def start(config: SFTConfig, choice: Choice, rank: Rank) -> Backend:
 
         return TorchTpuBackend(config, choice.tpu)
     if choice.name != "xla":
-        os.environ.setdefault("USE_TORCH_XLA", "0")  # or transformers and accelerate import it just because it is there
+        environment.hide_torch_xla()
         return importlib.import_module("gpu_backend.backend").FsdpBackend(config, choice.name, rank)
     environment.prepare(choice.tpu, devices_asked(config.num_devices, config.mesh), config.xla_strategy == "classic")
     try:

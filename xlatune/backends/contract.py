@@ -1,7 +1,7 @@
 """What the loop may ask of a device.
 
 A backend owns placement, sharding, the step and every move on or off a device. It never decides
-what is trained on, or when to log, evaluate or save.
+what is trained on, what the loss is, or when to log, evaluate or save.
 """
 
 from abc import ABC, abstractmethod
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from xlatune.config import SFTConfig
-from xlatune.data.batches import Batch, BatchShape
+from xlatune.data.batches import BatchShape, MicroBatch, Padding
 from xlatune.distributed.mesh import Mesh, Region
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.model.blueprint import Blueprint, Weight
 from xlatune.model.four_bit import FourBitLinear
+from xlatune.objectives.contract import BatchFunction, Objective
 from xlatune.optim import make_optimizer
 
 
@@ -38,18 +39,20 @@ class Shard(NamedTuple):
 class Update(NamedTuple):
     step: int
     learning_rate: float
-    trained_tokens: int  # in the whole step, on all devices
+    normaliser: float  # of the whole step, on all devices
 
 
 class StepMetrics(NamedTuple):
     loss: float
     grad_norm: float
     first_bad_step: int  # the first whose loss or gradient was not finite; 0 if none was
+    others: dict[str, float]  # the objective's metrics
 
     @classmethod
-    def of(cls, three: Tensor) -> "StepMetrics":
-        loss, grad_norm, first_bad_step = three.tolist()
-        return cls(loss, grad_norm, int(first_bad_step))
+    def of(cls, report: Tensor, objective: Objective) -> "StepMetrics":
+        """`report` is from `update.apply_gradients`."""
+        loss, grad_norm, first_bad_step, *others = report.tolist()
+        return cls(loss, grad_norm, int(first_bad_step), dict(zip(objective.metrics, others, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Job:
     """What a backend is loaded with."""
 
     blueprint: Blueprint
+    objective: Objective
     train_shape: BatchShape
     eval_shape: BatchShape | None
     saved: Mapping[str, Sliceable] | None = None  # trained weights and their moments, to resume from
@@ -78,6 +82,8 @@ def moment_name(weight: Weight, moment: str) -> str:
 
 
 class Backend(ABC):
+    """Where a run's tensors live, and how its step runs."""
+
     name: str
     device_kind: str
     mesh: Mesh
@@ -89,6 +95,7 @@ class Backend(ABC):
     memory: int | None = None  # of one device, if it has its own
     four_bit_layer: type[FourBitLinear] | None = None
     is_one_graph = False  # the whole step, so that a compiler decides what is kept
+    padding: Padding = "all"  # that its micro-batches need, once it is loaded
 
     def __init__(self, config: SFTConfig) -> None:
         self.config = config
@@ -103,8 +110,8 @@ class Backend(ABC):
         """Put the weights and the optimizer's state on the devices, one tensor at a time."""
 
     @abstractmethod
-    def put(self, batch: Batch) -> Any:
-        """Start moving this process's rows of one pass to its devices. Called from another thread."""
+    def put(self, micro_batch: MicroBatch) -> Any:
+        """Start moving this process's share of a micro-batch to its devices. Called from another thread."""
 
     @abstractmethod
     def train_step(self, micro_batches: Sequence[Any], update: Update) -> Any:
@@ -114,8 +121,12 @@ class Backend(ABC):
     def read(self, tickets: Sequence[Any]) -> list[StepMetrics]: ...
 
     @abstractmethod
-    def evaluate(self, micro_batches: Iterator[Any]) -> float:
-        """The summed loss of batches from `put`, on all devices."""
+    def infer(self, name: str, function: BatchFunction, micro_batches: Iterator[Any]) -> list[dict[str, Tensor]]:
+        """What `function` gives for each batch from `put`, on the host, with no gradients and no dropout.
+
+        A scalar is summed over all devices. Any other array has an entry for each of this process's sequences.
+        One `name` stands for one function, which may be compiled.
+        """
 
     @abstractmethod
     def weight_shards(self) -> Iterator[Shard]:

@@ -1,21 +1,34 @@
 """Trained weights and their optimizer state, for backends with one process a device and shards of dimension 0."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from xlatune.backends.contract import Job, Shard, moment_name
+from xlatune.backends.update import TrainedState
 from xlatune.distributed.mesh import Mesh
 from xlatune.model.blueprint import Weight
-from xlatune.optim import Coefficients, Optimizer, Whole, clip_factor
+from xlatune.optim import Coefficients, Optimizer, Whole
 
 
-class LocalShards:
-    def __init__(self, job: Job, values: list[Tensor], optimizer: Optimizer, mesh: Mesh, device: int) -> None:
-        """`values` are this device's rows of each trained weight, perhaps with rows of zeros after them."""
+class LocalShards(TrainedState):
+    def __init__(
+        self,
+        job: Job,
+        values: list[Tensor],
+        optimizer: Optimizer,
+        mesh: Mesh,
+        device: int,
+        add_shards: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    ) -> None:
+        """`values` are this device's rows of each trained weight, perhaps with rows of zeros after them.
+
+        `add_shards` sums a tensor over the devices that hold one copy of the model.
+        """
         self.weights, self.values, self.optimizer = job.blueprint.trained, values, optimizer
-        self._mesh, self._device = mesh, device
+        self._mesh, self._device, self._add_shards = mesh, device, add_shards
         self.moments: list[dict[str, Tensor]] = []
         for weight, value in zip(self.weights, values, strict=True):
             self.moments.append({})
@@ -29,32 +42,15 @@ class LocalShards:
         for moment, dims in self.optimizer.moments(len(weight.shape)).items():
             yield moment, tuple(weight.shape[dim] for dim in dims), 0 if dims[0] == 0 else None
 
-    def update(
-        self, grads: Iterable[Tensor], now: Coefficients, add_shards: Callable[[Tensor], Tensor], skip: Tensor
-    ) -> None:
+    def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
+        return self._add_shards(super().squared_norm(grads))
+
+    def update(self, grads: Sequence[Tensor], factor: Tensor, step: Any, now: Coefficients, skip: Tensor) -> None:
         for weight, value, grad, moments in zip(self.weights, self.values, grads, self.moments, strict=True):
-            new, state = self.optimizer.update(
-                value, grad, moments, now, weight.decays, Whole(weight.shape, add_shards)
-            )
+            whole = Whole(weight.shape, self._add_shards)
+            new, state = self.optimizer.update(value, grad * factor, moments, now, weight.decays, whole)
             for old, changed in ((value, new), *((moments[name], state[name]) for name in state)):
                 old.copy_(torch.where(skip, old, changed))
-
-    def step(
-        self,
-        grads: Sequence[Tensor],
-        loss: Tensor,
-        numbers: Tensor,
-        first_bad: Tensor,
-        max_norm: float,
-        add_shards: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-    ) -> tuple[Tensor, Tensor]:
-        """Clip and update, with all that changes from step to step in tensors. Returns `first_bad` and the metrics."""
-        _, step, *coefficients = numbers.unbind()
-        norm = add_shards(torch.stack([(grad * grad).sum() for grad in grads]).sum()).sqrt()
-        factor, is_bad = clip_factor(norm, max_norm), ~(loss + norm).isfinite()
-        self.update((grad * factor for grad in grads), coefficients, add_shards, skip=is_bad)
-        first_bad = torch.where((first_bad == 0) & is_bad, step, first_bad)
-        return first_bad, torch.stack([loss, norm, first_bad[0]])
 
     def weight_shards(self) -> Iterator[Shard]:
         for weight, value in zip(self.weights, self.values, strict=True):

@@ -84,6 +84,7 @@ class Identity:
     chat_template: str | None = None
     is_first_version: bool = False
     date: str | None = None  # that its chat template writes
+    objective: str = "sft"
     # These two are not stored.
     corrections: list[str] = field(default_factory=list)  # why version 0.1 may have read the same data otherwise
     overlooked: dict[str, Any] = field(default_factory=dict)  # stands in for that version's adapter_settings
@@ -103,11 +104,13 @@ class Identity:
             prints.get("chat_template"),
             is_first_version(facts),
             facts.get("reading", {}).get("date"),
+            facts.get("objective", "sft"),
         )
 
     def facts(self) -> dict[str, Any]:
         names = ("model", "adapter", "data", "eval_data", "stream", "chat_template")
         return {
+            "objective": self.objective,
             "settings": self.settings,
             "given_adapter": self.adapter_settings,
             "fingerprints": {name: getattr(self, name) for name in names},
@@ -122,6 +125,7 @@ class Identity:
     def differences(self, earlier: "Identity", devices: int, allowed: tuple[str, ...] = ()) -> list[str]:
         is_corrected = self.corrects(earlier)
         found = changed_settings(self.settings, earlier.settings, allowed + CURES * is_corrected)
+        found += _changed({"the objective": self.objective}, {"the objective": earlier.objective})
         if self.model != earlier.model:
             found.append(f"the base model differs from {earlier.settings['model_name_or_path']} as it was then")
         of_adapter = _changed(

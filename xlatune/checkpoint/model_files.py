@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from xlatune.export.folder import MODEL_CONFIG
+from xlatune.model import transformers_private
 from xlatune.model.blueprint import Blueprint
+from xlatune.utils.filenames import MODEL_CONFIG
 
 
 def config_file(model: Any) -> bytes:
@@ -27,7 +28,7 @@ def model_files(blueprint: Blueprint, tokenizer: Any, end_tokens: Sequence[int])
     generation = blueprint.files.generation_config(blueprint.base.config)
     stops = stop_tokens(end_tokens, generation.eos_token_id, tokenizer)
     generation.eos_token_id = stops if len(stops) != 1 else stops[0]
-    generation._from_model_config = False  # or transformers rebuilds it from config.json
+    transformers_private.keep_apart_from_model_config(generation)
     with tempfile.TemporaryDirectory() as name:
         tokenizer.save_pretrained(name)
         # save_pretrained would refuse the flags of many published generation configs.

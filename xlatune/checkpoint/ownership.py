@@ -12,18 +12,19 @@ from upath import UPath
 from xlatune.checkpoint import retention
 from xlatune.checkpoint.record import read_run
 from xlatune.errors import UserError
-from xlatune.export.card import CARD, is_our_card
 from xlatune.result import METRICS
 from xlatune.utils import storage
 from xlatune.utils.console import warn
 from xlatune.utils.filenames import (
     ADAPTER_CONFIG,
+    CARD,
     MANIFEST,
     MODEL_CONFIG,
     PLOT,
     RUN,
     SAMPLES,
     TEMPLATES,
+    is_our_card,
     is_side_file,
     kind_of,
 )

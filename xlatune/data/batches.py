@@ -1,11 +1,11 @@
-"""Which rows make each step, and the arrays of one pass.
+"""Which packed sequences make each step, and the arrays of one micro-batch.
 
-The rows of step N depend only on the data, the seed, the row length and the global batch.
+The sequences of step N depend only on the data, the seed, the sequence length and the global batch.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,30 +13,40 @@ from xlatune.data.sequences import PackedSequences
 from xlatune.errors import UserError
 from xlatune.utils.seeds import derive_seed
 
-EMPTY = -1  # a row with no example, which fills the last step of an epoch
+EMPTY = -1  # a sequence with no example, which fills the last step of an epoch
 NO_TARGET = -1
+
+Example = tuple[np.ndarray, np.ndarray]  # its tokens, and which of them carry loss
+Sequences = Sequence[Sequence[Example]]  # the examples of each packed sequence
+Arrays = dict[str, np.ndarray]  # each with one entry a sequence
+# A compiled step needs one shape. Eager torch is spared the padding of the targets, or all of it.
+Padding = Literal["all", "tokens", "none"]
 
 
 class BatchShape(NamedTuple):
     """All that a compiled step needs to know about the data."""
 
     length: int
-    targets: int  # the most trained tokens that a part of a row may hold, rounded up
+    targets: int  # the most trained tokens that a part of a sequence may hold, rounded up
     longest_example: int
     sequences_per_device: int
-    parts: int = 1  # of a row, each on its own device; `order` and `targets` go part by part
+    parts: int = 1  # of a sequence, each on its own device: the mesh's context axis
 
 
-class Batch(NamedTuple):
-    """Arrays with one entry a row. All but the last are the model's `Inputs`."""
+class MicroBatch(NamedTuple):
+    """One process's share of a micro-batch."""
 
-    tokens: np.ndarray
-    positions: np.ndarray  # from 0 in each example
-    segments: np.ndarray  # examples count from 1, and padding is 0
-    order: np.ndarray
-    targets: np.ndarray
-    shares: np.ndarray  # float32, where the rest are int32
-    dropout_seeds: np.ndarray  # for dropout
+    arrays: Arrays  # the objective's, which nothing else looks into
+    packing: np.ndarray  # see `segments_of`. An attention kernel is planned by it
+    dropout_seeds: np.ndarray  # one a sequence
+
+
+class Work(NamedTuple):
+    """Counts over all devices, known from the data alone."""
+
+    tokens: int
+    trained_tokens: int
+    attended_pairs: int
 
 
 def shape_of(rows: PackedSequences, sequences_per_device: int, parts: int = 1) -> BatchShape:
@@ -81,29 +91,57 @@ def steps_from(
         number, skipped = number + 1, 0
 
 
-def filler(shape: BatchShape) -> Batch:
-    """One device's rows of made-up tokens, to try a kernel on."""
-    places = np.tile(np.arange(shape.length, dtype=np.int32), (shape.sequences_per_device, 1))
-    tokens = places % 97
-    targets, ones = tokens[:, : shape.targets * shape.parts], np.ones_like(places)
-    return Batch(tokens, places, ones, places, targets, ones.astype(np.float32), places[:, 0])
+def filler(shape: BatchShape) -> Sequences:
+    """One device's sequences of made-up tokens, to trace a step or to try a kernel on."""
+    example = np.arange(shape.length, dtype=np.int32) % 97, np.arange(shape.length) > 0
+    return [[example]] * shape.sequences_per_device
 
 
-def build(rows: PackedSequences, numbers: Sequence[int], shape: BatchShape, dropout_seeds: Sequence[int]) -> Batch:
-    tokens, positions, segments = np.zeros((3, len(numbers), shape.length), np.int32)
+def unpadded(sequences: Sequences, shape: BatchShape, padding: Padding) -> tuple[Sequences, BatchShape]:
+    """With only the padding that is asked for. No array is empty, since an idle device joins every collective too."""
+    if padding == "all":
+        return sequences, shape
+    if padding == "none":
+        sequences = [[example for examples in sequences for example in examples]]
+        shape = shape._replace(length=max(1, sum(len(tokens) for tokens, _ in sequences[0])))
+    counts = (sum(int(np.count_nonzero(trained)) for _, trained in examples) for examples in sequences)
+    return sequences, shape._replace(targets=max(1, *counts))
+
+
+def segments_of(sequences: Sequences, length: int) -> np.ndarray:
+    """For each token, the number of its example in its sequence. Examples count from 1, and padding is 0."""
+    segments = np.zeros((len(sequences), length), np.int32)
+    for own, examples in zip(segments, sequences, strict=True):
+        numbers = np.repeat(np.arange(1, len(examples) + 1), [len(tokens) for tokens, _ in examples])
+        own[: len(numbers)] = numbers
+    return segments
+
+
+def collate(sequences: Sequences, shape: BatchShape) -> Arrays:
+    """What the language model reads. All are int32 [sequences, length], but for `targets` and `shares`.
+
+    tokens, positions, segments: positions count from 0 in each example.
+    order: the places of each part of a sequence, those that predict a trained token first.
+    targets [sequences, parts × shape.targets]: what those first places predict, or NO_TARGET.
+    shares, float32: for each token, the share of its example's tokens that are trained.
+    """
+    tokens, positions = np.zeros((2, len(sequences), shape.length), np.int32)
     following, shares = np.full_like(tokens, NO_TARGET), np.zeros(tokens.shape, np.float32)
-    for row, number in enumerate(numbers):
+    for index, examples in enumerate(sequences):
         start = 0
-        for segment, member in enumerate(rows.members(number) if number != EMPTY else (), 1):
-            ids, trained = rows.examples[member]
+        for ids, trained in examples:
             end = start + len(ids)
-            tokens[row, start:end], positions[row, start:end], segments[row, start:end] = ids, range(len(ids)), segment
-            following[row, start : end - 1] = np.where(trained[1:], ids[1:], NO_TARGET)
-            shares[row, start:end] = np.count_nonzero(trained[1:]) / len(ids)
+            tokens[index, start:end], positions[index, start:end] = ids, range(len(ids))
+            following[index, start : end - 1] = np.where(trained[1:], ids[1:], NO_TARGET)
+            shares[index, start:end] = np.count_nonzero(trained[1:]) / len(ids)
             start = end
-    following = following.reshape(len(numbers) * shape.parts, -1)
+    following = following.reshape(len(sequences) * shape.parts, -1)
     order = np.argsort(following == NO_TARGET, axis=1, kind="stable").astype(np.int32)
-    targets = np.take_along_axis(following, order[:, : shape.targets], axis=1).reshape(len(numbers), -1)
-    return Batch(
-        tokens, positions, segments, order.reshape(tokens.shape), targets, shares, np.array(dropout_seeds, np.int32)
-    )
+    return {
+        "tokens": tokens,
+        "positions": positions,
+        "segments": segments_of(sequences, shape.length),
+        "order": order.reshape(tokens.shape),
+        "targets": np.take_along_axis(following, order[:, : shape.targets], axis=1).reshape(len(sequences), -1),
+        "shares": shares,
+    }

@@ -1,6 +1,6 @@
 """The examples of a run: stretches of one or more corpora, none longer than a row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,9 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return map(self.__getitem__, range(len(self)))
 
     def where(self, chosen: np.ndarray) -> "Examples":
         return Examples(self.corpora, self.table[chosen])

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from upath import UPath
@@ -47,22 +47,26 @@ class Data:
         return sorted(note.removeprefix(CORRECTED) for note in notes if note.startswith(CORRECTED))
 
 
+class DataRequest(NamedTuple):
+    """All that decides a run's data."""
+
+    config: SFTConfig
+    tokenizer: Any
+    limits: ModelLimits
+    batch_shards: int
+    train_dataset: Any = None
+    eval_dataset: Any = None
+    reading: Reading | None = None  # that of an earlier sitting, if there was one
+    caches: bool = True
+
+
 def order_seed(config: SFTConfig) -> int | None:
     seed = config.seed if config.data_seed is None else config.data_seed
     return seed if config.train_sampling_strategy == "random" else None
 
 
-def prepare(
-    config: SFTConfig,
-    tokenizer: Any,
-    limits: ModelLimits,
-    devices: int,
-    train_dataset: Any = None,
-    eval_dataset: Any = None,
-    reading: Reading | None = None,
-    caches: bool = True,
-) -> Data:
-    """`reading` is that of an earlier sitting, if there was one."""
+def prepare(request: DataRequest) -> Data:
+    config, tokenizer, limits, devices, train_dataset, eval_dataset, reading, caches = request
     reading = reading or Reading.anew(config, devices)
     if limits.positions and config.max_length > limits.positions:
         raise UserError(f"This model has {limits.positions} positions, so set max_length to that or less.")

@@ -1,5 +1,6 @@
 """Examples laid out in rows of one length."""
 
+from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class PackedSequences:
         else:
             self._lay_out(examples, np.arange(len(examples)), np.arange(len(examples) + 1))
         digest = xxhash.xxh3_128(" ".join(corpus.digest for corpus in examples.corpora).encode())
-        for array in (examples.table, self._members, self._edges):
+        for array in (examples.table, self.member_list, self.edges):
             digest.update(array.tobytes())
         self.stages = [Stage(len(self), digest.hexdigest())]
 
@@ -35,26 +36,31 @@ class PackedSequences:
         count = len(self.examples)
         self._lay_out(
             Examples.joined([self.examples, stage.examples]),
-            np.concatenate([self._members, stage._members + count]),
-            np.concatenate([self._edges, stage._edges[1:] + count]),
+            np.concatenate([self.member_list, stage.member_list + count]),
+            np.concatenate([self.edges, stage.edges[1:] + count]),
         )
         self.stages += stage.stages
 
     def _lay_out(self, examples: Examples, members: np.ndarray, edges: np.ndarray) -> None:
-        self.examples, self._members, self._edges = examples, members, edges
+        self.examples, self.member_list, self.edges = examples, members, edges
         lengths = examples.table["length"]
         self.tokens = self._per_row(lengths)
         self.trained_tokens = self._per_row(examples.table["trained"])
         self.attended_pairs = self._per_row(lengths * (lengths + 1) // 2)
 
     def _per_row(self, values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values[self._members], self._edges[:-1])
+        return np.add.reduceat(values[self.member_list], self.edges[:-1])
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        return len(self.edges) - 1
 
     def members(self, row: int) -> np.ndarray:
-        return self._members[self._edges[row] : self._edges[row + 1]]
+        return self.member_list[self.edges[row] : self.edges[row + 1]]
+
+    def examples_in(self, numbers: Iterable[int]) -> Examples:
+        """Those of these sequences. A negative number stands for an empty one."""
+        members = [self.members(number) for number in numbers if number >= 0]
+        return self.examples.where(np.concatenate([np.empty(0, np.int64), *members]))
 
     @property
     def fullness(self) -> float:

@@ -13,6 +13,7 @@ from upath import UPath
 from xlatune.config import SFTConfig
 from xlatune.data import frames, readers, splits
 from xlatune.data.cells import from_arrow, if_telling
+from xlatune.data.datasets_private import fingerprint_of
 from xlatune.data.example import Item
 from xlatune.data.files import Search, holds_splits, is_on_the_hub
 from xlatune.data.readers.opening import DataFile
@@ -49,7 +50,7 @@ def _of_object(name: str, data: Any) -> Source:
         remarks = tuple(frames.remarks_on(data))
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise UserError(f"The {name} must be a Dataset or a list of records. Give a file's name as dataset_name.")
-    fingerprint = getattr(data, "_fingerprint", None)
+    fingerprint = fingerprint_of(data)
     if isinstance(data, list | tuple):
         try:
             fingerprint = _digest([data, kinds, remarks])

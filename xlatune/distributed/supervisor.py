@@ -9,18 +9,20 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeVar
 
 import psutil
 import torch.distributed as dist
 
+from xlatune.distributed.rank import Rank
 from xlatune.distributed.signals import on_stop_signals, pass_on
 from xlatune.errors import RunError, UserError
-from xlatune.result import TrainResult
 from xlatune.utils.paths import child_environment
 
+T = TypeVar("T")
 PROBABLY_MEMORY = (
     "It was probably killed because the host ran out of memory. Lower num_devices, "
     "per_device_train_batch_size or max_length, set use_peft and load_in_4bit, or take a host with more RAM."
@@ -28,8 +30,8 @@ PROBABLY_MEMORY = (
 JOB = "job.pickle"  # in a folder that only this user can open
 
 
-def supervise(count: int, job: tuple[Any, ...]) -> TrainResult:
-    """`job` holds the arguments of `xlatune.sft.run_as`, less the rank."""
+def supervise(count: int, job: Callable[[Rank], T]) -> T:
+    """Each worker calls a pickled copy of `job` with its rank. Returns what the first one's gave."""
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)  # torch would listen on every interface
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

@@ -32,11 +32,10 @@ def main(folder: Path, port: int, index: int, count: int) -> None:
         from xlatune.distributed.process_group import PATIENCE
         from xlatune.distributed.rank import Rank
         from xlatune.distributed.supervisor import JOB
-        from xlatune.sft import run_as
 
         store = dist.TCPStore("127.0.0.1", port, timeout=PATIENCE)
         rank = Rank(index, count, index, count, store)
-        _leave(folder / f"{index}.result", run_as(rank, *pickle.loads((folder / JOB).read_bytes())))
+        _leave(folder / f"{index}.result", pickle.loads((folder / JOB).read_bytes())(rank))
     except KeyboardInterrupt:
         os._exit(130)
     except Exception as error:

@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from xlatune import SFTConfig, train
 from xlatune.backends.choose import choose, look_around
 from xlatune.backends.xla.runtime import environment
+from xlatune.config import SFTConfig
 from xlatune.doctor.findings import Finding
+from xlatune.training.launch import train
 
 FINDINGS = "findings.json"
 _WORDS = 256

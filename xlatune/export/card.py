@@ -7,18 +7,13 @@ from typing import Any
 import transformers
 import yaml
 from huggingface_hub import metadata_load
-from transformers.utils import cached_file
 
 from xlatune.data.files import is_on_the_hub
+from xlatune.model import transformers_private
 from xlatune.model.hub import ModelFiles
+from xlatune.utils.filenames import CARD, CARD_MARK
 
-CARD = "README.md"
-_MARK = "generated_from_xlatune"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-
-
-def is_our_card(content: bytes) -> bool:
-    return _MARK.encode() in content
 
 
 def model_card(
@@ -29,7 +24,7 @@ def model_card(
     head: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "image-text-to-text" if config.get("vision_config") else "text-generation",
-        "tags": ["sft", _MARK],
+        "tags": [facts.get("objective", "sft"), CARD_MARK],
     }
     if _HUB_ID.fullmatch(name):  # the hub takes only its own ids here, and a path is nobody's business
         head |= {"base_model": name, "base_model_relation": "adapter" if is_adapter else "finetune"}
@@ -58,7 +53,7 @@ def hub_datasets(names: str | list[str] | None) -> list[str]:
 
 def _licence(base: ModelFiles, hub_id: str | None) -> dict[str, Any]:
     try:
-        path = cached_file(base.name, CARD, revision=base.revision, _raise_exceptions_for_missing_entries=False)
+        path = transformers_private.file_if_there(base.name, CARD, base.revision)
         theirs = (metadata_load(path) if path else None) or {}
     except (OSError, ValueError, yaml.YAMLError):  # another's card is no reason to lose a result
         return {}

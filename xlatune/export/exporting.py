@@ -15,16 +15,16 @@ from xlatune.checkpoint.ownership import Manifest, write_own
 from xlatune.checkpoint.record import read_run
 from xlatune.errors import UserError
 from xlatune.export import hub
-from xlatune.export.card import CARD, model_card
+from xlatune.export.card import model_card
 from xlatune.export.folder import SHARD_BYTES, Target, has_same_tensors, write_folder
 from xlatune.export.merge import merged
-from xlatune.export.publish import files_of, if_there, publish
+from xlatune.export.publish import if_there, publish
 from xlatune.export.trained import Trained, open_trained
 from xlatune.export.vllm import why_not_served
-from xlatune.model.hub import lasting_name
+from xlatune.model.hub import files_of, lasting_name
 from xlatune.utils import storage
 from xlatune.utils.console import say
-from xlatune.utils.filenames import ADAPTER_CONFIG, holds_model
+from xlatune.utils.filenames import ADAPTER_CONFIG, CARD, holds_model
 from xlatune.utils.resources import check_disk
 
 

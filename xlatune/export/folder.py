@@ -14,10 +14,9 @@ from xlatune.checkpoint.inputs import keep_off_inputs
 from xlatune.checkpoint.ownership import Manifest
 from xlatune.checkpoint.tensorfile import Promise, TensorFile, in_files, serialise
 from xlatune.errors import UserError
-from xlatune.export.card import CARD
 from xlatune.utils import storage
 from xlatune.utils.console import say
-from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG, is_weights, kind_of
+from xlatune.utils.filenames import ADAPTER_CONFIG, CARD, MODEL_CONFIG, is_weights, kind_of
 
 SHARD_BYTES = 5 * 10**9
 _OF_MODEL = {"of_model": True}

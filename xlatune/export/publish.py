@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from xlatune.checkpoint.tensorfile import Promise
-from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
 from xlatune.export.side_files import side_files
 from xlatune.export.tensors import as_published
@@ -19,7 +18,7 @@ from xlatune.export.trained import Trained
 from xlatune.model import naming
 from xlatune.model.blueprint import model_fingerprint
 from xlatune.model.empty import other_parts
-from xlatune.model.hub import ModelFiles
+from xlatune.model.hub import ModelFiles, files_of
 from xlatune.model.initial_adapter import InitialAdapter, config_json
 from xlatune.model.stored import StoredTensors
 from xlatune.utils.console import say, warn
@@ -32,15 +31,6 @@ class Published:
     tensors: dict[str, Promise]
     base: ModelFiles | None  # None if it cannot be had
     facts: dict[str, Any] = field(default_factory=dict)  # with which `open_trained` reads it back
-
-
-def files_of(name: str, revision: str | None, trust_remote_code: bool) -> ModelFiles:
-    """Whether to run a model's code is for the person who exports to say, not for a file."""
-    return ModelFiles(
-        SFTConfig(
-            output_dir="unused", model_name_or_path=name, model_revision=revision, trust_remote_code=trust_remote_code
-        )
-    )
 
 
 def publish(trained: Trained, dtype: str | None, trust_remote_code: bool) -> Published:

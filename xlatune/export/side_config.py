@@ -8,9 +8,9 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from xlatune.errors import UserError
 from xlatune.export import json_edit
-from xlatune.export.side_names import GENERATION, in_folder
+from xlatune.export.side_names import in_folder
 from xlatune.utils.console import warn
-from xlatune.utils.filenames import MODEL_CONFIG
+from xlatune.utils.filenames import GENERATION, MODEL_CONFIG
 
 Keys = dict[str, Any]
 Change = tuple[tuple[str, ...], str, Any, Any]  # the path of a sub-config, a key, its old value and its new one

@@ -6,12 +6,12 @@ from contextlib import suppress
 from xlatune.errors import UserError, first_line
 from xlatune.export import json_edit, side_names
 from xlatune.export.side_config import EOS, PublishedConfig, as_list
-from xlatune.export.side_names import GENERATION, Files, is_code, is_notice, is_of_processor, is_of_tokenizer
+from xlatune.export.side_names import Files, is_code, is_notice, is_of_processor, is_of_tokenizer
 from xlatune.export.side_processor import processor_files, with_template
 from xlatune.export.side_tokenizer import Loaded, Unlike, changed_like, naming_class
 from xlatune.model.hub import ModelFiles
 from xlatune.utils.console import warn
-from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
+from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG
 
 
 def side_files(base: ModelFiles, saved: Mapping[str, bytes], dtype: str | None) -> dict[str, bytes]:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from xlatune.export import json_edit
 from xlatune.model.hub import ModelFiles
-from xlatune.utils.filenames import MODEL_CONFIG, TEMPLATES
+from xlatune.utils.filenames import GENERATION, MODEL_CONFIG, TEMPLATES
 
 Files = dict[str, bytes]
 
-GENERATION, TOKENIZER, TOKENIZER_CONFIG = "generation_config.json", "tokenizer.json", "tokenizer_config.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _TOKENIZER = re.compile(
     r"(tokenizer(_config|\.[\d.]+)?|special_tokens_map|added_tokens|tekken|emoji|word_(shape|pronunciation))\.json"
     r"|[\w.-]*(vocab|merges)[\w-]*\.(json|txt|bpe)|[\w.-]+\.(model(\.v\w+)?|tiktoken|spm|tokenizer)|bpe\.codes|dict\.txt"

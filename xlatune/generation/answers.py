@@ -1,8 +1,11 @@
-"""Load a run's result with plain transformers, and let it answer: python -m xlatune.generation.answers FOLDER QUESTION..."""
+"""Load a result with plain transformers and let it answer.
+
+python -m xlatune.generation.answers FOLDER QUESTION...
+"""
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +13,11 @@ import torch
 from peft import PeftConfig, PeftModel
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from xlatune.checkpoint.ownership import write_own
-from xlatune.config import SFTConfig
-from xlatune.errors import RunError, UserError, first_line
-from xlatune.export.publish import files_of
-from xlatune.export.side_names import GENERATION
 from xlatune.model.empty import auto_class
+from xlatune.model.hub import files_of
 from xlatune.model.initial_adapter import InitialAdapter
-from xlatune.utils import storage
-from xlatune.utils.console import quieten_libraries, say, warn
-from xlatune.utils.filenames import SAMPLES
+from xlatune.utils.console import quieten_libraries
+from xlatune.utils.filenames import GENERATION
 
 
 def load_plain(name: str, device_map: str, **source: Any) -> Any:
@@ -65,22 +63,6 @@ def answer(model: Any, tokenizer: Any, questions: Sequence[str], most_tokens: in
         )
         answers.append(tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True))
     return answers
-
-
-def show_samples(config: SFTConfig, load: Callable[[], tuple[Any, Any]]) -> None:
-    questions = config.sample_prompts or []
-    try:
-        pairs = list(zip(questions, answer(*load(), questions), strict=True))
-    except Exception as error:  # the run is saved, and must not seem to have failed
-        warn(f"No sample answers: {first_line(error)}")
-        return
-    for question, reply in pairs:
-        say(f"{question}\n  -> {reply}")
-    lines = (json.dumps({"prompt": question, "answer": reply}) + "\n" for question, reply in pairs)
-    try:
-        write_own(storage.locate(config.output_dir), {SAMPLES: "".join(lines).encode()}, of_model=True)
-    except (UserError, RunError) as error:
-        warn(f"The sample answers are not saved: {error}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from xlatune.checkpoint import retention
 from xlatune.memory.estimate import moment_bytes
 from xlatune.model.blueprint import Blueprint
 from xlatune.optim import Optimizer
-from xlatune.training.schedule import Schedule
 from xlatune.utils import storage
 from xlatune.utils.resources import check_disk, check_memory
 
@@ -31,12 +30,13 @@ def check_host_memory(blueprint: Blueprint, backend: Backend) -> None:
     backend.process_group.each(lambda: check_memory(needed))
 
 
-def check_output_disk(output: UPath, blueprint: Blueprint, backend: Backend, schedule: Schedule, done: int) -> None:
+def check_output_disk(output: UPath, blueprint: Blueprint, backend: Backend, saves: int) -> None:
+    """`saves` counts the checkpoints that the schedule still asks for."""
     if not storage.is_local(output):
         return
     config, weights = backend.config, sum(weight.nbytes for weight in blueprint.trained)
     # One more for a stop or a timed save, and one for the best.
-    count = schedule.count_saves(done) + bool(config.max_minutes or config.save_minutes) + config.load_best_model_at_end
+    count = saves + bool(config.max_minutes or config.save_minutes) + config.load_best_model_at_end
     if config.save_total_limit:  # an old one goes only after the new one is whole
         most = max(config.save_total_limit, 1 + config.load_best_model_at_end) + 1
         count = min(count, max(1, most - len(retention.entries(output))))

@@ -1,10 +1,10 @@
-"""Those who follow a run as it goes: the loss plot, TensorBoard, Weights & Biases and the profiler."""
+"""Hooks into the loop: the loss plot, TensorBoard, Weights & Biases and the profiler."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib import util
-from typing import Any
+from typing import Any, Protocol
 
 from upath import UPath
 
@@ -12,7 +12,6 @@ from xlatune.backends.contract import Backend
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
 from xlatune.metrics.plot import loss_plot
-from xlatune.training.schedule import Schedule
 from xlatune.utils import storage
 from xlatune.utils.console import say
 from xlatune.utils.filenames import PLOT
@@ -20,7 +19,18 @@ from xlatune.utils.filenames import PLOT
 Line = dict[str, Any]
 
 
+class Schedule(Protocol):
+    """What a log or a hook may know of a run's schedule."""
+
+    total: int
+    steps_per_epoch: int
+
+    def learning_rate(self, step: int) -> float: ...
+
+
 class Hook:
+    """Is told of a run's steps, log lines and saves."""
+
     makes_requests = False
 
     @contextmanager
@@ -55,7 +65,10 @@ def hooks_for(config: SFTConfig, output: UPath, is_first: bool) -> list[Hook]:
 def _scalars(line: Line) -> dict[str, float]:
     """Under the names that transformers' Trainer gives them."""
     named = {name: value for name, value in line.items() if name != "step" and value is not None}
-    return {"eval/loss" if name == "eval_loss" else f"train/{name}": value for name, value in named.items()}
+    return {
+        name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}": value
+        for name, value in named.items()
+    }
 
 
 class _Plot(Hook):

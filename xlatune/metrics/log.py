@@ -11,12 +11,11 @@ from tqdm.auto import tqdm
 from upath import UPath
 
 from xlatune.backends.contract import Backend, StepMetrics
-from xlatune.metrics.hooks import Hook
+from xlatune.data.batches import Work
+from xlatune.metrics.hooks import Hook, Schedule
 from xlatune.metrics.plot import loss_plot
 from xlatune.model.flops import Flops
 from xlatune.result import METRICS
-from xlatune.training.prefetch import Work
-from xlatune.training.schedule import Schedule
 from xlatune.utils import storage
 from xlatune.utils.console import can_redraw, progress, say
 from xlatune.utils.filenames import PLOT, RUN
@@ -57,7 +56,7 @@ class Log:
         yield
         self._since += time.perf_counter() - started
 
-    def log(self, step: int, steps: Sequence[StepMetrics], losses: Sequence[float]) -> None:
+    def log_steps(self, step: int, steps: Sequence[StepMetrics], losses: Sequence[float]) -> None:
         """`steps` were timed since the last line. `losses` are all since then, those before a resume too."""
         seconds, work, peak = time.perf_counter() - self._since, self._work, self._backend.peak_flops
         self._since, self._work = time.perf_counter(), Work(0, 0, 0)
@@ -72,6 +71,7 @@ class Log:
             "trained_tokens_per_second": work.trained_tokens / seconds,
             "mfu": self._flops.of(*work) / seconds / (peak * self._backend.mesh.size) if peak else None,
         }
+        line |= {name: sum(one.others[name] for one in steps) / len(steps) for name in steps[-1].others}
         self._record(line)
         text = f"loss {line['loss']:.4f}, {line['tokens_per_second']:,.0f} tokens/s"
         text += f", MFU {line['mfu']:.1%}" if peak else ""
@@ -81,9 +81,9 @@ class Log:
             left = tqdm.format_interval(seconds / len(steps) * (self._schedule.total - step))
             say(f"step {step}/{self._schedule.total}: {text}, {left} left")
 
-    def log_evaluation(self, step: int, loss: float) -> None:
-        self._record({"step": step, "eval_loss": loss})
-        say(f"step {step}/{self._schedule.total}: eval_loss {loss:.4f}")
+    def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        self._record({"step": step} | metrics)
+        say(f"step {step}/{self._schedule.total}: " + ", ".join(f"{name} {v:.4f}" for name, v in metrics.items()))
 
     def _record(self, line: dict[str, Any]) -> None:
         self.history.append(line)

@@ -18,6 +18,7 @@ from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
 from xlatune.model.vocabulary import LeanTokens
 from xlatune.utils.seeds import derive_seed
+from xlatune.utils.torch_private import parameters_of
 
 
 def lora_settings(model: Any, config: SFTConfig) -> Any:
@@ -131,7 +132,7 @@ class LeanParameter(ParamWrapper):
     """peft's adapter on a bare weight, such as a layer's experts, without torch's untraceable parametrize."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        held = self.get_base_layer()._parameters
+        held = parameters_of(self.get_base_layer())
         weight = held[self.parameter_name]
         held[self.parameter_name] = weight + self.get_delta_weight("default")
         try:

@@ -20,12 +20,13 @@ from xlatune.model import adapters, attention, biases, coverage, four_bit
 from xlatune.model.empty import empty_model, find_layers, other_parts
 from xlatune.model.hub import ModelFiles
 from xlatune.model.initial_adapter import InitialAdapter
-from xlatune.model.language_model import Capabilities, LossModel
+from xlatune.model.language_model import Capabilities, LanguageModel
 from xlatune.model.probe import capabilities_of
 from xlatune.model.stored import StoredTensors
 from xlatune.model.unused import check_unused, differing_twin
 from xlatune.model.vocabulary import NewTokens
 from xlatune.utils.console import warn
+from xlatune.utils.torch_private import buffers_of, parameters_of
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")  # the rule of transformers' Trainer
 _ADAPTER_WRAPPING = re.compile(
@@ -57,11 +58,11 @@ class Weight:
     def put(self, tensor: Tensor) -> None:
         """Make `tensor` this weight in every layer that shares it."""
         for module, attribute in self.slots:
-            module._parameters[attribute] = tensor  # type: ignore[assignment]
+            parameters_of(module)[attribute] = tensor
 
     def get(self) -> Tensor:
         module, attribute = self.slots[0]
-        return module._parameters[attribute]  # type: ignore[return-value]
+        return parameters_of(module)[attribute]
 
 
 def _is_packed(slot: tuple[nn.Module, str]) -> bool:
@@ -106,10 +107,10 @@ class Blueprint:
         if not self.why_unpacked:
             self.base.set_attn_implementation(attention.NAME)
         self.model, self.is_adapter = self.base, config.use_peft
-        self.given = given or (
+        self.initial_adapter = given or (
             InitialAdapter.load(config.adapter_name_or_path) if config.adapter_name_or_path else None
         )
-        self.given = self.given and self.given.for_model(self.base, files)
+        self.initial_adapter = self.initial_adapter and self.initial_adapter.for_model(self.base, files)
         self._has_begun = layers is not None
         if self.is_adapter:
             settings = _saved_settings(layers) if layers else self._new_settings(config)
@@ -128,11 +129,11 @@ class Blueprint:
         self.layers = find_layers(self.base)
         self.weights = self._list_weights()
         self.trained = [weight for weight in self.weights if weight.trained]
-        if self.given and not files.config_only:
-            self._check_given(self.given)
+        if self.initial_adapter and not files.config_only:
+            self._check_given(self.initial_adapter)
 
     def _new_settings(self, config: SFTConfig) -> Any:
-        given = self.given
+        given = self.initial_adapter
         if given:
             given.check_settings()
             if self.new_tokens.ids and not given.is_new:
@@ -174,10 +175,10 @@ class Blueprint:
         """An empty model with no adapter. `changes` are to its config."""
         return empty_model(self.files, self.dtype, max(self.new_tokens.ids, default=-1) + 1, **changes)
 
-    def loss_model(self) -> LossModel:
+    def language_model(self) -> LanguageModel:
         head = set(self.base.get_output_embeddings().modules())
         slots = ([slot for slot in weight.slots if slot[0] in head] for weight in self.trained)
-        return LossModel(self.base, self.capabilities, [found[0] for found in slots if found], self.router_weight)
+        return LanguageModel(self.base, self.capabilities, [found[0] for found in slots if found], self.router_weight)
 
     def fingerprint(self) -> str:
         return model_fingerprint(self.files, self.stored)
@@ -239,13 +240,17 @@ class Blueprint:
 
     def read(self, weight: Weight) -> Tensor:
         """The weight's first value, on the CPU and in any type. Cut it before casting it: it may be a mapped file."""
-        given = self.given.find((weight.name, *weight.aliases)) if self.given and weight.trained else None
+        given = (
+            self.initial_adapter.find((weight.name, *weight.aliases))
+            if self.initial_adapter and weight.trained
+            else None
+        )
         if given is not None and given.shape == weight.shape:
             return given
         if ".trainable_tokens_delta." in weight.paths[0]:
             return self._token_rows(weight, given)
-        if self.given and weight.trained and not self.given.is_new:
-            raise _lacking(weight)
+        if self.initial_adapter and weight.trained and not self.initial_adapter.is_new:
+            raise _missing(weight)
         if ".lora_" in weight.paths[0]:
             return adapters.first_value(self.model, weight.paths[0], self._seed, self.weight_of)
         layer, attribute = weight.slots[0]
@@ -258,10 +263,14 @@ class Blueprint:
         layer = self.model.get_submodule(weight.paths[0].partition(".trainable_tokens_delta.")[0])
         tokens, known = layer.token_indices["default"], 0 if given is None else len(given)
         rows = self.weight_of(layer.base_layer)[tokens[known:]]
-        if self.given and not self.given.is_new and not set(tokens[known:]) <= set(self.new_tokens.trained):
-            raise _lacking(weight)
+        if (
+            self.initial_adapter
+            and not self.initial_adapter.is_new
+            and not set(tokens[known:]) <= set(self.new_tokens.trained)
+        ):
+            raise _missing(weight)
         if given is not None and (known > len(tokens) or given.shape[1:] != rows.shape[1:]):
-            raise _lacking(weight)
+            raise _missing(weight)
         return rows if given is None else torch.cat([given.float(), rows.float()])
 
     def _stored(self, paths: Sequence[str], shape: tuple[int, ...]) -> Tensor:
@@ -308,7 +317,7 @@ class Blueprint:
     def move_buffers(self, device: torch.device) -> None:
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                module._buffers[name] = buffer.to(device)
+                buffers_of(module)[name] = buffer.to(device)
 
     def load_buffers(self) -> dict[str, Tensor]:
         """Fill the buffers that the model's files hold. Returns those, and a full model's frozen weights."""
@@ -342,7 +351,7 @@ def _saved_settings(content: bytes) -> Any:
     return saved.config
 
 
-def _lacking(weight: Weight) -> UserError:
+def _missing(weight: Weight) -> UserError:
     return UserError(f"The given adapter has no {weight.name} of the shape {weight.shape}. Was it made for this model?")
 
 

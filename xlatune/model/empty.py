@@ -15,6 +15,7 @@ from transformers import (
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from xlatune.errors import UserError, first_line
+from xlatune.model import transformers_private
 from xlatune.model.hub import ModelFiles
 
 
@@ -32,7 +33,7 @@ def auto_class(config: Any, name: str) -> Any:
 def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0, **changes: Any) -> Any:
     config = files.config()
     if files.model_class:
-        build = files.model_class._from_config
+        build = transformers_private.from_config(files.model_class)
     else:
         build = partial(auto_class(config, files.name).from_config, trust_remote_code=files.trust_remote_code)
     if vars(config).pop("quantization_config", None) and not files.raw_config()["quantization_config"].get(
@@ -87,7 +88,7 @@ def other_parts(model: Any) -> list[str]:
 
 def find_layers(model: Any) -> list[nn.Module]:
     """The repeated blocks, which are the units of sharding and of recomputation."""
-    named = set(getattr(model, "_no_split_modules", None) or ())
+    named = transformers_private.layer_class_names(model)
     inside = {module for path in other_parts(model) for module in model.get_submodule(path).modules()}
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and module not in inside]
     layers: list[nn.Module] = []

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from xlatune.model import transformers_private
+
 STATIC = "xlatune_static"
 
 
@@ -23,7 +25,7 @@ def _every_expert(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor)
     inner = F.linear(
         hidden, up.flatten(0, 1), getattr(experts, f"{first}_bias").flatten() if experts.has_bias else None
     )
-    inner = (experts._apply_gate if experts.has_gate else experts.act_fn)(inner.view(-1, up.shape[1]))
+    inner = (transformers_private.gate_of(experts) if experts.has_gate else experts.act_fn)(inner.view(-1, up.shape[1]))
     inner = inner.view(len(hidden), len(up), -1) * shares[..., None]
     output = inner.flatten(1) @ down.mT.flatten(0, 1)
     return output + shares @ experts.down_proj_bias if experts.has_bias else output
@@ -44,7 +46,7 @@ def expert_modules(model: nn.Module) -> list[Any]:
 def use_experts(model: nn.Module, name: str) -> None:
     for experts in expert_modules(model):
         if not getattr(experts, "has_post_expert_norm", False):
-            experts.config._experts_implementation_internal = name
+            transformers_private.set_experts_implementation(experts.config, name)
 
 
 class Routers:
@@ -69,6 +71,11 @@ class Routers:
         """From the routers in `module`, for a backend that has to bring them out of a layer itself."""
         return [vars(part).pop("routed") for part in module.modules() if "routed" in vars(part)] if self else []
 
+    def clear(self, model: nn.Module) -> None:
+        """Forget the logits of an earlier forward pass, or of its recomputation."""
+        self.take(model)
+        self._given = []
+
     def give(self, logits: Sequence[Tensor]) -> None:
         self._given += logits
 
@@ -88,8 +95,7 @@ class Routers:
 def _recorded(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
     """The modules that the model itself names as its routers, and where in their output the logits are."""
     for owner in model.modules():
-        named = (getattr(owner, "_can_record_outputs", None) or {}).get("router_logits", [])
-        for recorder in named if isinstance(named, list) else [named]:
+        for recorder in transformers_private.router_recorders(owner):
             kind: Any = getattr(recorder, "target_class", recorder)
             layer = getattr(recorder, "layer_name", None)
             for path, module in owner.named_modules() if isinstance(kind, type) else ():

@@ -9,10 +9,10 @@ from typing import Any
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, list_repo_files, try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import cached_file
 
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
+from xlatune.model import transformers_private
 from xlatune.model.stored import StoredTensors
 from xlatune.utils.resources import check_disk
 
@@ -115,7 +115,7 @@ class ModelFiles:
             return
         for name in filter(is_wanted, names):
             if not (snapshot / name).exists():
-                cached_file(self.name, name, revision=snapshot.name, _raise_exceptions_for_missing_entries=False)
+                transformers_private.file_if_there(self.name, name, snapshot.name)
 
     def _check_room_for(self, names: list[str]) -> None:
         if os.path.isdir(self.name) or constants.HF_HUB_OFFLINE:
@@ -129,7 +129,7 @@ class ModelFiles:
         check_disk(constants.HF_HUB_CACHE, needed, f"Downloading {self.name} takes", cure)
 
     def _find(self, name: str) -> Path | None:
-        path = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        path = transformers_private.file_if_there(self.name, name, self.revision)
         return Path(path) if path else None
 
     @contextmanager
@@ -143,3 +143,12 @@ class ModelFiles:
             if "trust_remote_code" in str(error):
                 cure = "If you trust that code, set trust_remote_code=true."
             raise UserError(f"Cannot load the {what} of {self.name}: {first_line(error)}\n{cure}") from None
+
+
+def files_of(name: str, revision: str | None, trust_remote_code: bool) -> ModelFiles:
+    """Whether to run a model's code is for the person who exports to say, not for a file."""
+    return ModelFiles(
+        SFTConfig(
+            output_dir="unused", model_name_or_path=name, model_revision=revision, trust_remote_code=trust_remote_code
+        )
+    )

@@ -1,26 +1,24 @@
-"""From packed rows to their summed loss, through the model's own forward."""
+"""What an objective may ask of a model: hidden states, and sums and log-probabilities through its output layer.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+The model's own forward pass makes them. A batch holds at least the arrays of `data.batches.collate`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from xlatune.data.batches import NO_TARGET
 from xlatune.errors import UserError
 from xlatune.model import attention
 from xlatune.model.experts import Routers
-from xlatune.model.loss import Head, LossOps, cross_entropy_by_comparing
+from xlatune.model.loss import Head
+from xlatune.model.ops import DeviceOps
+from xlatune.utils.patching import replaced
 
-
-class Inputs(NamedTuple):
-    tokens: Tensor  # [rows, length]
-    positions: Tensor
-    segments: Tensor
-    order: Tensor  # each row's places, those that predict a trained token first
-    targets: Tensor  # [rows, at most length]: what the places in `order` predict; negative for nothing
-    shares: Tensor  # for each token, the share of its example's tokens that are trained
+T = TypeVar("T")
+Batch = Mapping[str, Tensor]
 
 
 class Capabilities(NamedTuple):
@@ -32,41 +30,6 @@ class Capabilities(NamedTuple):
     heads: tuple[attention.Heads, ...] = ()  # of each layer, where the attention is ours
 
 
-class DeviceOps(LossOps):
-    """The parts of the forward pass that a backend may do in its own way."""
-
-    def __init__(self, kernel: attention.Kernel) -> None:
-        self.kernel = kernel
-
-    def pick(self, hidden: Tensor, order: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The hidden states that predict `targets`, and those, in rows of the backend's choosing."""
-        rows = torch.arange(len(hidden), device=hidden.device)[:, None]
-        return hidden[rows, order[:, : targets.shape[1]].long()], targets
-
-    def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
-        """For each token, the sum of `values` [rows, length, width] over its example."""
-        places = segments.long()[..., None].expand_as(values)
-        sums = values.new_zeros(len(values), values.shape[1] + 1, values.shape[2])
-        return sums.scatter_add_(1, places, values).gather(1, places)
-
-
-class WholeLogitsOps(DeviceOps):
-    """The plain loss: for checks, and for a device on which the chunked one fails its own."""
-
-    def loss(self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int) -> Tensor:
-        logits = head(hidden).flatten(0, 1).float()
-        return F.cross_entropy(logits, targets.flatten().long(), ignore_index=NO_TARGET, reduction="sum")
-
-
-class TpuOps(DeviceOps):
-    """A TPU is slow to gather and scatter single values, so these compare."""
-
-    cross_entropy = staticmethod(cross_entropy_by_comparing)
-
-    def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
-        return (segments[:, :, None] == segments[:, None, :]).to(values.dtype) @ values
-
-
 def needing_grad(embedded: Tensor) -> Tensor:
     """A recomputed layer is only visited in the backward pass if one of its inputs needs a gradient."""
     if torch.is_grad_enabled():  # never a leaf, which some models would scale in place
@@ -74,7 +37,16 @@ def needing_grad(embedded: Tensor) -> Tensor:
     return embedded
 
 
-class LossModel(nn.Module):
+class Call(Generic[T]):
+    """A function of a model and a batch. A sharding wrapper would look into a tuple or a dict, and round its floats."""
+
+    def __init__(self, function: Callable[["Forward", Batch], T], batch: Batch, ops: DeviceOps) -> None:
+        self.function, self.batch, self.ops = function, batch, ops
+
+
+class LanguageModel(nn.Module):
+    """The module that a backend shards. All that reads its weights runs inside `forward`."""
+
     def __init__(
         self,
         model: Any,
@@ -83,29 +55,34 @@ class LossModel(nn.Module):
         router_weight: float = 0.0,
     ) -> None:
         super().__init__()
-        self.model, self._capabilities, self._trained_in_head = model, capabilities, trained_in_head
-        self._config = self.model.config.get_text_config()
+        self.model, self.capabilities, self.trained_in_head = model, capabilities, trained_in_head
         self.routers = Routers(model, router_weight)
 
-    def forward(self, inputs: Inputs, ops: DeviceOps) -> Tensor:
-        self.routers.take(self.model)  # left by the last recomputation
-        hidden, targets = ops.pick(self.hidden(inputs, ops), inputs.order, inputs.targets)
-        trained = [] if self._capabilities.why_whole_logits else [getattr(*slot) for slot in self._trained_in_head]
-        loss = ops.loss(hidden, targets, self._logits, trained, self._config.vocab_size)
-        if not self.routers:
-            return loss
-        balance = self.routers.loss(self.model, inputs.shares, lambda sent: ops.sum_by_example(sent, inputs.segments))
-        return loss + balance if torch.is_grad_enabled() else loss  # an evaluation reports the tokens' loss alone
+    def forward(self, call: Call[T]) -> T:
+        return call.function(Forward(self, call.ops), call.batch)
 
-    def hidden(self, inputs: Inputs, ops: DeviceOps) -> Tensor:
-        """What the model gives its output layer; or on the plain path, its logits.
+    def dry_run(self, sequences: Tensor, ops: DeviceOps) -> None:
+        """Call the layers as training does, to watch them. Only the shape of `sequences` has to be right."""
+        self(Call(Forward.hidden, dict.fromkeys(("tokens", "positions", "segments"), sequences), ops))
+
+
+class Forward:
+    """A model during one micro-batch, on one backend."""
+
+    def __init__(self, language_model: LanguageModel, ops: DeviceOps) -> None:
+        self._model, self._capabilities, self._ops = language_model.model, language_model.capabilities, ops
+        self._routers, self._config = language_model.routers, self._model.config.get_text_config()
+        self._trained_in_head = () if self._capabilities.why_whole_logits else language_model.trained_in_head
+
+    def hidden(self, batch: Batch) -> Tensor:
+        """[sequences, length, width]: what the model gives its output layer. With whole logits, those.
 
         That layer answers with a few known numbers in place of logits. What the model then makes
         of them shows whether `_finish` treats logits as the model does.
         """
+        self._routers.clear(self._model)
         if self._capabilities.why_whole_logits:
-            return self._run(inputs, ops)
-        head = self.model.get_output_embeddings()
+            return self._run(batch)
         seen: list[Tensor] = []
         known = torch.linspace(-50, 50, 8).view(1, 1, 8)
 
@@ -113,29 +90,57 @@ class LossModel(nn.Module):
             seen.append(hidden)
             return known.clone()
 
-        head.forward = stand_in
-        try:
-            logits = self._run(inputs, ops)
-        finally:
-            del head.forward
+        with replaced(self._model.get_output_embeddings(), "forward", stand_in):
+            logits = self._run(batch)
         if len(seen) != 1 or logits.shape != known.shape or not torch.allclose(logits.float(), self._finish(known)):
-            raise UserError(f"{type(self.model).__name__} forms its logits in a way that xlatune cannot reproduce.")
+            raise UserError(f"{type(self._model).__name__} forms its logits in a way that xlatune cannot reproduce.")
         return seen[0]
 
-    def _run(self, inputs: Inputs, ops: DeviceOps) -> Tensor:
+    def cross_entropy(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Summed over the batch's targets. It is cheaper than a sum of `log_probs`, as it forms the logits once."""
+        return self._through_head(self._ops.loss, self._logits, hidden, batch)
+
+    def log_probs(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Of each of the batch's targets, in their shape, and 0 where there is none."""
+        found = self._through_head(self._ops.log_probs, self._logits_without_dropout, hidden, batch)
+        return found.reshape(batch["targets"].shape)
+
+    def sum_by_example(self, values: Tensor, batch: Batch) -> Tensor:
+        """For each token, the sum of `values` [sequences, length, width] over its example."""
+        return self._ops.sum_by_example(values, batch["segments"])
+
+    def with_router_loss(self, loss: Tensor, batch: Batch) -> Tensor:
+        """In training, plus a mixture's balancing loss in the last `hidden`: each example's, times its targets."""
+        if not (self._routers and torch.is_grad_enabled()):
+            return loss
+        return loss + self._routers.loss(self._model, batch["shares"], partial(self.sum_by_example, batch=batch))
+
+    def _through_head(self, operation: Callable[..., Tensor], head: Head, hidden: Tensor, batch: Batch) -> Tensor:
+        hidden, targets = self._ops.pick(hidden, batch["order"], batch["targets"])
+        trained = [getattr(*slot) for slot in self._trained_in_head]
+        return operation(hidden, targets, head, trained, self._config.vocab_size)
+
+    def _run(self, batch: Batch) -> Tensor:
         # With a mask present, transformers does not read the positions back to look for packing.
-        arguments = plain_arguments(self.model, inputs.tokens.long())
+        arguments = plain_arguments(self._model, batch["tokens"].long())
         if not self._capabilities.why_unpacked:
-            arguments["position_ids"] = inputs.positions.long()
-        with attention.packed(inputs.segments, ops.kernel):
-            return self.model(**arguments).logits
+            arguments["position_ids"] = batch["positions"].long()
+        with attention.packed(batch["segments"], self._ops.kernel):
+            return self._model(**arguments).logits
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return (
-            hidden.clone()
-            if self._capabilities.why_whole_logits
-            else self._finish(self.model.get_output_embeddings()(hidden))
-        )
+        if self._capabilities.why_whole_logits:
+            return hidden.clone()
+        return self._finish(self._model.get_output_embeddings()(hidden))
+
+    def _logits_without_dropout(self, hidden: Tensor) -> Tensor:
+        """They are formed twice, and an adapter on the output layer would draw two masks."""
+        head = self._model.get_output_embeddings()
+        was_training = head.training
+        head.eval()
+        logits = self._logits(hidden)
+        head.train(was_training)
+        return logits
 
     def _finish(self, logits: Tensor) -> Tensor:
         if factor := getattr(self._config, "logit_scale", None):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -29,14 +30,30 @@ class LossOps:
             total = total + self.cross_entropy(head(self.after(part, [total])), wanted, with_grad=False)[0]
         return total
 
+    def log_probs(
+        self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int
+    ) -> Tensor:
+        """Of each target, and 0 where there is none. The backward pass forms each chunk's logits again."""
+        length = chunk_length(targets.shape[1], len(targets) // self.batch_shards, vocabulary, self.chunk_logits)
+        return _LogProbs.apply(targets, head, length, self, hidden, *trained)
+
+    def target_log_probs(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """One chunk's."""
+        logs = logits.log_softmax(-1, dtype=torch.float32).gather(-1, targets.clamp(min=0).long().unsqueeze(-1))
+        return torch.where(targets >= 0, logs.squeeze(-1), 0.0)
+
+    def recomputing(self) -> AbstractContextManager[Any]:
+        """Around a part of the forward pass that the backward pass runs again."""
+        return nullcontext()
+
     def cross_entropy(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
         """One chunk's summed loss, and its gradient."""
         places, counted = targets.clamp(min=0).long().unsqueeze(-1), (targets >= 0).unsqueeze(-1).float()
         logs = logits.log_softmax(-1, dtype=torch.float32)
         loss = -(logs.gather(-1, places) * counted).sum()
-        return loss, logs.exp_().mul_(counted).scatter_add_(-1, places, -counted).to(
-            logits.dtype
-        ) if with_grad else None
+        if not with_grad:
+            return loss, None
+        return loss, logs.exp_().mul_(counted).scatter_add_(-1, places, -counted).to(logits.dtype)
 
     def after(self, tensor: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         """`tensor`, not to be computed before `earlier`. Eager torch keeps the order by itself."""
@@ -47,12 +64,20 @@ def cross_entropy_by_comparing(logits: Tensor, targets: Tensor, with_grad: bool)
     """Compares where torch would gather and scatter, which are slow on a TPU."""
     exact = logits.float()
     counted = (targets >= 0).unsqueeze(-1).float()
-    is_target = torch.arange(logits.shape[-1], device=logits.device, dtype=targets.dtype) == targets.unsqueeze(-1)
+    is_target = _is_target(logits, targets)
     shifted = exact - exact.amax(-1, keepdim=True)
     powers = shifted.exp()
     total = powers.sum(-1, keepdim=True)
     loss = (total.log() * counted).sum() - torch.where(is_target, shifted, 0.0).sum()
     return loss, (powers * (counted / total) - is_target.float()).to(logits.dtype) if with_grad else None
+
+
+def log_probs_by_comparing(logits: Tensor, targets: Tensor) -> Tensor:
+    return torch.where(_is_target(logits, targets), logits.float().log_softmax(-1), 0.0).sum(-1)
+
+
+def _is_target(logits: Tensor, targets: Tensor) -> Tensor:
+    return torch.arange(logits.shape[-1], device=logits.device, dtype=targets.dtype) == targets.unsqueeze(-1)
 
 
 def chunk_length(tokens: int, rows: int, vocabulary: int, budget: int) -> int:
@@ -62,6 +87,35 @@ def chunk_length(tokens: int, rows: int, vocabulary: int, budget: int) -> int:
     return min(tokens, math.ceil(length / 128) * 128 if length > 128 else length)
 
 
+def _chunk_gradients(
+    ops: LossOps,
+    head: Head,
+    hidden: Tensor,
+    targets: Tensor,
+    trained: Sequence[Tensor],
+    length: int,
+    weights: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor]]:
+    """The summed loss, and the gradients of `hidden` and `trained`, in which each target counts by its weight."""
+    total = hidden.new_zeros((), dtype=torch.float32)
+    hidden_grads: list[Tensor] = []
+    sums: list[Tensor] = []
+    for number, (part, wanted) in enumerate(zip(hidden.split(length, 1), targets.split(length, 1), strict=True)):
+        part = ops.after(part, [total, *hidden_grads[-1:], *sums]).detach().requires_grad_()
+        with torch.enable_grad():
+            logits = head(part)
+        loss, logits_grad = ops.cross_entropy(logits.detach(), wanted, with_grad=True)
+        assert logits_grad is not None
+        if weights is not None:
+            logits_grad = (logits_grad * weights.split(length, 1)[number].unsqueeze(-1)).to(logits.dtype)
+        part_grad, *grads = torch.autograd.grad(logits, [part, *trained], logits_grad)
+        del logits, logits_grad
+        total = total + loss
+        hidden_grads.append(part_grad)
+        sums = [so_far + grad for so_far, grad in zip(sums, grads, strict=True)] if sums else [g.float() for g in grads]
+    return total, [torch.cat(hidden_grads, 1), *sums]
+
+
 class _WithGradients(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand, so nothing is recomputed."""
 
@@ -69,27 +123,31 @@ class _WithGradients(torch.autograd.Function):
     def forward(
         ctx: Any, targets: Tensor, head: Head, length: int, ops: LossOps, hidden: Tensor, *trained: Tensor
     ) -> Tensor:
-        total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grads: list[Tensor] = []
-        sums: list[Tensor] = []
-        for part, wanted in zip(hidden.split(length, 1), targets.split(length, 1), strict=True):
-            part = ops.after(part, [total, *hidden_grads[-1:], *sums]).detach().requires_grad_()
-            with torch.enable_grad():
-                logits = head(part)
-            loss, logits_grad = ops.cross_entropy(logits.detach(), wanted, with_grad=True)
-            part_grad, *grads = torch.autograd.grad(logits, [part, *trained], logits_grad)
-            del logits, logits_grad
-            total = total + loss
-            hidden_grads.append(part_grad)
-            sums = (
-                [so_far + grad for so_far, grad in zip(sums, grads, strict=True)]
-                if sums
-                else [g.float() for g in grads]
-            )
-        ctx.grads = [torch.cat(hidden_grads, 1), *sums]
+        total, ctx.grads = _chunk_gradients(ops, head, hidden, targets, trained, length)
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return None, None, None, None, *((grad.float() * scale).to(grads[0].dtype) for grad in grads)
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, targets: Tensor, head: Head, length: int, ops: LossOps, hidden: Tensor, *trained: Tensor
+    ) -> Tensor:
+        ctx.ops, ctx.arguments = ops, (head, hidden, targets, trained, length)
+        chunks: list[Tensor] = []
+        for part, wanted in zip(hidden.split(length, 1), targets.split(length, 1), strict=True):
+            chunks.append(ops.target_log_probs(head(ops.after(part, chunks[-1:])), wanted))
+        return torch.cat(chunks, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (head, hidden, targets, trained, length), ctx.arguments, weights = ctx.arguments, None, -grad
+        with ctx.ops.recomputing():
+            # Or a compiler would keep the forward pass's logits, to spare the work.
+            hidden = ctx.ops.after(hidden.detach(), [weights])
+            _, grads = _chunk_gradients(ctx.ops, head, hidden, targets, trained, length, weights)
+        return None, None, None, None, *(grad.to(hidden.dtype) for grad in grads)

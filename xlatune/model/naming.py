@@ -13,6 +13,7 @@ import transformers
 from accelerate import init_empty_weights
 from peft.tuners.tuners_utils import check_target_module_exists
 
+from xlatune.model import transformers_private
 from xlatune.model.empty import auto_class
 from xlatune.model.hub import ModelFiles
 
@@ -32,7 +33,7 @@ def classes_of(files: ModelFiles) -> list[Any]:
             copy.deepcopy(config), trust_remote_code=files.trust_remote_code, attn_implementation="eager"
         )
         is_other = published and not isinstance(trained, published) and config.get_text_config() is not config
-        whole = published._from_config(config, attn_implementation="eager") if is_other else None  # type: ignore[union-attr]
+        whole = transformers_private.from_config(published)(config, attn_implementation="eager") if is_other else None
     models = [whole, trained] if whole and isinstance(whole.get_output_embeddings(), torch.nn.Module) else [trained]
     for model in models:
         model.tie_weights()

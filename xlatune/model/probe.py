@@ -18,13 +18,16 @@ from torch.overrides import TorchFunctionMode
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.utils import logging
 
+from xlatune.data.batches import BatchShape, collate
 from xlatune.data.example import ModelLimits
 from xlatune.errors import UserError, first_line
 from xlatune.model import attention, experts
 from xlatune.model.empty import empty_model
 from xlatune.model.hub import ModelFiles
-from xlatune.model.language_model import Capabilities, Inputs, LossModel, WholeLogitsOps, plain_arguments
+from xlatune.model.language_model import Batch, Call, Capabilities, Forward, LanguageModel, plain_arguments
+from xlatune.model.ops import WholeLogitsOps
 from xlatune.utils.console import warn
+from xlatune.utils.torch_private import parameters_of
 
 _LENGTHS = (9, 14)  # of the two examples
 _TOLERANCE = 5e-4  # of a token's mean loss. A leak between examples gives a hundred times as much
@@ -137,32 +140,28 @@ def _loss(
     router_weight: float = 0,
     kernel: attention.Kernel = attention.plain,
 ) -> float:
-    """The mean loss of the example `trained`, among `rows`."""
+    """The mean loss of the example `trained`, among those of `rows`."""
+
+    def summed(forward: Forward, batch: Batch) -> Tensor:
+        return forward.with_router_loss(forward.cross_entropy(forward.hidden(batch), batch), batch)
+
     length = sum(_LENGTHS) + 3
-    tokens, positions, segments = torch.zeros(3, len(rows), length, dtype=torch.int32)
-    targets, shares = torch.full_like(tokens, -1), torch.zeros(tokens.shape)
-    for row, examples in enumerate(rows):
-        end = 0
-        for number, example in enumerate(examples, 1):
-            span = row, slice(end, end := end + len(example))
-            tokens[span], positions[span], segments[span] = example, torch.arange(len(example)), number
-            if example is trained:
-                targets[span][:-1], shares[span] = example[1:], 1 - 1 / len(example)
-    inputs = Inputs(tokens, positions, segments, torch.arange(length).expand_as(tokens), targets, shares)
+    marked = [[(ids.numpy(), np.full(len(ids), ids is trained)) for ids in examples] for examples in rows]
+    arrays = collate(marked, BatchShape(length, length, length, len(rows)))
+    batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
     with torch.set_grad_enabled(bool(router_weight)):
-        return LossModel(model, capabilities, (), router_weight)(inputs, WholeLogitsOps(kernel)).item() / (
-            len(trained) - 1
-        )
+        total = LanguageModel(model, capabilities, (), router_weight)(Call(summed, batch, WholeLogitsOps(kernel)))
+    return total.item() / (len(trained) - 1)
 
 
 def _with_noise(model: Any) -> Any:
     generator, made = torch.Generator().manual_seed(0), {}
     for module in model.modules():
-        for name, empty in module._parameters.items():
+        for name, empty in parameters_of(module).items():
             if empty is not None:
                 if empty not in made:
                     made[empty] = nn.Parameter(_noise(empty, name, isinstance(module, nn.Embedding), generator), False)
-                module._parameters[name] = made[empty]
+                parameters_of(module)[name] = made[empty]
     experts.use_experts(model, _BLIND)
     return model.eval()
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from xlatune.errors import UserError
+from xlatune.model import transformers_private
 from xlatune.model.empty import find_layers
 from xlatune.model.stored import StoredTensors
 from xlatune.utils.console import warn
@@ -22,9 +23,7 @@ def check_unused(stored: StoredTensors, model: Any, source: str, is_four_bit: bo
     """Parts that are not loaded at all, such as a tower or the layers that predict further tokens, may be left."""
     modules = dict(model.named_modules())
     harmless = [_COMPUTED, *[OF_FOUR_BITS] * is_four_bit]
-    harmless += [
-        rule for part in modules.values() for rule in getattr(part, "_keys_to_ignore_on_load_unexpected", None) or ()
-    ]
+    harmless += [rule for part in modules.values() for rule in transformers_private.ignored_tensors(part)]
     known = model.state_dict().keys() | dict(model.named_buffers(remove_duplicate=False)).keys()
     in_blocks = {module for layer in find_layers(model) for module in layer.modules()}
     left: list[str] = []

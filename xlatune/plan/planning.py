@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from importlib import util
 from pathlib import Path
@@ -16,49 +16,49 @@ from xlatune.backends.hardware import choose_dtype
 from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
 from xlatune.config import SFTConfig
 from xlatune.data.batches import BatchShape, shape_of
-from xlatune.data.prepare import Data, prepare
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.errors import UserError
 from xlatune.memory import host
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import GIB, Fit, fit
-from xlatune.model.blueprint import Blueprint
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
-from xlatune.model.probe import limits_of
-from xlatune.model.vocabulary import tokens_to_train
 from xlatune.optim import make_optimizer
 from xlatune.plan import compiler
 from xlatune.plan.compiler import Compiled
 from xlatune.plan.target import Target
+from xlatune.training.inputs import RunInputs
+from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils.console import say
 from xlatune.utils.resources import size_text
 
 
-@dataclass
 class Draft:
     """A run as training would set it up on the target, with no weight read."""
 
-    config: SFTConfig
-    target: Target
-    dtype: torch.dtype
-    files: ModelFiles
-    kernel: str
-    data: Data | None
+    def __init__(self, setup: Setup, target: Target, kernel: str) -> None:
+        self.setup, self.target, self.kernel = setup, target, kernel
+        self.config, self.mesh, self.blueprint = setup.config, setup.placement.mesh, setup.blueprint
+        self.optimizer = make_optimizer(self.config)
 
-    def __post_init__(self) -> None:
-        config, self.mesh = self.config, fit_mesh(self.config.mesh, self.target.devices)
-        self.optimizer = make_optimizer(config)
-        new, used = (self.data.new_tokens, self.data.added_tokens) if self.data else ((), ())
-        new_tokens = tokens_to_train(config, self.files, new, used, None)
-        self.blueprint = Blueprint(config, self.files, self.dtype, new_tokens, None, XlaFourBitLinear)
+    def changed(self, **settings: Any) -> "Draft":
+        """Without its data, which these settings might pack otherwise."""
+        config = replace(self.config, **settings)
+        placement = replace(self.setup.placement, mesh=fit_mesh(config.mesh, self.target.devices))
+        return Draft(
+            replace(self.setup, config=config, placement=placement, data_if_read=None), self.target, self.kernel
+        )
+
+    def on(self, target: Target) -> "Draft":
+        placement = replace(self.setup.placement, mesh=fit_mesh(self.config.mesh, target.devices))
+        return Draft(replace(self.setup, placement=placement), target, self.kernel)
 
     def job(self, rows: int) -> Job:
-        length, parts = self.config.max_length, self.mesh.context
-        if self.data is None:  # the worst case: one example fills a row, and all of it carries loss
-            return Job(self.blueprint, BatchShape(length, length // parts, length, rows, parts), None)
-        evaluation = shape_of(self.data.eval, rows, parts) if self.data.eval else None
-        return Job(self.blueprint, shape_of(self.data.train, rows, parts), evaluation)
+        length, parts, data = self.config.max_length, self.mesh.context, self.setup.data_if_read
+        # With no data, the worst case: one example fills a sequence, and all of it carries loss.
+        shape = shape_of(data.train, rows, parts) if data else BatchShape(length, length // parts, length, rows, parts)
+        evaluation = shape_of(data.eval, rows, parts) if data and data.eval else None
+        return Job(self.blueprint, self.setup.objective, shape, evaluation)
 
     def fit(self, memory_gib: float | None = None) -> Fit:
         estimator = Estimator(
@@ -81,15 +81,14 @@ def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compile
         raise UserError("save_hlo would have no effect: with compile=false there is no module.")
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
-    config = config.for_devices(fit_mesh(config.mesh, target.devices).batch_shards)
-    files, data = ModelFiles(config, config_only=True), None
-    limits = limits_of(files)
-    if config.dataset_name:
-        data = prepare(config, files.tokenizer(), limits, fit_mesh(config.mesh, target.devices).batch_shards)
+    dtype = getattr(torch, choose_dtype(config.asked_dtype, target.tpu))
+    placement = Placement(fit_mesh(config.mesh, target.devices), dtype, XlaFourBitLinear)
+    inputs = RunInputs(files=ModelFiles(config, config_only=True))
+    setup = set_up(config, placement, inputs, reads_data=bool(config.dataset_name))
     if config.backend == "torchtpu" or not util.find_spec("torch_xla"):
         say("These are the xla backend's figures. TorchTPU compiles each layer by itself, and its peak will differ.")
-    kernel = "model" if limits.why_unpacked else "plain" if config.attention_kernel == "plain" else "splash"
-    draft = Draft(config, target, getattr(torch, choose_dtype(config.asked_dtype, target.tpu)), files, kernel, data)
+    kernel = "model" if setup.blueprint.why_unpacked else "plain" if config.attention_kernel == "plain" else "splash"
+    draft = Draft(setup, target, kernel)
     chosen, memory = draft.fit(), target.tpu.chip.memory
     verdict = "fits" if draft.fits_by_estimate else "does not fit"
     say(f"By arithmetic it {verdict}: about {size_text(chosen.estimate.total)} of each chip's {size_text(memory)}.")
@@ -208,7 +207,7 @@ def _cures(draft: Draft, most: float) -> list[str]:
     def first_fitting(options: list[dict[str, Any]]) -> list[str]:
         for changes in options:
             try:
-                changed = replace(draft, config=replace(config, **changes), data=None)
+                changed = draft.changed(**changes)
             except UserError:  # the other settings rule it out
                 continue
             if changed.fit().estimate.total <= most:
@@ -225,7 +224,7 @@ def _cures(draft: Draft, most: float) -> list[str]:
         [{"max_length": config.max_length // part} for part in halvings if config.max_length // part >= 128],
         [{"mesh": f"context={size}"} for size in halvings if devices % size == 0 and size > draft.mesh.context],
     ]
-    larger = (target for target in draft.target.larger() if replace(draft, target=target).fit().estimate.total <= most)
+    larger = (target for target in draft.target.larger() if draft.on(target).fit().estimate.total <= most)
     return [cure for options in lighter for cure in first_fitting(options)] + [
         f"--tpu {t}" for t in [next(larger, None)] if t
     ]

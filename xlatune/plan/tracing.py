@@ -12,9 +12,8 @@ from xlatune.backends.xla.lowering import matmul
 from xlatune.backends.xla.runtime import private, startup
 from xlatune.backends.xla.spmd.graph import trace
 from xlatune.backends.xla.spmd.sharding import BATCH, Place, Sharding
-from xlatune.backends.xla.spmd.step import NUMBERS, Step
+from xlatune.backends.xla.spmd.step import NUMBERS, Step, batch_inputs
 from xlatune.config import SFTConfig
-from xlatune.data.batches import filler
 from xlatune.distributed.mesh import Mesh
 from xlatune.errors import UserError
 from xlatune.optim import make_optimizer
@@ -33,8 +32,8 @@ def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, tpu: Tpu) -> l
     sharding = Sharding(mesh, range(mesh.size))
     step = Step(job, config, make_optimizer(config), sharding, make_kernel(kernel, tpu, job, sharding))
     rows = {
-        f"/{name}": Place((len(array) * mesh.batch_shards, *array.shape[1:]), torch.from_numpy(array).dtype, BATCH)
-        for name, array in filler(job.train_shape)._asdict().items()
+        name: Place((len(tensor) * mesh.batch_shards, *tensor.shape[1:]), tensor.dtype, BATCH)
+        for name, tensor in batch_inputs(job.objective.filler(job.train_shape)).items()
     }
     numbers = {NUMBERS: Place(tuple(step.numbers(Update(1, 0.0, 1)).shape), torch.float32, {})}
     inputs = sharding.pretend(step.layout.places | rows | numbers)

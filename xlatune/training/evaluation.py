@@ -11,11 +11,10 @@ from xlatune.backends.contract import Backend, Job, Sliceable, moment_name
 from xlatune.checkpoint.resume import find_earlier
 from xlatune.distributed.mesh import Region
 from xlatune.export.trained import open_trained
-from xlatune.model.hub import ModelFiles
 from xlatune.result import TrainResult
 from xlatune.training.inputs import RunInputs
 from xlatune.training.prefetch import Prefetcher
-from xlatune.training.setup import Setup, set_up
+from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils import storage
 
 
@@ -33,16 +32,17 @@ def evaluate(backend: Backend, given: RunInputs) -> TrainResult:
     earlier = None
     if trained:
         earlier = find_earlier(replace(config, resume_from_checkpoint=None, overwrite_output_dir=False), trained)
-    setup = set_up(backend, given, given.files or ModelFiles(config), earlier)
-    return TrainResult(config.output_dir, 0, None, [{"step": 0, "eval_loss": loss_of(backend, setup, trained)}])
+    setup = set_up(config, Placement.of(backend), given, earlier)
+    return TrainResult(config.output_dir, 0, None, [{"step": 0} | metrics_of(backend, setup, trained)])
 
 
-def loss_of(backend: Backend, setup: Setup, trained: UPath | None) -> float:
+def metrics_of(backend: Backend, setup: Setup, trained: UPath | None) -> dict[str, float]:
     """On the evaluation data. `trained` is a finished run, whose weights then stand in for the first ones."""
     config = backend.config = replace(backend.config, gradient_accumulation_steps=1)
     blueprint = setup.blueprint
     assert setup.data.eval
-    feed = Prefetcher(setup.data.eval, config.per_device_eval_batch_size or config.per_device_train_batch_size, backend)
+    size = config.per_device_eval_batch_size or config.per_device_train_batch_size
+    prefetcher = Prefetcher(setup.data.eval, setup.objective, backend, size)
     saved: dict[str, Sliceable] = {}
     if trained:
         result = open_trained(trained)
@@ -51,8 +51,8 @@ def loss_of(backend: Backend, setup: Setup, trained: UPath | None) -> float:
             saved[weight.name] = _Later(partial(read, weight.name))
             for moment, dims in backend.optimizer.moments(len(weight.shape)).items():
                 saved[moment_name(weight, moment)] = torch.zeros(()).expand([weight.shape[dim] for dim in dims])
-    job = Job(blueprint, feed.shape, None, saved)
+    job = Job(blueprint, setup.objective, prefetcher.shape, None, saved)
     blueprint.load_buffers()
     backend.choose_attention(job)
     backend.load(job)
-    return feed.mean_loss()
+    return prefetcher.evaluate()

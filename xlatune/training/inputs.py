@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from xlatune.metrics.hooks import Hook
     from xlatune.model.hub import ModelFiles
     from xlatune.model.initial_adapter import InitialAdapter
+    from xlatune.objectives.contract import Objective
 
 
 @dataclass(frozen=True)
 class RunInputs:
     train_dataset: Any = None
     eval_dataset: Any = None
+    objective: Objective | None = None  # SFT, if None
     # These stay in the caller's process.
     files: ModelFiles | None = None
     origin: dict[str, Any] | None = None  # of a loaded model: how it stands to its files

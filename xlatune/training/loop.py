@@ -23,7 +23,7 @@ class Loop:
     schedule: Schedule
     training: Prefetcher
     evaluation: Prefetcher | None
-    report: Log
+    log: Log
     saver: Saver
     stopper: Stopper
     hooks: Sequence[Hook]
@@ -42,13 +42,13 @@ class Loop:
         if self.step == 0 and self.backend.config.eval_on_start or self.step == self.schedule.total and has_new_eval:
             self._evaluate()
         stop, first = None, self.step + 1
-        for step, micro_batches, work in self.training.steps(self.step, self.schedule.total):
+        for step, micro_batches, normaliser, work in self.training.steps(self.step, self.schedule.total):
             self.step, started = step, time.monotonic()
             for hook in self.hooks:
                 hook.before_step(step)
-            update = Update(self.step, self.schedule.learning_rate(self.step), work.trained_tokens)
+            update = Update(self.step, self.schedule.learning_rate(self.step), normaliser)
             self._tickets.append(self.backend.train_step(micro_batches, update))
-            self.report.stepped(self.step, work)
+            self.log.stepped(self.step, work)
             for hook in self.hooks:
                 hook.after_step(step)
             ends = self._requested("end")
@@ -71,18 +71,16 @@ class Loop:
 
     def progress(self, reason: str) -> dict[str, Any]:
         """What a checkpoint records. The data's position, the learning rate and all randomness follow from the step."""
-        lists = {"log_history": list(self.report.history), "unlogged_losses": list(self.unlogged)}
+        lists = {"log_history": list(self.log.history), "unlogged_losses": list(self.unlogged)}
         return {"step": self.step, "total_steps": self.schedule.total, "reason": reason, "best": self.best, **lists}
 
     def _requested(self, what: str) -> bool:
-        requesting = [hook for hook in self.hooks if hook.makes_requests]
-        return bool(requesting) and any(
-            self.backend.process_group.gather(any([hook.requests(what) for hook in requesting]))
-        )  # noqa: C419
+        answers = [hook.requests(what) for hook in self.hooks if hook.makes_requests]
+        return bool(answers) and any(self.backend.process_group.gather(any(answers)))
 
     def _log(self) -> None:
         self._catch_up()
-        self.report.log(self.step, self._timed, self.unlogged)
+        self.log.log_steps(self.step, self._timed, self.unlogged)
         self._timed, self.unlogged = [], []
 
     def _agree(self) -> tuple[str | None, bool]:
@@ -101,7 +99,7 @@ class Loop:
 
     def _save(self, reason: str) -> None:
         self._catch_up()
-        with self.report.paused():
+        with self.log.paused():
             self.saver.save(self.progress(reason), self.best[1] if self.best else None)
         self._saved_at = time.monotonic()
         for hook in (hook for hook in self.hooks if hook.makes_requests):
@@ -123,12 +121,12 @@ class Loop:
             return False
         self._catch_up()
         started = time.monotonic()
-        with self.report.paused():
-            loss = self.evaluation.mean_loss()
-        self._eval_seconds = time.monotonic() - started
+        with self.log.paused():
+            metrics = self.evaluation.evaluate()
+        loss, self._eval_seconds = metrics["eval_loss"], time.monotonic() - started
         if not math.isfinite(loss):
             raise self._not_finite("The evaluation loss", self.step)
-        self.report.log_evaluation(self.step, loss)
+        self.log.log_evaluation(self.step, metrics)
         if not self.backend.config.load_best_model_at_end or self.step == 0 or (self.best and self.best[0] <= loss):
             return False
         self.best = loss, self.step

@@ -9,66 +9,78 @@ import numpy as np
 
 from xlatune.backends.contract import Backend
 from xlatune.data import batches
-from xlatune.data.batches import BatchShape
+from xlatune.data.batches import Work
 from xlatune.data.prepare import order_seed
 from xlatune.data.sequences import PackedSequences
+from xlatune.objectives.contract import Objective
 from xlatune.utils.seeds import derive_seed
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Work(NamedTuple):
-    """Counts over all devices, known from the data alone."""
-
-    tokens: int
-    trained_tokens: int
-    attended_pairs: int
+class PrefetchedStep(NamedTuple):
+    number: int
+    micro_batches: list[Any]  # from the backend's `put`
+    normaliser: float
+    work: Work
 
 
 class Prefetcher:
+    """Feeds one set of packed sequences to a backend."""
+
     def __init__(
-        self, rows: PackedSequences, sequences_per_device: int, backend: Backend, accumulation: int = 1
+        self,
+        data: PackedSequences,
+        objective: Objective,
+        backend: Backend,
+        sequences_per_device: int,
+        accumulation: int = 1,
     ) -> None:
-        self.rows, self._backend = rows, backend
-        self.shape: BatchShape = batches.shape_of(rows, sequences_per_device, backend.mesh.context)
-        self._micro_batch_size = sequences_per_device * backend.mesh.batch_shards
+        self._data, self._objective, self._backend, mesh = data, objective, backend, backend.mesh
+        self.shape = batches.shape_of(data, sequences_per_device, mesh.context)
+        self._micro_batch_size = sequences_per_device * mesh.batch_shards
         self.global_batch = self._micro_batch_size * accumulation
-        self._own = sorted(
-            {row for device in backend.devices for row in backend.mesh.rows(device, sequences_per_device)}
-        )
+        self._own = sorted({row for device in backend.devices for row in mesh.rows(device, sequences_per_device)})
 
     @property
     def steps_per_epoch(self) -> int:
-        return batches.steps_per_epoch(self.rows, self.global_batch, self._backend.config.dataloader_drop_last)
+        return batches.steps_per_epoch(self._data, self.global_batch, self._backend.config.dataloader_drop_last)
 
-    def steps(self, done: int, total: int) -> Iterator[tuple[int, list[Any], Work]]:
-        config = self._backend.config
-        numbers = batches.steps_from(
-            self.rows, self.global_batch, order_seed(config), done, config.dataloader_drop_last
-        )
+    def steps(self, done: int, total: int) -> Iterator[PrefetchedStep]:
+        config, seed = self._backend.config, order_seed(self._backend.config)
+        numbers = batches.steps_from(self._data, self.global_batch, seed, done, config.dataloader_drop_last)
         return _ahead(lambda item: self._step(*item), zip(range(done + 1, total + 1), numbers, strict=False))
 
-    def mean_loss(self) -> float:
-        micro_batches = _ahead(
-            lambda numbers: self._put(numbers, 0, 0), batches.epoch(self.rows, self.global_batch, None)
-        )
-        return self._backend.evaluate(micro_batches) / int(self.rows.trained_tokens.sum())
+    def in_order(self) -> Iterator[Any]:
+        """Every sequence once, in micro-batches."""
+        return _ahead(lambda numbers: self._put(numbers, 0, 0), batches.epoch(self._data, self._micro_batch_size, None))
 
-    def _step(self, step: int, numbers: np.ndarray) -> tuple[int, list[Any], Work]:
-        real = numbers[numbers != batches.EMPTY]
-        counts = (self.rows.tokens, self.rows.trained_tokens, self.rows.attended_pairs)
-        starts = range(0, len(real), self._micro_batch_size)  # a pass of empty rows would add nothing
-        return step, [self._put(numbers, start, step) for start in starts], Work(*(int(c[real].sum()) for c in counts))
+    def evaluate(self) -> dict[str, float]:
+        """The objective's loss and metrics over all the data, under the names that the log gives them."""
+        objective = self._objective
+        sums = self._backend.infer("evaluate", objective.sums, self.in_order())
+        normaliser = objective.normaliser(self._data.examples)
+        return {f"eval_{name}": sum(one[name].item() for one in sums) / normaliser for name in objective.sum_names}
+
+    def _step(self, step: int, numbers: np.ndarray) -> PrefetchedStep:
+        data, real = self._data, numbers[numbers != batches.EMPTY]
+        work = Work(*(int(counts[real].sum()) for counts in (data.tokens, data.trained_tokens, data.attended_pairs)))
+        starts = range(0, len(real), self._micro_batch_size)  # a micro-batch of empty sequences would add nothing
+        micro_batches = [self._put(numbers, start, step) for start in starts]
+        return PrefetchedStep(step, micro_batches, self._objective.normaliser(data.examples_in(real)), work)
 
     def _put(self, numbers: np.ndarray, start: int, step: int) -> Any:
-        places = [start + row for row in self._own]
-        seeds = [derive_seed(self._backend.config.seed, "dropout", step, place) % 2**31 for place in places]
-        return self._backend.put(batches.build(self.rows, numbers[places].tolist(), self.shape, seeds))
+        backend, places = self._backend, [start + own for own in self._own]
+        seeds = [derive_seed(backend.config.seed, "dropout", step, place) % 2**31 for place in places]
+        sequences = [list(self._data.examples_in([number])) for number in numbers[places]]
+        return backend.put(
+            self._objective.micro_batch(*batches.unpadded(sequences, self.shape, backend.padding), seeds)
+        )
 
 
 def _ahead(make: Callable[[T], R], items: Iterable[T], depth: int = 2) -> Iterator[R]:
-    with ThreadPoolExecutor(1, "xlatune-feed") as thread:
+    with ThreadPoolExecutor(1, "xlatune-prefetch") as thread:
         futures = (thread.submit(make, item) for item in items)
         waiting = list(itertools.islice(futures, depth))
         while waiting:

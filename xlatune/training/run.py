@@ -1,6 +1,5 @@
 """One run on a started backend, top to bottom."""
 
-import math
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -10,16 +9,14 @@ from upath import UPath
 from xlatune.backends.contract import Backend, Job
 from xlatune.checkpoint import inputs, retention
 from xlatune.checkpoint.format import Checkpoint, Damaged
-from xlatune.checkpoint.identity import CURES, LENGTH, Identity, changed_settings, settings_of
+from xlatune.checkpoint.identity import CURES, LENGTH, changed_settings, settings_of
 from xlatune.checkpoint.lock import Claim, claimed
 from xlatune.checkpoint.model_files import model_files
 from xlatune.checkpoint.record import read_run
 from xlatune.checkpoint.resume import Start, find_earlier, find_start, sound
 from xlatune.checkpoint.saver import Contents, Saver
 from xlatune.config import SFTConfig
-from xlatune.data.prepare import Data
 from xlatune.distributed.signals import Stopper
-from xlatune.errors import UserError
 from xlatune.export import exporting, hub
 from xlatune.export.card import hub_datasets
 from xlatune.export.folder import Target
@@ -30,18 +27,18 @@ from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import Fit, explaining_memory, fit
 from xlatune.metrics.hooks import Hook, hooks_for
 from xlatune.metrics.log import Log, rewrite_logs, write_run
-from xlatune.model.blueprint import Blueprint
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
 from xlatune.result import TrainResult, read_history
 from xlatune.training import first_version
-from xlatune.training.evaluation import loss_of
+from xlatune.training.announce import announce
+from xlatune.training.evaluation import metrics_of
 from xlatune.training.inputs import RunInputs
 from xlatune.training.loop import Loop
 from xlatune.training.output_folder import check_output, make_way
 from xlatune.training.prefetch import Prefetcher
 from xlatune.training.schedule import Schedule
-from xlatune.training.setup import Setup, set_up
+from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils import storage
 from xlatune.utils.console import say, warn
 
@@ -49,16 +46,16 @@ from xlatune.utils.console import say, warn
 def run(backend: Backend, started: float, given: RunInputs) -> TrainResult:
     backend.config = backend.config.for_devices(backend.mesh.batch_shards)
     config, process_group, output = backend.config, backend.process_group, storage.locate(backend.config.output_dir)
-    files = given.files or ModelFiles(config)
+    given, placement = replace(given, files=given.files or ModelFiles(config)), Placement.of(backend)
     inputs.check_models(config, output)
-    setup = set_up(backend, given, files, process_group.first(lambda: _same_run(config, output)))
+    setup = set_up(config, placement, given, process_group.first(lambda: _same_run(config, output)))
     host.check_host_memory(setup.blueprint, backend)
     repository = None
     if config.push_to_hub:
         repository = process_group.first(
             lambda: hub.open_repository(config.hub_model_id, output, config.hub_private_repo)
         )
-    identity = setup.identity(backend)
+    identity = setup.identity
     hooks = [*hooks_for(config, output, process_group.is_first), *given.hooks]
 
     with claimed(output, process_group) as claim:
@@ -67,14 +64,13 @@ def run(backend: Backend, started: float, given: RunInputs) -> TrainResult:
         if start.earlier:
             recorded = process_group.first(lambda: read_run(output))
             first_version.warn_of_faults(identity, start.earlier, recorded, setup.data.train.stages)
-        elif setup.is_as_earlier:  # it proved to be another run, which is to be overwritten
-            setup = set_up(backend, given, files, None)
-            identity = setup.identity(backend)
+        elif setup.earlier:  # it proved to be another run, which is to be overwritten
+            setup = set_up(config, placement, given)
         if start.finished:
             say(f"{output} already holds this run, finished. To train it again, set overwrite_output_dir=true.")
-            result = _finished(backend, setup, identity, start.finished, output)
+            result = _finished(backend, setup, start.finished, output)
         else:
-            result = _train(backend, setup, identity, start, output, claim, hooks, started)
+            result = _train(backend, setup, start, output, claim, hooks, started)
         if repository and result.finished:
             process_group.first(lambda: exporting.push_result(output, repository))
     return result
@@ -91,7 +87,6 @@ def _same_run(config: SFTConfig, output: UPath) -> dict[str, Any] | None:
 def _train(
     backend: Backend,
     setup: Setup,
-    identity: Identity,
     start: Start,
     output: UPath,
     claim: Claim,
@@ -99,11 +94,11 @@ def _train(
     started: float,
 ) -> TrainResult:
     config, process_group, data, blueprint = backend.config, backend.process_group, setup.data, setup.blueprint
-    training, evaluation = _prefetchers(data, backend)
+    identity, (training, evaluation) = setup.identity, _prefetchers(setup, backend)
     saved = start.checkpoint.index if start.checkpoint else {}
     is_as_long = saved and all(saved["settings"][name] == identity.settings[name] for name in LENGTH)
     schedule = Schedule(config, training.steps_per_epoch, saved["total_steps"] if is_as_long else None)
-    contents = _contents(backend, setup, identity, start)
+    contents = _contents(backend, setup, start)
     resumes_here = bool(start.checkpoint and storage.is_within(start.checkpoint.folder, output))
     paths = [*inputs.check_models(config, output), *data.paths]
     target = Target(output, config.overwrite_output_dir, inputs=paths, is_this_model=resumes_here)
@@ -111,54 +106,57 @@ def _train(
     process_group.first(
         lambda: check_output(target, small_files(contents.files, base, dtype), bool(config.sample_prompts))
     )
-    _announce(start, backend, blueprint, training, schedule)
-    process_group.first(lambda: host.check_output_disk(output, blueprint, backend, schedule, saved.get("step", 0)))
-    chosen = _fit(backend, _job(blueprint, training, evaluation, start))
+    announce(start, backend, blueprint, training, schedule)
+    saves = schedule.count_saves(saved.get("step", 0))
+    process_group.first(lambda: host.check_output_disk(output, blueprint, backend, saves))
+    chosen = _fit(backend, _job(setup, training, evaluation, start))
     backend.config = chosen.config
-    training, evaluation = _prefetchers(data, backend)
+    training, evaluation = _prefetchers(setup, backend)
     with explaining_memory(chosen, has_begun=lambda: False):
-        backend.load(_job(blueprint, training, evaluation, start))
+        backend.load(_job(setup, training, evaluation, start))
 
     process_group.first(lambda: make_way(output, start.discards))
     write_run(output, backend, contents.facts | {"finished": False})
-    report = Log(output, backend, schedule, Flops(blueprint), saved.get("log_history", []), hooks)
+    log = Log(output, backend, schedule, Flops(blueprint), saved.get("log_history", []), hooks)
     saver, stopper = Saver(backend, output, claim, contents), Stopper(started, config.max_minutes)
     has_new_eval = bool(saved) and saved["fingerprints"]["eval_data"] != identity.eval_data
     best = None if has_new_eval else _best_so_far(output, saved, backend)
     place = saved.get("step", 0), saved.get("unlogged_losses", []), best
-    loop = Loop(backend, schedule, training, evaluation, report, saver, stopper, hooks, *place)
-    with closing(report), closing(saver), stopper.listening():
+    loop = Loop(backend, schedule, training, evaluation, log, saver, stopper, hooks, *place)
+    with closing(log), closing(saver), stopper.listening():
         with explaining_memory(chosen, has_begun=lambda: loop.has_begun), ExitStack() as following:
             for hook in hooks:
-                following.enter_context(hook.following(backend, schedule, loop.step, report.history))
+                following.enter_context(hook.following(backend, schedule, loop.step, log.history))
             stop = loop.run(has_new_eval)
         outcome = {"finished": False} if stop else _export(loop, target, start)
         write_run(output, backend, contents.facts | {"step": loop.step} | outcome)
     say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
-    return TrainResult(config.output_dir, loop.step, stop, report.history)
+    return TrainResult(config.output_dir, loop.step, stop, log.history)
 
 
-def _finished(backend: Backend, setup: Setup, identity: Identity, run: dict[str, Any], output: UPath) -> TrainResult:
+def _finished(backend: Backend, setup: Setup, run: dict[str, Any], output: UPath) -> TrainResult:
     """Evaluation data that the result has not met is evaluated."""
-    history = backend.process_group.first(lambda: read_history(output))
+    identity, history = setup.identity, backend.process_group.first(lambda: read_history(output))
     if identity.eval_data not in (None, run["fingerprints"]["eval_data"]):
-        loss = loss_of(backend, setup, output)
-        say(f"On the new evaluation data, step {run['exported_step']} has eval_loss {loss:.4f}.")
-        history.append({"step": run["exported_step"], "eval_loss": loss})
+        metrics = metrics_of(backend, setup, output)
+        say(f"On the new evaluation data, step {run['exported_step']} has eval_loss {metrics['eval_loss']:.4f}.")
+        history.append({"step": run["exported_step"]} | metrics)
         run = run | {"fingerprints": run["fingerprints"] | {"eval_data": identity.eval_data}}
         backend.process_group.first(lambda: rewrite_logs(output, history, run))
     return TrainResult(backend.config.output_dir, run["step"], None, history)
 
 
-def _prefetchers(data: Data, backend: Backend) -> tuple[Prefetcher, Prefetcher | None]:
-    config, rows = backend.config, backend.config.per_device_train_batch_size
-    evaluation = Prefetcher(data.eval, config.per_device_eval_batch_size or rows, backend) if data.eval else None
-    return Prefetcher(data.train, rows, backend, config.gradient_accumulation_steps), evaluation
+def _prefetchers(setup: Setup, backend: Backend) -> tuple[Prefetcher, Prefetcher | None]:
+    config, data, size = backend.config, setup.data, backend.config.per_device_train_batch_size
+    training = Prefetcher(data.train, setup.objective, backend, size, config.gradient_accumulation_steps)
+    eval_size = config.per_device_eval_batch_size or size
+    return training, Prefetcher(data.eval, setup.objective, backend, eval_size) if data.eval else None
 
 
-def _job(blueprint: Blueprint, training: Prefetcher, evaluation: Prefetcher | None, start: Start) -> Job:
+def _job(setup: Setup, training: Prefetcher, evaluation: Prefetcher | None, start: Start) -> Job:
     numbers = start.checkpoint.index.get("numbers", {}) if start.checkpoint else {}
-    return Job(blueprint, training.shape, evaluation.shape if evaluation else None, start.checkpoint, numbers)
+    eval_shape = evaluation.shape if evaluation else None
+    return Job(setup.blueprint, setup.objective, training.shape, eval_shape, start.checkpoint, numbers)
 
 
 def _fit(backend: Backend, job: Job) -> Fit:
@@ -173,49 +171,15 @@ def _fit(backend: Backend, job: Job) -> Fit:
     return chosen
 
 
-def _announce(start: Start, backend: Backend, blueprint: Blueprint, training: Prefetcher, schedule: Schedule) -> None:
-    config, count = backend.config, sum(math.prod(weight.shape) for weight in blueprint.trained)
-    say(f"Training {count:,} weights on {backend.mesh.size} {backend.device_kind} device(s), mesh {backend.mesh}.")
-    rate = f"{config.peak_learning_rate:g}" + (", the default for this method" if config.learning_rate is None else "")
-    say(
-        f"{schedule.total:,} steps of {training.global_batch} rows, {schedule.steps_per_epoch:,} an epoch; "
-        f"peak learning rate {rate}."
-    )
-    if blueprint.capabilities.why_whole_logits:
-        warn(
-            f"This model's logits are held whole, which takes more memory, as {blueprint.capabilities.why_whole_logits}."
-        )
-    if blueprint.router_weight:
-        say(f"Adding the routers' balancing loss, weighted by {blueprint.router_weight:g}.")
-    elif (
-        getattr(blueprint.base.config.get_text_config(), "router_aux_loss_coef", 0)
-        and config.router_aux_loss_coef is None
-    ):
-        warn(f"This model trains without a router loss, as {blueprint.capabilities.why_no_router_loss}.")
-    if start.checkpoint is None:
-        return
-    saved = start.checkpoint.index
-    if saved["step"] >= schedule.total != saved["total_steps"]:
-        raise UserError(
-            f"{start.checkpoint.folder} is at step {saved['step']}, and the run would end at {schedule.total}. "
-            "Make it longer."
-        )
-    say(f"Resuming from {start.checkpoint.folder}, after step {saved['step']}.")
-    if saved["total_steps"] != schedule.total:
-        say(f"The run was to have {saved['total_steps']} steps. From here it follows the schedule of {schedule.total}.")
-    if f"torch.{saved['dtype']}" != str(backend.dtype):
-        say(f"It computed in {saved['dtype']} so far, so the curve will differ a little from an unbroken one.")
-
-
-def _contents(backend: Backend, setup: Setup, identity: Identity, start: Start) -> Contents:
+def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
     blueprint, data = setup.blueprint, setup.data
     files = model_files(blueprint, data.tokenizer, data.end_tokens)
-    facts = identity.facts() | data.reading.facts() | blueprint.new_tokens.facts()
+    facts = setup.identity.facts() | data.reading.facts() | blueprint.new_tokens.facts()
     facts |= {
         "sitting": start.sitting,
         "path": {name: why for name, why in blueprint.capabilities._asdict().items() if name.startswith("why_")},
         "base_model": blueprint.files.lasting_name,
-        "loaded": setup.loaded,
+        "loaded": setup.inputs.origin,
         "hub_datasets": hub_datasets(backend.config.dataset_name),
         "dtype": str(backend.dtype).removeprefix("torch."),
         "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},

@@ -1,7 +1,8 @@
-"""Set a run up: its data, its weightless model, and who it is. What an earlier sitting fixed stays as it was."""
+"""Set a run up, to train, evaluate, plan or inspect it. What an earlier sitting fixed stays as it was."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,81 +11,121 @@ import xxhash
 from xlatune.backends.contract import Backend
 from xlatune.checkpoint import identity
 from xlatune.checkpoint.identity import Identity
-from xlatune.data.prepare import Data, prepare
+from xlatune.config import SFTConfig
+from xlatune.data.prepare import Data, DataRequest
 from xlatune.data.reading import Reading, global_batch
+from xlatune.distributed.mesh import Mesh
+from xlatune.distributed.process_group import ProcessGroup
 from xlatune.model.blueprint import Blueprint, model_fingerprint
 from xlatune.model.empty import empty_model
+from xlatune.model.four_bit import FourBitLinear
 from xlatune.model.hub import ModelFiles
 from xlatune.model.probe import limits_of
 from xlatune.model.vocabulary import NewTokens, tokens_to_train
+from xlatune.objectives.contract import Objective
+from xlatune.objectives.sft import SFT
 from xlatune.training import first_version
 from xlatune.training.inputs import RunInputs
 
 
 @dataclass(frozen=True)
-class Setup:
-    data: Data
-    blueprint: Blueprint
-    corrections: list[str]  # why version 0.1 may have read the same data otherwise
-    is_as_earlier: bool  # an earlier sitting's record had a say in it
-    layers: str | None  # that sitting's adapter_config.json
-    loaded: dict[str, Any] | None  # how a model that the caller loaded stands to its files
+class Placement:
+    """All that a set-up needs to know of the hardware, which may be absent."""
 
-    def identity(self, backend: Backend) -> Identity:
-        config, data, given = backend.config, self.data, self.blueprint.given
+    mesh: Mesh
+    dtype: torch.dtype = torch.float32
+    four_bit_layer: type[FourBitLinear] | None = FourBitLinear
+    process_group: ProcessGroup = field(default_factory=ProcessGroup)
+
+    @classmethod
+    def of(cls, backend: Backend) -> "Placement":
+        return cls(backend.mesh, backend.dtype, backend.four_bit_layer, backend.process_group)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run's objective, its data and its weightless model."""
+
+    config: SFTConfig  # with batch sizes for one device
+    placement: Placement
+    inputs: RunInputs
+    files: ModelFiles
+    objective: Objective
+    earlier: dict[str, Any] | None  # an earlier sitting's record, which had a say in it
+    data_if_read: Data | None = None
+    corrections: list[str] = field(default_factory=list)  # why version 0.1 may have read the same data otherwise
+
+    @property
+    def data(self) -> Data:
+        assert self.data_if_read
+        return self.data_if_read
+
+    @cached_property
+    def _is_model_as_earlier(self) -> bool:
+        """Another run's layers may not be in this model."""
+        if not self.earlier or self.inputs.only_evaluates:
+            return bool(self.earlier)
+        stored = self.files.tensors(empty_model(self.files, torch.float32))
+        return model_fingerprint(self.files, stored) == self.earlier["fingerprints"]["model"]
+
+    @property
+    def _adapter_config(self) -> str | None:
+        return self.earlier["layers"] if self.earlier and self._is_model_as_earlier else None
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        """Made when first asked for, so that a fault in the data costs no download, and `inspect` none at all."""
+        config, files, adapter, data = self.config, self.files, self.inputs.adapter, self.data_if_read
+        if self.earlier and self._is_model_as_earlier:
+            tokens = NewTokens.read(self.earlier)
+        else:
+            new, used = (data.new_tokens, data.added_tokens) if data else ((), ())
+            tokens = tokens_to_train(config, files, new, used, adapter)
+        layers = self._adapter_config.encode() if self._adapter_config else None
+        return Blueprint(config, files, self.placement.dtype, tokens, adapter, self.placement.four_bit_layer, layers)
+
+    @cached_property
+    def identity(self) -> Identity:
+        data, adapter = self.data, self.blueprint.initial_adapter
         return Identity(
-            settings=identity.settings_of(config),
+            settings=identity.settings_of(self.config),
             model=self.blueprint.fingerprint(),
-            adapter=given.fingerprint() if given else None,
+            adapter=adapter.fingerprint() if adapter else None,
             data=data.train.fingerprint,
             eval_data=data.eval.fingerprint if data.eval else None,
-            global_batch=global_batch(config, backend.mesh.batch_shards),
+            global_batch=global_batch(self.config, self.placement.mesh.batch_shards),
             stream=[stage.fingerprint for stage in data.train.stages[1:]],
-            adapter_settings=identity.adapter_settings_of(given.config) if given else {},
+            adapter_settings=identity.adapter_settings_of(adapter.config) if adapter else {},
             chat_template=xxhash.xxh3_128_hexdigest(json.dumps(data.tokenizer.chat_template).encode()),
+            objective=self.objective.name,
             corrections=self.corrections,
-            overlooked=identity.overlooked_settings(self.layers) if self.layers else {},
+            overlooked=identity.overlooked_settings(self._adapter_config) if self._adapter_config else {},
         )
 
 
-def set_up(backend: Backend, given: RunInputs, files: ModelFiles, earlier: dict[str, Any] | None) -> Setup:
-    """`earlier` is what `find_earlier` gives. The data comes first: its faults should cost no download of weights."""
-    config, process_group, devices, limits = (
-        backend.config,
-        backend.process_group,
-        backend.mesh.batch_shards,
-        limits_of(files),
-    )
+def set_up(
+    config: SFTConfig,
+    placement: Placement,
+    inputs: RunInputs,
+    earlier: dict[str, Any] | None = None,
+    reads_data: bool = True,
+) -> Setup:
+    """`earlier` is what `find_earlier` gives. Only a plan may go without data."""
+    batch_shards, process_group = placement.mesh.batch_shards, placement.process_group
+    config, files = config.for_devices(batch_shards), inputs.files or ModelFiles(config)
+    setup, limits = Setup(config, placement, inputs, files, inputs.objective or SFT(), earlier), limits_of(files)
+    if not reads_data:
+        return setup
 
     def read(reading: Reading, caches: bool = True, **changes: Any) -> Data:
-        return prepare(
-            replace(config, **changes),
-            files.tokenizer(),
-            limits,
-            devices,
-            given.train_dataset,
-            given.eval_dataset,
-            reading,
-            caches,
+        datasets = inputs.train_dataset, inputs.eval_dataset
+        return setup.objective.read(
+            DataRequest(replace(config, **changes), files.tokenizer(), limits, batch_shards, *datasets, reading, caches)
         )
 
     # Hosts may stand on two sides of midnight.
-    reading = Reading.read(earlier or process_group.first(lambda: Reading.anew(config, devices).facts()))
-    corrections: list[str] = []
-    if earlier and identity.is_first_version(earlier) and not given.only_evaluates:
+    reading = Reading.read(earlier or process_group.first(lambda: Reading.anew(config, batch_shards).facts()))
+    if earlier and identity.is_first_version(earlier) and not inputs.only_evaluates:
         data, corrections = first_version.read_as_then(earlier, config, reading, read, process_group)
-    else:
-        data = read(reading)
-    # Another run's layers may not be in this model.
-    if earlier and (given.only_evaluates or _fingerprint(files) == earlier["fingerprints"]["model"]):
-        tokens, layers = NewTokens.read(earlier), earlier["layers"]
-    else:
-        tokens, layers = tokens_to_train(config, files, data.new_tokens, data.added_tokens, given.adapter), None
-    blueprint = Blueprint(
-        config, files, backend.dtype, tokens, given.adapter, backend.four_bit_layer, layers and layers.encode()
-    )
-    return Setup(data, blueprint, corrections, earlier is not None, layers, given.origin)
-
-
-def _fingerprint(files: ModelFiles) -> str:
-    return model_fingerprint(files, files.tensors(empty_model(files, torch.float32)))
+        return replace(setup, data_if_read=data, corrections=corrections)
+    return replace(setup, data_if_read=read(reading))

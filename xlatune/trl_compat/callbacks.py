@@ -11,8 +11,7 @@ from transformers.trainer_callback import PrinterCallback, ProgressCallback
 
 from xlatune.backends.contract import Backend
 from xlatune.errors import UserError
-from xlatune.metrics.hooks import Hook, Line
-from xlatune.training.schedule import Schedule
+from xlatune.metrics.hooks import Hook, Line, Schedule
 
 # They fall inside one compiled step.
 _NEVER = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_prediction_step")

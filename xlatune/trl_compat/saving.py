@@ -18,15 +18,15 @@ from xlatune.errors import UserError
 from xlatune.export import exporting
 from xlatune.export.folder import Target, save_into
 from xlatune.export.publish import small_files
-from xlatune.export.side_names import GENERATION
 from xlatune.export.trained import Trained, open_trained
+from xlatune.model import transformers_private
 from xlatune.model.hub import ModelFiles, lasting_name
 from xlatune.model.initial_adapter import InitialAdapter
 from xlatune.trl_compat.loaded import bare
 from xlatune.trl_compat.user_model import UserModel
 from xlatune.utils import storage
 from xlatune.utils.console import say, warn
-from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG, is_side_file, kind_of
+from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG, is_side_file, kind_of
 
 
 def save(user_model: UserModel, config: SFTConfig, tokenizer: Any, folder: UPath, overwrite: bool) -> None:
@@ -90,7 +90,7 @@ def _as_it_is(model: Any, tokenizer: Any, config: SFTConfig) -> Trained | None:
         tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
         files[MODEL_CONFIG] = config_file(model)
     generation = copy.deepcopy(base.generation_config)
-    generation._from_model_config = False  # or transformers rebuilds it from config.json
+    transformers_private.keep_apart_from_model_config(generation)
     files[GENERATION] = generation.to_json_string().encode()
     promises = {name: Promise(tuple(t.shape), t.dtype, partial(Tensor.cpu, t)) for name, t in tensors.items()}
     return Trained(facts, files, promises, {})

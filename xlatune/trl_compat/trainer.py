@@ -12,7 +12,6 @@ from typing import Any
 from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
-from xlatune import sft
 from xlatune.checkpoint.ownership import write_own
 from xlatune.checkpoint.record import read_run
 from xlatune.config import SFTConfig
@@ -20,9 +19,10 @@ from xlatune.data.replay import replayable
 from xlatune.distributed.rank import is_first_process
 from xlatune.errors import UserError
 from xlatune.export import exporting, hub
-from xlatune.generation import answers
 from xlatune.result import TrainResult
 from xlatune.training.inputs import RunInputs
+from xlatune.training.launch import run_given
+from xlatune.training.samples import show_samples
 from xlatune.trl_compat import arguments, datasets, saving
 from xlatune.trl_compat.callbacks import Callbacks, checked
 from xlatune.trl_compat.loaded import bare
@@ -136,7 +136,7 @@ class SFTTrainer:
             if result.finished:
                 self._user_model.take_result(config)
         if result.finished and config.sample_prompts and self._is_first:
-            answers.show_samples(config, lambda: (self.model, self.processing_class))
+            show_samples(config, lambda: (self.model, self.processing_class))
         lines = [line for line in result.log_history if "loss" in line]
         ends = [0, *(line["step"] for line in lines)]
         total = sum(line["loss"] * (line["step"] - before) for line, before in zip(lines, ends, strict=False))
@@ -152,7 +152,7 @@ class SFTTrainer:
 
     def _run(self, config: SFTConfig, given: RunInputs) -> TrainResult:
         try:
-            result = sft.run_given(config, given)
+            result = run_given(config, given)
         except UserError as error:
             if self._user_model.loaded is None or "the base model differs" not in str(error):
                 raise
@@ -246,5 +246,9 @@ class SFTTrainer:
         evaluation = self._as_read(self.eval_dataset, config.dataset_test_split)
         files = self._user_model.files(config, trains)
         return RunInputs(
-            training, evaluation, files, files.origin(config) if trains else None, self._user_model.adapter()
+            training,
+            evaluation,
+            files=files,
+            origin=files.origin(config) if trains else None,
+            adapter=self._user_model.adapter(),
         )

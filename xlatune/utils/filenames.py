@@ -6,6 +6,8 @@ from upath import UPath
 
 RUN, PLOT, SAMPLES, MANIFEST = "run.json", "loss.svg", "samples.jsonl", ".xlatune-files.json"
 ADAPTER_CONFIG, MODEL_CONFIG, TEMPLATES = "adapter_config.json", "config.json", "additional_chat_templates"
+GENERATION = "generation_config.json"
+CARD, CARD_MARK = "README.md", "generated_from_xlatune"
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SIDE_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|chat_template)\.json"
@@ -31,3 +33,7 @@ def kind_of(name: str) -> str | None:
 def is_side_file(name: str) -> bool:
     """Whether transformers would load it with any model in the folder."""
     return bool(_SIDE_FILES.fullmatch(name))
+
+
+def is_our_card(content: bytes) -> bool:
+    return CARD_MARK.encode() in content

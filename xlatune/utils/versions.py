@@ -4,13 +4,12 @@ import platform
 from contextlib import suppress
 from importlib import metadata
 
-import xlatune
-
+VERSION = "0.2.0"
 _LIBRARIES = "torch torch_xla torch_tpu libtpu jax jaxlib transformers peft trl datasets bitsandbytes"
 
 
 def installed() -> dict[str, str]:
-    versions = {"xlatune": xlatune.__version__, "python": platform.python_version()}
+    versions = {"xlatune": VERSION, "python": platform.python_version()}
     for name in _LIBRARIES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)

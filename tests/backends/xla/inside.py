@@ -126,8 +126,8 @@ def rotation_error(settings):
     on_device = XlaBackend(SFTConfig(**settings), None).sharding.put_whole(heads)
     with rotating_by_matmul(llama.LlamaRMSNorm(1)):
         rotated = llama.rotate_half(on_device)
-    linear_layers = torch_xla._XLAC._get_xla_tensors_hlo([rotated]).count(" dot(")
-    return linear_layers, (rotated.cpu() - llama.rotate_half(heads)).abs().max().item()
+    matmuls = torch_xla._XLAC._get_xla_tensors_hlo([rotated]).count(" dot(")
+    return matmuls, (rotated.cpu() - llama.rotate_half(heads)).abs().max().item()
 
 
 def train_with_leaking_splash(settings):

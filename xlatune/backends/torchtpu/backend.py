@@ -1,30 +1,30 @@
 """The contract, kept on one chip with compiled layers, and deferred operations around them."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
+from xlatune.backends.contract import Job
+from xlatune.backends.eager import EagerBackend
 from xlatune.backends.hardware import Tpu, choose_dtype, not_started
 from xlatune.backends.local_shards import LocalShards
 from xlatune.backends.torchtpu import private
 from xlatune.backends.torchtpu.ops import TorchTpuFourBitLinear, TorchTpuOps, masked_sdpa, tpu
+from xlatune.backends.update import Numbers
 from xlatune.config import SFTConfig
-from xlatune.data.batches import Batch
 from xlatune.distributed.mesh import Mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
 from xlatune.model import attention, kernel_check
 from xlatune.model.experts import STATIC, use_experts
-from xlatune.model.language_model import Inputs, needing_grad
+from xlatune.model.language_model import needing_grad
 from xlatune.model.linears import wrap_layer
 
 
-class TorchTpuBackend(Backend):
+class TorchTpuBackend(EagerBackend):
     name = "torchtpu"
     four_bit_layer = TorchTpuFourBitLinear
 
@@ -43,7 +43,7 @@ class TorchTpuBackend(Backend):
         tpu.eager_mode = tpu.EagerMode.DEFER_AND_FUSE
         try:
             # The barrier's first call changes a flag of its own, on which a layer traced earlier would be traced anew.
-            (self._first_bad,) = tpu.ops.optimization_barrier([torch.zeros(1).to(self._device)])
+            tpu.ops.optimization_barrier([torch.zeros(1).to(self._device)])[0].cpu()
         except RuntimeError as error:
             raise not_started(error) from None
         self._compiled_before = private.compilations()
@@ -61,7 +61,7 @@ class TorchTpuBackend(Backend):
             self._kernel = "sdpa"
         return self._kernel
 
-    def load(self, job: Job) -> None:
+    def _place(self, job: Job) -> None:
         blueprint, masters = job.blueprint, []
         self._ops = TorchTpuOps(masked_sdpa if self._kernel == "sdpa" else attention.plain)
         blueprint.move_buffers(self._device)
@@ -72,11 +72,11 @@ class TorchTpuBackend(Backend):
                 masters.append(value)
                 value = value.to(self.dtype, copy=True)
             weight.put(nn.Parameter(value, weight.trained))
-        self._copies = [weight.get() for weight in blueprint.trained]  # of the masters, to compute with
+        self._parameters = [weight.get() for weight in blueprint.trained]  # of the masters, to compute with
         self._shards = LocalShards(job, masters, self.optimizer, self.mesh, 0)
         # So that the first layer is compiled like the others.
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
-        self._model = blueprint.loss_model()
+        self._model = blueprint.language_model()
         use_experts(self._model, STATIC)
         # Each layer's two passes are programs of their own. In one, the compiler would undo the recomputation.
         # Dynamo lets no router's logits out of a recomputed part.
@@ -85,53 +85,34 @@ class TorchTpuBackend(Backend):
             wrap_layer(layer, self.config.remat, compiled, remat_inside=not self._model.routers)
         torch.accelerator.synchronize()
 
-    def put(self, batch: Batch) -> Batch:
-        return batch  # moving it from another thread would cut the deferred work in a different place each time
+    def _prefetch(self, tensor: Tensor) -> Tensor:
+        return tensor  # moving it from another thread would cut the deferred work in a different place each time
 
-    def _inputs(self, batch: Batch) -> Inputs:
-        return Inputs(*(torch.from_numpy(rows).to(self._device) for rows in batch[: len(Inputs._fields)]))
+    def _begin_step(self, numbers: list[float]) -> tuple[Numbers, Tensor]:
+        on_device = super()._begin_step(numbers)
+        self._grads = [torch.zeros_like(master) for master in self._shards.values]
+        torch.accelerator.synchronize()  # from here on, each micro-batch does the same work, however many there are
+        return on_device
 
-    def train_step(self, micro_batches: Sequence[Batch], update: Update) -> Tensor:
-        self._model.train()
-        coefficients = self.optimizer.coefficients(update.step, update.learning_rate)
-        numbers = torch.tensor([1 / update.trained_tokens, update.step, *coefficients]).to(self._device)
-        total = torch.zeros(1).to(self._device)
-        sums = [torch.zeros_like(master) for master in self._shards.values]
-        torch.accelerator.synchronize()  # from here on, each pass does the same work, however many there are
-        for batch in micro_batches:
-            torch.manual_seed(int(batch.dropout_seeds[0]))
-            loss = self._model(self._inputs(batch), self._ops) * numbers[0]
-            loss.backward()
-            total += loss.detach()
-            for so_far, copy in zip(sums, self._copies, strict=True):
-                if copy.grad is not None:
-                    so_far += copy.grad
-                copy.grad = None
-            del loss
-            torch.accelerator.synchronize()
-        with torch.no_grad():
-            self._first_bad, ticket = self._shards.step(
-                sums, total[0], numbers, self._first_bad, self.config.max_grad_norm
-            )
-            for copy, master in zip(self._copies, self._shards.values, strict=True):
-                copy.copy_(master)
-        del sums
+    def _after_forward(self) -> None:
         torch.accelerator.synchronize()
-        return ticket
 
-    def read(self, tickets: Sequence[Tensor]) -> list[StepMetrics]:
-        return [StepMetrics.of(ticket.cpu()) for ticket in tickets]
+    def _after_backward(self) -> None:
+        for so_far, copy in zip(self._grads, self._parameters, strict=True):
+            if copy.grad is not None:
+                so_far += copy.grad
+            copy.grad = None
+        torch.accelerator.synchronize()
+
+    def _take_gradients(self) -> list[Tensor]:
+        grads, self._grads = self._grads, []
+        return grads
 
     @torch.no_grad()
-    def evaluate(self, micro_batches: Iterator[Batch]) -> float:
-        self._model.eval()
-        return sum(self._model(self._inputs(batch), self._ops).item() for batch in micro_batches)
-
-    def weight_shards(self) -> Iterator[Shard]:
-        return self._shards.weight_shards()
-
-    def moment_shards(self) -> Iterator[Shard]:
-        return self._shards.moment_shards()
+    def _after_update(self) -> None:
+        for copy, master in zip(self._parameters, self._shards.values, strict=True):
+            copy.copy_(master)
+        torch.accelerator.synchronize()
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -142,10 +123,9 @@ class TorchTpuBackend(Backend):
         }
 
     def close(self) -> None:
-        for name in ("_model", "_copies", "_shards"):
-            vars(self).pop(name, None)
+        self._grads = []
         torch.compiler.reset()
-        gc.collect()
+        super().close()
 
 
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.model.attention import Rule, plain, visible
-from xlatune.model.language_model import TpuOps
+from xlatune.model.ops import TpuOps
 from xlatune.model.tiled_four_bit import TiledFourBitLinear
 
 tpu: Any = getattr(torch, "tpu", None)

@@ -19,15 +19,13 @@ from xlatune.export.gguf.adapter import check_adapter, with_plain_scale
 from xlatune.export.gguf.llama_cpp import LlamaCpp
 from xlatune.export.gguf.modelfile import MODELFILE, modelfile
 from xlatune.export.gguf.output import Output, gguf_card
-from xlatune.export.publish import files_of
 from xlatune.export.side_files import side_files
-from xlatune.export.side_names import GENERATION
 from xlatune.export.trained import Trained, open_trained
 from xlatune.model.empty import empty_model
-from xlatune.model.hub import ModelFiles
+from xlatune.model.hub import ModelFiles, files_of
 from xlatune.utils import storage
 from xlatune.utils.console import say, warn
-from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
+from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG
 from xlatune.utils.resources import check_disk, size_text
 
 _BASE_FILE = "base.gguf"  # which an adapter's Modelfile expects beside it

@@ -12,9 +12,9 @@ from upath import UPath
 from xlatune.checkpoint.inputs import keep_off_inputs
 from xlatune.checkpoint.ownership import Manifest, write_own
 from xlatune.errors import UserError
-from xlatune.export.card import CARD
 from xlatune.export.gguf.modelfile import MODELFILE
 from xlatune.utils import storage
+from xlatune.utils.filenames import CARD
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 import torch_xla.core.xla_model as xm
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from xlatune.backends.xla.layers import shared_kv
 from xlatune.backends.xla.layers.repeats import small_buffers
@@ -26,6 +25,7 @@ from xlatune.config.sft import Remat
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.experts import Routers
 from xlatune.model.linears import saved_linear_layers
+from xlatune.utils.torch_private import buffers_of, parameters_of, pytree
 
 Slots = Sequence[tuple[nn.Module, str]]
 
@@ -95,14 +95,14 @@ class Layers:
             values[unit] = self.sharding.constrain(value, unit.spec)
             if unit.first.is_packed:  # gather the codes, not the four times larger weight
                 values[unit] = self.sharding.constrain(values[unit], _tensor_axis_of(unit.spec))
-        before = [module._parameters[name] for module, name in slots]
+        before = [parameters_of(module)[name] for module, name in slots]
         try:
             for module, name in slots:
-                module._parameters[name] = values[self._unit_at[module, name]]  # type: ignore[assignment]
+                parameters_of(module)[name] = values[self._unit_at[module, name]]
             yield leaves
         finally:
             for (module, name), parameter in zip(slots, before, strict=True):
-                module._parameters[name] = parameter
+                parameters_of(module)[name] = parameter
 
     @contextmanager
     def _buffers_in_iteration(self, call: Call) -> Iterator[None]:
@@ -112,8 +112,8 @@ class Layers:
                 alike = layers[layers.index(call.layer) : self.repeats.layers.stop : self.repeats.period]
                 for slots in zip(*map(small_buffers, alike), strict=True):
                     (module, name), values = slots[0], [part.get_buffer(name) for part, name in slots]
-                    undo.callback(module._buffers.update, {name: values[0]})
-                    module._buffers[name] = take(torch.stack(values), call.iteration)
+                    undo.callback(buffers_of(module).update, {name: values[0]})
+                    buffers_of(module)[name] = take(torch.stack(values), call.iteration)
             yield
 
     def scan(

@@ -12,14 +12,15 @@ import torch
 import torch_xla.core.xla_builder as xb
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from xlatune.backends.xla.layers import shared_kv
 from xlatune.backends.xla.spmd.graph import tracing
 from xlatune.data.batches import BatchShape
 from xlatune.model.attention import Rule
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.language_model import DeviceOps, Inputs, LossModel, needing_grad
+from xlatune.model.language_model import LanguageModel, needing_grad
+from xlatune.model.ops import DeviceOps
+from xlatune.utils.torch_private import buffers_of, outside_function_modes, parameters_of, pytree
 
 # The loop stacks its layers' buffers anew in each turn. Layers that read a larger one of their own stay out of it.
 _LARGEST_BUFFER = 2**12
@@ -42,7 +43,7 @@ class Repeats(NamedTuple):
 
 
 def small_buffers(layer: nn.Module) -> list[tuple[nn.Module, str]]:
-    members = ((part, name, value) for part in layer.modules() for name, value in part._buffers.items())
+    members = ((part, name, value) for part in layer.modules() for name, value in buffers_of(part).items())
     return [(part, name) for part, name, value in members if value is not None and value.numel() <= _LARGEST_BUFFER]
 
 
@@ -75,7 +76,7 @@ def find_repeats(blueprint: Blueprint, shape: BatchShape) -> Repeats | None:
 
     with ExitStack() as undo, tracing(), torch.enable_grad():
         for module in blueprint.base.modules():
-            for members in (module._parameters, module._buffers):
+            for members in (parameters_of(module), buffers_of(module)):
                 undo.callback(members.update, dict(members))
                 members.update({name: stand_in(tensor) for name, tensor in members.items() if tensor is not None})
         for layer in blueprint.layers:
@@ -85,9 +86,7 @@ def find_repeats(blueprint: Blueprint, shape: BatchShape) -> Repeats | None:
         undo.enter_context(embedding.register_forward_hook(lambda module, args, output: needing_grad(output)))
         row = xb.create_placeholder_tensor((1, shape.length), torch.int32)
         with notes:
-            LossModel(blueprint.base, blueprint.capabilities).train().hidden(
-                Inputs(*[row] * len(Inputs._fields)), DeviceOps(kernel)
-            )
+            LanguageModel(blueprint.base, blueprint.capabilities).train().dry_run(row, DeviceOps(kernel))
     found = longest_repeats(notes.kinds()) if notes.called == blueprint.layers else None
     if found is None or len({notes.outputs[number] for number in found.layers}) > 1:
         return None
@@ -143,7 +142,7 @@ class _Notes(TorchFunctionMode):
         hidden, others = (args[0] if args else None), [*args[1:], *kwargs.values()]
         if number and self._made_by.get(id(hidden)) != number - 1:
             self._odd.add(number - 1)
-        with torch._C.DisableTorchFunction():
+        with outside_function_modes():
             own: list[tuple[str, Tensor]] = [*layer.named_parameters(remove_duplicate=False)]
             own += [(name, part.get_buffer(name)) for part, name in small_buffers(layer)]
             self._logs.append([[(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in own]])
@@ -160,7 +159,7 @@ class _Notes(TorchFunctionMode):
         self.outputs.append(0 if output is hidden else len(output))
         self.note("returns", output)
         self._names = None
-        with torch._C.DisableTorchFunction():
+        with outside_function_modes():
             is_carried = bool(args) and (hidden.shape, hidden.dtype) == (args[0].shape, args[0].dtype)
         stored = pytree.tree_leaves(self._stored())
         self._stored_by |= {id(leaf): number for leaf in stored if isinstance(leaf, Tensor)}

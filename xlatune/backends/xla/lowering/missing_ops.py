@@ -3,21 +3,22 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
+
+from xlatune.utils.patching import replaced
 
 
 @contextmanager
 def supplied() -> Iterator[None]:
     with (
-        patch.object(torch.linalg, "solve_triangular", solve_triangular),
-        patch.object(torch, "searchsorted", searchsorted),
-        patch.object(Tensor, "unfold", unfold),
-        patch.object(Tensor, "cummax", cummax),
-        patch.object(Tensor, "scatter", _spreading(Tensor.scatter)),
-        patch.object(Tensor, "scatter_", _spreading(Tensor.scatter_)),
+        replaced(torch.linalg, "solve_triangular", solve_triangular),
+        replaced(torch, "searchsorted", searchsorted),
+        replaced(Tensor, "unfold", unfold),
+        replaced(Tensor, "cummax", cummax),
+        replaced(Tensor, "scatter", _spreading(Tensor.scatter)),
+        replaced(Tensor, "scatter_", _spreading(Tensor.scatter_)),
     ):
         yield
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,16 @@ import torch
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
+from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.spmd.sharding import HEADS, PARTS, TOKENS, Sharding
 from xlatune.model.attention import Kernel, Rule
-from xlatune.model.language_model import TpuOps
+from xlatune.model.ops import TpuOps
 
 
 class XlaOps(TpuOps):
-    def __init__(self, kernel: Kernel, sharding: Sharding) -> None:
+    def __init__(self, kernel: Kernel, sharding: Sharding, rewrites: Rewrites | None = None) -> None:
         super().__init__(partial(_by_heads, kernel, sharding))
+        self._rewrites = rewrites
         self._sharding, self.batch_shards = sharding, sharding.mesh.batch_shards * sharding.mesh.context
 
     def pick(self, hidden: Tensor, order: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,6 +30,9 @@ class XlaOps(TpuOps):
             for tensor in (self._sharding.constrain(hidden, TOKENS), order, targets)
         )
         return _Pick.apply(hidden, order, targets.shape[1], self._sharding), targets
+
+    def recomputing(self) -> AbstractContextManager[Any]:
+        return self._rewrites or super().recomputing()
 
     def after(self, tensor: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         tensor = tensor.clone()

@@ -42,9 +42,9 @@ class Rewrites(TorchFunctionMode):
         with ExitStack() as hooks:
             for module, style in self._styles.items():
                 hooks.enter_context(
-                    module.register_forward_pre_hook(lambda *_, style=style: setattr(self, "_cut", style))
+                    module.register_forward_pre_hook(lambda *_, style=style: setattr(self, "_style", style))
                 )
-                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_cut", None)))
+                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_style", None)))
             yield
 
     def spec_after(self, module: nn.Module, output: Tensor) -> Spec:

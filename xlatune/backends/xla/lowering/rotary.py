@@ -4,10 +4,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+
+from xlatune.utils.patching import replaced
 
 
 @contextmanager
@@ -16,7 +17,7 @@ def rotating_by_matmul(model: nn.Module) -> Iterator[None]:
     with ExitStack() as patches:
         for name in {type(part).__module__ for part in model.modules()}:
             if callable(rotate := getattr(sys.modules.get(name), "rotate_half", None)):
-                patches.enter_context(patch.object(sys.modules[name], "rotate_half", partial(_rotate, rotate)))
+                patches.enter_context(replaced(sys.modules[name], "rotate_half", partial(_rotate, rotate)))
         yield
 
 

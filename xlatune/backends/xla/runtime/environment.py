@@ -67,3 +67,9 @@ def prepare(
     if (devices or 1) >= (os.cpu_count() or 1):
         flags |= {"xla_cpu_multi_thread_eigen": "false", "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     environ["XLA_FLAGS"] = _with_flags(environ.get("XLA_FLAGS", ""), flags)
+
+
+def hide_torch_xla() -> None:
+    """For work without XLA. transformers and accelerate would import torch_xla just because it is there."""
+    keep_off_metadata_server()
+    os.environ.setdefault("USE_TORCH_XLA", "0")

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
+
+from xlatune.utils.patching import replaced
 
 
 @contextmanager
@@ -24,10 +25,10 @@ def lowering_for_libtpu_of(date: datetime.date) -> Iterator[None]:
     original = cloud_tpu_init.is_cloud_tpu_older_than
     with ExitStack() as patches:
         if older_than(2025, 7, 27):  # jax 0.7 goes back only to version 7 by itself; Kaggle's libtpu reads 4
-            patches.enter_context(patch.object(tpu_custom_call, "get_ir_version", lambda context: 4))
+            patches.enter_context(replaced(tpu_custom_call, "get_ir_version", lambda context: 4))
         for name, module in list(sys.modules.items()):
             if name.startswith("jax.") and vars(module).get("is_cloud_tpu_older_than") is original:
-                patches.enter_context(patch.object(module, "is_cloud_tpu_older_than", older_than))
+                patches.enter_context(replaced(module, "is_cloud_tpu_older_than", older_than))
         yield
 
 

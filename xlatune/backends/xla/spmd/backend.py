@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,12 @@ from xlatune.backends.xla.runtime import private, startup
 from xlatune.backends.xla.spmd.graph import Graph, Tensors
 from xlatune.backends.xla.spmd.sharding import BATCH, Sharding
 from xlatune.backends.xla.spmd.state import load_state, saved_shards
-from xlatune.backends.xla.spmd.step import METRICS, NUMBERS, Step
+from xlatune.backends.xla.spmd.step import ARRAY, NUMBERS, REPORT, SCALAR, Step, batch_inputs
 from xlatune.config import SFTConfig
-from xlatune.data.batches import Batch
+from xlatune.data.batches import MicroBatch
 from xlatune.distributed.mesh import Mesh, fit_mesh
 from xlatune.errors import UserError
+from xlatune.objectives.contract import BatchFunction
 from xlatune.utils.console import say, speaking
 
 
@@ -76,26 +78,25 @@ class XlaBackend(Backend):
         self.step = Step(job, self.config, self.optimizer, self.sharding, kernel)
         self.state = load_state(job, self.step.layout, self.sharding)
 
-    def put(self, batch: Batch) -> Tensors:
-        return {f"/{name}": self.sharding.put_batch(torch.from_numpy(rows)) for name, rows in batch._asdict().items()}
+    def put(self, micro_batch: MicroBatch) -> Tensors:
+        return {name: self.sharding.put_batch(tensor) for name, tensor in batch_inputs(micro_batch).items()}
 
     def train_step(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
         numbers = {NUMBERS: self.sharding.put_whole(self.step.numbers(update))}
         if self.step.accumulates:
-            for rows in micro_batches:
-                self._run(self.step.accumulate, rows | numbers)
-            ticket = self._run(self.step.update, numbers)[METRICS]
+            for batch in micro_batches:
+                self._run("accumulate", self.step.accumulate, batch | numbers)
+            ticket = self._run("update", self.step.update, numbers)[REPORT]
         else:
-            ticket = self._run(self.step.train, micro_batches[0] | numbers)[METRICS]
+            ticket = self._run("train", self.step.train, micro_batches[0] | numbers)[REPORT]
         # Stay one step ahead of the device and no more, so that a stop or a time limit acts at once.
         if self._running is not None:
             on_ready_event(self._running).wait()
         self._running = ticket
         return ticket
 
-    def _run(self, function: Callable[[Tensors], Tensors], given: Tensors) -> Tensors:
+    def _run(self, name: str, function: Callable[[Tensors], Tensors], given: Tensors) -> Tensors:
         inputs = ChainMap(given, self.state)
-        name = function.__name__
         if name not in self._graphs:
             say(f"Compiling the {name} graph, once.")
             self._graphs[name] = Graph(function, inputs)
@@ -104,11 +105,16 @@ class XlaBackend(Backend):
         return outputs
 
     def read(self, tickets: Sequence[Tensor]) -> list[StepMetrics]:
-        return [StepMetrics.of(private.to_shards(ticket)[0]) for ticket in tickets]
+        return [StepMetrics.of(private.to_shards(ticket)[0], self.step.objective) for ticket in tickets]
 
-    def evaluate(self, micro_batches: Iterator[Tensors]) -> float:
-        losses = [self._run(self.step.evaluate, rows)[METRICS] for rows in micro_batches]
-        return sum(private.to_shards(loss)[0].item() for loss in losses)
+    def infer(self, name: str, function: BatchFunction, micro_batches: Iterator[Tensors]) -> list[Tensors]:
+        pending = [self._run(name, partial(self.step.infer, function), batch) for batch in micro_batches]
+        return [dict(self._on_host(*entry) for entry in outputs.items()) for outputs in pending]
+
+    def _on_host(self, name: str, output: Tensor) -> tuple[str, Tensor]:
+        if name.startswith(SCALAR):
+            return name.removeprefix(SCALAR), private.to_shards(output)[0][0]
+        return name.removeprefix(ARRAY), self.sharding.take_batch(output)
 
     def weight_shards(self) -> Iterator[Shard]:
         entries = self.step.layout.entries.values()

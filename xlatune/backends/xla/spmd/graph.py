@@ -5,17 +5,16 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 from transformers import masking_utils
 
-import xlatune
 from xlatune.backends.xla.lowering import missing_ops
 from xlatune.backends.xla.runtime import private
 from xlatune.errors import RunError, UserError
+from xlatune.utils.patching import replaced
 
 Tensors = dict[str, Tensor]
 
@@ -28,7 +27,7 @@ def tracing() -> Iterator[None]:
             # Autograd has no thread for XLA if any backward pass ran before torch_xla was imported.
             torch.autograd.set_multithreading_enabled(False),
             # Told that it is traced, transformers does not look into masks for short cuts.
-            patch.object(masking_utils, "is_tracing", lambda *_: True),
+            replaced(masking_utils, "is_tracing", lambda *_: True),
             missing_ops.supplied(),
         ):
             yield
@@ -44,7 +43,7 @@ def tracing() -> Iterator[None]:
 
 def _place_of(error: Exception) -> str:
     """The innermost line that is neither torch's nor ours."""
-    skipped = tuple(f"{Path(package.__path__[0])}{os.sep}" for package in (torch, xlatune))
+    skipped = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[3]))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(skipped)]
     return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno}: {frames[-1].line})" if frames else ""
 

@@ -11,15 +11,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from xlatune.backends.contract import moment_name
+from xlatune.backends.contract import Job, moment_name
 from xlatune.backends.xla.layers.repeats import Repeats
 from xlatune.backends.xla.spmd.sharding import Place, Spec
 from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle, split_dim, tensor_plan
 from xlatune.distributed.mesh import Mesh
 from xlatune.model.blueprint import Blueprint, Weight
 from xlatune.optim import Optimizer
+from xlatune.utils.torch_private import parameters_of
 
-LOSS, FIRST_BAD_STEP = "/loss", "/first_bad_step"
+FIRST_BAD_STEP = "/first_bad_step"
 # Below this many values, gathering a tensor costs more time than keeping it whole costs memory.
 SMALLEST_SHARDED = 2**15
 
@@ -62,10 +63,9 @@ class Entry:
 
 
 class Layout:
-    def __init__(
-        self, blueprint: Blueprint, mesh: Mesh, repeats: Repeats | None, optimizer: Optimizer, accumulates: bool
-    ) -> None:
-        self.repeats = repeats
+    def __init__(self, job: Job, mesh: Mesh, repeats: Repeats | None, optimizer: Optimizer, accumulates: bool) -> None:
+        blueprint, self.repeats = job.blueprint, repeats
+        self.totals = [f"/total/{name}" for name in job.objective.sum_names]  # over a step's micro-batches
         self.styles: dict[nn.Module, ParallelStyle] = tensor_plan(blueprint) if mesh.tensor > 1 else {}
         style_of = {part: style for module, style in self.styles.items() for part in module.modules()}
         self.units = [
@@ -80,7 +80,7 @@ class Layout:
             for name, buffer in module.named_buffers(recurse=False)
         }
         self.sums = {unit.sum_name: self.entries[unit.first.name].place for unit in self.trained if accumulates}
-        self.sums |= dict.fromkeys((FIRST_BAD_STEP, LOSS), Place((1,), torch.float32, {}))
+        self.sums |= dict.fromkeys((FIRST_BAD_STEP, *self.totals), Place((1,), torch.float32, {}))
         self.places = {name: entry.place for name, entry in self.entries.items()} | self.sums
         self.places |= {
             name: Place(tuple(buffer.shape), buffer.dtype, {}) for name, (*_, buffer) in self.buffers.items()
@@ -104,7 +104,9 @@ def _alike(blueprint: Blueprint, repeats: Repeats | None) -> Iterator[tuple[Weig
 
 
 def slots_of(module: nn.Module) -> list[tuple[nn.Module, str]]:
-    return [(part, name) for part in module.modules() for name, value in part._parameters.items() if value is not None]
+    return [
+        (part, name) for part in module.modules() for name, value in parameters_of(part).items() if value is not None
+    ]
 
 
 def _entries(unit: Unit, optimizer: Optimizer) -> Iterator[Entry]:

@@ -77,6 +77,12 @@ class Sharding:
         shape = (len(blocks[groups[0]]) * self.mesh.batch_shards, *rows.shape[1:])
         return private.from_shards([blocks[group] for group in groups], self._op(BATCH, rows.dim()), shape)
 
+    def take_batch(self, tensor: Tensor) -> Tensor:
+        """The reverse of `put_batch`."""
+        groups = [self.mesh.index(device, BATCH_AXES) for device in self.devices]
+        blocks = dict(zip(groups, private.to_shards(tensor), strict=True))
+        return torch.cat([blocks[group] for group in sorted(blocks)])
+
     def pretend(self, places: Mapping[str, Place]) -> dict[str, Tensor]:
         """Tensors that trace like those of `put`, and take no memory."""
         wanted = {name: (shape, dtype, self._op(spec, len(shape))) for name, (shape, dtype, spec) in places.items()}

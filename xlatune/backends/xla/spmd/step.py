@@ -1,6 +1,6 @@
-"""The training step and the evaluation, as pure functions of named tensors: the layout's state and one pass's rows."""
+"""The step and forward-only work, as pure functions of named tensors: the layout's state and one micro-batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,34 +8,47 @@ import torch
 from torch import Tensor, nn
 
 from xlatune.backends.contract import Job, Update, moment_name
+from xlatune.backends.update import TrainedState, apply_gradients, numbers_of
 from xlatune.backends.xla.layers.remat import Layers
 from xlatune.backends.xla.layers.repeats import find_repeats
 from xlatune.backends.xla.lowering.ops import XlaOps
 from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.lowering.rotary import rotating_by_matmul
 from xlatune.backends.xla.spmd.graph import Tensors
-from xlatune.backends.xla.spmd.layout import FIRST_BAD_STEP, LOSS, Layout, Unit
-from xlatune.backends.xla.spmd.sharding import BETWEEN_LAYERS, Sharding
+from xlatune.backends.xla.spmd.layout import FIRST_BAD_STEP, Layout, Unit
+from xlatune.backends.xla.spmd.sharding import BATCH, BETWEEN_LAYERS, Sharding
 from xlatune.config import SFTConfig
+from xlatune.data.batches import MicroBatch
 from xlatune.model.attention import Kernel
 from xlatune.model.experts import STATIC, use_experts
-from xlatune.model.language_model import Inputs, needing_grad
-from xlatune.optim import Optimizer, Whole, clip_factor
+from xlatune.model.language_model import Call, needing_grad
+from xlatune.objectives.contract import BatchFunction
+from xlatune.optim import Coefficients, Optimizer, Whole
+from xlatune.utils.torch_private import buffers_of
 
-METRICS = "/metrics"
+REPORT = "/report"
 NUMBERS = "/numbers"
-DROPOUT_SEEDS = "/row_seeds"
+SCALAR, ARRAY = "/scalar/", "/array/"  # before the names of what `infer` gives
+_DROPOUT_SEEDS, _OF_BATCH = "/dropout_seeds", "/batch/"
+
+
+def batch_inputs(micro_batch: MicroBatch) -> Tensors:
+    """On the host, under their names in the step."""
+    arrays = {_OF_BATCH + name: array for name, array in micro_batch.arrays.items()}
+    return {name: torch.from_numpy(a) for name, a in (arrays | {_DROPOUT_SEEDS: micro_batch.dropout_seeds}).items()}
 
 
 class Step:
+    """What is traced, for a run and for its plan alike."""
+
     def __init__(self, job: Job, config: SFTConfig, optimizer: Optimizer, sharding: Sharding, kernel: Kernel) -> None:
-        self._config, self._optimizer, self._sharding = config, optimizer, sharding
-        self._blueprint, self._ops = job.blueprint, XlaOps(kernel, sharding)
-        self._model = job.blueprint.loss_model()
+        self._config, self._optimizer, self._sharding, self._kernel = config, optimizer, sharding, kernel
+        self._blueprint, self.objective = job.blueprint, job.objective
+        self._model = job.blueprint.language_model()
         use_experts(self._model, STATIC)
         self.accumulates = config.gradient_accumulation_steps > 1
         repeats = find_repeats(job.blueprint, job.train_shape) if config.scan_layers else None
-        self.layout = Layout(job.blueprint, sharding.mesh, repeats, optimizer, self.accumulates)
+        self.layout = Layout(job, sharding.mesh, repeats, optimizer, self.accumulates)
 
     @property
     def functions(self) -> list[Callable[[Tensors], Tensors]]:
@@ -43,45 +56,48 @@ class Step:
         return [self.accumulate, self.update] if self.accumulates else [self.train]
 
     def numbers(self, update: Update) -> Tensor:
-        coefficients = self._optimizer.coefficients(update.step, update.learning_rate)
-        return torch.tensor([1 / update.trained_tokens, update.step, *coefficients])
+        return torch.tensor(numbers_of(update, self._optimizer))
 
     def train(self, inputs: Tensors) -> Tensors:
-        """A whole step of one pass."""
-        loss, grads = self._gradients(inputs)
-        return self._constrained(self._apply(inputs, loss, grads))
+        """A whole step of one micro-batch."""
+        return self._constrained(self._apply(inputs, *self._gradients(inputs)))
 
     def accumulate(self, inputs: Tensors) -> Tensors:
-        """One pass of several."""
-        loss, grads = self._gradients(inputs)
-        sums = {unit.sum_name: inputs[unit.sum_name] + grad for unit, grad in grads.items()}
-        return self._constrained(sums | {LOSS: inputs[LOSS] + loss})
+        """One micro-batch of several."""
+        totals, grads = self._gradients(inputs)
+        added = {unit.sum_name: grad for unit, grad in grads.items()} | dict(
+            zip(self.layout.totals, totals, strict=True)
+        )
+        return self._constrained({name: inputs[name] + value for name, value in added.items()})
 
     def update(self, inputs: Tensors) -> Tensors:
-        """The end of a step of several passes."""
+        """The end of a step of several micro-batches."""
         grads = {unit: inputs[unit.sum_name] for unit in self.layout.trained}
-        cleared = {name: torch.zeros_like(inputs[name]) for name in (LOSS, *(unit.sum_name for unit in grads))}
-        return self._constrained(self._apply(inputs, inputs[LOSS][0], grads) | cleared)
+        cleared = {name: torch.zeros_like(inputs[name]) for name in (*self.layout.totals, *(u.sum_name for u in grads))}
+        return self._constrained(self._apply(inputs, [inputs[name][0] for name in self.layout.totals], grads) | cleared)
 
-    def evaluate(self, inputs: Tensors) -> Tensors:
+    def infer(self, function: BatchFunction, inputs: Tensors) -> Tensors:
+        """Scalars come out whole, with the shape [1]. Other arrays are sharded like the batch."""
         self._model.eval()
-        with torch.no_grad(), self._forward(inputs) as (loss, _):
-            return self._constrained({METRICS: loss.view(1)})
+        with torch.no_grad(), self._forward(function, inputs) as (results, _):
+            scalars = {SCALAR + name: t.view(1) for name, t in results.items() if not t.dim()}
+            arrays = {ARRAY + name: self._sharding.constrain(t, BATCH) for name, t in results.items() if t.dim()}
+            return self._constrained(scalars) | arrays
 
-    def _gradients(self, inputs: Tensors) -> tuple[Tensor, dict[Unit, Tensor]]:
+    def _gradients(self, inputs: Tensors) -> tuple[list[Tensor], dict[Unit, Tensor]]:
         self._model.train()
-        with torch.enable_grad(), self._forward(inputs) as (loss, layers):
-            loss = loss * inputs[NUMBERS][0]
-            loss.backward()
-        return loss.detach(), {
+        with torch.enable_grad(), self._forward(self.objective.sums, inputs) as (sums, layers):
+            totals = [sums[name] * inputs[NUMBERS][0] for name in self.objective.sum_names]
+            totals[0].backward()
+        return [total.detach() for total in totals], {
             unit: layers.grads[unit].float() if unit in layers.grads else torch.zeros_like(inputs[unit.first.name])
             for unit in self.layout.trained
         }
 
     @contextmanager
-    def _forward(self, inputs: Tensors) -> Iterator[tuple[Tensor, Layers]]:
+    def _forward(self, function: BatchFunction, inputs: Tensors) -> Iterator[tuple[Tensors, Layers]]:
         """The model is as it was afterwards, so it holds on to nothing of the device's."""
-        rewrites = Rewrites(self._sharding, inputs[DROPOUT_SEEDS], self.layout.styles)
+        rewrites = Rewrites(self._sharding, inputs[_DROPOUT_SEEDS], self.layout.styles)
         layers = Layers(
             self._blueprint,
             self.layout,
@@ -93,35 +109,26 @@ class Step:
         )
         with ExitStack() as undo:
             for name, (module, attribute, buffer) in self.layout.buffers.items():
-                module._buffers[attribute] = inputs[name]
-                undo.callback(module._buffers.update, {attribute: buffer})
+                buffers_of(module)[attribute] = inputs[name]
+                undo.callback(buffers_of(module).update, {attribute: buffer})
             undo.enter_context(self._blueprint.base.get_input_embeddings().register_forward_hook(self._after_embedding))
             undo.enter_context(rotating_by_matmul(self._blueprint.base))
             undo.enter_context(rewrites.following_styles())
             undo.enter_context(layers.installed())
+            batch = {name.removeprefix(_OF_BATCH): t for name, t in inputs.items() if name.startswith(_OF_BATCH)}
             with rewrites:
-                loss = self._model(Inputs(*(inputs[f"/{name}"] for name in Inputs._fields)), self._ops)
-            yield loss, layers
+                results = self._model(Call(function, batch, XlaOps(self._kernel, self._sharding, rewrites)))
+            yield results, layers
 
     def _after_embedding(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self._sharding.constrain(needing_grad(output), BETWEEN_LAYERS)
 
-    def _apply(self, inputs: Tensors, loss: Tensor, grads: dict[Unit, Tensor]) -> Tensors:
-        _, step, *coefficients = inputs[NUMBERS].unbind()
-        norm = torch.stack([(grad * grad).sum() for grad in grads.values()]).sum().sqrt()
-        factor = clip_factor(norm, self._config.max_grad_norm)
-        outputs = {}
-        for unit, grad in grads.items():
-            weight = unit.first
-            names = {moment: moment_name(weight, moment) for moment in self._optimizer.moments(len(weight.shape))}
-            moments = {moment: inputs[name] for moment, name in names.items()}
-            outputs[weight.name], moments = self._optimizer.update(
-                inputs[weight.name], grad * factor, moments, coefficients, weight.decays, Whole(weight.shape)
-            )
-            outputs |= {names[moment]: value for moment, value in moments.items()}
-        earlier = inputs[FIRST_BAD_STEP][0]
-        first_bad = torch.where((earlier > 0) | (loss + norm).isfinite(), earlier, step)
-        return outputs | {FIRST_BAD_STEP: first_bad.view(1), METRICS: torch.stack([loss, norm, first_bad])}
+    def _apply(self, inputs: Tensors, totals: list[Tensor], grads: dict[Unit, Tensor]) -> Tensors:
+        state = _NamedState(inputs, list(grads), self._optimizer)
+        first_bad_step, report = apply_gradients(
+            state, list(grads.values()), totals, inputs[NUMBERS], inputs[FIRST_BAD_STEP], self._config.max_grad_norm
+        )
+        return state.outputs | {FIRST_BAD_STEP: first_bad_step, REPORT: report}
 
     def _constrained(self, outputs: Tensors) -> Tensors:
         places = self.layout.places
@@ -129,3 +136,22 @@ class Step:
             name: self._sharding.constrain(t, places[name].spec if name in places else {})
             for name, t in outputs.items()
         }
+
+
+class _NamedState(TrainedState):
+    """Gives the new state as outputs, under the names of the inputs that they replace."""
+
+    def __init__(self, inputs: Tensors, units: list[Unit], optimizer: Optimizer) -> None:
+        self._inputs, self._units, self._optimizer = inputs, units, optimizer
+        self.outputs: Tensors = {}
+
+    def update(self, grads: Sequence[Tensor], factor: Tensor, step: Any, now: Coefficients, skip: Tensor) -> None:
+        """It never skips. With no loss scale such a step ends the run, and nothing is saved after it."""
+        for unit, grad in zip(self._units, grads, strict=True):
+            weight = unit.first
+            names = {moment: moment_name(weight, moment) for moment in self._optimizer.moments(len(weight.shape))}
+            moments = {moment: self._inputs[name] for moment, name in names.items()}
+            self.outputs[weight.name], moments = self._optimizer.update(
+                self._inputs[weight.name], grad * factor, moments, now, weight.decays, Whole(weight.shape)
+            )
+            self.outputs |= {names[moment]: value for moment, value in moments.items()}

@@ -1,0 +1,139 @@
+"""The step of a backend that has one process a device, and runs the model's Python for every micro-batch."""
+
+import gc
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
+from xlatune.backends.local_shards import LocalShards
+from xlatune.backends.update import LossScale, Numbers, apply_gradients, numbers_of
+from xlatune.data.batches import MicroBatch
+from xlatune.model.language_model import Call, LanguageModel
+from xlatune.model.ops import DeviceOps
+from xlatune.objectives.contract import BatchFunction, Objective
+
+
+class Prepared(NamedTuple):
+    """What `put` makes of a micro-batch."""
+
+    tensors: dict[str, Tensor]
+    ops: DeviceOps
+    seed: int
+
+
+class EagerBackend(Backend):
+    """A subclass places and shards the model, and says where its deferred work is cut."""
+
+    _device: torch.device
+    _model: LanguageModel
+    _shards: LocalShards
+    _parameters: list[Tensor]  # that get the trained weights' gradients
+    _ops: DeviceOps
+    _objective: Objective
+    _first_bad_step: Tensor
+    _scale: LossScale | None = None
+
+    @abstractmethod
+    def _place(self, job: Job) -> None:
+        """Set `_model`, `_shards`, `_parameters` and `_ops`."""
+
+    def _take_gradients(self) -> list[Tensor]:
+        """Of this device's shards, in fp32 and summed over the step."""
+        grads = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in self._parameters]
+        for tensor in self._parameters:
+            tensor.grad = None
+        return grads
+
+    def _sum_over_devices(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _prefetch(self, tensor: Tensor) -> Tensor:
+        """Start moving it to the device. This runs in another thread."""
+        return tensor.to(self._device)
+
+    def _seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def _begin_step(self, numbers: list[float]) -> tuple[Numbers, Tensor]:
+        """The numbers as the device takes them, and zeros for the totals."""
+        return torch.tensor(numbers).to(self._device), torch.zeros(len(self._objective.sum_names)).to(self._device)
+
+    def _after_forward(self) -> None:
+        """Of a micro-batch that has no backward pass."""
+
+    def _after_backward(self) -> None: ...
+
+    def _after_update(self) -> None: ...
+
+    def load(self, job: Job) -> None:
+        self._objective, self._first_bad_step = job.objective, torch.zeros(1).to(self._device)
+        self._place(job)
+
+    def put(self, micro_batch: MicroBatch) -> Prepared:
+        tensors = {name: self._prefetch(torch.from_numpy(array)) for name, array in micro_batch.arrays.items()}
+        return Prepared(tensors, self._ops_for(micro_batch), int(micro_batch.dropout_seeds[0]))
+
+    def _ops_for(self, micro_batch: MicroBatch) -> DeviceOps:
+        return self._ops
+
+    def train_step(self, micro_batches: Sequence[Prepared], update: Update) -> Tensor:
+        self._model.train()
+        numbers, totals = self._begin_step(numbers_of(update, self.optimizer))
+        for micro_batch in micro_batches:
+            self._seed(micro_batch.seed)
+            totals += self._backward(micro_batch, numbers)
+            self._after_backward()
+        self._first_bad_step, report = apply_gradients(
+            self._shards,
+            self._take_gradients(),
+            self._sum_over_devices(totals).unbind(),
+            numbers,
+            self._first_bad_step,
+            self.config.max_grad_norm,
+            self._scale,
+        )
+        self._after_update()
+        return report
+
+    def _backward(self, micro_batch: Prepared, numbers: Numbers) -> Tensor:
+        sums = self._run(self._objective.sums, micro_batch)
+        loss, *others = (sums[name] * numbers[0] for name in self._objective.sum_names)
+        scaled = loss * self._scale.value if self._scale else loss
+        (scaled * self.mesh.size).backward()  # sharding wrappers average over devices, and the step sums
+        return torch.stack([loss, *others]).detach()
+
+    def _run(self, function: BatchFunction, micro_batch: Prepared) -> dict[str, Tensor]:
+        batch = {name: tensor.to(self._device) for name, tensor in micro_batch.tensors.items()}
+        return self._model(Call(function, batch, micro_batch.ops))
+
+    def read(self, tickets: Sequence[Tensor]) -> list[StepMetrics]:
+        return [StepMetrics.of(ticket.cpu(), self._objective) for ticket in tickets]
+
+    @torch.no_grad()
+    def infer(self, name: str, function: BatchFunction, micro_batches: Iterator[Prepared]) -> list[dict[str, Tensor]]:
+        self._model.eval()
+        results = []
+        for micro_batch in micro_batches:
+            results.append(self._run(function, micro_batch))
+            self._after_forward()
+        results = [{key: tensor.cpu() for key, tensor in result.items()} for result in results]
+        scalars = [(result, key) for result in results for key in result if not result[key].dim()]
+        everyones = self.process_group.gather([result[key].item() for result, key in scalars])
+        for (result, key), values in zip(scalars, zip(*everyones, strict=True), strict=True):
+            result[key] = torch.tensor(sum(values), dtype=torch.float64)
+        return results
+
+    def weight_shards(self) -> Iterator[Shard]:
+        return self._shards.weight_shards()
+
+    def moment_shards(self) -> Iterator[Shard]:
+        return self._shards.moment_shards()
+
+    def close(self) -> None:
+        for name in ("_model", "_shards", "_parameters"):
+            vars(self).pop(name, None)
+        gc.collect()

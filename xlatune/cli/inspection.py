@@ -1,0 +1,75 @@
+"""What `xlatune inspect` prints. It loads no weights and starts no device."""
+
+import json
+import os
+import sys
+
+import numpy as np
+
+from xlatune.config import SFTConfig
+from xlatune.data.batches import steps_per_epoch
+from xlatune.data.examples import Examples
+from xlatune.data.prepare import Data
+from xlatune.data.reading import global_batch
+from xlatune.distributed.mesh import devices_asked, fit_mesh
+from xlatune.training.inputs import RunInputs
+from xlatune.training.schedule import Schedule
+from xlatune.training.setup import Placement, set_up
+from xlatune.utils.console import printable
+
+_BINS, _BAR = 10, 40
+
+
+def inspect(config: SFTConfig, as_json: bool, shown: int) -> None:
+    mesh = fit_mesh(config.mesh, devices_asked(config.num_devices, config.mesh) or 1)
+    setup = set_up(config, Placement(mesh), RunInputs())
+    config, data, devices = setup.config, setup.data, mesh.batch_shards
+    if as_json:
+        for index in range(len(data.as_read)):
+            parts = _parts(data, data.as_read, index)
+            trained = [text for text, is_trained in parts if is_trained]
+            print(json.dumps({"text": "".join(text for text, _ in parts), "trained": trained}))
+        return
+    _show_examples(data, shown)
+    _show_lengths(np.concatenate([corpus.lengths for corpus in data.as_read.corpora]), config.max_length)
+    batch = global_batch(config, devices)
+    schedule = Schedule(config, steps_per_epoch(data.train, batch, config.dataloader_drop_last))
+    print(f"\n{len(data.train.examples):,} examples make {len(data.train):,} rows, {data.train.fullness:.1%} full.")
+    print(
+        f"On {devices} device(s) a step takes {batch} rows: {schedule.steps_per_epoch:,} steps an epoch, "
+        f"{schedule.total:,} in all."
+    )
+
+
+def _parts(data: Data, examples: Examples, index: int) -> list[tuple[str, bool]]:
+    """An example's text in stretches, each with whether it carries loss. It is decoded from the very tokens."""
+    tokens, trained = examples[index]
+    edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)]
+    # Each stretch is cut from a longer decoding, since a tokenizer may drop a text's first space.
+    texts = [data.tokenizer.decode(tokens[:edge].tolist(), clean_up_tokenization_spaces=False) for edge in edges]
+    ends = [len(os.path.commonprefix([text, texts[-1]])) for text in texts]
+    return [
+        (texts[-1][start:end], bool(trained[edge])) for start, end, edge in zip(ends, ends[1:], edges, strict=False)
+    ]
+
+
+def _show_examples(data: Data, count: int) -> None:
+    in_colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
+    before, after = ("\x1b[1;32m", "\x1b[0m") if in_colour else ("[[", "]]")
+    print(f"What carries loss is shown {before}like this{after}.")
+    for index in range(min(count, len(data.as_read))):
+        entry = data.as_read.table[index]
+        print(f"\n--- Example {index + 1}: {entry['length']:,} tokens, {entry['trained']:,} with a loss ---")
+        parts = ((printable(text), is_trained) for text, is_trained in _parts(data, data.as_read, index))
+        print("".join(f"{before}{text}{after}" if is_trained else text for text, is_trained in parts))
+
+
+def _show_lengths(lengths: np.ndarray, max_length: int) -> None:
+    print(f"\nTokens in a record: median {np.median(lengths):,.0f}, longest {lengths.max():,}")
+    fitting = lengths[lengths <= max_length]
+    width = -(-int(fitting.max(initial=1)) // _BINS)
+    counts = np.bincount((fitting - 1) // width).tolist()
+    rows = [(f"{bin * width + 1}-{min((bin + 1) * width, max_length)}", count) for bin, count in enumerate(counts)]
+    rows.append((f"over {max_length}", len(lengths) - len(fitting)))
+    for label, count in rows:
+        print(f"{label:>15} {count:>9,} {'#' * -(-_BAR * count // max(count for _, count in rows))}")

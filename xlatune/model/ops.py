@@ -1,0 +1,52 @@
+"""The operations of a forward pass that each backend may do in its own way."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from xlatune.data.batches import NO_TARGET
+from xlatune.model import attention
+from xlatune.model.loss import Head, LossOps, cross_entropy_by_comparing, log_probs_by_comparing
+
+
+class DeviceOps(LossOps):
+    """As they suit eager torch."""
+
+    def __init__(self, kernel: attention.Kernel) -> None:
+        self.kernel = kernel
+
+    def pick(self, hidden: Tensor, order: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden states that predict `targets`, and those, in rows of the backend's choosing."""
+        rows = torch.arange(len(hidden), device=hidden.device)[:, None]
+        return hidden[rows, order[:, : targets.shape[1]].long()], targets
+
+    def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
+        """For each token, the sum of `values` [rows, length, width] over its example."""
+        places = segments.long()[..., None].expand_as(values)
+        sums = values.new_zeros(len(values), values.shape[1] + 1, values.shape[2])
+        return sums.scatter_add_(1, places, values).gather(1, places)
+
+
+class WholeLogitsOps(DeviceOps):
+    """The plain loss: for checks, and for a device on which the chunked one fails its own."""
+
+    def loss(self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int) -> Tensor:
+        logits = head(hidden).flatten(0, 1).float()
+        return F.cross_entropy(logits, targets.flatten().long(), ignore_index=NO_TARGET, reduction="sum")
+
+    def log_probs(
+        self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int
+    ) -> Tensor:
+        return self.target_log_probs(head(hidden), targets)
+
+
+class TpuOps(DeviceOps):
+    """A TPU is slow to gather and scatter single values, so these compare."""
+
+    cross_entropy = staticmethod(cross_entropy_by_comparing)
+    target_log_probs = staticmethod(log_probs_by_comparing)
+
+    def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
+        return (segments[:, :, None] == segments[:, None, :]).to(values.dtype) @ values

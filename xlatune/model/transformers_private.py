@@ -1,0 +1,48 @@
+"""Every use of transformers' private names, each with its reason. A test fails when one moves."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers.utils import cached_file
+
+
+def from_config(model_class: Any) -> Callable[..., Any]:
+    """What an auto class calls once it has chosen a class. The constructor takes no dtype and no attention."""
+    return model_class._from_config
+
+
+def file_if_there(name: str, file: str, revision: str | None) -> str | None:
+    """A missing file would otherwise raise the same OSError as a missing model, or a hub that is down."""
+    return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def layer_class_names(model: Any) -> set[str]:
+    """The blocks that are not to be split over devices. A repository's own code marks its layers in no other way."""
+    return set(getattr(model, "_no_split_modules", None) or ())
+
+
+def ignored_tensors(module: Any) -> list[str]:
+    """Patterns for the stored tensors that the class is known to leave unused."""
+    return list(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def router_recorders(module: Any) -> list[Any]:
+    """Where the model finds its routers' logits. Its public `output_router_logits` does not work in a scan."""
+    named = (getattr(module, "_can_record_outputs", None) or {}).get("router_logits", [])
+    return named if isinstance(named, list) else [named]
+
+
+def gate_of(experts: Any) -> Callable[[Tensor], Tensor]:
+    """The experts' own gated activation, which transformers' implementations call too."""
+    return experts._apply_gate
+
+
+def set_experts_implementation(config: Any, name: str) -> None:
+    """For this config alone. The public setter is the model's, and would change its towers too."""
+    config._experts_implementation_internal = name
+
+
+def keep_apart_from_model_config(generation_config: Any) -> None:
+    """Or transformers rebuilds it from config.json when it loads the model."""
+    generation_config._from_model_config = False

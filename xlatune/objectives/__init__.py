@@ -1,0 +1,1 @@
+"""What a record means, and what the loss is."""

@@ -1,0 +1,51 @@
+"""What the loop may ask of an objective. An objective knows no device, and a backend knows no objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from xlatune.data import batches
+from xlatune.data.batches import Arrays, BatchShape, MicroBatch, Sequences
+from xlatune.data.examples import Examples
+from xlatune.data.prepare import Data, DataRequest
+from xlatune.model.language_model import Batch, Forward
+
+# It is traced once on XLA, so it keeps static shapes and reads no value back.
+BatchFunction = Callable[[Forward, Batch], dict[str, Tensor]]
+
+
+class Objective(ABC):
+    """It is pickled for worker processes."""
+
+    name: str  # part of a run's identity
+    metrics: tuple[str, ...] = ()  # the sums beside the loss. Each is logged, divided by the normaliser
+
+    @abstractmethod
+    def read(self, request: DataRequest) -> Data:
+        """From records to packed sequences. What must share a micro-batch shares one of them."""
+
+    def collate(self, sequences: Sequences, shape: BatchShape) -> Arrays:
+        """A batch's arrays. Their sizes follow from `shape`, and dimension 0 is sharded over the batch axes."""
+        return batches.collate(sequences, shape)
+
+    @abstractmethod
+    def normaliser(self, examples: Examples) -> float:
+        """What the sums over these examples are divided by. They are a whole step's, or a whole evaluation's."""
+
+    @abstractmethod
+    def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        """The "loss" and each of `metrics`, summed over a micro-batch, as float32 scalars. Padding must add 0."""
+
+    @property
+    def sum_names(self) -> tuple[str, ...]:
+        return "loss", *self.metrics
+
+    def micro_batch(self, sequences: Sequences, shape: BatchShape, dropout_seeds: list[int]) -> MicroBatch:
+        packing = batches.segments_of(sequences, shape.length)
+        return MicroBatch(self.collate(sequences, shape), packing, np.array(dropout_seeds, np.int32))
+
+    def filler(self, shape: BatchShape) -> MicroBatch:
+        """One device's, of made-up tokens. It is the spec of every batch: names, shapes and types."""
+        return self.micro_batch(batches.filler(shape), shape, [0] * shape.sequences_per_device)

@@ -1,0 +1,43 @@
+"""What a run says of itself before its first step."""
+
+import math
+
+from xlatune.backends.contract import Backend
+from xlatune.checkpoint.resume import Start
+from xlatune.errors import UserError
+from xlatune.model.blueprint import Blueprint
+from xlatune.training.prefetch import Prefetcher
+from xlatune.training.schedule import Schedule
+from xlatune.utils.console import say, warn
+
+
+def announce(start: Start, backend: Backend, blueprint: Blueprint, training: Prefetcher, schedule: Schedule) -> None:
+    config, count = backend.config, sum(math.prod(weight.shape) for weight in blueprint.trained)
+    say(f"Training {count:,} weights on {backend.mesh.size} {backend.device_kind} device(s), mesh {backend.mesh}.")
+    rate = f"{config.peak_learning_rate:g}" + (", the default for this method" if config.learning_rate is None else "")
+    say(
+        f"{schedule.total:,} steps of {training.global_batch} rows, {schedule.steps_per_epoch:,} an epoch; "
+        f"peak learning rate {rate}."
+    )
+    if why := blueprint.capabilities.why_whole_logits:
+        warn(f"This model's logits are held whole, which takes more memory, as {why}.")
+    if blueprint.router_weight:
+        say(f"Adding the routers' balancing loss, weighted by {blueprint.router_weight:g}.")
+    elif (
+        getattr(blueprint.base.config.get_text_config(), "router_aux_loss_coef", 0)
+        and config.router_aux_loss_coef is None
+    ):
+        warn(f"This model trains without a router loss, as {blueprint.capabilities.why_no_router_loss}.")
+    if start.checkpoint is None:
+        return
+    saved = start.checkpoint.index
+    if saved["step"] >= schedule.total != saved["total_steps"]:
+        raise UserError(
+            f"{start.checkpoint.folder} is at step {saved['step']}, and the run would end at {schedule.total}. "
+            "Make it longer."
+        )
+    say(f"Resuming from {start.checkpoint.folder}, after step {saved['step']}.")
+    if saved["total_steps"] != schedule.total:
+        say(f"The run was to have {saved['total_steps']} steps. From here it follows the schedule of {schedule.total}.")
+    if f"torch.{saved['dtype']}" != str(backend.dtype):
+        say(f"It computed in {saved['dtype']} so far, so the curve will differ a little from an unbroken one.")
