@@ -3,11 +3,11 @@
 import json
 import os
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.metrics.test_plot import drawn
 from tests.support import oracle, runs
 from tests.support.children import train, train_until
 from tests.support.commands import Command
@@ -21,10 +21,9 @@ def test_tensorboard_and_the_plot_hold_each_step_once_after_a_resume(settings, c
     assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5]
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(runs.column(output))
     assert [event.value for event in events.Scalars("eval/loss")] == pytest.approx(runs.column(output, "eval_loss"))
-    curves = [line.get("points").split() for line in ElementTree.parse(output / "loss.svg").findall("{*}polyline")]
-    heights = [-float(point.split(",")[1]) for point in curves[0]]
-    assert [len(curve) for curve in curves] == [5, 1]
-    assert sorted(range(5), key=heights.__getitem__) == sorted(range(5), key=runs.column(output).__getitem__)
+    curve, evaluated = drawn((output / "loss.svg").read_text())
+    assert [step for step, _ in curve + evaluated] == [1, 2, 3, 4, 5, 5]
+    assert [loss for _, loss in curve] == pytest.approx(runs.column(output), abs=1e-5)
 
 
 def test_weights_and_biases_gets_the_losses(settings, tmp_path):
