@@ -4,11 +4,10 @@ import json
 import math
 import os
 import types
+from configparser import ConfigParser
 from typing import Any, Literal, Union, get_args, get_origin
 
 from xlatune.errors import UserError, did_you_mean
-
-_SWITCH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
@@ -44,7 +43,7 @@ def plain(value: Any) -> Any:
     try:
         return float(word)
     except ValueError:
-        return (_SWITCH | {"none": None, "null": None}).get(word.lower(), word)
+        return {**ConfigParser.BOOLEAN_STATES, "none": None, "null": None}.get(word.lower(), word)
 
 
 def describe(kind: Any) -> str:
@@ -58,6 +57,7 @@ def describe(kind: Any) -> str:
 
 
 def _convert(value: Any, kind: Any) -> Any:
+    """pydantic refuses "1e3" as a whole number, and takes true for the number 1."""
     origin = get_origin(kind)
     if origin is Literal:
         # YAML reads a bare `no` as False, and a torch dtype prints as torch.bfloat16.
@@ -69,7 +69,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if origin is dict:
         return {**(json.loads(value) if isinstance(value, str) else value)}
     if kind is bool:
-        return _SWITCH[str(value).lower()]
+        return ConfigParser.BOOLEAN_STATES[str(value).lower()]
     if isinstance(value, bool):
         raise TypeError
     if kind is str:

@@ -1,10 +1,11 @@
 """Open a data file whatever its compression, encoding and line ends."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -20,19 +21,13 @@ from xlatune.errors import UserError, first_line
 
 MAX_RECORD = 2**24  # characters; a book of a thousand pages has an eighth of that
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+# By content. fsspec and xopen trust the name, and fail on a .gz that a browser has already unpacked.
 _DECOMPRESSORS: dict[bytes, Any] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh91AY": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda raw: io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd")),
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh.1AY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda raw: io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd")),
 }
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 def kind_of(name: str) -> str:
@@ -70,9 +65,7 @@ class DataFile:
                 raw = stack.enter_context(stack.enter_context(zipfile.ZipFile(raw)).open(self.member))
             start = raw.read(8)
             raw.seek(0)
-            if start[:3] == b"BZh":
-                start = b"BZh9" + start[4:]  # the fourth byte is the level
-            unpack = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+            unpack = next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, start)), None)
             yield stack.enter_context(unpack(raw)) if unpack else raw
 
     def head(self) -> bytes:
@@ -81,8 +74,11 @@ class DataFile:
 
     def _find_encoding(self) -> str:
         start = self.head()
-        if marked := next((name for mark, name in _MARKS if start.startswith(mark)), self.encoding):
+        if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):  # by a byte order mark
             return marked
+        if self.encoding:
+            return self.encoding
+        # With no mark, json takes Russian in UTF-16 for UTF-8, and charset-normalizer does so with colour codes.
         even, odd = start[0::2].count(0), start[1::2].count(0)
         if max(even, odd) > len(start) / 50 + 4 * min(even, odd):  # the high bytes of spaces and punctuation
             return "utf-16-le" if odd > even else "utf-16-be"
@@ -106,8 +102,8 @@ class DataFile:
         except UnicodeError:
             raise UserError(
                 f"{self.name}, line {self._undecodable_line()}: this is not {self._find_encoding().upper()} text. "
-                "Save the file as "
-                "UTF-8, or name its encoding with dataset_encoding (cp1252 for Excel's plain CSV in Western Europe)."
+                "Save the file as UTF-8, or name its encoding with dataset_encoding "
+                "(cp1252 for Excel's plain CSV in Western Europe)."
             ) from None
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pyarrow.ArrowException) as error:
             cause = getattr(error, "strerror", None) or first_line(error)
