@@ -58,6 +58,9 @@ TEXTS = {
     "plain.jsonl": JSONL,
     "blank rows.jsonl": "\n" + JSONL.replace("}\n", "}\n \n").rstrip(),
     "number.jsonl": JSONL.replace('"8.50"', "8.50"),
+    "commas.jsonl": JSONL.replace("}\n", "},\n"),
+    "joined.jsonl": JSONL.replace("}\n", "}\n\ufeff"),
+    "nan.jsonl": JSONL.replace("}\n", ', "score": NaN}\n'),
     "lines.json": JSONL,
     "lines.txt": JSONL,
     "array.jsonl": json.dumps(RECORDS),
@@ -84,6 +87,26 @@ def test_text_files_in_any_encoding_and_with_any_line_ends(pairs, tmp_path, name
         assert pairs(tmp_path / name) == PAIRS, encoding
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["Привет, мир\n", "text \x1b[31mred\x1b[0m\n"])
+def test_utf_16_with_no_mark_whatever_it_begins_with(config, tmp_path, line, encoding):
+    (tmp_path / "a.txt").write_bytes((line * 20).encode(encoding))
+    (item,) = sources.from_name(str(tmp_path / "a.txt"), "train", config()).items()
+    assert item.record.text == line * 20
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_outranks_the_named_encoding(pairs, tmp_path, encoding):
+    (tmp_path / "a.csv").write_bytes(f"\ufeff{table()}".encode(encoding))
+    assert pairs(tmp_path / "a.csv", dataset_encoding="cp1252") == PAIRS
+
+
+def test_a_json_number_keeps_its_spelling(pairs, tmp_path):
+    numbers = ["1e3", "8.50", "1.0E-7", "9" * 30]
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"question": "q", "answer": {number}}}\n' for number in numbers))
+    assert pairs(tmp_path / "a.jsonl") == [("q", number) for number in numbers]
+
+
 def zipped(path, content):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("set/data.jsonl", content)
@@ -95,6 +118,9 @@ WRITERS = {
     "a.csv.bz2": lambda path: path.write_bytes(bz2.compress(table().encode(), 5)),
     "a.tsv.xz": lambda path: path.write_bytes(lzma.compress(table("\t").encode("utf-16"))),
     "a.jsonl.zst": lambda path: path.write_bytes(pa.compress(JSONL.encode(), "zstd", asbytes=True)),
+    "unpacked.jsonl.gz": lambda path: path.write_bytes(JSONL.encode()),
+    "packed.jsonl": lambda path: path.write_bytes(gzip.compress(JSONL.encode(), mtime=0)),
+    "like bzip2.csv": lambda path: path.write_bytes(table(above=[["BZh9 export"]]).encode()),
     "a.zip": lambda path: zipped(path, JSONL),
     "a.parquet": lambda path: pyarrow.parquet.write_table(pa.Table.from_pylist(RECORDS), path),
     "a.arrow": lambda path: pyarrow.feather.write_feather(pa.Table.from_pylist(RECORDS), str(path)),

@@ -45,6 +45,7 @@ def save(path, **sheets):
 def test_a_workbooks_cells_are_read_as_they_show(pairs, tmp_path):
     shown = {
         "two\nlines": "two_x000D_\nlines",
+        "size_x1080_y": "size_x1080_y",
         "4": 4,
         "0.3": 0.1 + 0.2,
         "8.50": (8.5, "0.00"),

@@ -63,7 +63,7 @@ def serialise(tensors: Mapping[str, Promise]) -> Iterator[bytes | memoryview]:
 
 
 def in_files(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Groups of at most `limit` bytes, but for a single item that is larger."""
+    """Groups of at most `limit` bytes, but for a single item that is larger. huggingface_hub reorders those."""
     group: list[T] = []
     size = 0
     for item in items:

@@ -205,7 +205,7 @@ def _is_linked(name: str, path: UPath) -> bool:
 
 
 def _walk(folder: str, depth: int | None, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Follows links, but none that leads back up."""
+    """Follows links, but none that leads back up. fsspec follows none, and os.walk goes round such a loop."""
     above = (*above, os.path.realpath(folder))
     for entry in os.scandir(folder) if os.path.isdir(folder) else ():
         if entry.is_file():

@@ -132,6 +132,7 @@ def _rebased(trained: Trained, base: str) -> Trained:
 
 
 def _bytes_in(size: str) -> int:
+    """huggingface_hub refuses 2GiB and 500M. datasets and accelerate read 5gb as gigabits."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", size.upper())
     if match is None:
         raise UserError(f"max_shard_size must be a size such as 500MB or 5GB, not {size!r}.")

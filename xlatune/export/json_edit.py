@@ -1,4 +1,4 @@
-"""Change some keys of a JSON file, and keep the text of all the others."""
+"""Change some keys of a JSON file, and keep the text of all the others. json.dumps would respell 1e-5."""
 
 import json
 import re

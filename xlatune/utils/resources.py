@@ -14,7 +14,7 @@ def size_text(size: float) -> str:
 
 
 def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """A container's limit counts too, in either version of cgroups."""
+    """A container's limit counts too, in either version of cgroups. psutil sees only the host."""
     free = psutil.virtual_memory().available
     for limit, counts, held in (
         ("memory.max", "memory.stat", "anon"),

@@ -34,6 +34,7 @@ def _first_rows(sample: str, separator: str) -> list[list[str]]:
 
 
 def _layout(file: DataFile, config: SFTConfig) -> _Layout | None:
+    """csv.Sniffer finds no separator in a single column, or in a short table under a title."""
     sample = file.sample()
     separators = _SEPARATORS if file.suffix == ".csv" else "\t" + _SEPARATORS
     starts = {separator: _first_rows(sample, separator) for separator in separators}

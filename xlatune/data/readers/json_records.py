@@ -27,6 +27,8 @@ def looks_like_json(file: DataFile) -> bool:
 
 
 class _Scanner:
+    """Feeds json's decoder. ijson refuses NaN and a comma between records, respells 1e3, and names no line."""
+
     def __init__(self, stream: IO[str], name: str) -> None:
         self._stream, self._name = stream, name
         self._text, self._at, self._line = "", 0, 1

@@ -21,7 +21,8 @@ from xlatune.errors import UserError, first_line
 
 SUFFIXES = (".xlsx", ".xlsm")
 _PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%)?")
-_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # how Excel stores a control character
+# How Excel stores a control character. openpyxl's unescape would also change a typed size_x1080_y.
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")
 _ROUNDING = Context(400, ROUND_HALF_UP)
 
 
