@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 DATA ?= examples/pirate.jsonl
 
-.PHONY: setup demo test platforms gpu lint pins
+.PHONY: setup demo test platforms gpu lint settings pins
 
 setup: .venv/.ready
 
@@ -34,7 +34,11 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/shellcheck scripts/*.sh .ci/run .ci/environment
+
+settings: setup
+	$(BIN)/python -m xlatune.config.reference docs/settings.md
 
 # Writes down the versions now in .venv as the ones that CI installs.
 pins:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from gpu_backend.codes import ShardedCodes, take_out
 from xlatune.backends.contract import Job
-from xlatune.config.sft import Remat
+from xlatune.config.groups import Remat
 from xlatune.distributed.mesh import Mesh
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.language_model import LanguageModel

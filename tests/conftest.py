@@ -3,7 +3,8 @@ import itertools
 import os
 
 os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_DEVICE="CPU", JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
-os.environ.update(USE_TORCH_XLA="0", OMP_NUM_THREADS="1")  # pytest runs a worker a core
+os.environ.update(OMP_NUM_THREADS="1")  # pytest runs a worker a core
+os.environ.pop("USE_TORCH_XLA", None)
 
 import pytest
 
@@ -13,6 +14,12 @@ pytest.register_assert_rewrite("tests.support")
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["XLATUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """A run in this process sets it. Child processes must start without it, as a user's do."""
+    os.environ.pop("USE_TORCH_XLA", None)
 
 
 @pytest.fixture(scope="session")
@@ -74,6 +81,16 @@ def xla():
     from tests.support.children import Child
 
     yield from _shared(Child)
+
+
+@pytest.fixture(scope="session")
+def classic():
+    """A shared child process in which SPMD is never switched on."""
+    from tests.support.children import Child
+
+    child = Child(1)
+    yield child
+    child.close()
 
 
 @pytest.fixture(scope="session")

@@ -3,13 +3,16 @@
 import re
 import shlex
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from tests.support.commands import Command
 from tests.support.compiler import HAS_LIBTPU
+from xlatune import SFTConfig
 from xlatune.cli import main
+from xlatune.config import reference
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.parametrize(
     ("page", "count"),
-    [("README.md", 4), ("docs/data.md", 1), ("docs/settings.md", 2), ("docs/trl.md", 1), ("docs/plan.md", 1)],
+    [("README.md", 5), ("docs/data.md", 1), ("docs/settings.md", 2), ("docs/trl.md", 1), ("docs/plan.md", 1)],
 )
 def test_the_examples_run(page, count, tiny_model, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -49,7 +52,21 @@ def test_each_platforms_settings_train(path, tiny_model, tmp_path):
 
 
 def test_the_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
             titles = re.findall(r"^#+ (.*)", (page.parent / name).read_text(), re.M)
             assert anchor in ["", *(re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles)], page
+
+
+def test_the_settings_reference_is_complete_and_current():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert page == reference.with_tables(page), "Run `make settings`."
+    listed = re.findall(r"^\| `(\w+)` \|", page.partition(reference.MARK)[2], re.M)
+    assert listed == [entry.name for entry in fields(SFTConfig)]
+
+
+def test_the_paths_that_guide_a_contributor_exist():
+    text = "".join((ROOT / page).read_text() for page in ("CONTRIBUTING.md", "docs/architecture.md"))
+    paths = set(re.findall(r"`([\w/]+(?:/|\.py))`", text))
+    assert len(paths) > 30
+    assert [path for path in paths if not any((ROOT / base / path).exists() for base in (".", "xlatune"))] == []

@@ -1,5 +1,6 @@
 """The package as users get it, away from the checkout."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -21,22 +22,27 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", "sdist", "git"])
 def test_the_main_job_runs_when_installed(settings, chat_files, tiny_model, tmp_path, route):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
-    if route == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
-        package = next(source.glob("dist/*.whl"))
+    if route != "git":
+        run(sys.executable, "-m", "build", f"--{route}", "--no-isolation", source)
+        (package,) = source.glob("dist/*")
     else:
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
         for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
             run(*git, *words, cwd=source)
         package = f"git+file://{source}"
     run(*INSTALL, "--target", site, package)
+    assert all(
+        (site / name).exists() for name in ("xlatune/py.typed", "gpu_backend/py.typed", "xlatune/data/chatml.jinja")
+    )
 
     path, held_out = chat_files["held_out"]
-    given = settings(2, use_peft=True, backend="xla", num_devices=2, eval_dataset_name=path)
+    given = settings(
+        2, use_peft=True, backend="cpu" if route == "sdist" else "xla", num_devices=2, eval_dataset_name=path
+    )
     command = [sys.executable, "-m", "xlatune.sft"] if route == "wheel" else [site / "bin/xlatune", "sft"]
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "XLA_FLAGS": QUICK_COMPILER}}
     assert run(sys.executable, "-c", "import xlatune; print(xlatune.__file__)", **outside).startswith(str(site))
@@ -51,3 +57,21 @@ def test_the_demo_runs(tiny_model, tmp_path):
     before, after = (shown.partition(word)[2].splitlines()[0].strip() for word in ("Before:", "After:"))
     assert before != after
     assert runs.column(tmp_path)[-1] < runs.column(tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("xlatune", "RunError SFTConfig SFTTrainer UserError train __version__"),
+        ("xlatune.sft", "train run_given run_as SFTConfig TrainResult"),
+        ("xlatune.notebook", "doctor inspect train ask export"),
+        ("xlatune.cli", "main"),
+        ("xlatune.config", "SFTConfig"),
+        ("xlatune.errors", "UserError RunError OutOfMemory"),
+        ("xlatune.result", "TrainResult"),
+        ("xlatune.backends.hardware", "find_tpu"),
+        ("gpu_backend.backend", "FsdpBackend"),
+    ],
+)
+def test_released_import_paths_are_kept(module, names):
+    assert [name for name in names.split() if not hasattr(importlib.import_module(module), name)] == []

@@ -84,7 +84,7 @@ def test_other_launchers_give_the_same_curve(settings, curve, launcher):
         commands = [Command(given, [*words, f"--node_rank={node}", "-m", "xlatune.sft"]) for node in range(2)]
     else:  # --use_fsdp sets the variables on which accelerate's own plugin is built
         words = ["accelerate.commands.launch", "--use_fsdp", "--num_processes=2", "--main_process_ip=127.0.0.1"]
-        commands = [Command(given, [*words, f"--main_process_port={port}", "-m", "xlatune.sft"], USE_TORCH_XLA="0")]
+        commands = [Command(given, [*words, f"--main_process_port={port}", "-m", "xlatune.sft"])]
     assert [command.finish() for command in commands] == [0] * len(commands), commands[0].output
     assert runs.column(given["output_dir"]) == pytest.approx(curve, abs=1e-4)
     assert runs.facts(given["output_dir"])["mesh"] == {"data": 1, "fsdp": 2}

@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from xlatune.model.loss import LossOps, chunk_length
+from xlatune.model.ops import DeviceOps, TpuOps, WholeLogitsOps
 
 
 @pytest.mark.parametrize("length", [1, 4, 11])
@@ -33,3 +34,19 @@ def test_chunks_give_torchs_loss_and_gradients_and_never_the_full_logits(length)
 )
 def test_a_chunk_of_a_large_vocabulary_stays_near_its_budget(tokens, rows, expected):
     assert chunk_length(tokens, rows, 128256, LossOps.chunk_logits) == expected
+
+
+@pytest.mark.parametrize("kind", [DeviceOps, TpuOps, WholeLogitsOps])
+@pytest.mark.parametrize("length", [1, 4, 11])
+def test_log_probabilities_and_their_gradients_are_torchs(kind, length):
+    torch.manual_seed(length)
+    head, hidden, weights = torch.nn.Linear(8, 30), torch.randn(3, 11, 8, requires_grad=True), torch.randn(3, 11)
+    targets = torch.randint(30, (3, 11)).masked_fill(torch.rand(3, 11) < 0.4, -1)
+    inputs, widths, ops = [hidden, *head.parameters()], [], kind(None)
+    want = -F.cross_entropy(head(hidden).mT, targets, ignore_index=-1, reduction="none")
+    head.register_forward_hook(lambda module, args, logits: widths.append(logits.shape[1]))
+    ops.chunk_logits = 3 * length * 30
+    got = ops.log_probs(hidden, targets.int(), head, inputs[1:], 30)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(torch.autograd.grad(got, inputs, weights), torch.autograd.grad(want, inputs, weights))
+    assert max(widths) == (11 if kind is WholeLogitsOps else length)

@@ -72,6 +72,7 @@ class ThisProcess:
 
 
 def _start(environment):
+    os.environ.pop("USE_TORCH_XLA", None)
     os.environ.update({"XLA_FLAGS": QUICK_COMPILER} | environment)
     if "RANK" in environment:
         import torch

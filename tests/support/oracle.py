@@ -47,7 +47,7 @@ def saved_loss(output, base, records):
         return mean_loss(load_output(output, base), list(labelled(output, records))).item()
 
 
-def train(settings, records, model=None):
+def train(settings, records, model=None, loss_of=mean_loss):
     """Every step takes all of `records`, at a rate that falls linearly.
 
     Returns the losses, the gradient norms and, by saved name, the weights and the optimizer's state.
@@ -71,7 +71,7 @@ def train(settings, records, model=None):
     routed = {"output_router_logits": True} if hasattr(model.config, "router_aux_loss_coef") else {}
     for _ in range(config.max_steps):
         optimizer.zero_grad()
-        loss = mean_loss(model, examples, **routed)
+        loss = loss_of(model, examples, **routed)
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(named.values(), config.max_grad_norm).item())

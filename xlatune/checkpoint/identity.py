@@ -7,33 +7,11 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from xlatune.config import SFTConfig
+from xlatune.config.setting import Role
+from xlatune.config.sft import names_with
 from xlatune.errors import UserError
 
-# A run may change these as it moves between machines. The model and the data are known by their
-# content, and the batch by its global size. Every other setting shapes the result.
-MAY_CHANGE = frozenset(
-    """
-    model_name_or_path adapter_name_or_path model_revision trust_remote_code dtype bf16 fp16
-    dataset_name dataset_config dataset_train_split dataset_test_split eval_dataset_name dataset_num_proc
-    chat_template_path dataset_encoding dataset_columns dataset_streaming
-    per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps gradient_checkpointing
-    output_dir overwrite_output_dir resume_from_checkpoint logging_steps eval_strategy eval_steps eval_on_start
-    save_strategy save_steps save_minutes save_total_limit max_minutes
-    push_to_hub hub_model_id hub_private_repo
-    backend num_devices mesh attention_kernel xla_strategy torch_compile compilation_cache
-    auto_fit device_memory_gib scan_layers batch_is_global
-    report_to run_name sample_prompts profile_steps
-    """.split()  # noqa: SIM905
-)
-LENGTH = ("max_steps", "num_train_epochs")
-# Data that version 0.1 misread may now be refused until one of these is set.
-CURES = (
-    "dataset_text_field",
-    "dataset_messages_field",
-    "dataset_prompt_field",
-    "dataset_completion_field",
-    "allow_dropped_content",
-)
+LENGTH, CURES = names_with(Role.LENGTH), names_with(Role.READING)
 # Of peft's config, what says where an adapter came from and not what it computes.
 _PROVENANCE = ("peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "task_type")
 # Version 0.1 knew a given adapter by all but these, which its adapter_config.json holds as they were given.
@@ -64,7 +42,7 @@ def is_first_version(facts: Mapping[str, Any]) -> bool:
 def changed_settings(now: Mapping[str, Any], then: Mapping[str, Any], allowed: tuple[str, ...]) -> list[str]:
     """A setting that is newer than `then` had its default."""
     then = {entry.name: entry.default for entry in fields(SFTConfig)} | dict(then)
-    free = MAY_CHANGE | set(allowed)
+    free = {*names_with(Role.FREE, Role.INDIRECT), *allowed}
     if now["load_best_model_at_end"] and then["load_best_model_at_end"]:  # these decide which steps compete
         follows_logs = now["eval_strategy"] == "steps" and not now["eval_steps"]
         free -= {"eval_steps", *["eval_strategy"] * (not now["eval_steps"]), *["logging_steps"] * follows_logs}

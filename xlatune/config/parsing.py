@@ -2,16 +2,15 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import MISSING, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
 import yaml
 
-from xlatune.config import SFTConfig, trl_names
+from xlatune.config import SFTConfig, reference, trl_names
 from xlatune.config.sft import check_name
-from xlatune.config.values import alternatives, coerce, describe
+from xlatune.config.values import alternatives, coerce
 from xlatune.errors import UserError, did_you_mean
 
 
@@ -51,16 +50,17 @@ class SettingsParser(Parser):
         self.usage = "%(prog)s [run.yaml] [--setting value ...]"
         self.add_argument("yaml_file", nargs="?", metavar="run.yaml", help="A YAML file of settings.")
         self.add_argument("--config", action="append", default=[], metavar="FILE", help="The same, as TRL spells it.")
-        for entry in fields(SFTConfig):
-            kinds = [kind for kind in alternatives(entry.type) if kind is not type(None)]
-            options: dict[str, Any] = {}
-            if bool in kinds:
-                options = {"nargs": "?", "const": True}
-            elif any(get_origin(kind) is list for kind in kinds):
-                options = {"nargs": "+"}
-            default = "" if entry.default in (MISSING, None, "") else f"; default {entry.default}"
-            text = f"{entry.metadata['help']} [{' or '.join(map(describe, kinds))}{default}]".replace("%", "%%")
-            self.add_argument(f"--{entry.name}", default=argparse.SUPPRESS, metavar="X", help=text, **options)
+        for title, entries in reference.by_group().items():
+            group = self.add_argument_group(title)
+            for entry in entries:
+                kinds, options = alternatives(entry.type), dict[str, Any]()
+                if bool in kinds:
+                    options = {"nargs": "?", "const": True}
+                elif any(get_origin(kind) is list for kind in kinds):
+                    options = {"nargs": "+"}
+                default = f"; default {shown}" if (shown := reference.default_of(entry)) else ""
+                text = f"{entry.metadata['help']} [{reference.type_of(entry)}{default}]".replace("%", "%%")
+                group.add_argument(f"--{entry.name}", default=argparse.SUPPRESS, metavar="X", help=text, **options)
         for name in sorted(trl_names.NAMES):
             self.add_argument(f"--{name}", nargs="?", const=True, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from xlatune.config.sft import Remat
+from xlatune.config.groups import Remat
 from xlatune.data.batches import BatchShape
 from xlatune.distributed.mesh import Mesh
 from xlatune.model.blueprint import Blueprint, Weight

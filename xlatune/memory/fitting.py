@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from xlatune.config import SFTConfig
-from xlatune.config.sft import Remat
+from xlatune.config.groups import Remat
 from xlatune.errors import OutOfMemory, first_line
 from xlatune.memory.estimate import Estimate, MicroBatchPlan
 from xlatune.utils.resources import size_text

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from xlatune.config.sft import Remat
+from xlatune.config.groups import Remat
 from xlatune.model.four_bit import FourBitLinear
 
 

@@ -21,7 +21,7 @@ from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import Layout, Unit, slots_of
 from xlatune.backends.xla.spmd.sharding import BETWEEN_LAYERS, PARTS, Sharding, Spec
-from xlatune.config.sft import Remat
+from xlatune.config.groups import Remat
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.experts import Routers
 from xlatune.model.linears import saved_linear_layers

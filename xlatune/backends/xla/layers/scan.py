@@ -74,11 +74,11 @@ def scan(
 def take(stack: Tensor, index: Tensor) -> Tensor:
     """stack[index], as a slice. torch would gather."""
 
-    def style(stack: Any, index: Any) -> Any:
+    def cut(stack: Any, index: Any) -> Any:
         return stack.dynamic_slice(_corner(index, len(shape)), [1, *shape]).reshape(shape)
 
     shape = list(stack.shape[1:])
-    return _apply(style, stack, index)
+    return _apply(cut, stack, index)
 
 
 def put_at(stack: Tensor, value: Tensor, index: Tensor) -> Tensor:

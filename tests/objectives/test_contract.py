@@ -1,0 +1,118 @@
+"""An objective from outside the package trains on every backend, and a backend runs any function of a batch."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import xlatune
+from tests.objectives import weighted
+from tests.support import oracle, runs
+from tests.support.children import train
+from xlatune.objectives.sft import SFT
+
+
+def log_probs_of(model, ids, labels):
+    is_trained = labels[0, 1:] != -100
+    targets = ids[0, 1:][is_trained]
+    return model(input_ids=ids).logits[0, :-1][is_trained].log_softmax(-1)[range(len(targets)), targets], targets
+
+
+def weighted_mean(model, examples, of=torch.neg):
+    log_probs, targets = map(torch.cat, zip(*(log_probs_of(model, *example) for example in examples), strict=True))
+    return (weighted.weight_of(targets) * of(log_probs)).sum() / weighted.weight_of(targets).sum()
+
+
+def train_weighted(settings):
+    xlatune.train(xlatune.SFTConfig(**settings), objective=weighted.Weighted())
+
+
+def test_the_new_objective_is_short():
+    assert len(Path(weighted.__file__).read_text().splitlines()) < 40
+
+
+@pytest.mark.parametrize(
+    ("backend", "devices", "batch_shards", "changes"),
+    [
+        ("xla", 4, 4, {}),
+        ("xla", 4, 2, {"mesh": "fsdp=2,context=2", "gradient_accumulation_steps": 2, "use_peft": True}),
+        ("xla", 1, 1, {"xla_strategy": "classic"}),
+        ("cpu", 2, 2, {}),
+        ("cpu", 2, 2, {"gradient_accumulation_steps": 2, "use_peft": True}),
+    ],
+)
+def test_a_new_objective_trains_to_its_oracles_curve(
+    xla, classic, cpu, settings, chat_files, tiny_model, backend, devices, batch_shards, changes
+):
+    (held_out_file, held_out), records = chat_files["held_out"], chat_files["few"][1]
+    given = settings(batch_shards, "few", adam_epsilon=1e-5, eval_dataset_name=held_out_file, **changes)
+    processes = classic if "xla_strategy" in changes else {"xla": xla, "cpu": cpu}[backend](devices)
+    processes.call(train_weighted, given | {"backend": backend, "num_devices": devices})
+
+    output = given["output_dir"]
+    runs.assert_matches_oracle(output, oracle.train(given, records, loss_of=weighted_mean))
+    if not changes.get("use_peft"):  # an adapter this small stays whole on XLA
+        assert runs.pieces(output, "mlp") == {devices}
+    with torch.no_grad():
+        first = weighted_mean(oracle.load(tiny_model), oracle.labelled(tiny_model, records), torch.exp)
+        result, examples = oracle.load_output(output, tiny_model), list(oracle.labelled(tiny_model, held_out))
+        last = [weighted_mean(result, examples, of).item() for of in (torch.neg, torch.exp)]
+    assert runs.column(output, "probability")[0] == pytest.approx(first.item(), rel=1e-4)
+    assert runs.column(output, "eval_loss") + runs.column(output, "eval_probability") == pytest.approx(last, rel=1e-4)
+
+
+def test_the_objective_is_part_of_a_runs_identity(settings):
+    given = settings(backend="cpu", max_steps=1)
+    train_weighted(given)
+    with pytest.raises(xlatune.UserError, match="the objective was 'weighted' and is now 'sft'"):
+        train(given)
+
+
+def _targets_and_log_probs(model, batch):
+    log_probs = model.log_probs(model.hidden(batch), batch)
+    return {"targets": batch["targets"], "log_probs": log_probs, "sum": log_probs.sum()}
+
+
+def infer(settings):
+    """This process's pairs of a target and its log-probability, and the sum over all processes."""
+    from xlatune.backends.choose import choose, look_around, start
+    from xlatune.backends.contract import Job
+    from xlatune.distributed import external
+    from xlatune.distributed.rank import Rank, launcher_variables
+    from xlatune.training.inputs import RunInputs
+    from xlatune.training.prefetch import Prefetcher
+    from xlatune.training.setup import Placement, set_up
+
+    def on(rank):
+        backend = start(config, choose(config, look_around()), rank)
+        setup = set_up(config, Placement.of(backend), RunInputs())
+        prefetcher = Prefetcher(setup.data.train, SFT(), backend, 1)
+        job = Job(setup.blueprint, SFT(), prefetcher.shape, None)
+        backend.choose_attention(job)
+        backend.load(job)
+        results = backend.infer("log_probs", _targets_and_log_probs, prefetcher.in_order())
+        backend.close()
+        kept = [[one[name][one["targets"] >= 0].tolist() for name in ("targets", "log_probs")] for one in results]
+        return [pair for one in kept for pair in zip(*one, strict=True)], sum(one["sum"].item() for one in results)
+
+    config = xlatune.SFTConfig(**settings)
+    if not (variables := launcher_variables(os.environ)):
+        return [on(Rank())]
+    with external.joined(variables) as rank:
+        return on(rank)
+
+
+@pytest.mark.parametrize("backend", ["xla", "cpu"])
+def test_a_backend_returns_the_arrays_of_a_forward_only_function(xla, cpu, settings, chat_files, tiny_model, backend):
+    if backend == "xla":
+        found = xla(4).call(infer, xla(4).settings(settings(2, "few", mesh="fsdp=2,context=2")))
+    else:
+        found = cpu(2).call(infer, settings(2, "few", backend="cpu"))
+    model, examples = oracle.load(tiny_model), oracle.labelled(tiny_model, chat_files["few"][1])
+    with torch.no_grad():
+        log_probs, targets = map(torch.cat, zip(*(log_probs_of(model, *one) for one in examples), strict=True))
+    pairs = sorted(pair for own, _ in found for pair in own)
+    expected = sorted(zip(targets.tolist(), log_probs.tolist(), strict=True))
+    torch.testing.assert_close(torch.tensor(pairs), torch.tensor(expected), atol=1e-4, rtol=0)
+    assert [total for _, total in found] == pytest.approx([log_probs.sum().item()] * len(found), rel=1e-5)

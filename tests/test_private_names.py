@@ -1,0 +1,98 @@
+"""Each library's private names are touched in one module, and a test here fails when one moves.
+
+torch_xla's are checked in backends/xla/test_guards.py, and torch_tpu's in platforms/test_colab.py.
+"""
+
+import ast
+import datetime
+import re
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+
+from tests.support import tiny
+from xlatune.backends.xla.runtime import jax_private
+from xlatune.data import datasets_private
+from xlatune.model import experts, transformers_private
+from xlatune.utils import torch_private
+
+ROOT = Path(__file__).parents[1]
+
+
+def private_names(node):
+    """Those that ruff does not see: in imports, as keywords, and in the strings of getattr and its kin."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        names = [*(getattr(node, "module", None) or "").split("."), *(p for a in node.names for p in a.name.split("."))]
+    elif isinstance(node, ast.Call):
+        names = [keyword.arg or "" for keyword in node.keywords]
+        if getattr(node.func, "id", "") in ("getattr", "setattr", "hasattr", "replaced"):
+            is_foreign = getattr(node.args[0], "id", "") != "self"
+            names += [str(getattr(node.args[1], "value", ""))] * is_foreign
+    else:
+        names = []
+    return [name for name in names if re.match(r"_[^_]", name)]
+
+
+def test_no_other_module_touches_one():
+    paths = [path for package in ("xlatune", "gpu_backend") for path in ROOT.glob(f"{package}/**/*.py")]
+    using = {path.name for path in paths if any(map(private_names, ast.walk(ast.parse(path.read_text()))))}
+    assert using and all(name.endswith("private.py") for name in using), using
+
+
+def test_torchs():
+    norm, plain = torch.nn.BatchNorm1d(2), torch.ones(2, requires_grad=True) * 3
+    torch_private.parameters_of(norm)["weight"] = plain
+    torch_private.buffers_of(norm)["running_mean"] = plain
+    assert norm.weight is norm.running_mean is plain
+    assert torch_private.pytree.tree_leaves(transformers.modeling_outputs.CausalLMOutput(logits=plain)) == [plain]
+
+    class Refusing(TorchFunctionMode):
+        def __torch_function__(self, *args):
+            raise AssertionError
+
+    with Refusing(), torch_private.outside_function_modes():
+        assert plain.shape == (2,)
+
+
+def test_transformers(tmp_path):
+    folder = tiny.model(tmp_path, "mixtral", num_local_experts=2)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = transformers_private.from_config(transformers.MixtralForCausalLM)(config, dtype=torch.bfloat16)
+    assert model.dtype == torch.bfloat16
+    assert transformers_private.layer_class_names(model) == {"MixtralDecoderLayer"}
+    assert transformers_private.router_recorders(model.model)
+    assert transformers_private.ignored_tensors(transformers.Qwen3NextForCausalLM)
+
+    block = experts.expert_modules(model)[0]
+    both = torch.randn(3, 8)
+    torch.testing.assert_close(transformers_private.gate_of(block)(both), block.act_fn(both[:, :4]) * both[:, 4:])
+    transformers_private.set_experts_implementation(block.config, "no such thing")
+    with pytest.raises(KeyError, match="no such thing"):
+        model(torch.tensor([[1, 2]]))
+
+    assert transformers_private.file_if_there(folder, "config.json", None)
+    assert transformers_private.file_if_there(folder, "missing.json", None) is None
+    generation = transformers.GenerationConfig.from_model_config(config)
+    before = generation.to_dict()
+    transformers_private.keep_apart_from_model_config(generation)
+    assert generation.to_dict().keys() == before.keys() and generation.to_dict() != before
+
+
+def test_datasets():
+    one, other = (datasets.Dataset.from_list([{"text": text}]) for text in "ab")
+    assert None is not datasets_private.fingerprint_of(one) != datasets_private.fingerprint_of(other)
+
+
+def test_jaxs():
+    """`compile_for` and `with_donors` count the step's work in backends/xla/test_graphs.py."""
+    from jax._src import tpu_custom_call
+    from jax._src.pallas.mosaic import lowering
+
+    with jax_private.lowering_for_libtpu_of(datetime.date(2025, 6, 1)):
+        assert tpu_custom_call.get_ir_version(None) == 4
+        assert lowering.is_cloud_tpu_older_than(2025, 6, 2)
+        assert not lowering.is_cloud_tpu_older_than(2025, 5, 31)

@@ -1,0 +1,253 @@
+"""Every setting, in groups. One that TRL also has keeps TRL's name and meaning."""
+
+from dataclasses import MISSING, dataclass
+from typing import Any, Literal
+
+from xlatune.config.setting import Condition, Role, setting
+
+Scheduler = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+Strategy = Literal["no", "steps", "epoch"]
+Remat = bool | Literal["mlp"]
+
+SHAPES, FREE, INDIRECT, LENGTH, READING = Role.SHAPES, Role.FREE, Role.INDIRECT, Role.LENGTH, Role.READING
+
+_ADAPTER = Condition(lambda c: c.use_peft, "only an adapter has it. Add use_peft=true")
+NEW_ADAPTER = Condition(lambda c: not c.adapter_name_or_path, "the given adapter has settings of its own")
+_FOUR_BITS = Condition(lambda c: c.load_in_4bit, "load_in_4bit is not set")
+_ADAMW = Condition(lambda c: c.optim != "adafactor", "optim is adafactor. Remove one of the two")
+_WARMUP = Condition(
+    lambda c: c.lr_scheduler_type != "constant", "a constant schedule has none. Use constant_with_warmup"
+)
+_FITTING = Condition(lambda c: c.auto_fit, "auto_fit is false")
+_PUSH = Condition(lambda c: c.push_to_hub, "push_to_hub is not set")
+_EVAL_BY_STEPS = Condition(
+    lambda c: c.eval_strategy in (None, "steps"), "eval_strategy is {eval_strategy}. Remove one of the two"
+)
+_SAVE_BY_STEPS = Condition(
+    lambda c: c.save_strategy == "steps", "save_strategy is {save_strategy}. Remove one of the two"
+)
+
+
+@dataclass(kw_only=True)
+class ModelSettings:
+    """Model."""
+
+    model_name_or_path: str = setting(INDIRECT, "", "A hub id, or a folder with a config, a tokenizer and safetensors.")
+    model_revision: str | None = setting(INDIRECT, None, "The branch, tag or commit of a hub model.")
+    trust_remote_code: bool = setting(FREE, False, "Run the Python code that a model's repository ships.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        FREE, "auto", "The type to compute in; auto suits the device. Trained weights always have float32 masters."
+    )
+    bf16: bool = setting(FREE, False, "The same as dtype=bfloat16.")
+    fp16: bool = setting(FREE, False, "The same as dtype=float16.")
+
+
+@dataclass(kw_only=True)
+class AdapterSettings:
+    """Adapters."""
+
+    use_peft: bool = setting(SHAPES, False, "Train a LoRA adapter, not the whole model.")
+    adapter_name_or_path: str | None = setting(
+        INDIRECT, None, "An adapter to go on training, with its own rank and layers.", needs=[_ADAPTER]
+    )
+    lora_r: int = setting(SHAPES, 16, "The adapter's rank.", least=1, needs=[_ADAPTER, NEW_ADAPTER])
+    lora_alpha: int = setting(
+        SHAPES, 32, "The adapter's output is scaled by lora_alpha / lora_r.", least=1, needs=[_ADAPTER, NEW_ADAPTER]
+    )
+    lora_dropout: float = setting(
+        SHAPES, 0.0, "Dropout on the adapter's input.", least=0, below=1, needs=[_ADAPTER, NEW_ADAPTER]
+    )
+    lora_target_modules: list[str] | None = setting(
+        SHAPES, None, "Layer names, or one regular expression. Unset: all-linear.", needs=[_ADAPTER, NEW_ADAPTER]
+    )
+    lora_modules_to_save: list[str] | None = setting(
+        SHAPES, None, "Layers to train whole, beside the adapter.", needs=[_ADAPTER, NEW_ADAPTER]
+    )
+    use_rslora: bool = setting(SHAPES, False, "Scale by lora_alpha / sqrt(lora_r).", needs=[_ADAPTER, NEW_ADAPTER])
+    use_dora: bool = setting(
+        SHAPES, False, "Train each output's magnitude apart from its direction (DoRA).", needs=[_ADAPTER, NEW_ADAPTER]
+    )
+    load_in_4bit: bool = setting(SHAPES, False, "Hold the frozen linear layers in 4 bits (QLoRA).", needs=[_ADAPTER])
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = setting(
+        SHAPES, "nf4", "The format of 4-bit weights.", needs=[_FOUR_BITS]
+    )
+    use_bnb_nested_quant: bool = setting(
+        SHAPES, False, "Round the 4-bit scales as double quantisation does.", needs=[_FOUR_BITS]
+    )
+
+
+@dataclass(kw_only=True)
+class DataSettings:
+    """Data."""
+
+    dataset_name: str | list[str] | None = setting(
+        INDIRECT, None, "Training data: files, folders, globs, URLs or hub ids."
+    )
+    dataset_weights: list[float] | None = setting(
+        SHAPES, None, "Each set's share of an epoch's examples. Unset: its size."
+    )
+    dataset_config: str | None = setting(INDIRECT, None, "The configuration of a hub data set.")
+    dataset_train_split: str = setting(INDIRECT, "train", "The split to train on.")
+    dataset_test_split: str = setting(INDIRECT, "test", "The split to evaluate on.")
+    dataset_streaming: bool = setting(INDIRECT, False, "Read only as much as max_steps or max_examples needs.")
+    max_examples: int | None = setting(SHAPES, None, "Read at most this many records of each set.", least=1)
+    eval_dataset_name: str | list[str] | None = setting(INDIRECT, None, "Evaluation data, given like dataset_name.")
+    eval_fraction: float | None = setting(
+        SHAPES, None, "Hold this share of the training data out for evaluation.", least=1e-9, below=1
+    )
+    dataset_text_field: str | None = setting(READING, None, "The column to learn as plain text.")
+    dataset_messages_field: str | None = setting(READING, None, "The column that holds a conversation.")
+    dataset_prompt_field: list[str] | None = setting(READING, None, "The column of the question; several are joined.")
+    dataset_completion_field: str | None = setting(READING, None, "The column of the answer.")
+    dataset_system_field: str | None = setting(SHAPES, None, "The column of the system prompt.")
+    dataset_columns: list[str] | None = setting(INDIRECT, None, "The columns' names, for a table with no header row.")
+    dataset_encoding: str | None = setting(
+        INDIRECT, None, "The encoding of files that are not Unicode, such as cp1252."
+    )
+    dataset_num_proc: int | None = setting(FREE, None, "Processes that tokenise. Unset: one a core, up to 16.", least=1)
+    chat_template_path: str | None = setting(
+        INDIRECT, None, "A Jinja file, a tokenizer to take the template from, or chatml."
+    )
+    use_chat_template: bool | None = setting(
+        SHAPES, None, "For a question and its answer. Unset: unless they are named prompt and completion."
+    )
+    allow_dropped_content: bool = setting(READING, False, "Train although the template leaves out tools or a turn.")
+    eos_token: str | None = setting(SHAPES, None, "The token that ends a text. Unset: the tokenizer's.")
+    overlong_examples: Literal["cut", "drop"] = setting(
+        SHAPES, "cut", "What to do with an example longer than max_length."
+    )
+    split_long_text: bool = setting(
+        SHAPES, True, "Spread a long plain text over sequences, where it would count as over-long."
+    )
+    max_length: int = setting(SHAPES, 1024, "The sequence length, and so the most tokens in an example.", least=2)
+    packing: bool = setting(SHAPES, True, "Pack several examples into a sequence. They never see each other.")
+    assistant_only_loss: bool = setting(SHAPES, True, "In a conversation, learn the assistant's turns only.")
+    completion_only_loss: bool = setting(SHAPES, True, "Of a prompt and a completion, learn the completion only.")
+    train_sampling_strategy: Literal["random", "sequential"] = setting(
+        SHAPES, "random", "The order of the packed sequences in an epoch."
+    )
+    data_seed: int | None = setting(SHAPES, None, "The seed of the data's order. Unset: seed.", least=0, below=2**53)
+    dataloader_drop_last: bool = setting(SHAPES, False, "Leave out an epoch's last step if it has too few sequences.")
+
+
+@dataclass(kw_only=True)
+class OptimisationSettings:
+    """Optimisation."""
+
+    per_device_train_batch_size: int = setting(
+        INDIRECT, 4, "Packed sequences on each device in a micro-batch.", least=1
+    )
+    per_device_eval_batch_size: int | None = setting(
+        FREE, None, "The same for evaluation. Unset: as in training.", least=1
+    )
+    batch_is_global: bool = setting(INDIRECT, False, "Read both batch sizes as those of all devices together.")
+    gradient_accumulation_steps: int = setting(INDIRECT, 1, "Micro-batches in a step.", least=1)
+    gradient_checkpointing: Remat | None = setting(
+        FREE, None, "Activation checkpointing of each layer, or of its MLP. Unset: as little as fits; on a CPU, all."
+    )
+    auto_fit: bool = setting(
+        FREE, True, "Use smaller micro-batches and more checkpointing as memory needs. The global batch stays."
+    )
+    device_memory_gib: float | None = setting(
+        FREE, None, "The memory to fit into. Unset: all of a device's.", least=1e-9, needs=[_FITTING]
+    )
+    num_train_epochs: float = setting(LENGTH, 3.0, "Epochs to train for.", least=0)
+    max_steps: int = setting(LENGTH, -1, "Steps to train for. When positive, it overrides num_train_epochs.", least=-1)
+    optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw", "adafactor"] = setting(
+        SHAPES, "adamw_torch", "The optimizer. All spellings of AdamW mean the same."
+    )
+    learning_rate: float | None = setting(
+        SHAPES, None, "The peak rate. Unset: 2e-4 for an adapter, else 2e-5.", least=0
+    )
+    lr_scheduler_type: Scheduler = setting(SHAPES, "linear", "The schedule, as transformers defines it.")
+    lr_scheduler_kwargs: dict[str, Any] | None = setting(
+        SHAPES, None, 'The schedule\'s arguments, such as {"min_lr_rate": 0.1}.'
+    )
+    warmup_steps: float = setting(SHAPES, 0, "Steps of warm-up; below 1, a share of the run.", least=0, needs=[_WARMUP])
+    weight_decay: float = setting(SHAPES, 0.0, "Decoupled weight decay, on all but biases and norms.", least=0)
+    adam_beta1: float = setting(SHAPES, 0.9, "AdamW's decay of the mean gradient.", least=0, below=1, needs=[_ADAMW])
+    adam_beta2: float = setting(
+        SHAPES, 0.999, "AdamW's decay of the mean squared gradient.", least=0, below=1, needs=[_ADAMW]
+    )
+    adam_epsilon: float = setting(SHAPES, 1e-8, "Added to AdamW's denominator.", least=1e-30, needs=[_ADAMW])
+    max_grad_norm: float = setting(SHAPES, 1.0, "Clip the gradient to this norm; 0 does not clip.", least=0)
+    router_aux_loss_coef: float | None = setting(
+        SHAPES, None, "The weight of a mixture of experts' balancing loss. Unset: the model's own.", least=0
+    )
+    seed: int = setting(SHAPES, 42, "Decides the order of the data, new weights and dropout.", least=0, below=2**53)
+
+
+@dataclass(kw_only=True)
+class OutputSettings:
+    """Output."""
+
+    output_dir: str = setting(FREE, MISSING, "A folder or URL for the model, the metrics and the checkpoints.")
+    logging_steps: float = setting(FREE, 10, "Steps between log lines; below 1, a share of the run.", least=1e-9)
+    eval_strategy: Strategy | None = setting(FREE, None, "When to evaluate, besides at the end. Unset: by eval_steps.")
+    eval_steps: float | None = setting(
+        FREE, None, "Steps between evaluations; below 1, a share of the run.", least=1e-9, needs=[_EVAL_BY_STEPS]
+    )
+    eval_on_start: bool = setting(FREE, False, "Evaluate before the first step too.")
+    report_to: list[Literal["tensorboard", "wandb", "all"]] | None = setting(FREE, None, "Where else the metrics go.")
+    run_name: str | None = setting(FREE, None, "The run's name in Weights & Biases. Unset: that of output_dir.")
+    sample_prompts: list[str] | None = setting(FREE, None, "Questions for the trained model to answer at the end.")
+    profile_steps: list[int] | None = setting(FREE, None, "The step to profile, or the first and the last.")
+    push_to_hub: bool = setting(FREE, False, "Upload the result to the Hugging Face hub.")
+    hub_model_id: str | None = setting(
+        FREE, None, "The result's name on the hub. Unset: that of output_dir.", needs=[_PUSH]
+    )
+    hub_private_repo: bool = setting(FREE, True, "Make a new repository private.", needs=[_PUSH])
+
+
+@dataclass(kw_only=True)
+class CheckpointSettings:
+    """Checkpoints."""
+
+    save_strategy: Strategy = setting(FREE, "steps", "When to save a checkpoint. Unless it is no, also at the end.")
+    save_steps: float = setting(
+        FREE, 500, "Steps between checkpoints; below 1, a share of the run.", least=1e-9, needs=[_SAVE_BY_STEPS]
+    )
+    save_minutes: float | None = setting(
+        FREE, None, "The longest time with no checkpoint. Unset: 30, or never with save_strategy=no.", least=1e-9
+    )
+    save_total_limit: int | None = setting(FREE, None, "Checkpoints to keep. Unset: all.", least=1)
+    load_best_model_at_end: bool = setting(SHAPES, False, "Make the step with the lowest evaluation loss the result.")
+    max_minutes: float | None = setting(FREE, None, "Save and stop before this much time has passed.", least=1e-9)
+    resume_from_checkpoint: bool | str | None = setting(
+        FREE, None, "A checkpoint, or true for the latest. Unset: resume if there is one."
+    )
+    overwrite_output_dir: bool = setting(FREE, False, "Replace a finished run, or another run, in output_dir.")
+
+
+@dataclass(kw_only=True)
+class HardwareSettings:
+    """Hardware."""
+
+    backend: Literal["auto", "xla", "torchtpu", "cuda", "cpu"] = setting(
+        FREE, "auto", "auto prefers a TPU, then a GPU."
+    )
+    num_devices: int | None = setting(
+        FREE, None, "GPUs, CPU processes, or virtual devices for XLA on a CPU. Unset: every accelerator.", least=1
+    )
+    mesh: str | None = setting(
+        FREE, None, "Sizes of the axes data, fsdp, context and tensor, as in data=2,fsdp=4. Unset: all on fsdp."
+    )
+    attention_kernel: Literal["auto", "plain", "splash", "flex", "sdpa"] = setting(
+        FREE, "auto", "auto takes the device's fast kernel. On a CPU, splash runs through Pallas' interpreter."
+    )
+    xla_strategy: Literal["spmd", "classic"] = setting(FREE, "spmd", "classic is XlaFullyShardedDataParallel.")
+    scan_layers: bool = setting(FREE, True, "On XLA, compile layers that are alike once, and run them in a scan.")
+    torch_compile: bool | None = setting(
+        FREE, None, "Compile each layer, on any backend but xla. Unset: unless it is cpu."
+    )
+    compilation_cache: bool = setting(FREE, True, "Keep compiled TPU programs on disk for the next run.")
