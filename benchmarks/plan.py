@@ -20,9 +20,9 @@ MODELS = {
     "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
 }
 LORA, QLORA, ALL = "--use_peft", "--use_peft --load_in_4bit", "--gradient_checkpointing"
-# name: model, TPU, tokens in a row, flags
+# name: model, TPU, sequence length, flags
 CASES = {
-    "8B, v5e-8, 8,192, told to recompute": ("8B", "v5e-8", 8192, f"{LORA} {ALL}"),
+    "8B, v5e-8, 8,192, with gradient_checkpointing": ("8B", "v5e-8", 8192, f"{LORA} {ALL}"),
     "the same, LoRA dropout 0.05": ("8B", "v5e-8", 8192, f"{LORA} {ALL} --lora_dropout 0.05"),
     "the same, 2 layers, no dropout": ("2-layer", "v5e-8", 8192, f"{LORA} {ALL}"),
     "8B, v5e-8, 2,048": ("8B", "v5e-8", 2048, LORA),
@@ -35,7 +35,16 @@ CASES = {
     "too large: 70B, v5e-8, 2,048": ("70B", "v5e-8", 2048, LORA),
     "too large: 8B, v5e-8, 8,192, full, AdamW": ("8B", "v5e-8", 8192, ""),
 }
-HEADER = ["case", "recomputed", "peak GiB", "estimate", "compile s", "cycles / floor", "kernel / floor", "GiB received"]
+HEADER = [
+    "case",
+    "checkpointed",
+    "peak GiB",
+    "estimate",
+    "compile s",
+    "cycles / floor",
+    "kernel / floor",
+    "GiB received",
+]
 
 
 def arguments(folder, tpu, length, flags):

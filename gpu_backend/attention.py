@@ -1,6 +1,6 @@
-"""Attention for packed rows that spends nothing on other examples' tokens.
+"""Attention for packed sequences that spends nothing on other examples' tokens.
 
-Each kernel is made for one pass, from its segments while they are still on the host.
+Each kernel is made for one micro-batch, from its segments while they are still on the host.
 """
 
 import functools
@@ -19,9 +19,9 @@ class ByExample:
     """torch's fused attention, called on each example alone."""
 
     def __init__(self, segments: Tensor) -> None:
-        self._lengths = [[len(list(run)) for _, run in itertools.groupby(row)] for row in segments.tolist()]
+        self._lengths = [[len(list(run)) for _, run in itertools.groupby(sequence)] for sequence in segments.tolist()]
 
-    @torch.compiler.disable  # the lengths change with every pass
+    @torch.compiler.disable  # the lengths change with every micro-batch
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
         if query.is_cuda:  # the memory-efficient kernel, the only fused one on a T4, takes no grouped heads
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
@@ -46,7 +46,7 @@ def _one(query: Tensor, key: Tensor, value: Tensor, *, rule: Rule) -> Tensor:
 
 
 class Flex:
-    """One compiled kernel for all rows, which skips the blocks that hold no visible key."""
+    """One compiled kernel for all sequences, which skips the blocks that hold no visible key."""
 
     def __init__(self, segments: Tensor) -> None:
         self._fallback = ByExample(segments)
@@ -65,14 +65,14 @@ class Flex:
 
 
 def _block_mask(segments: Tensor, window: int | None) -> Any:
-    rows, length = segments.shape
+    sequences, length = segments.shape
     reach = window or length
     padded = F.pad(segments, (0, -length % 128), value=-1)  # the kernel looks at whole blocks
 
-    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (padded[row, query] == padded[row, key]) & (query >= key) & (query - key < reach)
+    def sees(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (padded[sequence, query] == padded[sequence, key]) & (query >= key) & (query - key < reach)
 
-    return _compiled(flex.create_block_mask)(sees, rows, None, length, length, segments.device)
+    return _compiled(flex.create_block_mask)(sees, sequences, None, length, length, segments.device)
 
 
 @functools.cache

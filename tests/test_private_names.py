@@ -31,7 +31,7 @@ def private_names(node):
         names = [keyword.arg or "" for keyword in node.keywords]
         if getattr(node.func, "id", "") in ("getattr", "setattr", "hasattr", "replaced"):
             is_foreign = getattr(node.args[0], "id", "") != "self"
-            names += [str(getattr(node.args[1], "value", ""))] * is_foreign
+            names += [str(getattr(node.args[1:2] and node.args[1], "value", ""))] * is_foreign
     else:
         names = []
     return [name for name in names if re.match(r"_[^_]", name)]
@@ -90,6 +90,7 @@ def test_datasets():
 def test_jaxs():
     """`compile_for` and `with_donors` count the step's work in backends/xla/test_graphs.py."""
     from jax._src import tpu_custom_call
+    from jax._src.pallas import pallas_call  # noqa: F401  # it must come before the next
     from jax._src.pallas.mosaic import lowering
 
     with jax_private.lowering_for_libtpu_of(datetime.date(2025, 6, 1)):

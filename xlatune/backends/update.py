@@ -16,7 +16,7 @@ Numbers = Tensor | list[float]
 
 def numbers_of(update: Update, optimizer: Optimizer) -> list[float]:
     """The factor of the objective's sums, the step, and the optimizer's coefficients."""
-    return [1 / update.normaliser, update.step, *optimizer.coefficients(update.step, update.learning_rate)]
+    return [1 / float(update.normaliser), update.step, *optimizer.coefficients(update.step, update.learning_rate)]
 
 
 class TrainedState(ABC):

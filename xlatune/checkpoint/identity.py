@@ -113,7 +113,7 @@ class Identity:
         if self.adapter != earlier.adapter and not of_adapter:
             found.append("the adapter that it was given to start from differs")
         stages = zip([self.data, *self.stream], [earlier.data, *earlier.stream], strict=False)
-        # Another seed or max_length changes the rows too.
+        # Another seed or max_length changes the sequences too.
         if any(now != then for now, then in stages) and not (found or is_corrected):
             found.append(
                 f"the training data differs from {earlier.settings['dataset_name'] or 'what was passed'} "
@@ -128,7 +128,9 @@ class Identity:
             found.append("the evaluation data differs, so load_best_model_at_end cannot compare losses")
         if self.global_batch != earlier.global_batch:
             cure = _keeping(earlier.global_batch, devices, self.settings["per_device_train_batch_size"])
-            found.append(f"the global batch was {earlier.global_batch} rows and is now {self.global_batch}: {cure}")
+            found.append(
+                f"the global batch was {earlier.global_batch} sequences and is now {self.global_batch}: {cure}"
+            )
         return found
 
     def differences_in_result(self, run: Mapping[str, Any]) -> list[str]:
@@ -168,8 +170,8 @@ def _keeping(global_batch: int, devices: int, per_device: int) -> str:
     if global_batch % devices:
         return f"{devices} devices cannot make it, so use a count that divides {global_batch}"
     share = global_batch // devices
-    rows = max(size for size in range(1, min(per_device, share) + 1) if share % size == 0)
-    return f"per_device_train_batch_size={rows} with gradient_accumulation_steps={share // rows} keeps it"
+    batch_size = max(size for size in range(1, min(per_device, share) + 1) if share % size == 0)
+    return f"per_device_train_batch_size={batch_size} with gradient_accumulation_steps={share // batch_size} keeps it"
 
 
 def refuse(what: object, differences: list[str], cure: str) -> UserError:

@@ -90,12 +90,12 @@ def sweep(output: UPath) -> None:
             discard(folder)
 
 
-def surplus(shelf: list[Entry], limit: int | None, best_step: int | None) -> list[str]:
+def surplus(saved: list[Entry], limit: int | None, best_step: int | None) -> list[str]:
     """What may go now that the last entry is verified. That one and the best always stay."""
-    best = [entry for entry in shelf if entry.step == best_step][-1:]
-    others = [entry for entry in shelf[:-1] if entry not in best]
+    best = [entry for entry in saved if entry.step == best_step][-1:]
+    others = [entry for entry in saved[:-1] if entry not in best]
     # One that was saved only by the clock or for its loss has served once two newer ones exist.
-    passing = [entry for entry in others if entry.reason in ("minutes", "best") and entry not in shelf[-2:]]
+    passing = [entry for entry in others if entry.reason in ("minutes", "best") and entry not in saved[-2:]]
     others = [entry for entry in others if entry not in passing]
-    room = len(others) if limit is None else max(0, limit - len({shelf[-1], *best}))
+    room = len(others) if limit is None else max(0, limit - len({saved[-1], *best}))
     return [entry.name for entry in passing + others[: max(0, len(others) - room)]]

@@ -64,7 +64,7 @@ class Saver:
             writing.result()
 
     def close(self) -> None:
-        """A save that began before an error is good, and is let finish. With peers it could wait for ever."""
+        """A save that began before an error is good, and is let finish. With other processes it could wait for ever."""
         self._thread.shutdown(wait=self._process_group.count == 1)
 
     def save_weights(self, progress: dict[str, Any]) -> UPath:

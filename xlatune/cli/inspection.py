@@ -34,9 +34,11 @@ def inspect(config: SFTConfig, as_json: bool, shown: int) -> None:
     _show_lengths(np.concatenate([corpus.lengths for corpus in data.as_read.corpora]), config.max_length)
     batch = global_batch(config, devices)
     schedule = Schedule(config, steps_per_epoch(data.train, batch, config.dataloader_drop_last))
-    print(f"\n{len(data.train.examples):,} examples make {len(data.train):,} rows, {data.train.fullness:.1%} full.")
     print(
-        f"On {devices} device(s) a step takes {batch} rows: {schedule.steps_per_epoch:,} steps an epoch, "
+        f"\n{len(data.train.examples):,} examples make {len(data.train):,} sequences, {data.train.fullness:.1%} full."
+    )
+    print(
+        f"On {devices} device(s) a step takes {batch} sequences: {schedule.steps_per_epoch:,} steps an epoch, "
         f"{schedule.total:,} in all."
     )
 

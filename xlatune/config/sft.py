@@ -77,16 +77,16 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
         return self
 
     def for_devices(self, count: int) -> Self:
-        """With batch sizes that are per device, for `count` devices that compute different rows."""
+        """With batch sizes that are per device, for `count` devices that compute different sequences."""
         if not self.batch_is_global:
             return self
-        rows, evaluated = self.per_device_train_batch_size, self.per_device_eval_batch_size
-        if rows % count:
+        batch_size, evaluated = self.per_device_train_batch_size, self.per_device_eval_batch_size
+        if batch_size % count:
             raise UserError(
-                f"per_device_train_batch_size is here the batch of all {count} devices, so {rows} cannot be."
+                f"per_device_train_batch_size is here the batch of all {count} devices, so {batch_size} cannot be."
             )
         sizes: dict[str, Any] = {
-            "per_device_train_batch_size": rows // count,
+            "per_device_train_batch_size": batch_size // count,
             "per_device_eval_batch_size": evaluated and -(-evaluated // count),
         }
         return replace(self, batch_is_global=False, **sizes)

@@ -82,7 +82,7 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "neftune_noise_alpha": (_OFF, "No noise is added to embeddings."),
     "optim_args": (_OFF, "Use the adam_ settings."),
     "optim_target_modules": (_OFF, "The optimizer is AdamW or Adafactor."),
-    "packing_strategy": (("bfd",), "An example is never split between rows."),
+    "packing_strategy": (("bfd",), "An example is never split between sequences."),
     "parallelism_config": (_OFF, "Use mesh."),
     "truncation_mode": (("keep_start",), "A long example keeps its start, or goes with overlong_examples=drop."),
 }
@@ -156,7 +156,7 @@ def _model_options(value: Any) -> Iterator[Choice]:
 
 
 def _dataset_options(value: Any) -> Iterable[Choice]:
-    """Tokenised rows are recognised, and no special token is added to a text that has it."""
+    """Tokenised records are recognised, and no special token is added to a text that has it."""
     options = mapping("dataset_kwargs", value)
     _only("dataset_kwargs", options, "skip_prepare_dataset add_special_tokens append_concat_token")
     if unused := sorted(options.keys() & {"add_special_tokens", "append_concat_token"}):
@@ -242,7 +242,9 @@ def _is_formality(choice: Choice, spellings: Collection[str]) -> bool:
         return choice.value == "train" and "datasets" in spellings
     is_off = choice.name == "gradient_checkpointing" and plain(choice.value) == 0
     if is_off and "fsdp_config.activation_checkpointing" in spellings:  # it refuses to have both on
-        say(f"fsdp_config.activation_checkpointing recomputes each layer although {choice.spelling} is off, as in TRL.")
+        say(
+            f"fsdp_config.activation_checkpointing checkpoints each layer although {choice.spelling} is off, as in TRL."
+        )
         return True
     return False
 

@@ -1,1 +1,1 @@
-"""Files to records, to examples, to tokens with a loss mask, to packed rows, to batches. Knows no device."""
+"""Files to records, to examples, to tokens with a loss mask, to packed sequences, to batches. Knows no device."""

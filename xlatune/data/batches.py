@@ -49,25 +49,26 @@ class Work(NamedTuple):
     attended_pairs: int
 
 
-def shape_of(rows: PackedSequences, sequences_per_device: int, parts: int = 1) -> BatchShape:
-    tile = 128 if rows.length > 1024 else 32
-    targets = min(rows.length // parts, math.ceil(rows.trained_tokens.max() / tile) * tile)
-    return BatchShape(rows.length, targets, int(rows.examples.table["length"].max()), sequences_per_device, parts)
+def shape_of(packed: PackedSequences, sequences_per_device: int, parts: int = 1) -> BatchShape:
+    tile = 128 if packed.length > 1024 else 32
+    targets = min(packed.length // parts, math.ceil(packed.trained_tokens.max() / tile) * tile)
+    return BatchShape(packed.length, targets, int(packed.examples.table["length"].max()), sequences_per_device, parts)
 
 
-def steps_per_epoch(rows: PackedSequences, global_batch: int, drop_last: bool = False) -> int:
-    if drop_last and len(rows) < global_batch:
+def steps_per_epoch(packed: PackedSequences, global_batch: int, drop_last: bool = False) -> int:
+    if drop_last and len(packed) < global_batch:
         raise UserError(
-            f"The data fills {len(rows)} rows and a step takes {global_batch}, so dataloader_drop_last leaves none."
+            f"The data fills {len(packed)} sequences and a step takes {global_batch}, "
+            "so dataloader_drop_last leaves none."
         )
-    return len(rows) // global_batch if drop_last else math.ceil(len(rows) / global_batch)
+    return len(packed) // global_batch if drop_last else math.ceil(len(packed) / global_batch)
 
 
-def epoch(rows: PackedSequences, global_batch: int, seed: int | None, number: int = 0) -> np.ndarray:
-    """[steps, global batch] row numbers, in their own order when there is no seed."""
-    order = np.full(steps_per_epoch(rows, global_batch) * global_batch, EMPTY)
+def epoch(packed: PackedSequences, global_batch: int, seed: int | None, number: int = 0) -> np.ndarray:
+    """[steps, global batch] sequence numbers, in their own order when there is no seed."""
+    order = np.full(steps_per_epoch(packed, global_batch) * global_batch, EMPTY)
     start = 0
-    for count, _ in rows.stages:
+    for count, _ in packed.stages:
         order[start : start + count] = start + shuffled(count, seed, "epoch", number, *([start] if start else []))
         start += count
     return order.reshape(-1, global_batch)
@@ -81,13 +82,13 @@ def shuffled(count: int, seed: int | None, *names: object) -> np.ndarray:
 
 
 def steps_from(
-    rows: PackedSequences, global_batch: int, seed: int | None, done: int, drop_last: bool = False
+    packed: PackedSequences, global_batch: int, seed: int | None, done: int, drop_last: bool = False
 ) -> Iterator[np.ndarray]:
-    """The rows of each step after the first `done`, without end."""
-    count = steps_per_epoch(rows, global_batch, drop_last)
+    """The sequences of each step after the first `done`, without end."""
+    count = steps_per_epoch(packed, global_batch, drop_last)
     number, skipped = divmod(done, count)
     while True:
-        yield from epoch(rows, global_batch, seed, number)[skipped:count]
+        yield from epoch(packed, global_batch, seed, number)[skipped:count]
         number, skipped = number + 1, 0
 
 

@@ -57,7 +57,7 @@ class Item(NamedTuple):
 class ModelLimits:
     """All that the data needs to know about the model."""
 
-    why_unpacked: str | None  # set if examples in one row could see each other
+    why_unpacked: str | None  # set if examples in one sequence could see each other
     positions: int | None  # the longest example that it can take, if there is a limit
     vocabulary: int
     stop_tokens: tuple[int, ...] = ()  # that the model was published with

@@ -1,4 +1,4 @@
-"""The examples of a run: stretches of one or more corpora, none longer than a row."""
+"""The examples of a run: stretches of one or more corpora, none longer than a sequence."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class Fitting:
-    """What fitting a corpus to the row length did."""
+    """What fitting a corpus to the sequence length did."""
 
     records: int
     longest: int

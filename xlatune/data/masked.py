@@ -35,7 +35,7 @@ def tokens(columns: Columns) -> Tokens | None:
 
     ids = numbers("input_ids")
     if columns.among(["seq_lengths"]) or any(0 in numbers(name)[1:] for name in columns.among(["position_ids"])):
-        raise BadRecord("it is already packed. Give one example a row; xlatune packs them.")
+        raise BadRecord("it is already packed. Give one example a record; xlatune packs them.")
     masks = [numbers(name) for name in columns.among(MASKS)]
     for name in columns.among(["labels"]):
         labels = numbers(name)

@@ -1,10 +1,10 @@
-"""Put examples into rows, as full as can be and with long and short ones mixed."""
+"""Put examples into sequences, as full as can be and with long and short ones mixed."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-_NEAR_MISSES = 8  # tokens that a row may leave empty before a third example is tried
+_NEAR_MISSES = 8  # tokens that a sequence may leave empty before a third example is tried
 
 
 class _Stock:
@@ -46,24 +46,24 @@ class _Stock:
 
 
 def pack(lengths: np.ndarray, size: int, order: np.ndarray) -> list[list[int]]:
-    """Rows of example numbers. Each opens with the longest example left, takes others as they come
+    """Sequences of example numbers. Each opens with the longest example left, takes others as they come
     in `order`, and closes with one or two chosen to fill it exactly."""
     sizes: list[int] = lengths.tolist()
     stock = _Stock(sizes, order.tolist(), size)
     upcoming = iter(lengths[order].tolist())
     reserve = int(1.5 * np.median(lengths))  # room in which an exact pair is likely to exist
-    rows = []
+    sequences = []
     while stock.on_hand:
-        row = [stock.take(stock.longest(size))]
-        space = size - sizes[row[0]]
+        sequence = [stock.take(stock.longest(size))]
+        space = size - sizes[sequence[0]]
         while space > 2 * reserve and (length := next(upcoming, 0)):
             if stock.has(length) and space - length >= reserve:
-                row.append(stock.take(length))
+                sequence.append(stock.take(length))
                 space -= length
         while longest := stock.longest(space):
             near = range(space, max(0, space - _NEAR_MISSES), -1)
             for length in next(filter(None, map(stock.filling, near)), (longest,)):
-                row.append(stock.take(length))
+                sequence.append(stock.take(length))
                 space -= length
-        rows.append(row)
-    return rows
+        sequences.append(sequence)
+    return sequences

@@ -1,4 +1,4 @@
-"""From the settings to the rows of a run, saying on the way what became of the data."""
+"""From the settings to the sequences of a run, saying on the way what became of the data."""
 
 import os
 from collections.abc import Generator
@@ -42,7 +42,9 @@ class Data:
 
     def corrections(self) -> list[str]:
         """Why version 0.1 may have made other tokens of the same data."""
-        corpora = [corpus for rows in (self.train, self.eval) if rows for corpus in rows.examples.corpora]
+        corpora = [
+            corpus for sequences in (self.train, self.eval) if sequences for corpus in sequences.examples.corpora
+        ]
         notes = {note for corpus in corpora for note in corpus.notes}
         return sorted(note.removeprefix(CORRECTED) for note in notes if note.startswith(CORRECTED))
 
@@ -82,16 +84,16 @@ def prepare(request: DataRequest) -> Data:
     tokeniser = Tokeniser(encoder, workers, config.max_examples, caches)
     train_sources, eval_sources = find_sources(config, train_dataset, eval_dataset)
     if config.packing and limits.why_unpacked:
-        warn(f"Each example takes a row of its own: this model cannot be packed, as {limits.why_unpacked}.")
+        warn(f"Each example takes a sequence of its own: this model cannot be packed, as {limits.why_unpacked}.")
     packed = config.packing and not limits.why_unpacked
 
     streams = [tokeniser.stages(source, reading.stream_tokens) for source in train_sources]
     try:
-        as_read, rows, evaluation = _training(streams, config, packed, sequences_needed(config, devices))
+        as_read, sequences, evaluation = _training(streams, config, packed, sequences_needed(config, devices))
     finally:
         for stream in streams:
             stream.close()
-    train = rows.examples
+    train = sequences.examples
     if eval_sources:
         evaluation = _fitted(
             [whole for source in eval_sources for whole in tokeniser.stages(source)], config
@@ -116,8 +118,8 @@ def prepare(request: DataRequest) -> Data:
     if encoder.date and has_chats:
         say(f"The chat template writes the date. For this run it is {encoder.date}, the day on which it began.")
     return Data(
-        train=_announced("Training", rows),
-        eval=_announced("Evaluation", _rows(evaluation, config, packed, None)) if evaluation else None,
+        train=_announced("Training", sequences),
+        eval=_announced("Evaluation", _packed(evaluation, config, packed, None)) if evaluation else None,
         as_read=as_read,
         tokenizer=chat.tokenizer,
         new_tokens=chat.new_tokens,
@@ -132,7 +134,7 @@ def prepare(request: DataRequest) -> Data:
 def _training(
     streams: list[Generator[Corpus, None, None]], config: SFTConfig, packed: bool, needed: int | None
 ) -> tuple[Examples, PackedSequences, Examples | None]:
-    """The examples as read, their rows, and those held out. Streams are read on until there are `needed` rows."""
+    """The examples as read, their sequences, and those held out. Streams are read on to fill `needed` of them."""
     latest = [next(stream) for stream in streams]
     as_read = [_fitted(latest, config)]
     train, held_out = as_read[0].with_loss(), None
@@ -142,8 +144,8 @@ def _training(
         train = mix(train, config.dataset_weights, config.seed)
         counts = zip(train.corpora, np.bincount(train.table["corpus"]), strict=True)
         say("An epoch takes " + ", ".join(f"{count:,} examples from {corpus.name}" for corpus, count in counts) + ".")
-    rows = _rows(train, config, packed, order_seed(config))
-    while needed is None or len(rows) < needed:
+    sequences = _packed(train, config, packed, order_seed(config))
+    while needed is None or len(sequences) < needed:
         further = [next(stream, None) for stream in streams]
         if not any(further):
             break
@@ -156,8 +158,8 @@ def _training(
         if config.dataset_weights:
             train = mix(train, config.dataset_weights, config.seed)
         if len(train):
-            rows.extend(_rows(train, config, packed, order_seed(config)))
-    return Examples.joined(as_read), rows, held_out
+            sequences.extend(_packed(train, config, packed, order_seed(config)))
+    return Examples.joined(as_read), sequences, held_out
 
 
 def _fitted(corpora: list[Corpus], config: SFTConfig, needs_loss: bool = True) -> Examples:
@@ -195,17 +197,17 @@ def _fitted(corpora: list[Corpus], config: SFTConfig, needs_loss: bool = True) -
     return Examples.joined(parts)
 
 
-def _rows(examples: Examples, config: SFTConfig, packed: bool, seed: int | None) -> PackedSequences:
+def _packed(examples: Examples, config: SFTConfig, packed: bool, seed: int | None) -> PackedSequences:
     return PackedSequences(examples, config.max_length, packed, shuffled(len(examples), seed, "packing"))
 
 
-def _announced(role: str, rows: PackedSequences) -> PackedSequences:
-    share = rows.trained_tokens.sum() / rows.tokens.sum()
+def _announced(role: str, sequences: PackedSequences) -> PackedSequences:
+    share = sequences.trained_tokens.sum() / sequences.tokens.sum()
     say(
-        f"{role} data: {len(rows.examples):,} examples in {len(rows):,} rows of {rows.length}, "
-        f"{rows.fullness:.1%} full; {share:.0%} of {rows.tokens.sum():,} tokens carry loss."
+        f"{role} data: {len(sequences.examples):,} examples in {len(sequences):,} sequences of {sequences.length}, "
+        f"{sequences.fullness:.1%} full; {share:.0%} of {sequences.tokens.sum():,} tokens carry loss."
     )
-    return rows
+    return sequences
 
 
 def _added_tokens(examples: Examples, tokenizer: Any) -> tuple[int, ...]:

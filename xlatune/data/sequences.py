@@ -1,4 +1,4 @@
-"""Examples laid out in rows of one length."""
+"""Examples laid out in sequences of one length."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -12,7 +12,7 @@ from xlatune.data.packing import pack
 
 
 class Stage(NamedTuple):
-    rows: int
+    sequences: int
     fingerprint: str
 
 
@@ -21,9 +21,9 @@ class PackedSequences:
         """`order` is the one in which examples are offered for packing."""
         self.length = length
         if packed:
-            rows = pack(examples.table["length"], length, order)
-            members = np.fromiter(chain.from_iterable(rows), np.int64, len(examples))
-            self._lay_out(examples, members, np.cumsum([0, *map(len, rows)]))
+            sequences = pack(examples.table["length"], length, order)
+            members = np.fromiter(chain.from_iterable(sequences), np.int64, len(examples))
+            self._lay_out(examples, members, np.cumsum([0, *map(len, sequences)]))
         else:
             self._lay_out(examples, np.arange(len(examples)), np.arange(len(examples) + 1))
         digest = xxhash.xxh3_128(" ".join(corpus.digest for corpus in examples.corpora).encode())
@@ -44,18 +44,18 @@ class PackedSequences:
     def _lay_out(self, examples: Examples, members: np.ndarray, edges: np.ndarray) -> None:
         self.examples, self.member_list, self.edges = examples, members, edges
         lengths = examples.table["length"]
-        self.tokens = self._per_row(lengths)
-        self.trained_tokens = self._per_row(examples.table["trained"])
-        self.attended_pairs = self._per_row(lengths * (lengths + 1) // 2)
+        self.tokens = self._per_sequence(lengths)
+        self.trained_tokens = self._per_sequence(examples.table["trained"])
+        self.attended_pairs = self._per_sequence(lengths * (lengths + 1) // 2)
 
-    def _per_row(self, values: np.ndarray) -> np.ndarray:
+    def _per_sequence(self, values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values[self.member_list], self.edges[:-1])
 
     def __len__(self) -> int:
         return len(self.edges) - 1
 
-    def members(self, row: int) -> np.ndarray:
-        return self.member_list[self.edges[row] : self.edges[row + 1]]
+    def members(self, sequence: int) -> np.ndarray:
+        return self.member_list[self.edges[sequence] : self.edges[sequence + 1]]
 
     def examples_in(self, numbers: Iterable[int]) -> Examples:
         """Those of these sequences. A negative number stands for an empty one."""

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from xlatune.errors import UserError, did_you_mean
 
 AXES = ("data", "fsdp", "context", "tensor")  # the last one has the closest neighbours
-BATCH_AXES = ("data", "fsdp")  # devices that differ on these compute different rows
+BATCH_AXES = ("data", "fsdp")  # devices that differ on these compute different sequences
 Region = tuple[slice, ...]
 # The mesh axes that each split dimension is spread over. A bare number is one dimension, over fsdp.
 Split = Mapping[int, tuple[str, ...]] | int | None
@@ -17,7 +17,7 @@ Split = Mapping[int, tuple[str, ...]] | int | None
 class Mesh:
     """`data` copies of the model, each sharded over the other axes.
 
-    `context` devices share a row by its tokens, and `tensor` devices by its features.
+    `context` devices share a sequence by its tokens, and `tensor` devices by its features.
     """
 
     data: int
@@ -57,8 +57,8 @@ class Mesh:
             place = place * size + device // self.count(AXES[AXES.index(axis) + 1 :]) % size
         return place
 
-    def rows(self, device: int, per_device: int) -> range:
-        """The rows of a pass that `device` computes."""
+    def sequences(self, device: int, per_device: int) -> range:
+        """The sequences of a micro-batch that `device` computes."""
         group = self.index(device, BATCH_AXES)
         return range(group * per_device, (group + 1) * per_device)
 

@@ -35,10 +35,12 @@ def _write_model(folder: Path) -> Any:
 def _loss(model: Any, records: list[dict[str, Any]]) -> float:
     import torch
 
-    rows = [torch.tensor([record["input_ids"]]) for record in records]
+    sequences = [torch.tensor([record["input_ids"]]) for record in records]
     with torch.no_grad():
-        total = sum(model(input_ids=row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
-    return total / sum(row.numel() - 1 for row in rows)
+        total = sum(
+            model(input_ids=sequence, labels=sequence).loss.item() * (sequence.numel() - 1) for sequence in sequences
+        )
+    return total / sum(sequence.numel() - 1 for sequence in sequences)
 
 
 def run(folder: Path, backend: Any) -> list[Finding]:
@@ -66,7 +68,7 @@ def run(folder: Path, backend: Any) -> list[Finding]:
     expected = _loss(model, records[:8])
     reloaded = _loss(PeftModel.from_pretrained(model, config.output_dir, torch_device="cpu"), records[:8])
 
-    def held(text: str, found: float, wanted: float) -> Finding:
+    def compared(text: str, found: float, wanted: float) -> Finding:
         is_close = abs(found - wanted) <= (1e-3 if facts["dtype"] == "float32" else 0.02) * wanted
         return Finding("ok" if is_close else "problem", f"{text}: {found:.4f}, {wanted:.4f}.", "Please report this.")
 
@@ -77,11 +79,11 @@ def run(folder: Path, backend: Any) -> list[Finding]:
         Finding(
             "ok" if is_fast else "warning",
             f"Attention: {facts['attention_kernel']}, after the check against plain attention.",
-            "The fast kernel was dropped, so long rows take more memory. A run's warnings say why.",
+            "The fast kernel was dropped, so long sequences take more memory. A run's warnings say why.",
         ),
-        held("The first loss, and plain transformers'", first, expected),
+        compared("The first loss, and plain transformers'", first, expected),
         Finding("ok" if last < first else "problem", f"Six steps took it to {last:.4f}.", "Please report this."),
-        held("The last loss, and that of the saved adapter", last, reloaded),
+        compared("The last loss, and that of the saved adapter", last, reloaded),
         Finding("ok", f"{speed:,.0f} tokens a second, with a model too small to say much of a real one."),
     ]
 

@@ -21,7 +21,7 @@ from xlatune.optim import Optimizer
 class MicroBatchPlan(NamedTuple):
     """How a step is taken. It does not change the result."""
 
-    rows: int  # on a device in one pass
+    batch_size: int  # on a device in one micro-batch
     micro_batches: int
     remat: Remat
 
@@ -69,7 +69,7 @@ class Estimator:
         )
 
     def _activations(self, plan: MicroBatchPlan, width: float) -> int:
-        tokens = plan.rows * self.shape.length / self.mesh.context
+        tokens = plan.batch_size * self.shape.length / self.mesh.context
         return int(tokens * width * self.blueprint.dtype.itemsize / self.mesh.tensor)
 
     @property
@@ -82,7 +82,7 @@ class Estimator:
             inside = sum(2 * outputs + inputs for outputs, inputs in kept) + 4 * self._hidden * bool(kept)
             experts = self._experts_width(layer) * (plan.remat is False)
             return self._activations(plan, self._hidden + inside + 2 * experts) + self._scores(plan) * bool(kept)
-        # Attention's output is kept too. With nothing recomputed, that makes up for the last product, which is not.
+        # Attention's output is kept too. With nothing recomputed, that makes up for the last matmul, which is not.
         attention = self._hidden * (plan.remat == "mlp" and bool(kept))
         return self._activations(plan, self._hidden + attention + sum(outputs for outputs, _ in kept))
 
@@ -96,7 +96,7 @@ class Estimator:
     def _scores(self, plan: MicroBatchPlan) -> int:
         counts = [heads.queries for heads in self.blueprint.capabilities.heads]
         heads = max(counts, default=self._hidden // 64) * self.holds_scores
-        return 6 * plan.rows * heads * self.shape.length**2 // (self.mesh.context * self.mesh.tensor)
+        return 6 * plan.batch_size * heads * self.shape.length**2 // (self.mesh.context * self.mesh.tensor)
 
     def _for_layer(self, layer: nn.Module, plan: MicroBatchPlan) -> int:
         shapes = [sides(module) for module in linear_layers(layer)]
@@ -115,7 +115,7 @@ class Estimator:
         is_trained = any(parameter.requires_grad for parameter in head.parameters())
         size = self.blueprint.dtype.itemsize
         weights = vocabulary * hidden * (size * (self.mesh.fsdp * self.mesh.context > 1) + size * is_trained)
-        logits = min(LossOps.chunk_logits, plan.rows * self.shape.targets * vocabulary) * (size + 4)
+        logits = min(LossOps.chunk_logits, plan.batch_size * self.shape.targets * vocabulary) * (size + 4)
         if self.blueprint.capabilities.why_whole_logits:
-            logits += 4 * plan.rows * self.shape.length * vocabulary * size // self.mesh.context
+            logits += 4 * plan.batch_size * self.shape.length * vocabulary * size // self.mesh.context
         return (weights + logits) // self.mesh.tensor + self._activations(plan, 4 * hidden)

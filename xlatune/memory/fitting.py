@@ -1,4 +1,4 @@
-"""Choose the micro-batch and the recomputation that fit the device, keeping the global batch."""
+"""Choose the micro-batch and the activation checkpointing that fit the device, keeping the global batch."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,30 +15,34 @@ from xlatune.utils.resources import size_text
 
 GIB = 2**30
 _FILLED = 0.9  # of a device, at most: the rest covers the estimate's error
-_REMAT = {True: "every layer recomputed", "mlp": "the MLPs recomputed", False: "no product recomputed"}
+_REMAT = {
+    True: "activation checkpointing of every layer",
+    "mlp": "activation checkpointing of the MLPs",
+    False: "no activation checkpointing",
+}
 CURES = "Lower max_length, set use_peft and load_in_4bit, use optim=adafactor, or take more or larger devices."
 
 
 @dataclass(frozen=True)
 class Fit:
-    config: SFTConfig  # as given, with the pace put in
+    config: SFTConfig  # as given, with the micro-batch plan put in
     estimate: Estimate
-    is_last: bool  # no pace that the settings allow takes less memory
+    is_last: bool  # no plan that the settings allow takes less memory
     reason: str | None  # None if nothing was chosen
 
     @property
     def less_memory_gib(self) -> float | None:
-        """A `device_memory_gib` that leads to a pace with clearly less memory."""
+        """A `device_memory_gib` that leads to a plan with clearly less memory."""
         return None if self.is_last else 0.9 * self.estimate.total / _FILLED / GIB
 
 
 def micro_batch_plans(config: SFTConfig, is_fitted: bool) -> list[MicroBatchPlan]:
-    """The fastest first. Each further pass gathers all weights again, so recomputing comes before splitting."""
-    rows, micro_batches = config.per_device_train_batch_size, config.gradient_accumulation_steps
+    """The fastest first. Each micro-batch gathers all weights again, so checkpointing comes before splitting."""
+    batch_size, micro_batches = config.per_device_train_batch_size, config.gradient_accumulation_steps
     is_free = is_fitted and config.gradient_checkpointing is None
     levels: list[Remat] = [False, "mlp", True] if is_free else [config.remat]
-    sizes = [size for size in range(rows, 0, -1) if rows % size == 0] if config.auto_fit else [rows]
-    return [MicroBatchPlan(size, rows // size * micro_batches, level) for size in sizes for level in levels]
+    sizes = [size for size in range(batch_size, 0, -1) if batch_size % size == 0] if config.auto_fit else [batch_size]
+    return [MicroBatchPlan(size, batch_size // size * micro_batches, level) for size in sizes for level in levels]
 
 
 def fit(config: SFTConfig, estimator: Callable[[MicroBatchPlan], Estimate], memory: int | None) -> Fit:
@@ -53,22 +57,22 @@ def fit(config: SFTConfig, estimator: Callable[[MicroBatchPlan], Estimate], memo
     if memory and config.auto_fit:
         taken = size_text(estimates[plan].total)
         reason = f"Each step takes {describe(plan)}: by estimate, {taken} of a device's {size_text(memory)}."
-    paced = replace(
+    fitted = replace(
         config,
-        per_device_train_batch_size=plan.rows,
+        per_device_train_batch_size=plan.batch_size,
         gradient_accumulation_steps=plan.micro_batches,
         gradient_checkpointing=plan.remat,
     )
-    return Fit(paced, estimates[plan], plan == least, reason)
+    return Fit(fitted, estimates[plan], plan == least, reason)
 
 
 def describe(plan: MicroBatchPlan) -> str:
-    return f"{plan.micro_batches} pass(es) of {plan.rows} row(s) a device, with {_REMAT[plan.remat]}"
+    return f"{plan.micro_batches} micro-batch(es) of {plan.batch_size} sequence(s) a device, with {_REMAT[plan.remat]}"
 
 
 @contextmanager
 def explaining_memory(chosen: Fit, has_begun: Callable[[], bool]) -> Iterator[None]:
-    """Until a step has been taken, a smaller pace can start over with nothing lost."""
+    """Until a step has been taken, a smaller plan can start over with nothing lost."""
     try:
         yield
     except (RuntimeError, ValueError) as error:  # torch_xla raises either

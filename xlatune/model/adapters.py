@@ -41,7 +41,7 @@ def lora_settings(model: Any, config: SFTConfig) -> Any:
 
 
 def only_looks_linear(module: nn.Module) -> bool:
-    """Some routers and grouped products are subclasses of Linear whose output no adapter's can be added to."""
+    """Some routers and grouped matmuls are subclasses of Linear whose output no adapter's can be added to."""
     if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
         return False
     try:
@@ -132,19 +132,19 @@ class LeanParameter(ParamWrapper):
     """peft's adapter on a bare weight, such as a layer's experts, without torch's untraceable parametrize."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        held = parameters_of(self.get_base_layer())
-        weight = held[self.parameter_name]
-        held[self.parameter_name] = weight + self.get_delta_weight("default")
+        own = parameters_of(self.get_base_layer())
+        weight = own[self.parameter_name]
+        own[self.parameter_name] = weight + self.get_delta_weight("default")
         try:
             return self.base_layer(*args, **kwargs)
         finally:
-            held[self.parameter_name] = weight
+            own[self.parameter_name] = weight
 
 
 class LeanDora(DoraLinearLayer):
-    """peft's DoRA without its identity matrix of the input's width, or the product B·A.
+    """peft's DoRA without its identity matrix of the input's width, or the matmul B·A.
 
-    |W + sBA|² = |W|² + 2s<WAᵀ, B> + s²<B(AAᵀ), B> row by row, which needs only rank-sized products.
+    |W + sBA|² = |W|² + 2s<WAᵀ, B> + s²<B(AAᵀ), B> row by row, which needs only rank-sized matmuls.
     """
 
     def forward(

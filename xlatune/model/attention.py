@@ -1,4 +1,4 @@
-"""Attention over packed rows, reached through transformers' attention and mask interfaces.
+"""Attention over packed sequences, reached through transformers' attention and mask interfaces.
 
 The model asks for its mask and gets a `PackingMask`, which it hands down to each layer unread. No
 tensor is built or read back for it, and a recomputed layer gets the same one again.
@@ -41,8 +41,8 @@ class Heads(NamedTuple):
     is_windowed: bool
 
 
-# query [rows, heads, length, dim], key and value [rows, kv heads, length, dim], and segments
-# [rows, length], which number the examples of a row; gives [rows, length, heads, dim].
+# query [sequences, heads, length, dim], key and value [sequences, kv heads, length, dim], and segments
+# [sequences, length], which number the examples of a sequence; gives [sequences, length, heads, dim].
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Rule], Tensor]
 
 
@@ -60,7 +60,7 @@ class PackingMask:
         return self
 
 
-_current: ContextVar[PackingMask] = ContextVar("row_mask")
+_current: ContextVar[PackingMask] = ContextVar("packing_mask")
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def packed(segments: Tensor, kernel: Kernel) -> Iterator[None]:
 
 
 def why_unpacked(model: Any) -> str | None:
-    """Why examples could see each other if this model got packed rows; None if they could not."""
+    """Why examples could see each other if this model got packed sequences; None if they could not."""
     config = model.config.get_text_config()
     if not model.is_backend_compatible():
         return "its attention does not go through transformers' attention interface"
@@ -114,7 +114,7 @@ AttentionMaskInterface.register(NAME, _mask)
 
 
 def visible(segments: Tensor, window: int | None) -> Tensor:
-    """[rows, query, key]: whether the query may attend to the key."""
+    """[sequences, query, key]: whether the query may attend to the key."""
     index = torch.arange(segments.shape[1], device=segments.device, dtype=torch.int32)
     distance = index[:, None] - index[None, :]
     near = (distance >= 0) & (distance < window) if window else distance >= 0
@@ -122,14 +122,14 @@ def visible(segments: Tensor, window: int | None) -> Tensor:
 
 
 def plain(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
-    """The reference kernel. It holds every score, so its memory grows with the square of the row."""
-    rows, heads, length, _ = query.shape
+    """The reference kernel. It holds every score, so its memory grows with the square of the sequence."""
+    batch_size, heads, length, _ = query.shape
     groups = key.shape[1]
     # The heads that share a key are stacked along the query axis, so keys are never repeated.
-    stacked = (query * rule.scale).reshape(rows, groups, heads // groups * length, -1)
-    scores = (stacked @ key.mT).float().view(rows, heads, length, length)
+    stacked = (query * rule.scale).reshape(batch_size, groups, heads // groups * length, -1)
+    scores = (stacked @ key.mT).float().view(batch_size, heads, length, length)
     if rule.softcap:
         scores = torch.tanh(scores / rule.softcap) * rule.softcap
     scores = scores.masked_fill(~visible(segments, rule.window)[:, None], torch.finfo(torch.float32).min)
-    shares = F.dropout(scores.softmax(-1).to(value.dtype), rule.dropout).view(rows, groups, -1, length)
-    return (shares @ value).view(rows, heads, length, -1).transpose(1, 2).contiguous()
+    shares = F.dropout(scores.softmax(-1).to(value.dtype), rule.dropout).view(batch_size, groups, -1, length)
+    return (shares @ value).view(batch_size, heads, length, -1).transpose(1, 2).contiguous()

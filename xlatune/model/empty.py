@@ -59,7 +59,7 @@ def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0
 
 
 def _settle_rotary(model: nn.Module, length: int) -> None:
-    """Some rotary layers read the positions back, to rescale past a limit. No row gets there, so they need not."""
+    """Some rotary layers read the positions back, to rescale past a limit. No sequence gets there, so they need not."""
     for module in model.modules():
         kind, config = getattr(module, "rope_type", None), getattr(module, "config", None)
         if config and kind in ("dynamic", "longrope"):
@@ -87,7 +87,7 @@ def other_parts(model: Any) -> list[str]:
 
 
 def find_layers(model: Any) -> list[nn.Module]:
-    """The repeated blocks, which are the units of sharding and of recomputation."""
+    """The repeated blocks, which are the units of sharding and of activation checkpointing."""
     named = transformers_private.layer_class_names(model)
     inside = {module for path in other_parts(model) for module in model.get_submodule(path).modules()}
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and module not in inside]

@@ -82,7 +82,7 @@ class Routers:
     def loss(self, model: nn.Module, shares: Tensor, sum_by_example: Callable[[Tensor], Tensor]) -> Tensor:
         """transformers' balancing loss of each example alone, times its count of trained tokens, summed.
 
-        Taken over a whole pass, it would depend on how a step is split over devices.
+        Taken over a whole micro-batch, it would depend on how a step is split over devices.
         """
         layers, self._given = [*self._given, *self.take(model)], []
         count = layers[0].shape[-1]

@@ -22,7 +22,7 @@ class Flops:
                 self._per_target += cost
             elif not isinstance(layer, nn.Embedding):
                 self._per_token += cost
-        # Of a model that keeps its own attention, only the products with weights are counted.
+        # Of a model that keeps its own attention, only the matmuls with weights are counted.
         self._per_pair = sum(
             6 * heads.queries * (heads.width + heads.value_width) for heads in blueprint.capabilities.heads
         )

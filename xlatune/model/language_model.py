@@ -24,7 +24,7 @@ Batch = Mapping[str, Tensor]
 class Capabilities(NamedTuple):
     """How a model must be run. Each reason is None where the fast way is right."""
 
-    why_unpacked: str | None = None  # it keeps its own attention, and gets one example a row
+    why_unpacked: str | None = None  # it keeps its own attention, and gets one example a sequence
     why_whole_logits: str | None = None
     why_no_router_loss: str | None = None
     heads: tuple[attention.Heads, ...] = ()  # of each layer, where the attention is ours

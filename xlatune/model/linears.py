@@ -1,4 +1,4 @@
-"""The linear layers inside a block, and which of their results each level of recomputation keeps."""
+"""The linear layers inside a block, and which of their results each level of activation checkpointing keeps."""
 
 from collections.abc import Callable
 from functools import partial

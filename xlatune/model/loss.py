@@ -15,10 +15,10 @@ class LossOps:
     """The loss, and the parts of it that a backend may do in its own way."""
 
     chunk_logits = 2**27  # values on one device at a time: 512 MiB in fp32
-    batch_shards = 1  # devices that the rows of a tensor are spread over
+    batch_shards = 1  # devices that the sequences of a tensor are spread over
 
     def loss(self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int) -> Tensor:
-        """The summed loss of `targets` [rows, tokens], which are negative where there is none.
+        """The summed loss of `targets` [sequences, tokens], which are negative where there is none.
 
         `trained` are the tensors inside `head` that need gradients.
         """
@@ -80,9 +80,9 @@ def _is_target(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.arange(logits.shape[-1], device=logits.device, dtype=targets.dtype) == targets.unsqueeze(-1)
 
 
-def chunk_length(tokens: int, rows: int, vocabulary: int, budget: int) -> int:
-    """Tokens of each row in a chunk, for `rows` rows on a device: even parts, in whole TPU tiles."""
-    chunks = math.ceil(tokens * rows * vocabulary / budget)
+def chunk_length(tokens: int, batch_size: int, vocabulary: int, budget: int) -> int:
+    """Tokens of each sequence in a chunk, for `sequences` sequences on a device: even parts, in whole TPU tiles."""
+    chunks = math.ceil(tokens * batch_size * vocabulary / budget)
     length = math.ceil(tokens / chunks)
     return min(tokens, math.ceil(length / 128) * 128 if length > 128 else length)
 

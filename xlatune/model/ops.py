@@ -18,12 +18,12 @@ class DeviceOps(LossOps):
         self.kernel = kernel
 
     def pick(self, hidden: Tensor, order: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The hidden states that predict `targets`, and those, in rows of the backend's choosing."""
-        rows = torch.arange(len(hidden), device=hidden.device)[:, None]
-        return hidden[rows, order[:, : targets.shape[1]].long()], targets
+        """The hidden states that predict `targets`, and those, in sequences of the backend's choosing."""
+        sequences = torch.arange(len(hidden), device=hidden.device)[:, None]
+        return hidden[sequences, order[:, : targets.shape[1]].long()], targets
 
     def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
-        """For each token, the sum of `values` [rows, length, width] over its example."""
+        """For each token, the sum of `values` [sequences, length, width] over its example."""
         places = segments.long()[..., None].expand_as(values)
         sums = values.new_zeros(len(values), values.shape[1] + 1, values.shape[2])
         return sums.scatter_add_(1, places, values).gather(1, places)

@@ -1,7 +1,7 @@
 """Find out how a model may be run, by trying its own code before any weight is fetched.
 
 The model is built from its config, whole. Its weights are views of a little noise, and its large
-products are taken at a low rank, so that a 70B model costs a second and no memory.
+matmuls are taken at a low rank, so that a 70B model costs a second and no memory.
 """
 
 import math
@@ -34,7 +34,7 @@ _TOLERANCE = 5e-4  # of a token's mean loss. A leak between examples gives a hun
 _RANK, _LARGE = 16, 2**18
 _UNTRIED = "it could not be tried"
 _BLIND = "xlatune_blind"
-# Rounding can tip a close choice between two experts, so in a trial they are all the same.
+# Rounding can tip a close choice between two experts, so in the probe they are all the same.
 ALL_EXPERTS_FUNCTIONS.register(_BLIND, lambda _, hidden, chosen, weights: hidden.tanh() * weights.sum(-1, keepdim=True))
 
 
@@ -91,11 +91,11 @@ def _try(model: Any) -> Capabilities:
         heads.append(attention.Heads(*sizes, rule.softcap, bool(rule.window)))
         return attention.plain(query, key, value, segments, rule)
 
-    def fault(capabilities: Capabilities, rows: Sequence[Sequence[Tensor]], wrong: str) -> str | None:
+    def fault(capabilities: Capabilities, sequences: Sequence[Sequence[Tensor]], wrong: str) -> str | None:
         """Each example's loss by our way, against that of the model's own logits."""
         try:
             with torch.no_grad():
-                ours = [_loss(model, capabilities, rows, tokens, kernel=noting) for tokens in (first, second)]
+                ours = [_loss(model, capabilities, sequences, tokens, kernel=noting) for tokens in (first, second)]
         except Exception as error:
             return wrong if isinstance(error, UserError) else f"{wrong} ({first_line(error).rstrip('.')})"
         return None if all(abs(a - b) <= _TOLERANCE for a, b in zip(ours, losses, strict=True)) else wrong
@@ -105,7 +105,7 @@ def _try(model: Any) -> Capabilities:
         why_whole_logits=fault(capabilities, [[first], [second]], "it forms its logits in its own way")
     )
     if capabilities.why_whole_logits and (
-        why := fault(capabilities, [[first], [second]], "its loss changes with the rows beside it")
+        why := fault(capabilities, [[first], [second]], "its loss changes with the sequences beside it")
     ):
         raise UserError(f"xlatune cannot train {name}: {why}.")
     capabilities = capabilities._replace(why_no_router_loss=_router_fault(model, capabilities, second, own))
@@ -113,7 +113,7 @@ def _try(model: Any) -> Capabilities:
         return capabilities._replace(why_unpacked=why)
     model.set_attn_implementation(attention.NAME)
     packed = capabilities._replace(why_unpacked=None)
-    if why := fault(packed, [[first, second]], "examples in one row do not keep their losses"):
+    if why := fault(packed, [[first, second]], "examples in one sequence do not keep their losses"):
         return capabilities._replace(why_unpacked=why)
     return packed._replace(heads=tuple(heads[: len(heads) // 2]))  # it ran for each example
 
@@ -135,19 +135,19 @@ def _router_fault(model: Any, capabilities: Capabilities, tokens: Tensor, own: C
 def _loss(
     model: Any,
     capabilities: Capabilities,
-    rows: Sequence[Sequence[Tensor]],
+    sequences: Sequence[Sequence[Tensor]],
     trained: Tensor,
     router_weight: float = 0,
     kernel: attention.Kernel = attention.plain,
 ) -> float:
-    """The mean loss of the example `trained`, among those of `rows`."""
+    """The mean loss of the example `trained`, among those of `sequences`."""
 
     def summed(forward: Forward, batch: Batch) -> Tensor:
         return forward.with_router_loss(forward.cross_entropy(forward.hidden(batch), batch), batch)
 
     length = sum(_LENGTHS) + 3
-    marked = [[(ids.numpy(), np.full(len(ids), ids is trained)) for ids in examples] for examples in rows]
-    arrays = collate(marked, BatchShape(length, length, length, len(rows)))
+    marked = [[(ids.numpy(), np.full(len(ids), ids is trained)) for ids in examples] for examples in sequences]
+    arrays = collate(marked, BatchShape(length, length, length, len(sequences)))
     batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
     with torch.set_grad_enabled(bool(router_weight)):
         total = LanguageModel(model, capabilities, (), router_weight)(Call(summed, batch, WholeLogitsOps(kernel)))

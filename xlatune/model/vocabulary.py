@@ -74,7 +74,7 @@ def _announce(what: str, tokens: list[int], files: ModelFiles) -> None:
 
 
 class LeanTokens(TrainableTokensLayer):
-    """peft's trainable tokens without a copy of the whole embedding, and a gradient of its size, in every pass.
+    """peft's trainable tokens without a copy of the whole embedding, and a gradient of its size, in every micro-batch.
 
     Added tokens have consecutive ids, so a thousand of them cost one matmul, and no gather or scatter.
     """

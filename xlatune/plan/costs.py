@@ -1,4 +1,4 @@
-"""Add up what a compiled module does on one device, counting a loop's body once for each of its turns."""
+"""Add up what a compiled module does on one device, counting a loop's body once for each of its iterations."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "col
 
 class Costs(NamedTuple):
     cycles: int  # the compiler's estimates. It makes none for kernels, or for waiting on other devices
-    flops: int  # of matrix products outside kernels
+    flops: int  # of matmuls outside kernels
     kernel_calls: int
     collectives: dict[str, int]  # bytes that a device receives, by kind
 
@@ -66,21 +66,21 @@ def walk(text: str) -> Iterator[tuple[Instruction, int, dict[str, Instruction]]]
             yield instruction, times, computations[name]
             if instruction.operation == "while":
                 body = re.search(r"body=%?([\w.-]+)", instruction.rest)
-                waiting.append((body[1], times * _turns(instruction, computations)))  # type: ignore[index]
+                waiting.append((body[1], times * _iterations(instruction, computations)))  # type: ignore[index]
             elif called := re.search(r"calls=%?([\w.-]+)", instruction.rest):
                 waiting.append((called[1], times))
             elif instruction.operation == "call":
                 waiting += [(name, times) for name in re.findall(r"to_apply=%?([\w.-]+)", instruction.rest)]
 
 
-def _turns(loop: Instruction, computations: dict[str, dict[str, Instruction]]) -> int:
+def _iterations(loop: Instruction, computations: dict[str, dict[str, Instruction]]) -> int:
     if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.rest):
         return int(known[1])
     # Ours and the partitioner's both count up from 0, by 1, to the one constant of their condition.
     condition = computations[re.findall(r"condition=%?([\w.-]+)", loop.rest)[0]].values()
     limits = [step.rest.partition(")")[0] for step in condition if step.operation == "constant"]
     if len(limits) != 1 or not limits[0].isdecimal():
-        raise RunError(f"Cannot tell how often the loop {loop.name} turns, so its cycles cannot be counted.")
+        raise RunError(f"Cannot tell how often the loop {loop.name} runs, so its cycles cannot be counted.")
     return int(limits[0])
 
 
@@ -106,15 +106,15 @@ def _received(instruction: Instruction, kind: str) -> int:
     return _bytes(arrays) * (group - 1) * {"all-reduce": 2, "reduce-scatter": group}.get(kind, 1) // group
 
 
-def _flops(product: Instruction, neighbours: dict[str, Instruction]) -> int:
-    """A TPU runs every matrix product as a convolution, with other dimensions dressed up as its window."""
-    right = re.findall(r"%?([a-z][\w.-]*)", product.rest.partition(")")[0])[-1]
-    labels = re.findall(r"dim_labels=\w+_(\w+)->", product.rest)[0]
+def _flops(matmul: Instruction, neighbours: dict[str, Instruction]) -> int:
+    """A TPU runs every matmul as a convolution, with other dimensions dressed up as its window."""
+    right = re.findall(r"%?([a-z][\w.-]*)", matmul.rest.partition(")")[0])[-1]
+    labels = re.findall(r"dim_labels=\w+_(\w+)->", matmul.rest)[0]
     sizes = dict(zip(labels, _arrays(neighbours[right].shape)[0][1], strict=True))
     summed = sizes["i"]
-    window = dict(re.findall(r"(size|pad|lhs_dilate)=([\dx_-]+)", product.rest))
+    window = dict(re.findall(r"(size|pad|lhs_dilate)=([\dx_-]+)", matmul.rest))
     for axis, size in enumerate(window.get("size", "").split("x") if "size" in window else ()):
         is_padded = "pad" in window and window["pad"].split("x")[axis] != "0_0"
         is_dilated = "lhs_dilate" in window and window["lhs_dilate"].split("x")[axis] != "1"
         summed *= 1 if is_padded or is_dilated else int(size)
-    return 2 * math.prod(_arrays(product.shape)[0][1]) * summed
+    return 2 * math.prod(_arrays(matmul.shape)[0][1]) * summed

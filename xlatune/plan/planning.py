@@ -53,11 +53,15 @@ class Draft:
         placement = replace(self.setup.placement, mesh=fit_mesh(self.config.mesh, target.devices))
         return Draft(replace(self.setup, placement=placement), target, self.kernel)
 
-    def job(self, rows: int) -> Job:
+    def job(self, batch_size: int) -> Job:
         length, parts, data = self.config.max_length, self.mesh.context, self.setup.data_if_read
         # With no data, the worst case: one example fills a sequence, and all of it carries loss.
-        shape = shape_of(data.train, rows, parts) if data else BatchShape(length, length // parts, length, rows, parts)
-        evaluation = shape_of(data.eval, rows, parts) if data and data.eval else None
+        shape = (
+            shape_of(data.train, batch_size, parts)
+            if data
+            else BatchShape(length, length // parts, length, batch_size, parts)
+        )
+        evaluation = shape_of(data.eval, batch_size, parts) if data and data.eval else None
         return Job(self.blueprint, self.setup.objective, shape, evaluation)
 
     def fit(self, memory_gib: float | None = None) -> Fit:
@@ -147,14 +151,17 @@ def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[
         cycles, flops = cycles + times * costs.cycles, flops + times * costs.flops
         kernel_calls += times * costs.kernel_calls
         collectives.update({kind: times * size for kind, size in costs.collectives.items()})
-    rows = config.per_device_train_batch_size * config.gradient_accumulation_steps
-    sharing, job = draft.mesh.context * draft.mesh.tensor, draft.job(rows)
+    batch_size = config.per_device_train_batch_size * config.gradient_accumulation_steps
+    sharing, job = draft.mesh.context * draft.mesh.tensor, draft.job(batch_size)
     useful = Flops(draft.blueprint)
-    floor = useful.of(rows * config.max_length, rows * job.train_shape.targets * draft.mesh.context, 0) / sharing
-    # Both backward kernels form the scores anew: 9 products a pair where 6 are useful, or 11 if recomputed.
+    floor = (
+        useful.of(batch_size * config.max_length, batch_size * job.train_shape.targets * draft.mesh.context, 0)
+        / sharing
+    )
+    # Both backward kernels form the scores anew: 9 matmuls a pair where 6 are useful, or 11 if recomputed.
     matmuls = (11 if config.remat is True else 9) * bool(kernel_calls)
     kernel_flops = (
-        useful.of(0, 0, rows * _visited_pairs(config.max_length, job.longest_example)) * matmuls / 6 / sharing
+        useful.of(0, 0, batch_size * _visited_pairs(config.max_length, job.longest_example)) * matmuls / 6 / sharing
     )
     per_cycle = chip.peak_flops / chip.hertz
     return report | {
@@ -176,7 +183,7 @@ def _visited_pairs(length: int, longest_example: int) -> int:
     length += -length % TILE
     block = math.gcd(length, LARGEST_BLOCK)
     reach = math.ceil((longest_example - 1) / block) + 1
-    return sum(min(row + 1, reach) for row in range(length // block)) * block**2
+    return sum(min(sequence + 1, reach) for sequence in range(length // block)) * block**2
 
 
 def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[str, Any]:

@@ -11,13 +11,13 @@ def as_text(plan: dict[str, Any]) -> str:
     if plan["compiled"]:
         peak, source = plan["peak_hbm_gib"], f"says the TPU compiler, after {plan['compile_seconds']:.0f} s"
     verdict = "fits" if plan["fits"] else "does not fit"
-    pace = MicroBatchPlan(
+    chosen = MicroBatchPlan(
         plan["per_device_train_batch_size"], plan["gradient_accumulation_steps"], plan["gradient_checkpointing"]
     )
     lines = [
         f"It {verdict} on {plan['tpu']}: {peak:.2f} of {plan['hbm_gib']:.2f} GiB a chip, {source}.",
         *(f"  {name.replace('_', ' '):18}{size:7.2f} GiB" for name, size in plan["hbm_gib_by_use"].items()),
-        f"A step takes {describe(pace)}.",
+        f"A step takes {describe(chosen)}.",
         f"A host needs {plan['host_ram_gib']:.1f} GiB of RAM beside Python's own. The model takes "
         f"{plan['download_gib']:.1f} GiB of disk, and each checkpoint {plan['checkpoint_gib']:.2f} GiB.",
     ]

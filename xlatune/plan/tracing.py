@@ -31,12 +31,12 @@ def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, tpu: Tpu) -> l
     startup.set_precision(job.blueprint.dtype)
     sharding = Sharding(mesh, range(mesh.size))
     step = Step(job, config, make_optimizer(config), sharding, make_kernel(kernel, tpu, job, sharding))
-    rows = {
+    batch = {
         name: Place((len(tensor) * mesh.batch_shards, *tensor.shape[1:]), tensor.dtype, BATCH)
         for name, tensor in batch_inputs(job.objective.filler(job.train_shape)).items()
     }
     numbers = {NUMBERS: Place(tuple(step.numbers(Update(1, 0.0, 1)).shape), torch.float32, {})}
-    inputs = sharding.pretend(step.layout.places | rows | numbers)
+    inputs = sharding.pretend(step.layout.places | batch | numbers)
     found = []
     for function in step.functions:
         with matmul.as_on_tpu():

@@ -16,7 +16,7 @@ def announce(start: Start, backend: Backend, blueprint: Blueprint, training: Pre
     say(f"Training {count:,} weights on {backend.mesh.size} {backend.device_kind} device(s), mesh {backend.mesh}.")
     rate = f"{config.peak_learning_rate:g}" + (", the default for this method" if config.learning_rate is None else "")
     say(
-        f"{schedule.total:,} steps of {training.global_batch} rows, {schedule.steps_per_epoch:,} an epoch; "
+        f"{schedule.total:,} steps of {training.global_batch} sequences, {schedule.steps_per_epoch:,} an epoch; "
         f"peak learning rate {rate}."
     )
     if why := blueprint.capabilities.why_whole_logits:

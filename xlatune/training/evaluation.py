@@ -26,13 +26,13 @@ class _Later:
         return self._make()[region]
 
 
-def evaluate(backend: Backend, given: RunInputs) -> TrainResult:
+def evaluate(backend: Backend, inputs: RunInputs) -> TrainResult:
     config = backend.config = backend.config.for_devices(backend.mesh.batch_shards)
-    trained = storage.locate(given.trained) if given.trained else None
+    trained = storage.locate(inputs.trained) if inputs.trained else None
     earlier = None
     if trained:
         earlier = find_earlier(replace(config, resume_from_checkpoint=None, overwrite_output_dir=False), trained)
-    setup = set_up(config, Placement.of(backend), given, earlier)
+    setup = set_up(config, Placement.of(backend), inputs, earlier)
     return TrainResult(config.output_dir, 0, None, [{"step": 0} | metrics_of(backend, setup, trained)])
 
 

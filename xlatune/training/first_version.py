@@ -96,7 +96,7 @@ def warn_of_faults(
     if not then.is_first_version:
         return
     reasons = now.corrections if now.data != then.data else []
-    if len(stages) > 1 and stages[0].rows < then.settings["max_steps"] * then.global_batch:
+    if len(stages) > 1 and stages[0].sequences < then.settings["max_steps"] * then.global_batch:
         reasons = [*reasons, "too little of the stream was read, so that examples would repeat"]
     if reasons:
         then_what = (

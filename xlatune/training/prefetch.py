@@ -41,7 +41,9 @@ class Prefetcher:
         self.shape = batches.shape_of(data, sequences_per_device, mesh.context)
         self._micro_batch_size = sequences_per_device * mesh.batch_shards
         self.global_batch = self._micro_batch_size * accumulation
-        self._own = sorted({row for device in backend.devices for row in mesh.rows(device, sequences_per_device)})
+        self._own = sorted(
+            {sequence for device in backend.devices for sequence in mesh.sequences(device, sequences_per_device)}
+        )
 
     @property
     def steps_per_epoch(self) -> int:
@@ -60,7 +62,7 @@ class Prefetcher:
         """The objective's loss and metrics over all the data, under the names that the log gives them."""
         objective = self._objective
         sums = self._backend.infer("evaluate", objective.sums, self.in_order())
-        normaliser = objective.normaliser(self._data.examples)
+        normaliser = float(objective.normaliser(self._data.examples))
         return {f"eval_{name}": sum(one[name].item() for one in sums) / normaliser for name in objective.sum_names}
 
     def _step(self, step: int, numbers: np.ndarray) -> PrefetchedStep:

@@ -7,9 +7,10 @@ from typing import Any
 from upath import UPath
 
 from xlatune.backends.contract import Backend, Job
-from xlatune.checkpoint import inputs, retention
+from xlatune.checkpoint import retention
 from xlatune.checkpoint.format import Checkpoint, Damaged
 from xlatune.checkpoint.identity import CURES, LENGTH, changed_settings, settings_of
+from xlatune.checkpoint.inputs import check_models
 from xlatune.checkpoint.lock import Claim, claimed
 from xlatune.checkpoint.model_files import model_files
 from xlatune.checkpoint.record import read_run
@@ -43,12 +44,12 @@ from xlatune.utils import storage
 from xlatune.utils.console import say, warn
 
 
-def run(backend: Backend, started: float, given: RunInputs) -> TrainResult:
+def run(backend: Backend, started: float, inputs: RunInputs) -> TrainResult:
     backend.config = backend.config.for_devices(backend.mesh.batch_shards)
     config, process_group, output = backend.config, backend.process_group, storage.locate(backend.config.output_dir)
-    given, placement = replace(given, files=given.files or ModelFiles(config)), Placement.of(backend)
-    inputs.check_models(config, output)
-    setup = set_up(config, placement, given, process_group.first(lambda: _same_run(config, output)))
+    inputs, placement = replace(inputs, files=inputs.files or ModelFiles(config)), Placement.of(backend)
+    check_models(config, output)
+    setup = set_up(config, placement, inputs, process_group.first(lambda: _same_run(config, output)))
     host.check_host_memory(setup.blueprint, backend)
     repository = None
     if config.push_to_hub:
@@ -56,7 +57,7 @@ def run(backend: Backend, started: float, given: RunInputs) -> TrainResult:
             lambda: hub.open_repository(config.hub_model_id, output, config.hub_private_repo)
         )
     identity = setup.identity
-    hooks = [*hooks_for(config, output, process_group.is_first), *given.hooks]
+    hooks = [*hooks_for(config, output, process_group.is_first), *inputs.hooks]
 
     with claimed(output, process_group) as claim:
         with storage.reading_from(output):
@@ -65,7 +66,7 @@ def run(backend: Backend, started: float, given: RunInputs) -> TrainResult:
             recorded = process_group.first(lambda: read_run(output))
             first_version.warn_of_faults(identity, start.earlier, recorded, setup.data.train.stages)
         elif setup.earlier:  # it proved to be another run, which is to be overwritten
-            setup = set_up(config, placement, given)
+            setup = set_up(config, placement, inputs)
         if start.finished:
             say(f"{output} already holds this run, finished. To train it again, set overwrite_output_dir=true.")
             result = _finished(backend, setup, start.finished, output)
@@ -100,7 +101,7 @@ def _train(
     schedule = Schedule(config, training.steps_per_epoch, saved["total_steps"] if is_as_long else None)
     contents = _contents(backend, setup, start)
     resumes_here = bool(start.checkpoint and storage.is_within(start.checkpoint.folder, output))
-    paths = [*inputs.check_models(config, output), *data.paths]
+    paths = [*check_models(config, output), *data.paths]
     target = Target(output, config.overwrite_output_dir, inputs=paths, is_this_model=resumes_here)
     base, dtype = ModelFiles(config), contents.facts["dtype"]
     process_group.first(

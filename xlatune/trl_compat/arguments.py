@@ -31,28 +31,28 @@ def settings_of(args: Any, keywords: Mapping[str, Any] | None = None) -> dict[st
     if kind is None or not dataclasses.is_dataclass(kind):
         raise UserError(f"args must be an SFTConfig or a TrainingArguments, not a {type(args).__name__}.")
     # An object cannot leave a value out, so one that is at its default contradicts no other.
-    held, given = dict(_AS_IN_TRL), {}
+    defaults, given = dict(_AS_IN_TRL), {}
     for entry in dataclasses.fields(kind):
         value = getattr(args, entry.name)
         value = getattr(value, "value", value)
         if entry.init and value != entry.default:
             given[entry.name] = value
         elif entry.init and entry.name in _OURS:
-            held[entry.name] = value
-    _undo_filling_in(given, held, is_trls=kind.__module__.startswith("trl."))
+            defaults[entry.name] = value
+    _undo_filling_in(given, defaults, is_trls=kind.__module__.startswith("trl."))
     if not args.push_to_hub:  # an upload that only a keyword asks for is private, as ours are
-        held.pop("hub_private_repo", None)
-    for layer in (held, given):
+        defaults.pop("hub_private_repo", None)
+    for layer in (defaults, given):
         layer |= {name: as_ours(layer[name]) for name, as_ours in _UNSET_IN_TRL.items() if name in layer}
-    settings = trl_names.combine(held, given, keywords)
+    settings = trl_names.combine(defaults, given, keywords)
     if settings.get("max_length", 0) is None:
         raise UserError(
-            "xlatune cannot honour max_length=None: rows have one length. `xlatune inspect` shows the longest."
+            "xlatune cannot honour max_length=None: sequences have one length. `xlatune inspect` shows the longest."
         )
     return settings
 
 
-def _undo_filling_in(given: dict[str, Any], held: dict[str, Any], is_trls: bool) -> None:
+def _undo_filling_in(given: dict[str, Any], defaults: dict[str, Any], is_trls: bool) -> None:
     """transformers and TRL set these as the object is built, so they are not the user's word."""
     for name in ("disable_tqdm", "do_eval", "local_rank"):
         given.pop(name, None)
@@ -60,14 +60,14 @@ def _undo_filling_in(given: dict[str, Any], held: dict[str, Any], is_trls: bool)
         kept = ("split_batches", "gradient_accumulation_kwargs")
         given["accelerator_config"] = {name: getattr(accelerator, name, None) for name in kept}
     # It fills one in from the other, and goes by the newer name.
-    older = bool(given.pop("gradient_checkpointing", held.get("gradient_checkpointing")))
-    held["gradient_checkpointing"] = newer = bool(given.pop("activation_checkpointing", older))
+    older = bool(given.pop("gradient_checkpointing", defaults.get("gradient_checkpointing")))
+    defaults["gradient_checkpointing"] = newer = bool(given.pop("activation_checkpointing", older))
     if older != newer:
         warn(f"args has gradient_checkpointing={older} and activation_checkpointing={newer}. The second holds.")
     options = trl_names.mapping("model_init_kwargs", given.get("model_init_kwargs"))
     if is_trls and given.get("bf16") and "float16" in (plain(options.get(key)) for key in ("dtype", "torch_dtype")):
         say("model_init_kwargs asks for float16, which overrides bf16: TRL turns that on by itself.")
-        held["bf16"] = given.pop("bf16")
+        defaults["bf16"] = given.pop("bf16")
 
 
 def keyword_settings(keywords: Mapping[str, Any], model_name: Any, quantisation: Any) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from xlatune.utils import storage
 from xlatune.utils.console import say, speaking
 
 _REFUSED = {
-    "data_collator": "xlatune builds its own rows. To learn answers only, set assistant_only_loss or give labels.",
+    "data_collator": "xlatune builds its own sequences. To learn answers only, set assistant_only_loss or give labels.",
     "compute_loss_func": "The loss is cross-entropy, taken inside the compiled step.",
     "compute_metrics": "An evaluation never holds the logits. Compute other metrics on trainer.model afterwards.",
     "preprocess_logits_for_metrics": "An evaluation never holds the logits.",
@@ -129,7 +129,7 @@ class SFTTrainer:
             raise UserError("This trainer has finished its run. To train on, give trainer.model to a new one.")
         if resume_from_checkpoint is not None:
             config = replace(config, resume_from_checkpoint=resume_from_checkpoint)
-        self._start = self._given(config, trains=True)
+        self._start = self._inputs(config, trains=True)
         hook = Callbacks(self._callbacks, self.args, self.state, self._user_model.tokenizer)
         with self._user_model.off_the_device():
             result = self._run(config, replace(self._start, hooks=[hook]))
@@ -150,9 +150,9 @@ class SFTTrainer:
             self.state.best_model_checkpoint = f"{config.output_dir}/checkpoint-{best}"
         return TrainOutput(result.step, metrics["train_loss"], metrics)
 
-    def _run(self, config: SFTConfig, given: RunInputs) -> TrainResult:
+    def _run(self, config: SFTConfig, inputs: RunInputs) -> TrainResult:
         try:
-            result = run_given(config, given)
+            result = run_given(config, inputs)
         except UserError as error:
             if self._user_model.loaded is None or "the base model differs" not in str(error):
                 raise
@@ -165,17 +165,17 @@ class SFTTrainer:
         """The loss of the model as it is now: before `train`, or after it."""
         config, user_model = replace(self._config(), eval_on_start=True), self._user_model
         if user_model.finished and user_model.is_on_disk:
-            given = replace(self._start, trained=user_model.output_dir())
+            inputs = replace(self._start, trained=user_model.output_dir())
             config = replace(config, use_peft=user_model.finished.use_peft)
         else:
-            given = self._given(config, trains=False)
+            inputs = self._inputs(config, trains=False)
         if eval_dataset is not None:
             config = replace(config, eval_dataset_name=None, eval_fraction=None)
         data = self._as_read(
             self.eval_dataset if eval_dataset is None else replayable(eval_dataset), config.dataset_test_split
         )
         with user_model.off_the_device():
-            loss = self._run(config, replace(given, eval_dataset=data, only_evaluates=True)).eval_loss
+            loss = self._run(config, replace(inputs, eval_dataset=data, only_evaluates=True)).eval_loss
         assert loss is not None
         metrics = {f"{metric_key_prefix}_loss": loss}
         self.state.log_history.append({"step": self.state.global_step} | metrics)
@@ -241,7 +241,7 @@ class SFTTrainer:
         dataset = self._split(dataset, split)
         return datasets.formatted(dataset, self._format) if self._format and dataset is not None else dataset
 
-    def _given(self, config: SFTConfig, trains: bool) -> RunInputs:
+    def _inputs(self, config: SFTConfig, trains: bool) -> RunInputs:
         training = self._as_read(self.train_dataset, config.dataset_train_split)
         evaluation = self._as_read(self.eval_dataset, config.dataset_test_split)
         files = self._user_model.files(config, trains)

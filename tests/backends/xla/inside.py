@@ -82,8 +82,8 @@ def as_planned(dump, donated):
     return jax_private.with_donors(content[start : start + length], donated)[1].as_hlo_text()
 
 
-def with_tpu_products(function, settings):
-    """Call `function` with fp32 products traced as they are for a TPU."""
+def with_tpu_matmuls(function, settings):
+    """Call `function` with fp32 matmuls traced as they are for a TPU."""
     _modules(settings)
     from xlatune.backends.xla.lowering import matmul
 

@@ -1,24 +1,16 @@
 import pytest
 
 from tests.support import oracle, runs
-from tests.support.children import Child
 from xlatune import UserError
 
 
-@pytest.fixture(scope="module")
-def replica():
-    child = Child(1)
-    yield child
-    child.close()
-
-
 @pytest.mark.parametrize("changes", [{}, {"use_peft": True, "gradient_accumulation_steps": 2}])
-def test_one_replica_matches_transformers(replica, settings, chat_files, tiny_model, changes):
+def test_one_replica_matches_transformers(classic, settings, chat_files, tiny_model, changes):
     path, held_out = chat_files["held_out"]
     given = settings(
         1, "few", xla_strategy="classic", adam_epsilon=1e-5, max_steps=10, eval_dataset_name=path, **changes
     )
-    output = replica.train(given)
+    output = classic.train(given)
     runs.assert_matches_oracle(output, oracle.train(given, chat_files["few"][1]))
     assert runs.column(output, "eval_loss") == pytest.approx(
         [oracle.saved_loss(output, tiny_model, held_out)], abs=1e-4

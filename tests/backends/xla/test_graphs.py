@@ -44,11 +44,11 @@ def test_the_work_of_a_device_falls_with_each_mesh_axis(xla, settings):
     assert within_rows < four * 0.7  # some work on each token is repeated over the tensor axis
 
 
-def test_fp32_asks_a_tpu_for_full_precision_in_every_product(xla, settings, chat_files):
+def test_fp32_asks_a_tpu_for_full_precision_in_every_matmul(xla, settings, chat_files):
     given = xla(4).settings(settings(4, "few", use_peft=True, adam_epsilon=1e-5))
-    _, text = xla(4).call(inside.with_tpu_products, inside.step_module, given)
+    _, text = xla(4).call(inside.with_tpu_matmuls, inside.step_module, given)
     assert len(re.findall(r" dot\(.*operand_precision={highest,highest}", text)) == text.count(" dot(") > 0
-    xla(4).call(inside.with_tpu_products, inside.train, given)
+    xla(4).call(inside.with_tpu_matmuls, inside.train, given)
     runs.assert_matches_oracle(given["output_dir"], oracle.train(given, chat_files["few"][1]))
 
 

@@ -22,7 +22,7 @@ LORA, DORA = runs.METHODS["lora"], runs.METHODS["dora"]
     ],
 )
 def test_tensor_and_context_axes(xla, settings, chat_files, tmp_path, devices, batch_shards, changes):
-    model = tiny.model(tmp_path, intermediate_size=512)  # wide enough for its products to get barriers
+    model = tiny.model(tmp_path, intermediate_size=512)  # wide enough for its matmuls to get barriers
     path, held_out = chat_files["held_out"]
     given = settings(batch_shards, model_name_or_path=model, eval_dataset_name=path, **EXACT, **changes)
     seen = xla(devices).call(inside.watch, xla(devices).settings(given))

@@ -78,8 +78,8 @@ class TorchTpuBackend(EagerBackend):
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
         self._model = blueprint.language_model()
         use_experts(self._model, STATIC)
-        # Each layer's two passes are programs of their own. In one, the compiler would undo the recomputation.
-        # Dynamo lets no router's logits out of a recomputed part.
+        # Each layer's two passes are programs of their own. In one, the compiler would undo the checkpointing.
+        # Dynamo lets no router's logits out of a checkpointed part.
         compiled = None if self.config.torch_compile is False else _compiled
         for layer in blueprint.layers:
             wrap_layer(layer, self.config.remat, compiled, remat_inside=not self._model.routers)

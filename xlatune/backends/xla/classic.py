@@ -108,8 +108,8 @@ class ClassicBackend(EagerBackend):
         self._shards = LocalShards(job, self._parameters, self.optimizer, self.mesh, index, self._sum_over_devices)
 
     @torch.autograd.set_multithreading_enabled(False)  # as in `graph.tracing`
-    def _run_once(self, function: Callable[[Tensors], Tensors], row: Tensors) -> Tensors:
-        results = function({name: tensor.to(self._device) for name, tensor in row.items()})
+    def _run_once(self, function: Callable[[Tensors], Tensors], sequence: Tensors) -> Tensors:
+        results = function({name: tensor.to(self._device) for name, tensor in sequence.items()})
         torch_xla.sync()
         return {name: tensor.cpu() for name, tensor in results.items()}
 

@@ -23,8 +23,8 @@ class Blocked:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
         if rule.dropout:
             return plain(query, key, value, segments, rule)
-        rows, heads, length, _ = query.shape
-        grouped = (query * rule.scale).view(rows, key.shape[1], -1, length, query.shape[-1])
+        batch_size, heads, length, _ = query.shape
+        grouped = (query * rule.scale).view(batch_size, key.shape[1], -1, length, query.shape[-1])
         window = min(rule.window or length, self._longest)
         size = max(SHORTEST_BLOCK, -(-length // BLOCKS))
         index = torch.arange(length, device=query.device, dtype=torch.int32)
@@ -36,11 +36,11 @@ class Blocked:
             parts.append(
                 _Block.apply(grouped[:, :, :, asks], key[:, :, keys], value[:, :, keys], visible, rule.softcap)
             )
-        return torch.cat(parts, 3).view(rows, heads, length, -1).transpose(1, 2).contiguous()
+        return torch.cat(parts, 3).view(batch_size, heads, length, -1).transpose(1, 2).contiguous()
 
 
 class _Block(torch.autograd.Function):
-    """query is [rows, kv heads, heads that share one, queries, dim]; visible is [rows, queries, keys]."""
+    """query is [sequences, kv heads, heads that share one, queries, dim]; visible is [sequences, queries, keys]."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, softcap: float | None) -> Tensor:

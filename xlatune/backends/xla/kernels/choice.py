@@ -23,7 +23,7 @@ def choose_kernel(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, run
         warn(f"The splash kernel needs jax ({first_line(error)}). Using plain attention, which takes more memory.")
         return "plain"
     length = min(job.train_shape.length, 2 * LARGEST_BLOCK)
-    # The probe's longest example is 70% of its row. Saying so puts the windowed mask on trial too.
+    # The probe's longest example is 70% of its sequence. Saying so probes the windowed mask too.
     kernel = Splash(sharding, length * 3 // 4 + 1, tpu)
     is_trusted = kernel_check.trusted("splash", kernel, blueprint.capabilities.heads, blueprint.dtype, length, run)
     return "splash" if is_trusted else "plain"

@@ -22,7 +22,7 @@ from xlatune.utils.console import warn
 
 jax.config.update("jax_platforms", "cpu")  # the variable comes too late if a notebook has imported jax
 
-TILE = 128  # the kernel takes rows in multiples of the TPU's lane count
+TILE = 128  # the kernel takes sequences in multiples of the TPU's lane count
 LARGEST_BLOCK = 512
 
 
@@ -61,7 +61,7 @@ class _Programs(NamedTuple):
 
 @functools.cache
 def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, interpret: bool) -> _Programs:
-    rows, heads, length, _ = shapes[0]
+    batch_size, heads, length, _ = shapes[0]
     square = (length, length)
     mask = splash.LocalMask(square, (window - 1, 0), 0) if window else splash.CausalMask(square)
     block = math.gcd(length, LARGEST_BLOCK)
@@ -79,7 +79,7 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
 
     def forward(*inputs: Any) -> tuple[Any, Any]:
         output, residuals, _ = both_ways(*inputs)
-        (logsumexp,) = (residual for residual in residuals if residual.shape == (rows, heads, length))
+        (logsumexp,) = (residual for residual in residuals if residual.shape == (batch_size, heads, length))
         return output, logsumexp
 
     def backward(grad: Any, output: Any, logsumexp: Any, *inputs: Any) -> Any:
@@ -98,7 +98,10 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
         outputs = [jax.ShapeDtypeStruct(info.shape, info.dtype) for info in lowered.out_info]
         return xb.computation_from_module_proto(function.__name__, module), outputs
 
-    inputs = [*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes), jax.ShapeDtypeStruct((rows, length), "int32")]
+    inputs = [
+        *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes),
+        jax.ShapeDtypeStruct((batch_size, length), "int32"),
+    ]
     target = nullcontext() if interpret else jax_private.lowering_for_libtpu_of(libtpu_build.code_date())
     with target, jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
         forward_program, outputs = computation(forward, inputs)

@@ -1,7 +1,7 @@
-"""Run the model's layers for one trace: with their weights bound, recomputed, and those that repeat in one loop.
+"""Run the model's layers for one trace: with activation checkpointing (remat), and those that repeat in a scan.
 
 A layer's forward pass records no gradients. The backward pass runs it again from its input and its
-tape, and differentiates that. torch's own checkpointing does not run on XLA tensors.
+saved activations, and differentiates that. torch's own checkpointing does not run on XLA tensors.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ class Call(NamedTuple):
     number: int | Tensor
     tensors: Sequence[Tensor]  # among its arguments; the first is the hidden state
     arguments: Any
-    iteration: Tensor | None = None  # of the loop, if that runs it
+    iteration: Tensor | None = None  # of the scan, if that runs it
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
         return self._replace(tensors=tensors)
@@ -134,16 +134,16 @@ class Layers:
         if not self.repeats or number not in self.repeats.layers:
             trees: list[Any] = []
             output, routed, stored = pytree.tree_unflatten(_Remat.apply(self, call, trees, *tensors), trees[0])
-            for table, entries in zip(shared_kv.among((args, kwargs)), stored, strict=True):
-                table.update(entries)
+            for shared, entries in zip(shared_kv.among((args, kwargs)), stored, strict=True):
+                shared.update(entries)
             self._routers.give(routed)
             return output
-        # The loop runs once its body is known. The other layers that it stands for pass its result on.
+        # The scan runs once its body is known. The other layers that it stands for pass its result on.
         hidden = tensors[0]
         if len(self._first_iteration) < self.repeats.period:
             self._first_iteration.append(call)
             if len(self._first_iteration) == self.repeats.period:
-                hidden, *routed = _Looped.apply(self, self._first_iteration, torch.is_grad_enabled(), hidden)
+                hidden, *routed = _Scanned.apply(self, self._first_iteration, torch.is_grad_enabled(), hidden)
                 self._routers.give([logits for stack in routed for logits in stack.unbind()])
         return self.repeats.shaped(hidden)
 
@@ -220,12 +220,12 @@ class _Remat(torch.autograd.Function):
         return None, None, None, *given
 
 
-class _Looped(torch.autograd.Function):
-    """`calls` are those of the first turn. Each later turn differs from it only in its own tensors and its number."""
+class _Scanned(torch.autograd.Function):
+    """`calls` are those of the first iteration. A later one differs only in its own tensors and its number."""
 
     @staticmethod
     def forward(ctx: Any, layers: Layers, calls: list[Call], learns: bool, hidden: Tensor) -> tuple[Tensor, ...]:
-        """Gives the hidden state, and a stack of logits for each router in a turn."""
+        """Gives the hidden state, and a stack of logits for each router in an iteration."""
         ctx.layers, ctx.calls, ctx.kept, ctx.routed = layers, calls, [], []  # the last two count for each call
 
         def iteration(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:

@@ -1,4 +1,4 @@
-"""Find the layers that compute alike, so that one loop can run them all.
+"""Find the layers that compute alike, so that one scan can run them all.
 
 Nothing is assumed about the architecture. The model is traced once with every torch call noted,
 and two layers are alike if they made the same calls on the same outside tensors.
@@ -22,12 +22,12 @@ from xlatune.model.language_model import LanguageModel, needing_grad
 from xlatune.model.ops import DeviceOps
 from xlatune.utils.torch_private import buffers_of, outside_function_modes, parameters_of, pytree
 
-# The loop stacks its layers' buffers anew in each turn. Layers that read a larger one of their own stay out of it.
+# The scan stacks its layers' buffers anew in each iteration. Layers that read a larger one of their own stay out of it.
 _LARGEST_BUFFER = 2**12
 
 
 class Repeats(NamedTuple):
-    """From layer `first` on, the same `period` layers come `turns` times."""
+    """From layer `first` on, the same `period` layers come `iterations` times."""
 
     first: int
     period: int
@@ -84,9 +84,9 @@ def find_repeats(blueprint: Blueprint, shape: BatchShape) -> Repeats | None:
             undo.enter_context(layer.register_forward_hook(notes.leave))
         embedding = blueprint.base.get_input_embeddings()
         undo.enter_context(embedding.register_forward_hook(lambda module, args, output: needing_grad(output)))
-        row = xb.create_placeholder_tensor((1, shape.length), torch.int32)
+        sequence = xb.create_placeholder_tensor((1, shape.length), torch.int32)
         with notes:
-            LanguageModel(blueprint.base, blueprint.capabilities).train().dry_run(row, DeviceOps(kernel))
+            LanguageModel(blueprint.base, blueprint.capabilities).train().dry_run(sequence, DeviceOps(kernel))
     found = longest_repeats(notes.kinds()) if notes.called == blueprint.layers else None
     if found is None or len({notes.outputs[number] for number in found.layers}) > 1:
         return None
@@ -101,10 +101,10 @@ class _Notes(TorchFunctionMode):
         self._tied = {module for weight in blueprint.weights if len(weight.slots) > 1 for module, _ in weight.slots}
         self._last = blueprint.layers[-1]
         self._logs: list[list[Any]] = []
-        self._odd: set[int] = set()  # layers that no loop can run
+        self._odd: set[int] = set()  # layers that no scan can run
         self._names: dict[int, int] | None = None  # of the present layer's own tensors, by id
         self._made_by: dict[int, int] = {}  # the layers' outputs, by id
-        self._stored_by: dict[int, int] = {}  # what the layers left in tables, by id
+        self._stored_by: dict[int, int] = {}  # what the layers left in shared KV, by id
         self._alive: list[Any] = []  # so that no id is used twice
 
     def kinds(self) -> list[object]:
@@ -119,7 +119,7 @@ class _Notes(TorchFunctionMode):
         leaves, tree = pytree.tree_flatten(arguments)
         names = self._names or {}
         self._alive += [leaves, result]
-        # A loop shows no one the outputs of its layers, except the last.
+        # A scan shows no one the outputs of its layers, except the last.
         self._odd |= {self._made_by[id(leaf)] for leaf in leaves if id(leaf) in self._made_by and id(leaf) not in names}
         if writers := {self._stored_by[id(leaf)] for leaf in leaves if id(leaf) in self._stored_by}:
             self._odd |= writers | {len(self.called) - 1}

@@ -1,4 +1,4 @@
-"""What a layer's forward pass keeps for its recomputation. Whatever is not kept is computed again."""
+"""What a layer's forward pass keeps under activation checkpointing. Whatever is not kept is computed again."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,7 +41,7 @@ class _Known(torch.autograd.Function):
         return grad, None
 
 
-_current: ContextVar[SavedActivations | None] = ContextVar("tape", default=None)
+_current: ContextVar[SavedActivations | None] = ContextVar("saved_activations", default=None)
 
 
 @contextmanager

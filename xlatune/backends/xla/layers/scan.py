@@ -1,4 +1,4 @@
-"""A loop whose body is traced once, so that compilation does not grow with the number of its turns.
+"""A loop whose body is traced once, so that compilation does not grow with the number of its iterations.
 
 torch_xla's own scan stacks its inputs inside the graph, which copies every weight, and it does not
 say how the stacks that it writes are sharded.
@@ -14,7 +14,7 @@ from torch import Tensor
 from xlatune.backends.xla.runtime import private
 from xlatune.backends.xla.spmd.sharding import Sharding, Spec, stacked
 
-# (the turn's index, the carried tensors, the fixed ones) -> (the next carried ones, what the turn yields)
+# (the iteration's index, the carried tensors, the fixed ones) -> (the next carried ones, what the iteration yields)
 Body = Callable[[Tensor, list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[tuple[Tensor, Spec]]]]
 
 
@@ -27,10 +27,10 @@ def scan(
     sharding: Sharding,
     reverse: bool = False,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Returns what was carried last, and each yielded tensor stacked by its turn's index. Records no gradients.
+    """Returns what was carried last, and each yielded tensor stacked by its iteration's index. Records no gradients.
 
     `body` may use the graph's `inputs` as they are. Anything computed must come through `fixed`, or
-    its whole history would be computed again in each turn.
+    its whole history would be computed again in each iteration.
     """
     count = torch.zeros((), dtype=torch.int32, device=carry[0].device)
     inner_count, *inner = map(_like, (count, *carry, *fixed))

@@ -1,7 +1,7 @@
 """Mappings among a layer's arguments, in which one layer leaves tensors for later ones, as Gemma's shared keys.
 
 A layer is run twice, so it gets a copy of each. What it finds there are its inputs, and what it leaves are outputs.
-The loop gives no such outputs, so it runs no layer whose entries are read.
+The scan gives no such outputs, so it runs no layer whose entries are read.
 """
 
 import copy
@@ -14,7 +14,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class _Opened(NamedTuple):
     """A mapping that pytree would not look into."""
 
-    table: Any
+    shared: Any
     entries: dict[Any, Any]
 
 
@@ -34,17 +34,17 @@ def closed(arguments: Arguments) -> Arguments:
     def close_one(value: Any) -> Any:
         if not isinstance(value, _Opened):
             return value
-        table = copy.copy(value.table)
-        table.update(value.entries)
-        return table
+        shared = copy.copy(value.shared)
+        shared.update(value.entries)
+        return shared
 
     return _each(close_one, arguments)
 
 
 def watching(arguments: Arguments) -> Callable[[], list[dict[Any, Any]]]:
-    """Returns a function that tells what has since been stored in each table."""
-    pairs = [(table, dict(table)) for table in among(arguments)]
-    return lambda: [{key: new for key, new in table.items() if new is not old.get(key)} for table, old in pairs]
+    """Returns a function that tells what has since been stored in each shared KV."""
+    pairs = [(shared, dict(shared)) for shared in among(arguments)]
+    return lambda: [{key: new for key, new in shared.items() if new is not old.get(key)} for shared, old in pairs]
 
 
 def _each(change: Callable[[Any], Any], arguments: Arguments) -> Arguments:

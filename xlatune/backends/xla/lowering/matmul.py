@@ -1,4 +1,4 @@
-"""Products of tensors at the precision that was asked for."""
+"""Matmuls of tensors at the precision that was asked for."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def einsum(equation: str, left: Tensor, right: Tensor) -> Tensor:
     """For a result that lists the shared axes, then the left's own, then the right's own.
 
     torch_xla's einsum ignores the matmul precision, so on a TPU it would round fp32 factors to
-    bf16. Those go through a batched product, which obeys it. A CPU never rounds, and is slower that way.
+    bf16. Those go through a batched matmul, which obeys it. A CPU never rounds, and is slower that way.
     """
     if left.dtype != torch.float32 or not (_for_tpu or xr.device_type() == "TPU"):
         return torch.einsum(equation, left, right)

@@ -23,10 +23,10 @@ class XlaOps(TpuOps):
         self._sharding, self.batch_shards = sharding, sharding.mesh.batch_shards * sharding.mesh.context
 
     def pick(self, hidden: Tensor, order: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each device's part of a row becomes a row of its own."""
-        rows = len(hidden) * self._sharding.mesh.context
+        """Each device's part of a sequence becomes a sequence of its own."""
+        batch_size = len(hidden) * self._sharding.mesh.context
         hidden, order, targets = (
-            self._sharding.constrain(tensor.reshape(rows, -1, *tensor.shape[2:]), PARTS)
+            self._sharding.constrain(tensor.reshape(batch_size, -1, *tensor.shape[2:]), PARTS)
             for tensor in (self._sharding.constrain(hidden, TOKENS), order, targets)
         )
         return _Pick.apply(hidden, order, targets.shape[1], self._sharding), targets
@@ -43,7 +43,7 @@ class XlaOps(TpuOps):
 def _by_heads(
     kernel: Kernel, sharding: Sharding, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule
 ) -> Tensor:
-    """Devices that share a row trade their tokens for heads, so each attends over the whole row."""
+    """Ulysses context parallelism: an all-to-all gives each device whole sequences, for some of the heads."""
     ways = sharding.mesh.count(HEADS[1])
     if ways == 1:
         return kernel(query, key, value, segments, rule)
@@ -54,12 +54,12 @@ def _by_heads(
 
 
 def _take(values: Tensor, places: Tensor, sharding: Sharding) -> Tensor:
-    """values[row, places[row]], as one gather of whole vectors on each device."""
+    """values[sequence, places[sequence]], as one gather of whole vectors on each device."""
     values, places = sharding.to_local(values, PARTS), sharding.to_local(places, PARTS)
-    rows, length, width = values.shape
-    starts = torch.arange(rows, device=places.device, dtype=places.dtype)[:, None] * length
+    batch_size, length, width = values.shape
+    starts = torch.arange(batch_size, device=places.device, dtype=places.dtype)[:, None] * length
     taken = values.reshape(-1, width).index_select(0, (places + starts).flatten())
-    return sharding.to_global(taken.view(rows, -1, width), PARTS)
+    return sharding.to_global(taken.view(batch_size, -1, width), PARTS)
 
 
 class _Pick(torch.autograd.Function):

@@ -25,13 +25,13 @@ class Rewrites(TorchFunctionMode):
         super().__init__()
         self._sharding, self._dropout_seeds, self._styles = sharding, dropout_seeds, styles or {}
         self._style: ParallelStyle | None = None  # of the linear layer in progress
-        self._settled: tuple[Any, Any] = None, None  # the last wide product's input, and the same behind a barrier
+        self._settled: tuple[Any, Any] = None, None  # the last wide matmul's input, and the same behind a barrier
         self._layer: int | Tensor = -1
         self._dropouts = 0  # so far in that layer
 
     @contextmanager
     def in_layer(self, number: int | Tensor) -> Iterator[None]:
-        """A layer draws the same masks whether it is recomputed, in a loop or neither."""
+        """A layer draws the same masks whether it is recomputed, in a scan or neither."""
         before = self._layer, self._dropouts
         self._layer, self._dropouts, self._settled = number, 0, (None, None)
         yield
@@ -51,10 +51,10 @@ class Rewrites(TorchFunctionMode):
         return self._spec(output, self._styles.get(module), is_output=True)
 
     def _spec(self, tensor: Tensor, style: ParallelStyle | None, is_output: bool) -> Spec:
-        rows = len(self._dropout_seeds)
-        if tensor.dim() < 3 or len(tensor) not in (rows, rows * self._sharding.mesh.context):
-            return PARTS  # rows and tokens in one dimension
-        spec = TOKENS if len(tensor) == rows else PARTS
+        batch_size = len(self._dropout_seeds)
+        if tensor.dim() < 3 or len(tensor) not in (batch_size, batch_size * self._sharding.mesh.context):
+            return PARTS  # sequences and tokens in one dimension
+        spec = TOKENS if len(tensor) == batch_size else PARTS
         is_split = style == ParallelStyle(is_output, tensor.shape[-1])
         return {**spec, tensor.dim() - 1: ("tensor",)} if is_split else spec
 
@@ -63,13 +63,13 @@ class Rewrites(TorchFunctionMode):
         return replacements.get(func, func)(*args, **(kwargs or {}))
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """torch's own merges rows with tokens, which can lose their sharding."""
-        rows = len(self._dropout_seeds)
-        if input.dim() != 3 or len(input) not in (rows, rows * self._sharding.mesh.context):
+        """torch's own merges sequences with tokens, which can lose their sharding."""
+        batch_size = len(self._dropout_seeds)
+        if input.dim() != 3 or len(input) not in (batch_size, batch_size * self._sharding.mesh.context):
             return F.linear(input, weight, bias)
-        # With both sides pinned, the compiler gathers the weight and leaves activations in place.
+        # With both sides constrained, the compiler gathers the weight and leaves activations in place.
         spec = self._spec(input, self._style, is_output=False)
-        # The compiler would fuse the work that makes the input into the product, and repeat it for each of its tiles.
+        # The compiler would fuse the work that makes the input into the matmul, and repeat it for each of its tiles.
         if len(weight) >= _WIDE and self._settled[0] is not input:
             self._settled = input, self._sharding.constrain(input.detach(), spec).clone()
             xm.optimization_barrier_([self._settled[1]])
@@ -84,13 +84,13 @@ class Rewrites(TorchFunctionMode):
         if not training or p == 0:
             return input
         self._dropouts += 1
-        rows = len(self._dropout_seeds)
-        shape = input.shape[1:] if len(input) == rows else torch.Size([input.numel() // rows])
+        batch_size = len(self._dropout_seeds)
+        shape = input.shape[1:] if len(input) == batch_size else torch.Size([input.numel() // batch_size])
         places = input.new_zeros((), dtype=torch.int32)
         for size in shape:  # one arange of them all would be a constant of that size in the program
             places = places[..., None] * size + torch.arange(size, device=input.device, dtype=torch.int32)
         seeds = scramble(scramble(self._dropout_seeds ^ (derive_seed(self._dropouts) & 0x7FFFFFFF)) + self._layer)
-        bits = scramble(places * _signed(0x9E3779B1) + seeds.view(rows, *[1] * len(shape)))
+        bits = scramble(places * _signed(0x9E3779B1) + seeds.view(batch_size, *[1] * len(shape)))
         keep = (bits & 0xFFFFFF) >= round(p * 2**24)
         return torch.where(keep.view(input.shape), input / (1 - p) if p < 1 else input, 0.0)
 

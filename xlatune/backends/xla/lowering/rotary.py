@@ -1,4 +1,4 @@
-"""Rotary positions swap a head's halves. A TPU does that faster as a product than by cutting and joining its lanes."""
+"""Rotary positions swap a head's halves. A TPU does that faster as a matmul than by cutting and joining its lanes."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -23,14 +23,14 @@ def rotating_by_matmul(model: nn.Module) -> Iterator[None]:
 
 def _rotate(rotate: Callable[[Tensor], Tensor], heads: Tensor) -> Tensor:
     width = heads.shape[-1]
-    matrix, trial = rotate(torch.eye(width)[None, None])[0, 0], torch.linspace(-3, 5, width)[None, None, None]
-    # One ±1 in each column, so that the product rounds nothing.
+    matrix, probe = rotate(torch.eye(width)[None, None])[0, 0], torch.linspace(-3, 5, width)[None, None, None]
+    # One ±1 in each column, so that the matmul rounds nothing.
     is_exact = matrix.shape == (width, width) and matrix.abs().sum(0).eq(1).all() and matrix.abs().amax(0).eq(1).all()
     if (
         heads.dim() != 4
         or heads.dtype != torch.bfloat16
         or not is_exact
-        or not torch.equal(trial @ matrix, rotate(trial))
+        or not torch.equal(probe @ matrix, rotate(probe))
     ):
         return rotate(heads)
     return torch.einsum("bhsi,io->bhso", heads, matrix.to(heads.device, heads.dtype))

@@ -9,7 +9,7 @@ from xlatune.utils.console import say
 
 # They silently narrow every fp32 tensor, the optimizer's masters too.
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
-# What one operation may use of a chip's fast memory. The compiler's own limit cuts large products into slow tiles.
+# What one operation may use of a chip's fast memory. The compiler's own limit cuts large matmuls into slow tiles.
 _FAST_MEMORY_MIB = {"v5e": 32, "v5p": 32, "v6e": 64}
 
 
@@ -21,7 +21,7 @@ def compiler_flags(generation: str, environ: Mapping[str, str]) -> str:
         "xla_latency_hiding_scheduler_rerun": "1",
         "xla_tpu_prefer_async_allgather_to_allreduce": "true",
         "xla_tpu_enable_flash_attention": "false",
-        # Splitting each product around a ring of permutes more than doubles its cycles and the bytes moved.
+        # Splitting each matmul around a ring of permutes more than doubles its cycles and the bytes moved.
         "xla_jf_spmd_threshold_for_windowed_einsum_mib": "1000000",
     }
     if generation.startswith("v5"):

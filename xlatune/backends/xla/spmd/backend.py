@@ -60,13 +60,14 @@ class XlaBackend(Backend):
     def choose_attention(self, job: Job) -> str:
         by_sequence = Sharding(Mesh(1, self.mesh.size), self.devices)
 
-        def run_once(function: Callable[[Tensors], Tensors], row: Tensors) -> Tensors:
-            """Give every device the same row, and return what this host's last one made of it."""
+        def run_once(function: Callable[[Tensors], Tensors], sequence: Tensors) -> Tensors:
+            """Give every device the same sequence, and return what this host's last one made of it."""
             inputs = {
-                name: by_sequence.put_batch(torch.cat([tensor] * len(self.devices))) for name, tensor in row.items()
+                name: by_sequence.put_batch(torch.cat([tensor] * len(self.devices)))
+                for name, tensor in sequence.items()
             }
             graph = Graph(
-                lambda given: {name: by_sequence.constrain(t, BATCH) for name, t in function(given).items()}, inputs
+                lambda tensors: {name: by_sequence.constrain(t, BATCH) for name, t in function(tensors).items()}, inputs
             )
             return {name: private.to_shards(tensor)[-1] for name, tensor in graph(inputs).items()}
 
@@ -95,8 +96,8 @@ class XlaBackend(Backend):
         self._running = ticket
         return ticket
 
-    def _run(self, name: str, function: Callable[[Tensors], Tensors], given: Tensors) -> Tensors:
-        inputs = ChainMap(given, self.state)
+    def _run(self, name: str, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
+        inputs = ChainMap(tensors, self.state)
         if name not in self._graphs:
             say(f"Compiling the {name} graph, once.")
             self._graphs[name] = Graph(function, inputs)

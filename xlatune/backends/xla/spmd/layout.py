@@ -1,7 +1,7 @@
 """The step's state as one flat dictionary: each tensor's name, shape, type and sharding.
 
 A weight is held under its name, and its moments and summed gradient under "name/...". The layers
-that one loop runs share their tensors: each is a stack, named after its first member.
+that one scan runs share their tensors: each is a stack, named after its first member.
 """
 
 import math
@@ -27,7 +27,7 @@ SMALLEST_SHARDED = 2**15
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """One weight, or the same weight of each turn of the loop."""
+    """One weight, or the same weight of each iteration of the scan."""
 
     weights: tuple[Weight, ...]
     spec: Spec  # of one of them

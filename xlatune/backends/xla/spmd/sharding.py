@@ -15,10 +15,10 @@ from xlatune.distributed.mesh import AXES, BATCH_AXES, Mesh, Region
 Spec = Mapping[int, tuple[str, ...]]  # the mesh axes that each split dimension is spread over
 
 BATCH: Spec = {0: BATCH_AXES}
-TOKENS: Spec = {0: BATCH_AXES, 1: ("context",)}  # [rows, length, ...]
+TOKENS: Spec = {0: BATCH_AXES, 1: ("context",)}  # [sequences, length, ...]
 BETWEEN_LAYERS: Spec = {0: BATCH_AXES, 1: ("context", "tensor")}
-PARTS: Spec = {0: (*BATCH_AXES, "context")}  # [rows × context, length / context, ...]
-HEADS: Spec = {0: BATCH_AXES, 1: ("tensor", "context")}  # [rows, heads, ...]: attention needs whole rows
+PARTS: Spec = {0: (*BATCH_AXES, "context")}  # [sequences × context, length / context, ...]
+HEADS: Spec = {0: BATCH_AXES, 1: ("tensor", "context")}  # [sequences, heads, ...]: attention needs whole sequences
 
 
 class Place(NamedTuple):
@@ -70,12 +70,12 @@ class Sharding:
     def put_whole(self, tensor: Tensor) -> Tensor:
         return self.put(tensor, Place(tuple(tensor.shape), tensor.dtype, {}))
 
-    def put_batch(self, rows: Tensor) -> Tensor:
-        """`rows` are those of this host's devices, in rising order and each once."""
+    def put_batch(self, sequences: Tensor) -> Tensor:
+        """`sequences` are those of this host's devices, in rising order and each once."""
         groups = [self.mesh.index(device, BATCH_AXES) for device in self.devices]
-        blocks = dict(zip(sorted(set(groups)), rows.chunk(len(set(groups))), strict=True))
-        shape = (len(blocks[groups[0]]) * self.mesh.batch_shards, *rows.shape[1:])
-        return private.from_shards([blocks[group] for group in groups], self._op(BATCH, rows.dim()), shape)
+        blocks = dict(zip(sorted(set(groups)), sequences.chunk(len(set(groups))), strict=True))
+        shape = (len(blocks[groups[0]]) * self.mesh.batch_shards, *sequences.shape[1:])
+        return private.from_shards([blocks[group] for group in groups], self._op(BATCH, sequences.dim()), shape)
 
     def take_batch(self, tensor: Tensor) -> Tensor:
         """The reverse of `put_batch`."""

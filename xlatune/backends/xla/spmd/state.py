@@ -17,7 +17,7 @@ from xlatune.distributed.mesh import Region
 
 # Bytes. Stacks up to this size are put together on the host, which spares two small compilations.
 SMALL_STACK = 2**27
-_ITERATION = "/turn"
+_ITERATION = "/iteration"
 
 
 def load_state(job: Job, layout: Layout, sharding: Sharding) -> Tensors:

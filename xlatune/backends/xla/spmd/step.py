@@ -52,7 +52,7 @@ class Step:
 
     @property
     def functions(self) -> list[Callable[[Tensors], Tensors]]:
-        """Those that make a training step. The first runs once for each pass."""
+        """Those that make a training step. The first runs once for each micro-batch."""
         return [self.accumulate, self.update] if self.accumulates else [self.train]
 
     def numbers(self, update: Update) -> Tensor:

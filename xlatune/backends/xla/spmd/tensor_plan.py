@@ -31,7 +31,7 @@ def tensor_plan(blueprint: Blueprint) -> dict[nn.Module, ParallelStyle]:
 
 
 def split_dim(path: str, rank: int, style: ParallelStyle) -> int | None:
-    """The dimension of a planned layer's tensor that lies along the cut."""
+    """The dimension of a planned layer's tensor that is split over the tensor axis."""
     if path.endswith((".codes", ".scales")):
         return rank - 1 if style.is_by_outputs else 0
     if style.is_by_outputs:
