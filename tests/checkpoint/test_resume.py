@@ -108,7 +108,7 @@ def test_another_run_in_the_same_folder_is_refused_by_its_difference(interrupted
         "max_steps was 6 and is now 9": {"max_steps": 9},
         "the training data differs": {"dataset_name": chat_files["few"][0]},
         "the base model differs": {"model_name_or_path": tiny.model(tmp_path, initializer_range=0.11)},
-        "was 8 rows and is now 3: per_device_train_batch_size=2 with gradient_accumulation_steps=4": {
+        "was 8 sequences and is now 3: per_device_train_batch_size=2 with gradient_accumulation_steps=4": {
             "per_device_train_batch_size": 3
         },
         "resume_from_checkpoint is false": {"resume_from_checkpoint": False},
