@@ -156,7 +156,10 @@ def test_a_first_q4_k_m_installs_the_quantiser(run, q8, tmp_path, monkeypatch, c
 
 def test_an_adapter_on_the_base_gives_pefts_probabilities(run, tmp_path, ollama):
     assert export(run, "--output_dir", tmp_path, "--gguf", "f16", "--gguf_adapter") == 0
-    adapted, tokenizer = PeftModel.from_pretrained(oracle.load(MODEL), run), AutoTokenizer.from_pretrained(run)
+    adapted, tokenizer = (
+        PeftModel.from_pretrained(oracle.load(str(folder_of_model(MODEL))), run),
+        AutoTokenizer.from_pretrained(run),
+    )
     prompt = tokenizer.apply_chat_template(TALK, add_generation_prompt=True)["input_ids"]
     with torch.no_grad():
         expected = adapted(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)

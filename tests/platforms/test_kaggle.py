@@ -48,7 +48,7 @@ def test_the_step_compiles_for_a_v5e_8_with_kaggles_libtpu(kaggle, tiny_model):
 
 def test_the_gpu_notebook_survives_an_interrupt_and_a_second_run(chat_files, tiny_model, tmp_path):
     """In the pinned environment, where pip only pretends: it would replace the checkout's own install."""
-    output, merged = tmp_path / "run", tmp_path / "merged"
+    output, merged = tmp_path / "run", tmp_path / "export"
     variables = os.environ | {"PIP_DRY_RUN": "1", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
     given = {"SOURCE": str(Path(__file__).parents[2]), "MODEL": tiny_model, "DATA": chat_files["many"][0]}
     given["SETTINGS"] = SMALL | {"max_steps": 150, "per_device_train_batch_size": 1}

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from upath import UPath
@@ -69,39 +69,48 @@ def push_result(output: UPath, repository: str, commit_message: str | None = Non
     hub.push(output, names, repository, commit_message)
 
 
-def export(
-    source: str,
-    output_dir: str,
-    *,
-    merge: bool = False,
-    dtype: str | None = None,
-    max_shard_size: str = "5GB",
-    model_name_or_path: str | None = None,
-    trust_remote_code: bool = False,
-    overwrite_output_dir: bool = False,
-    push_to_hub: bool = False,
-    hub_model_id: str | None = None,
-    hub_private_repo: bool = True,
-) -> None:
-    origin, folder, shard_bytes = storage.locate(source), storage.locate(output_dir), _bytes_in(max_shard_size)
-    if hub_model_id and not push_to_hub:
-        raise UserError("hub_model_id would have no effect: push_to_hub is not set.")
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of `xlatune export` that every format has."""
+
+    merge: bool = False
+    dtype: str | None = None
+    max_shard_size: str = "5GB"
+    model_name_or_path: str | None = None
+    trust_remote_code: bool = False
+    overwrite_output_dir: bool = False
+    push_to_hub: bool = False
+    hub_model_id: str | None = None
+    hub_private_repo: bool = True
+
+    def __post_init__(self) -> None:
+        if self.hub_model_id and not self.push_to_hub:
+            raise UserError("hub_model_id would have no effect: push_to_hub is not set.")
+
+    def open_repository(self, folder: UPath) -> str | None:
+        return hub.open_repository(self.hub_model_id, folder, self.hub_private_repo) if self.push_to_hub else None
+
+
+def export(source: str, output_dir: str, **flags: Any) -> None:
+    """`flags` are those of `Options`."""
+    options = Options(**flags)
+    origin, folder, shard_bytes = storage.locate(source), storage.locate(output_dir), _bytes_in(options.max_shard_size)
     with storage.reading_from(origin):
         trained = open_trained(origin)
-    bases = [trained.facts["base_model"], model_name_or_path]
-    if model_name_or_path:
-        trained = _rebased(trained, lasting_name(model_name_or_path))
+    bases = [trained.facts["base_model"], options.model_name_or_path]
+    if options.model_name_or_path:
+        trained = _rebased(trained, lasting_name(options.model_name_or_path))
     with storage.reading_from(folder):
         inputs = check_destination(folder, bases, trained.facts["settings"].get("model_revision"))
-        if holds_model(folder) and not overwrite_output_dir:
+        if holds_model(folder) and not options.overwrite_output_dir:
             raise UserError(
                 f"{folder} already holds a model. Choose another output_dir, or add --overwrite_output_dir."
             )
-    repository = push_to_hub and hub.open_repository(hub_model_id, folder, hub_private_repo)
-    if merge and trained.is_adapter:
-        trained = merged(trained, trust_remote_code)
-    target = Target(folder, overwrite_output_dir, "--overwrite_output_dir", inputs)
-    written = write_trained(trained, target, dtype, shard_bytes, trust_remote_code, repository or None)["model_files"]
+    repository, trusts = options.open_repository(folder), options.trust_remote_code
+    if options.merge and trained.is_adapter:
+        trained = merged(trained, trusts)
+    target = Target(folder, options.overwrite_output_dir, "--overwrite_output_dir", inputs)
+    written = write_trained(trained, target, options.dtype, shard_bytes, trusts, repository)["model_files"]
     say(f"Exported the {'adapter' if trained.is_adapter else 'model'} of step {trained.facts['step']} to {folder}.")
     if repository:
         hub.push(folder, written, repository)

@@ -13,7 +13,7 @@ import torch
 
 from xlatune.errors import UserError
 from xlatune.export import hub
-from xlatune.export.exporting import check_destination, export
+from xlatune.export.exporting import Options, check_destination, export
 from xlatune.export.gguf import BITS, tokens
 from xlatune.export.gguf.adapter import check_adapter, with_plain_scale
 from xlatune.export.gguf.llama_cpp import LlamaCpp
@@ -31,27 +31,12 @@ from xlatune.utils.resources import check_disk, size_text
 _BASE_FILE = "base.gguf"  # which an adapter's Modelfile expects beside it
 
 
-def export_gguf(
-    source: str,
-    output_dir: str,
-    gguf: str,
-    *,
-    gguf_adapter: bool = False,
-    merge: bool = False,
-    dtype: str | None = None,
-    max_shard_size: str = "5GB",
-    model_name_or_path: str | None = None,
-    trust_remote_code: bool = False,
-    overwrite_output_dir: bool = False,
-    push_to_hub: bool = False,
-    hub_model_id: str | None = None,
-    hub_private_repo: bool = True,
-) -> None:
-    """`dtype` and `max_shard_size` are for the temporary Hugging Face folder, which llama.cpp converts."""
+def export_gguf(source: str, output_dir: str, gguf: str, *, gguf_adapter: bool = False, **flags: Any) -> None:
+    """`flags` are those of `Options`. `dtype` and `max_shard_size` are for the folder that llama.cpp converts."""
+    options = Options(**flags)
+    dtype, model_name_or_path, trust_remote_code = options.dtype, options.model_name_or_path, options.trust_remote_code
     origin, folder, quantises = storage.locate(source), storage.locate(output_dir), gguf == "q4_k_m"
-    if hub_model_id and not push_to_hub:
-        raise UserError("hub_model_id would have no effect: push_to_hub is not set.")
-    if gguf_adapter and (merge or quantises):
+    if gguf_adapter and (options.merge or quantises):
         raise UserError("A GGUF adapter is not merged, and is in f16, bf16 or q8_0. Or leave out --gguf_adapter.")
     with storage.reading_from(origin):
         trained = open_trained(origin)
@@ -62,12 +47,14 @@ def export_gguf(
         check_adapter(json.loads(trained.files[ADAPTER_CONFIG]), [*trained.weights, *trained.buffers])
     with storage.reading_from(folder):
         inputs = check_destination(folder, [facts["base_model"], model_name_or_path], revision)
-    output = Output(folder, f"{'adapter' if gguf_adapter else 'model'}-{gguf}.gguf", overwrite_output_dir, inputs)
+    output = Output(
+        folder, f"{'adapter' if gguf_adapter else 'model'}-{gguf}.gguf", options.overwrite_output_dir, inputs
+    )
     output.check()
     base = files_of(model_name_or_path or facts["base_model"], revision, trust_remote_code)
     count = _weight_count(trained, base, gguf_adapter)
     _check_room(count, dtype or facts["dtype"], gguf, output)
-    repository = push_to_hub and hub.open_repository(hub_model_id, folder, hub_private_repo)
+    repository = options.open_repository(folder)
     llama_cpp = LlamaCpp(quantises)
 
     with tempfile.TemporaryDirectory(prefix="xlatune-gguf-") as name:
@@ -88,7 +75,7 @@ def export_gguf(
             str(model),
             merge=merges,
             dtype=dtype,
-            max_shard_size=max_shard_size,
+            max_shard_size=options.max_shard_size,
             model_name_or_path=model_name_or_path,
             trust_remote_code=trust_remote_code,
         )
