@@ -9,15 +9,16 @@ import re
 from pathlib import Path
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from tests.support import tiny
+from tests.support import oracle, tiny
 from xlatune.backends.xla.runtime import jax_private
 from xlatune.data import datasets_private
-from xlatune.model import experts, transformers_private
+from xlatune.model import experts, peft_private, transformers_private
 from xlatune.utils import torch_private
 
 ROOT = Path(__file__).parents[1]
@@ -74,12 +75,22 @@ def test_transformers(tmp_path):
     with pytest.raises(KeyError, match="no such thing"):
         model(torch.tensor([[1, 2]]))
 
+    with transformers_private.as_if_traced():
+        assert transformers.masking_utils.is_tracing(both)
     assert transformers_private.file_if_there(folder, "config.json", None)
     assert transformers_private.file_if_there(folder, "missing.json", None) is None
     generation = transformers.GenerationConfig.from_model_config(config)
     before = generation.to_dict()
     transformers_private.keep_apart_from_model_config(generation)
     assert generation.to_dict().keys() == before.keys() and generation.to_dict() != before
+
+
+def test_pefts(tiny_model):
+    settings = peft.LoraConfig(target_modules=["q_proj"], use_dora=True, trainable_token_indices=[3])
+    kinds = {type(part) for part in peft.get_peft_model(oracle.load(tiny_model), settings).modules()}
+    for name in ("LoraLayer", "DoraLinearLayer", "TrainableTokensLayer", "TrainableTokensWrapper"):
+        assert any(issubclass(kind, getattr(peft_private, name)) for kind in kinds), name
+    assert [bool(peft_private.check_target_module_exists(settings, f"a.{n}_proj")) for n in "qk"] == [True, False]
 
 
 def test_datasets():

@@ -1,26 +1,31 @@
 """Fine-tune Hugging Face language models on a TPU, a GPU or a CPU, with the same result."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from xlatune.backends.xla.runtime.environment import prepare_early
 from xlatune.config import SFTConfig
 from xlatune.errors import RunError, UserError
 from xlatune.training.launch import train
 from xlatune.utils.versions import VERSION
 
 if TYPE_CHECKING:
+    from xlatune.objectives.contract import Objective
+    from xlatune.objectives.sft import SFT
     from xlatune.trl_compat.trainer import SFTTrainer
 
 __version__ = VERSION
-__all__ = ["RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
+_LATE = {
+    "Objective": "xlatune.objectives.contract",
+    "SFT": "xlatune.objectives.sft",
+    "SFTTrainer": "xlatune.trl_compat.trainer",
+}
+__all__ = ["SFT", "Objective", "RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    """`SFTTrainer` needs torch, which `import xlatune` must not load."""
-    if name != "SFTTrainer":
+    """These need torch, which `import xlatune` must not load. A TPU's variables are set before it is."""
+    if name not in _LATE:
         raise AttributeError(f"module 'xlatune' has no attribute {name!r}")
-    from xlatune.backends.xla.runtime.environment import prepare_early
-
     prepare_early()
-    from xlatune.trl_compat.trainer import SFTTrainer
-
-    return SFTTrainer
+    return getattr(import_module(_LATE[name]), name)

@@ -81,3 +81,17 @@ def test_steps_go_on_from_any_point_and_epochs_differ():
     assert all(steps(done) == steps(0)[done:] for done in range(2 * per_epoch))
     assert steps(0)[:per_epoch] != steps(0)[per_epoch : 2 * per_epoch]
     assert steps(0) != steps(0, seed=8)
+
+
+@pytest.mark.parametrize("padding", ["all", "tokens", "none"])
+@pytest.mark.parametrize("numbers", [[0, 1, batches.EMPTY], [batches.EMPTY] * 3])
+def test_less_padding_keeps_the_targets_and_the_shape_stays_true(padding, numbers):
+    examples, _ = fit(random_corpus(np.random.RandomState(3), 48), 48)
+    packed = PackedSequences(examples, 48, True, np.arange(len(examples)))
+    whole = [list(packed.examples_in([number])) for number in numbers]
+    sequences, shape = batches.unpadded(whole, batches.shape_of(packed, 3), padding)
+    batch = batches.collate(sequences, shape)
+    assert batch["tokens"].shape == (shape.sequences_per_device, shape.length)
+    assert batch["targets"].shape == (shape.sequences_per_device, shape.targets) and batch["targets"].size
+    wanted = [token for tokens, trained in packed.examples_in(numbers) for token in tokens[trained]]
+    assert batch["targets"][batch["targets"] >= 0].tolist() == wanted

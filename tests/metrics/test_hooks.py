@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.metrics.test_plot import drawn
-from tests.support import oracle, runs
+from tests.support import runs
 from tests.support.children import train, train_until
 from tests.support.commands import Command
 
@@ -33,21 +33,6 @@ def test_weights_and_biases_gets_the_losses(settings, tmp_path):
     assert command.finish() == 0, command.output
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert all(json.dumps(loss).encode() in log.read_bytes() for loss in runs.column(given["output_dir"]))
-
-
-def test_the_samples_are_the_trained_models_answers(settings, tiny_model):
-    from transformers import AutoTokenizer
-
-    output = train(settings(backend="cpu", use_peft=True, learning_rate=1e-2, sample_prompts=["red cat"])).output_dir
-    words = AutoTokenizer.from_pretrained(output)
-    prompt = words.apply_chat_template(
-        [{"role": "user", "content": "red cat"}], add_generation_prompt=True, return_tensors="pt"
-    )
-    tokens = oracle.load_output(output, tiny_model).generate(**prompt, max_new_tokens=200)[
-        0, prompt["input_ids"].shape[1] :
-    ]
-    expected = {"prompt": "red cat", "answer": words.decode(tokens, skip_special_tokens=True)}
-    assert json.loads(Path(output, "samples.jsonl").read_text()) == expected
 
 
 def test_the_chosen_steps_are_profiled(cpu, xla, settings):

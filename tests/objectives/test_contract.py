@@ -65,17 +65,32 @@ def test_a_new_objective_trains_to_its_oracles_curve(
 def test_the_objective_is_part_of_a_runs_identity(settings):
     given = settings(backend="cpu", max_steps=1)
     train_weighted(given)
-    with pytest.raises(xlatune.UserError, match="the objective was 'weighted' and is now 'sft'"):
+    with pytest.raises(xlatune.UserError, match="the objective was 'Weighted' and is now 'sft'"):
         train(given)
+
+
+@pytest.mark.parametrize(
+    ("objective", "message"),
+    [
+        (SFT, "must be an instance"),
+        (type("Clashing", (SFT,), {"metrics": ("step",)})(), "use of its own for the name step"),
+        (type("Silent", (SFT,), {"metrics": ("accuracy",)})(), r"Silent: .*'accuracy'\), and gave loss \[\]"),
+    ],
+)
+def test_a_faulty_objective_is_told_its_fault(settings, objective, message):
+    with pytest.raises(xlatune.UserError, match=message):
+        xlatune.train(xlatune.SFTConfig(**settings(backend="cpu")), objective=objective)
 
 
 def _targets_and_log_probs(model, batch):
     log_probs = model.log_probs(model.hidden(batch), batch)
-    return {"targets": batch["targets"], "log_probs": log_probs, "sum": log_probs.sum()}
+    by_example = model.sum_by_example(model.by_token(log_probs, batch), batch)
+    at_starts = torch.where((batch["positions"] == 0) & (batch["segments"] > 0), by_example, 0.0)
+    return {"targets": batch["targets"], "log_probs": log_probs, "by_example": at_starts, "sum": log_probs.sum()}
 
 
 def infer(settings):
-    """This process's pairs of a target and its log-probability, and the sum over all processes."""
+    """This process's pairs of a target and its log-probability, its examples' sums, and the sum over all processes."""
     from xlatune.backends.choose import choose, look_around, start
     from xlatune.backends.contract import Job
     from xlatune.distributed import external
@@ -94,7 +109,12 @@ def infer(settings):
         results = backend.infer("log_probs", _targets_and_log_probs, prefetcher.in_order())
         backend.close()
         kept = [[one[name][one["targets"] >= 0].tolist() for name in ("targets", "log_probs")] for one in results]
-        return [pair for one in kept for pair in zip(*one, strict=True)], sum(one["sum"].item() for one in results)
+        sums = [value for one in results for value in one["by_example"].flatten().tolist() if value]
+        return (
+            [pair for one in kept for pair in zip(*one, strict=True)],
+            sums,
+            sum(one["sum"].item() for one in results),
+        )
 
     config = xlatune.SFTConfig(**settings)
     if not (variables := launcher_variables(os.environ)):
@@ -111,8 +131,11 @@ def test_a_backend_returns_the_arrays_of_a_forward_only_function(xla, cpu, setti
         found = cpu(2).call(infer, settings(2, "few", backend="cpu"))
     model, examples = oracle.load(tiny_model), oracle.labelled(tiny_model, chat_files["few"][1])
     with torch.no_grad():
-        log_probs, targets = map(torch.cat, zip(*(log_probs_of(model, *one) for one in examples), strict=True))
-    pairs = sorted(pair for own, _ in found for pair in own)
+        each = [log_probs_of(model, *one) for one in examples]
+    log_probs, targets = map(torch.cat, zip(*each, strict=True))
+    by_example = sorted(own.sum().item() for own, _ in each)
+    assert sorted(value for _, sums, _ in found for value in sums) == pytest.approx(by_example, rel=1e-5)
+    pairs = sorted(pair for own, *_ in found for pair in own)
     expected = sorted(zip(targets.tolist(), log_probs.tolist(), strict=True))
     torch.testing.assert_close(torch.tensor(pairs), torch.tensor(expected), atol=1e-4, rtol=0)
-    assert [total for _, total in found] == pytest.approx([log_probs.sum().item()] * len(found), rel=1e-5)
+    assert [total for *_, total in found] == pytest.approx([log_probs.sum().item()] * len(found), rel=1e-5)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xlatune.objectives.sft import SFT
+from xlatune import SFT
 
 
 def weight_of(tokens):
@@ -13,7 +13,6 @@ def weight_of(tokens):
 class Weighted(SFT):
     """Each target's loss counts by its token's weight."""
 
-    name = "weighted"
     metrics = ("probability",)
 
     def collate(self, sequences, shape):

@@ -28,7 +28,7 @@ class Prepared(NamedTuple):
 class EagerBackend(Backend):
     """A subclass places and shards the model, and says where its deferred work is cut."""
 
-    _device: torch.device
+    _device: torch.device  # set by the constructor
     _model: LanguageModel
     _shards: LocalShards
     _parameters: list[Tensor]  # that get the trained weights' gradients
@@ -39,7 +39,7 @@ class EagerBackend(Backend):
 
     @abstractmethod
     def _place(self, job: Job) -> None:
-        """Set `_model`, `_shards`, `_parameters` and `_ops`."""
+        """Set `_model`, `_shards` and `_parameters`; and `_ops`, unless `_ops_for` makes them for each micro-batch."""
 
     def _take_gradients(self) -> list[Tensor]:
         """Of this device's shards, in fp32 and summed over the step."""
@@ -100,7 +100,7 @@ class EagerBackend(Backend):
         return report
 
     def _backward(self, micro_batch: Prepared, numbers: Numbers) -> Tensor:
-        sums = self._run(self._objective.sums, micro_batch)
+        sums = self._run(self._objective.checked_sums, micro_batch)
         loss, *others = (sums[name] * numbers[0] for name in self._objective.sum_names)
         scaled = loss * self._scale.value if self._scale else loss
         (scaled * self.mesh.size).backward()  # sharding wrappers average over devices, and the step sums

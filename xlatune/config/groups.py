@@ -42,7 +42,9 @@ _SAVE_BY_STEPS = Condition(
 class ModelSettings:
     """Model."""
 
-    model_name_or_path: str = setting(INDIRECT, "", "A hub id, or a folder with a config, a tokenizer and safetensors.")
+    model_name_or_path: str = setting(
+        INDIRECT, "", "A hub id, or a folder with a config, a tokenizer and safetensors. Required."
+    )
     model_revision: str | None = setting(INDIRECT, None, "The branch, tag or commit of a hub model.")
     trust_remote_code: bool = setting(FREE, False, "Run the Python code that a model's repository ships.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
@@ -153,7 +155,7 @@ class OptimisationSettings:
     batch_is_global: bool = setting(INDIRECT, False, "Read both batch sizes as those of all devices together.")
     gradient_accumulation_steps: int = setting(INDIRECT, 1, "Micro-batches in a step.", least=1)
     gradient_checkpointing: Remat | None = setting(
-        FREE, None, "Activation checkpointing of each layer, or of its MLP. Unset: as little as fits; on a CPU, all."
+        FREE, None, "Activation checkpointing of layers or MLPs. Unset: as little as fits; on a CPU or TorchTPU, all."
     )
     auto_fit: bool = setting(
         FREE, True, "Use smaller micro-batches and more checkpointing as memory needs. The global batch stays."
@@ -191,7 +193,9 @@ class OptimisationSettings:
 class OutputSettings:
     """Output."""
 
-    output_dir: str = setting(FREE, MISSING, "A folder or URL for the model, the metrics and the checkpoints.")
+    output_dir: str = setting(
+        FREE, MISSING, "A folder or URL for the model, the metrics and the checkpoints. Required."
+    )
     logging_steps: float = setting(FREE, 10, "Steps between log lines; below 1, a share of the run.", least=1e-9)
     eval_strategy: Strategy | None = setting(FREE, None, "When to evaluate, besides at the end. Unset: by eval_steps.")
     eval_steps: float | None = setting(

@@ -104,7 +104,8 @@ def unpadded(sequences: Sequences, shape: BatchShape, padding: Padding) -> tuple
         return sequences, shape
     if padding == "none":
         sequences = [[example for examples in sequences for example in examples]]
-        shape = shape._replace(length=max(1, sum(len(tokens) for tokens, _ in sequences[0])))
+        length = max(1, sum(len(tokens) for tokens, _ in sequences[0]))
+        shape = shape._replace(length=length, sequences_per_device=1)
     counts = (sum(int(np.count_nonzero(trained)) for _, trained in examples) for examples in sequences)
     return sequences, shape._replace(targets=max(1, *counts))
 

@@ -27,7 +27,7 @@ _TIME_OF_DAY = re.compile(r"strftime_now\([^)]*%-?[HIMSRTXcfprs]")
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Probe:
     """What one way to render a conversation does to it."""
 
     render: Renderer
@@ -116,9 +116,9 @@ class Template:
             texts = bool(message["content"].strip()), len(message.get("tool_calls", ())), *reasoning
             outline.append((message["role"], *texts, any(reasoning) and turn in unlearned))
         if (key := tuple(outline)) not in self._plans:
-            trial, remarks = self._best(chat, unlearned)
-            remarks += self._verdict(trial)
-            self._plans[key] = _Plan(trial.render, trial.has_markers, self._endings_of(trial.render), remarks)
+            probe, remarks = self._best(chat, unlearned)
+            remarks += self._verdict(probe)
+            self._plans[key] = _Plan(probe.render, probe.has_markers, self._endings_of(probe.render), remarks)
         return self._plans[key]
 
     def _endings_of(self, render: Renderer) -> Endings:
@@ -127,7 +127,7 @@ class Template:
             self._endings[key] = Endings(render)
         return self._endings[key]
 
-    def _best(self, chat: Chat, unlearned: frozenset[int]) -> tuple[_Trial, list[str]]:
+    def _best(self, chat: Chat, unlearned: frozenset[int]) -> tuple[_Probe, list[str]]:
         """The usual form of the conversation, unless the template does better with another."""
         if reserved := _RESERVED & chat.template_options.keys():  # a data file must not bring a template of its own
             raise BadRecord(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}.")
@@ -138,53 +138,53 @@ class Template:
             if not (best.refusal or self._faults(best)):
                 break
             with suppress(BadRecord):
-                trial = self._try(chat, other, unlearned) if (other := dialect(best.render)) else best
-                mends = best.refusal or (self._faults(trial) < self._faults(best) and trial.lost <= best.lost)
-                if mends and not trial.refusal:
-                    best = trial
+                probe = self._try(chat, other, unlearned) if (other := dialect(best.render)) else best
+                mends = best.refusal or (self._faults(probe) < self._faults(best) and probe.lost <= best.lost)
+                if mends and not probe.refusal:
+                    best = probe
                     remarks += [remark, CORRECTED + remark.partition(". ")[0]]
         return best, remarks
 
-    def _faults(self, trial: _Trial) -> frozenset[str]:
+    def _faults(self, probe: _Probe) -> frozenset[str]:
         # Whoever allows content to be dropped does not mean the questions.
-        lost = trial.lost & {"a user turn"} if self._config.allow_dropped_content else trial.lost
-        return lost | {"untrained reasoning"} if trial.leaves_reasoning_untrained else lost
+        lost = probe.lost & {"a user turn"} if self._config.allow_dropped_content else probe.lost
+        return lost | {"untrained reasoning"} if probe.leaves_reasoning_untrained else lost
 
-    def _try(self, chat: Chat, render: Renderer, unlearned: frozenset[int]) -> _Trial:
-        trial = _Trial(render, has_generation_markers(render.text))
+    def _try(self, chat: Chat, render: Renderer, unlearned: frozenset[int]) -> _Probe:
+        probe = _Probe(render, has_generation_markers(render.text))
         try:
-            marked = Marked(chat, render, trial.has_markers)
+            marked = Marked(chat, render, probe.has_markers)
         except BadRecord as refusal:
-            return replace(trial, refusal=refusal)
+            return replace(probe, refusal=refusal)
         asked = last_question(chat.messages)
         earlier = [part for part in marked.dropped() if part.what == REASONING and part.turn < asked]
-        untrained = marked.unenclosed() if trial.has_markers and self._config.assistant_only_loss else []
+        untrained = marked.unenclosed() if probe.has_markers and self._config.assistant_only_loss else []
         return replace(
-            trial,
+            probe,
             lost=frozenset(part.what for part in marked.dropped() if part not in earlier),
             hides_earlier_reasoning=bool(earlier),
             leaves_reasoning_untrained=any(p.what == REASONING and p.turn not in unlearned for p in untrained),
         )
 
-    def _verdict(self, trial: _Trial) -> list[str]:
+    def _verdict(self, probe: _Probe) -> list[str]:
         """Refuses the conversation, or gives the remarks on it."""
-        if trial.refusal:
-            raise trial.refusal
-        if trial.lost and not self._config.allow_dropped_content:
+        if probe.refusal:
+            raise probe.refusal
+        if probe.lost and not self._config.allow_dropped_content:
             raise BadRecord(
-                f"the chat template would drop {' and '.join(sorted(trial.lost))}. Choose one that renders it with "
+                f"the chat template would drop {' and '.join(sorted(probe.lost))}. Choose one that renders it with "
                 "chat_template_path (`chatml` is built in), or set allow_dropped_content=true."
             )
-        remarks = [f"warning: the chat template drops {what}" for what in sorted(trial.lost)]
-        if trial.hides_earlier_reasoning:
+        remarks = [f"warning: the chat template drops {what}" for what in sorted(probe.lost)]
+        if probe.hides_earlier_reasoning:
             remarks.append("the chat template leaves out the reasoning of earlier answers, as it does at inference")
-        if trial.leaves_reasoning_untrained:
+        if probe.leaves_reasoning_untrained:
             remarks.append(
                 "warning: the reasoning is shown to the model but not trained, as the chat template's generation "
                 "markers leave it out. To train it, remove any chat_template_kwargs that switch thinking off, or "
                 "choose a template that marks it with chat_template_path (`chatml` is built in)"
             )
-        if trial.render.draws or _TIME_OF_DAY.search(trial.render.text):
+        if probe.render.draws or _TIME_OF_DAY.search(probe.render.text):
             remarks.append(CORRECTED + "the chat template's text no longer depends on chance or on the time of day")
         return remarks
 

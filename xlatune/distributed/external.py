@@ -38,20 +38,20 @@ def joined(variables: dict[str, str]) -> Iterator[Rank]:
         yield rank
         return
     ring: Any = dist.ProcessGroupGloo(dist.PrefixStore("ring", store), index, count, timedelta(days=365))
-    hook = threading.Thread(target=_watch, args=(ring, (index - 1) % count, store.clone()), daemon=True)
-    hook.start()
+    watchdog = threading.Thread(target=_watch, args=(ring, (index - 1) % count, store.clone()), daemon=True)
+    watchdog.start()
     try:
         yield rank
     except Exception as error:
         if not isinstance(error, UserError | RunError):
-            time.sleep(2)  # if a peer's end caused this, the watcher knows better what to say
+            time.sleep(2)  # if another process's end caused this, the watchdog knows better what to say
         if not _first_to_fail(store):
             time.sleep(10)  # a launcher ends all at the first exit, which must be that of the one who explains
             os._exit(1)
         raise
     rank.process_group().for_another_thread("end").gather(None)
     ring.send([torch.zeros(1)], (index + 1) % count, 0).wait()
-    hook.join()
+    watchdog.join()
 
 
 def _watch(ring: Any, neighbour: int, store: dist.Store) -> None:

@@ -20,7 +20,7 @@ class Rank:
     is_from_launcher: bool = False  # torchrun, accelerate launch or srun, not xlatune
 
     def process_group(self) -> ProcessGroup:
-        return ProcessGroup(self.index, self.count, self.store and dist.PrefixStore("peers", self.store))
+        return ProcessGroup(self.index, self.count, self.store and dist.PrefixStore("process_group", self.store))
 
 
 def launcher_variables(environ: Mapping[str, str]) -> dict[str, str] | None:

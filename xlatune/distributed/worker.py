@@ -42,7 +42,7 @@ def main(folder: Path, port: int, index: int, count: int) -> None:
         is_foreseen = isinstance(error, UserError | RunError)
         cause = error if is_foreseen else RunError(f"Worker {index} failed:\n{traceback.format_exc()}")
         _leave(folder / f"{index}.failure", (time.time(), cause))
-        os._exit(1)  # a process group that is torn down in order waits for peers that may never come
+        os._exit(1)  # a process group that is torn down in order waits for processes that may never come
 
 
 if __name__ == "__main__":

@@ -5,9 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
-from peft.tuners.lora.layer import ParamWrapper
-from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 from xlatune.checkpoint.model_files import config_file
@@ -20,6 +17,7 @@ from xlatune.model.blueprint import Blueprint, Weight, plain_name
 from xlatune.model.empty import empty_model, other_parts
 from xlatune.model.hub import ModelFiles
 from xlatune.model.initial_adapter import InitialAdapter, config_json
+from xlatune.model.peft_private import LoraLayer, ParamWrapper, TrainableTokensWrapper
 from xlatune.model.vocabulary import NewTokens
 from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
 

@@ -18,7 +18,7 @@ _FILLED = 0.9  # of a device, at most: the rest covers the estimate's error
 _REMAT = {
     True: "activation checkpointing of every layer",
     "mlp": "activation checkpointing of the MLPs",
-    False: "no activation checkpointing",
+    False: "every matmul's output kept",
 }
 CURES = "Lower max_length, set use_peft and load_in_4bit, use optim=adafactor, or take more or larger devices."
 

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypedDict
 
 from tqdm.auto import tqdm
 from upath import UPath
@@ -23,6 +23,23 @@ from xlatune.utils.versions import installed
 
 _MICRO_BATCH_PLAN = ("per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing")
 _UPLOAD_SECONDS = 30  # an object store cannot append, and limits how often one object changes
+
+
+class StepLine(TypedDict):
+    """A line of metrics.jsonl, before the objective's own metrics."""
+
+    step: int
+    epoch: float
+    loss: float
+    grad_norm: float | None
+    learning_rate: float
+    seconds: float
+    tokens_per_second: float
+    trained_tokens_per_second: float
+    mfu: float | None
+
+
+STEP_KEYS = tuple(StepLine.__annotations__)
 
 
 class Log:
@@ -60,7 +77,7 @@ class Log:
         """`steps` were timed since the last line. `losses` are all since then, those before a resume too."""
         seconds, work, peak = time.perf_counter() - self._since, self._work, self._backend.peak_flops
         self._since, self._work = time.perf_counter(), Work(0, 0, 0)
-        line: dict[str, Any] = {
+        line: StepLine = {
             "step": step,
             "epoch": round(step / self._schedule.steps_per_epoch, 4),
             "loss": sum(losses) / len(losses),
@@ -71,8 +88,8 @@ class Log:
             "trained_tokens_per_second": work.trained_tokens / seconds,
             "mfu": self._flops.of(*work) / seconds / (peak * self._backend.mesh.size) if peak else None,
         }
-        line |= {name: sum(one.others[name] for one in steps) / len(steps) for name in steps[-1].others}
-        self._record(line)
+        others = {name: sum(one.others[name] for one in steps) / len(steps) for name in steps[-1].others}
+        self._record({**line, **others})
         text = f"loss {line['loss']:.4f}, {line['tokens_per_second']:,.0f} tokens/s"
         text += f", MFU {line['mfu']:.1%}" if peak else ""
         if self._bar is not None and can_redraw():

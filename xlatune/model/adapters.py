@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
-from peft.tuners.lora.dora import DoraLinearLayer
-from peft.tuners.lora.layer import LoraLayer, ParamWrapper
-from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
+from xlatune.model.peft_private import DoraLinearLayer, LoraLayer, ParamWrapper, TrainableTokensLayer
 from xlatune.model.vocabulary import LeanTokens
 from xlatune.utils.seeds import derive_seed
 from xlatune.utils.torch_private import parameters_of

@@ -122,7 +122,7 @@ def visible(segments: Tensor, window: int | None) -> Tensor:
 
 
 def plain(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
-    """The reference kernel. It holds every score, so its memory grows with the square of the sequence."""
+    """The reference kernel. It holds every score, so its memory grows with the square of the sequence length."""
     batch_size, heads, length, _ = query.shape
     groups = key.shape[1]
     # The heads that share a key are stacked along the query axis, so keys are never repeated.

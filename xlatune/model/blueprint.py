@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import xxhash
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from xlatune.config import SFTConfig
@@ -21,6 +20,7 @@ from xlatune.model.empty import empty_model, find_layers, other_parts
 from xlatune.model.hub import ModelFiles
 from xlatune.model.initial_adapter import InitialAdapter
 from xlatune.model.language_model import Capabilities, LanguageModel
+from xlatune.model.peft_private import LoraLayer
 from xlatune.model.probe import capabilities_of
 from xlatune.model.stored import StoredTensors
 from xlatune.model.unused import check_unused, differing_twin
@@ -130,7 +130,7 @@ class Blueprint:
         self.weights = self._list_weights()
         self.trained = [weight for weight in self.weights if weight.trained]
         if self.initial_adapter and not files.config_only:
-            self._check_given(self.initial_adapter)
+            self._check_initial_adapter(self.initial_adapter)
 
     def _new_settings(self, config: SFTConfig) -> Any:
         given = self.initial_adapter
@@ -153,7 +153,7 @@ class Blueprint:
             raise UserError(f"{fault} {cure}")
         warn(f"{fault} This run began so, and keeps to it.")
 
-    def _check_given(self, given: InitialAdapter) -> None:
+    def _check_initial_adapter(self, given: InitialAdapter) -> None:
         """peft also saves frozen embeddings with an adapter. They may be left if they are the base model's."""
         if given.config.lora_bias and biases.with_room(self.base, self.build_plain) is None:
             warn(biases.NO_ROOM)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from peft.tuners.tuners_utils import check_target_module_exists
-from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 
 from xlatune.errors import UserError
 from xlatune.model.adapters import is_named, only_looks_linear
+from xlatune.model.peft_private import check_target_module_exists, convert_peft_config_for_transformers
 from xlatune.utils.console import warn
 
 # peft refuses an adapter on their out_proj, whose weight a fused kernel reads past it.

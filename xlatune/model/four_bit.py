@@ -83,11 +83,11 @@ class FourBitLinear(nn.Module):
         return weight.T if self.is_transposed else weight
 
     def forward(self, input: Tensor) -> Tensor:
-        output = _Product.apply(input, self)
+        output = _Matmul.apply(input, self)
         return output if self.bias is None else output + self.bias
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     """Expands the weight again in the backward pass, where autograd would have kept it."""
 
     @staticmethod

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from peft import LoraConfig, PeftConfig, get_peft_model_state_dict
-from peft.utils import load_peft_weights
+from peft import LoraConfig, PeftConfig, get_peft_model_state_dict, load_peft_weights
 from safetensors.torch import save_file
 from torch import Tensor
 

@@ -105,8 +105,14 @@ class Forward:
         found = self._through_head(self._ops.log_probs, self._logits_without_dropout, hidden, batch)
         return found.reshape(batch["targets"].shape)
 
+    def by_token(self, values: Tensor, batch: Batch) -> Tensor:
+        """From the shape of the targets to [sequences, length]: each value at the token that predicts its target."""
+        return self._ops.spread(values, batch["order"])
+
     def sum_by_example(self, values: Tensor, batch: Batch) -> Tensor:
-        """For each token, the sum of `values` [sequences, length, width] over its example."""
+        """For each token, the sum of `values` [sequences, length] or [sequences, length, width] over its example."""
+        if values.dim() == 2:
+            return self.sum_by_example(values[..., None], batch)[..., 0]
         return self._ops.sum_by_example(values, batch["segments"])
 
     def with_router_loss(self, loss: Tensor, batch: Batch) -> Tensor:

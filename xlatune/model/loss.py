@@ -42,7 +42,7 @@ class LossOps:
         logs = logits.log_softmax(-1, dtype=torch.float32).gather(-1, targets.clamp(min=0).long().unsqueeze(-1))
         return torch.where(targets >= 0, logs.squeeze(-1), 0.0)
 
-    def recomputing(self) -> AbstractContextManager[Any]:
+    def rematerialising(self) -> AbstractContextManager[Any]:
         """Around a part of the forward pass that the backward pass runs again."""
         return nullcontext()
 
@@ -81,7 +81,7 @@ def _is_target(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def chunk_length(tokens: int, batch_size: int, vocabulary: int, budget: int) -> int:
-    """Tokens of each sequence in a chunk, for `sequences` sequences on a device: even parts, in whole TPU tiles."""
+    """Tokens of each sequence in a chunk, for `batch_size` sequences on a device: even parts, in whole TPU tiles."""
     chunks = math.ceil(tokens * batch_size * vocabulary / budget)
     length = math.ceil(tokens / chunks)
     return min(tokens, math.ceil(length / 128) * 128 if length > 128 else length)
@@ -146,7 +146,7 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (head, hidden, targets, trained, length), ctx.arguments, weights = ctx.arguments, None, -grad
-        with ctx.ops.recomputing():
+        with ctx.ops.rematerialising():
             # Or a compiler would keep the forward pass's logits, to spare the work.
             hidden = ctx.ops.after(hidden.detach(), [weights])
             _, grads = _chunk_gradients(ctx.ops, head, hidden, targets, trained, length, weights)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
-from peft.tuners.tuners_utils import check_target_module_exists
 
 from xlatune.model import transformers_private
 from xlatune.model.empty import auto_class
 from xlatune.model.hub import ModelFiles
+from xlatune.model.peft_private import check_target_module_exists
 
 _LEAD = "base_model.model."
 _OF_ADAPTER = re.compile(

@@ -22,6 +22,11 @@ class DeviceOps(LossOps):
         sequences = torch.arange(len(hidden), device=hidden.device)[:, None]
         return hidden[sequences, order[:, : targets.shape[1]].long()], targets
 
+    def spread(self, values: Tensor, order: Tensor) -> Tensor:
+        """`values`, one for each target, at the places that predict them, and 0 elsewhere."""
+        slots, count = order.argsort(dim=1), values.shape[1]
+        return torch.where(slots < count, values.gather(1, slots.clamp(max=count - 1)), 0.0)
+
     def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
         """For each token, the sum of `values` [sequences, length, width] over its example."""
         places = segments.long()[..., None].expand_as(values)

@@ -32,7 +32,7 @@ from xlatune.utils.torch_private import parameters_of
 _LENGTHS = (9, 14)  # of the two examples
 _TOLERANCE = 5e-4  # of a token's mean loss. A leak between examples gives a hundred times as much
 _RANK, _LARGE = 16, 2**18
-_UNTRIED = "it could not be tried"
+_UNPROBED = "it could not be probed"
 _BLIND = "xlatune_blind"
 # Rounding can tip a close choice between two experts, so in the probe they are all the same.
 ALL_EXPERTS_FUNCTIONS.register(_BLIND, lambda _, hidden, chosen, weights: hidden.tanh() * weights.sum(-1, keepdim=True))
@@ -75,8 +75,8 @@ def _try(model: Any) -> Capabilities:
     except Exception as error:
         if not torch.cuda.is_available():
             raise UserError(f"{name} does not run on text alone here: {first_line(error)}") from None
-        warn(f"{name} cannot be tried on a CPU ({first_line(error)}), so it gets the plainest path.")
-        return Capabilities(_UNTRIED, _UNTRIED, _UNTRIED)
+        warn(f"{name} cannot be probed on a CPU ({first_line(error)}), so it trains unpacked, with whole logits.")
+        return Capabilities(_UNPROBED, _UNPROBED, _UNPROBED)
     if not (followed - logits[1]).abs().max() <= 1e-3 * logits[1].abs().max():
         raise UserError(
             f"In {name}, a token's prediction depends on what follows it, so it cannot learn to predict the next one. "
@@ -100,7 +100,7 @@ def _try(model: Any) -> Capabilities:
             return wrong if isinstance(error, UserError) else f"{wrong} ({first_line(error).rstrip('.')})"
         return None if all(abs(a - b) <= _TOLERANCE for a, b in zip(ours, losses, strict=True)) else wrong
 
-    capabilities = Capabilities(why_unpacked=_UNTRIED)
+    capabilities = Capabilities(why_unpacked=_UNPROBED)
     capabilities = capabilities._replace(
         why_whole_logits=fault(capabilities, [[first], [second]], "it forms its logits in its own way")
     )

@@ -1,10 +1,14 @@
 """Every use of transformers' private names, each with its reason. A test fails when one moves."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
+from transformers import masking_utils
 from transformers.utils import cached_file
+
+from xlatune.utils.patching import replaced
 
 
 def from_config(model_class: Any) -> Callable[..., Any]:
@@ -46,3 +50,8 @@ def set_experts_implementation(config: Any, name: str) -> None:
 def keep_apart_from_model_config(generation_config: Any) -> None:
     """Or transformers rebuilds it from config.json when it loads the model."""
     generation_config._from_model_config = False
+
+
+def as_if_traced() -> AbstractContextManager[None]:
+    """transformers then does not read masks back to look for short cuts. It knows torch's tracers, and not XLA's."""
+    return replaced(masking_utils, "is_tracing", lambda *_: True)

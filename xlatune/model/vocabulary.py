@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.config import SFTConfig
 from xlatune.model.hub import ModelFiles
 from xlatune.model.initial_adapter import InitialAdapter
+from xlatune.model.peft_private import TrainableTokensLayer
 from xlatune.model.untrained import untrained_tokens
 from xlatune.utils.console import say
 from xlatune.utils.seeds import derive_seed

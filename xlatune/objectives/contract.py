@@ -10,6 +10,7 @@ from xlatune.data import batches
 from xlatune.data.batches import Arrays, BatchShape, MicroBatch, Sequences
 from xlatune.data.examples import Examples
 from xlatune.data.prepare import Data, DataRequest
+from xlatune.errors import UserError
 from xlatune.model.language_model import Batch, Forward
 
 # It is traced once on XLA, so it keeps static shapes and reads no value back.
@@ -19,15 +20,21 @@ BatchFunction = Callable[[Forward, Batch], dict[str, Tensor]]
 class Objective(ABC):
     """It is pickled for worker processes."""
 
-    name: str  # part of a run's identity
+    name: str  # part of a run's identity. The class's own, unless it sets another
     metrics: tuple[str, ...] = ()  # the sums beside the loss. Each is logged, divided by the normaliser
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)  # or a changed loss would pass for its parent's
 
     @abstractmethod
     def read(self, request: DataRequest) -> Data:
         """From records to packed sequences. What must share a micro-batch shares one of them."""
 
     def collate(self, sequences: Sequences, shape: BatchShape) -> Arrays:
-        """A batch's arrays. Their sizes follow from `shape`, and dimension 0 is sharded over the batch axes."""
+        """A batch's arrays. Dimension 0 has an entry for each of `sequences`, and the other sizes follow from `shape`.
+
+        Where a backend needs no padding, the sequences come joined into one, and `shape` changes from batch to batch.
+        """
         return batches.collate(sequences, shape)
 
     @abstractmethod
@@ -41,6 +48,13 @@ class Objective(ABC):
     @property
     def sum_names(self) -> tuple[str, ...]:
         return "loss", *self.metrics
+
+    def checked_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        sums = self.sums(model, batch)
+        if sums.keys() != set(self.sum_names) or any(value.dim() for value in sums.values()):
+            found = ", ".join(f"{name} {list(value.shape)}" for name, value in sums.items())
+            raise UserError(f"{self.name}: sums must give a scalar for each of {self.sum_names}, and gave {found}.")
+        return sums
 
     def micro_batch(self, sequences: Sequences, shape: BatchShape, dropout_seeds: list[int]) -> MicroBatch:
         packing = batches.segments_of(sequences, shape.length)

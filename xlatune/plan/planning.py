@@ -183,7 +183,7 @@ def _visited_pairs(length: int, longest_example: int) -> int:
     length += -length % TILE
     block = math.gcd(length, LARGEST_BLOCK)
     reach = math.ceil((longest_example - 1) / block) + 1
-    return sum(min(sequence + 1, reach) for sequence in range(length // block)) * block**2
+    return sum(min(query_block + 1, reach) for query_block in range(length // block)) * block**2
 
 
 def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[str, Any]:

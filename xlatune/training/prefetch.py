@@ -61,7 +61,7 @@ class Prefetcher:
     def evaluate(self) -> dict[str, float]:
         """The objective's loss and metrics over all the data, under the names that the log gives them."""
         objective = self._objective
-        sums = self._backend.infer("evaluate", objective.sums, self.in_order())
+        sums = self._backend.infer("evaluate", objective.checked_sums, self.in_order())
         normaliser = float(objective.normaliser(self._data.examples))
         return {f"eval_{name}": sum(one[name].item() for one in sums) / normaliser for name in objective.sum_names}
 

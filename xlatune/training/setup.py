@@ -16,6 +16,8 @@ from xlatune.data.prepare import Data, DataRequest
 from xlatune.data.reading import Reading, global_batch
 from xlatune.distributed.mesh import Mesh
 from xlatune.distributed.process_group import ProcessGroup
+from xlatune.errors import UserError
+from xlatune.metrics.log import STEP_KEYS
 from xlatune.model.blueprint import Blueprint, model_fingerprint
 from xlatune.model.empty import empty_model
 from xlatune.model.four_bit import FourBitLinear
@@ -113,7 +115,7 @@ def set_up(
     """`earlier` is what `find_earlier` gives. Only a plan may go without data."""
     batch_shards, process_group = placement.mesh.batch_shards, placement.process_group
     config, files = config.for_devices(batch_shards), inputs.files or ModelFiles(config)
-    setup, limits = Setup(config, placement, inputs, files, inputs.objective or SFT(), earlier), limits_of(files)
+    setup, limits = Setup(config, placement, inputs, files, _checked(inputs.objective), earlier), limits_of(files)
     if not reads_data:
         return setup
 
@@ -129,3 +131,13 @@ def set_up(
         data, corrections = first_version.read_as_then(earlier, config, reading, read, process_group)
         return replace(setup, data_if_read=data, corrections=corrections)
     return replace(setup, data_if_read=read(reading))
+
+
+def _checked(objective: Objective | None) -> Objective:
+    if objective is None:
+        return SFT()
+    if not isinstance(objective, Objective):
+        raise UserError(f"objective must be an instance of xlatune.Objective, not {objective!r}.")
+    if taken := [name for name in objective.metrics if name in STEP_KEYS or name.startswith("eval_")]:
+        raise UserError(f"The log has a use of its own for the name {taken[0]}. Give that metric another.")
+    return objective

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 from torch import nn
 
+from xlatune.model.peft_private import AuxiliaryTrainingWrapper, BaseTunerLayer, TrainableTokensWrapper
 from xlatune.trl_compat.loaded import bare
 
 

@@ -73,8 +73,8 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * heads), block_sizes=blocks, attn_logits_soft_cap=softcap, interpret=interpret
         )
-        each_row = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, segment_ids=splash.SegmentIds(ids, ids)))
-        output, pull_back = jax.vjp(lambda q, k, v: each_row(q, k, v, segments), query, key, value)
+        each_sequence = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, segment_ids=splash.SegmentIds(ids, ids)))
+        output, pull_back = jax.vjp(lambda q, k, v: each_sequence(q, k, v, segments), query, key, value)
         return output, *jax.tree.flatten(pull_back)
 
     def forward(*inputs: Any) -> tuple[Any, Any]:

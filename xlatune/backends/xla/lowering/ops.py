@@ -31,8 +31,12 @@ class XlaOps(TpuOps):
         )
         return _Pick.apply(hidden, order, targets.shape[1], self._sharding), targets
 
-    def recomputing(self) -> AbstractContextManager[Any]:
-        return self._rewrites or super().recomputing()
+    def spread(self, values: Tensor, order: Tensor) -> Tensor:
+        parts = len(order) * self._sharding.mesh.context
+        return super().spread(values.reshape(parts, -1), order.reshape(parts, -1)).reshape(order.shape)
+
+    def rematerialising(self) -> AbstractContextManager[Any]:
+        return self._rewrites or super().rematerialising()
 
     def after(self, tensor: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         tensor = tensor.clone()

@@ -9,12 +9,11 @@ from pathlib import Path
 import torch
 import torch_xla.core.xla_model as xm
 from torch import Tensor
-from transformers import masking_utils
 
 from xlatune.backends.xla.lowering import missing_ops
 from xlatune.backends.xla.runtime import private
 from xlatune.errors import RunError, UserError
-from xlatune.utils.patching import replaced
+from xlatune.model import transformers_private
 
 Tensors = dict[str, Tensor]
 
@@ -26,8 +25,7 @@ def tracing() -> Iterator[None]:
             private.tracing(),
             # Autograd has no thread for XLA if any backward pass ran before torch_xla was imported.
             torch.autograd.set_multithreading_enabled(False),
-            # Told that it is traced, transformers does not look into masks for short cuts.
-            replaced(masking_utils, "is_tracing", lambda *_: True),
+            transformers_private.as_if_traced(),
             missing_ops.supplied(),
         ):
             yield

@@ -86,7 +86,7 @@ class Step:
 
     def _gradients(self, inputs: Tensors) -> tuple[list[Tensor], dict[Unit, Tensor]]:
         self._model.train()
-        with torch.enable_grad(), self._forward(self.objective.sums, inputs) as (sums, layers):
+        with torch.enable_grad(), self._forward(self.objective.checked_sums, inputs) as (sums, layers):
             totals = [sums[name] * inputs[NUMBERS][0] for name in self.objective.sum_names]
             totals[0].backward()
         return [total.detach() for total in totals], {

@@ -11,7 +11,9 @@ from xlatune.model.linears import linear_layers, sides
 
 
 class ParallelStyle(NamedTuple):
-    is_by_outputs: bool  # else by inputs, and the devices' results are summed
+    is_column_parallel: (
+        bool  # split by outputs. Else it is row parallel: split by inputs, and the devices' results are summed
+    )
     width: int  # of that side. An adapter's narrow side stays whole
 
 
@@ -33,7 +35,7 @@ def tensor_plan(blueprint: Blueprint) -> dict[nn.Module, ParallelStyle]:
 def split_dim(path: str, rank: int, style: ParallelStyle) -> int | None:
     """The dimension of a planned layer's tensor that is split over the tensor axis."""
     if path.endswith((".codes", ".scales")):
-        return rank - 1 if style.is_by_outputs else 0
-    if style.is_by_outputs:
+        return rank - 1 if style.is_column_parallel else 0
+    if style.is_column_parallel:
         return None if ".lora_A." in path else 0
     return None if ".lora_B." in path or rank == 1 else 1
