@@ -127,7 +127,10 @@ def test_the_order_of_a_file_never_matters():
     ("written", "said"),
     [
         ({"dtype": "float32", "bf16": True}, "dtype=float32 beside bf16 is mixed precision"),
-        ({"fsdp_config": {"activation_checkpointing": True}, "gradient_checkpointing": False}, "checkpoints each layer"),
+        (
+            {"fsdp_config": {"activation_checkpointing": True}, "gradient_checkpointing": False},
+            "checkpoints each layer",
+        ),
         ({"fsdp_config": {"cpu_offload": True}}, "cpu_offload"),
         ({"max_steps": 5, "num_train_epochs": 1}, "max_steps overrides num_train_epochs"),
         ({"hub_strategy": "checkpoint"}, "Only the finished result is uploaded"),

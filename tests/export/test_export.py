@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
+import xlatune
 from tests.gpu_backend.test_parity import in_4bit
 from tests.support import oracle, runs, servers, tiny
 from tests.support.children import train
@@ -135,7 +136,9 @@ def test_export_refuses_what_would_lose_or_mix_things(adapter, tiny_model, tmp_p
         ],
         "already holds a model": [adapter, "--output_dir", other],
         "Export into a new one": [adapter, "--output_dir", tiny_model, "--overwrite_output_dir"],
-        "not a whole checkpoint": [tmp_path / "nothing", "--output_dir", tmp_path / "a"],
+        "holds no run and no whole checkpoint": [tmp_path / "nothing", "--output_dir", tmp_path / "a"],
+        "holds a model, but no record of its run": [tiny_model, "--output_dir", tmp_path / "a"],
+        "Put a path before the flags": ["--merge", tmp_path / "nothing", "--output_dir", tmp_path / "a"],
         "a size such as": [adapter, "--output_dir", tmp_path / "a", "--max_shard_size", "big"],
         "Did you mean --merge": [adapter, "--output_dir", tmp_path / "a", "--mrege"],
     }
@@ -177,3 +180,31 @@ def test_push_to_hub_sends_the_model_and_nothing_else(settings, monkeypatch):
     assert b'name = "team/' in files["README.md"]
     assert not [name for name in files if "checkpoint" in name or name in ("run.json", "metrics.jsonl")]
     assert all(content == Path(given["output_dir"], name).read_bytes() for name, content in files.items())
+
+
+@pytest.mark.parametrize("use_peft", [False, True])
+def test_a_base_that_has_gone_is_named_with_the_cure(settings, tiny_model, tmp_path, capsys, use_peft):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    run = train(settings(backend="cpu", model_name_or_path=str(base), use_peft=use_peft, max_steps=1)).output_dir
+    shutil.rmtree(base)
+    assert export(run, "--output_dir", tmp_path / "plain") == 0
+    for flags in (["--merge"], ["--gguf", "f16"]) if use_peft else ():
+        assert export(run, "--output_dir", tmp_path / "other", *flags) == 2
+        assert f"no longer in {base}. Give its place as --model_name_or_path" in capsys.readouterr().err
+
+
+def test_an_adapter_takes_no_files_from_a_model_that_it_does_not_fit(settings, miniature, tmp_path, capsys):
+    run = train(settings(backend="cpu", use_peft=True, max_steps=1)).output_dir
+    assert export(run, "--output_dir", tmp_path, "--model_name_or_path", miniature("gemma3")) == 0
+    assert "has none of the layers that this adapter was trained on" in capsys.readouterr().err
+    assert not list(tmp_path.glob("*processor*"))
+
+
+def test_an_adapter_with_no_task_type_loads_through_pefts_auto_class(settings, tiny_model, tmp_path):
+    given = settings(backend="cpu", max_steps=1)
+    trainer = xlatune.SFTTrainer(oracle.load(tiny_model), peft_config=LoraConfig(target_modules="all-linear"), **given)
+    trainer.train()
+    trainer.save_model(tmp_path)
+    for folder in (given["output_dir"], tmp_path):
+        loaded = AutoPeftModelForCausalLM.from_pretrained(folder)
+        torch.testing.assert_close(loaded(TOKENS).logits, trainer.model.eval()(TOKENS).logits, atol=1e-4, rtol=1e-4)

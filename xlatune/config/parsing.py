@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
@@ -24,15 +23,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
     def add_switch(self, flag: str, help: str, default: bool = False) -> None:
-        self.add_argument(
-            flag,
-            nargs="?",
-            const=True,
-            default=default,
-            type=partial(coerce, flag, kind=bool),
-            metavar="true|false",
-            help=help,
-        )
+        self.add_argument(flag, nargs="?", const=True, default=default, type=_switch, metavar="true|false", help=help)
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         known, unknown = self.parse_known_args([_with_underscores(word) for word in argv])
@@ -80,6 +71,13 @@ class SettingsParser(Parser):
         if self.prog in ("xlatune inspect", "xlatune plan"):  # they never train, whatever the file says
             given["do_train"] = None
         return trl_names.combine({}, read_yaml(files[0]) if files else {}, given)
+
+
+def _switch(word: str) -> bool:
+    try:
+        return coerce("it", word, bool)
+    except UserError:
+        raise argparse.ArgumentTypeError(f"takes true or false, not {word!r}. Put a path before the flags") from None
 
 
 def _with_underscores(word: str) -> str:

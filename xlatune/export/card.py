@@ -127,7 +127,7 @@ def _training(facts: dict[str, Any], is_adapter: bool) -> dict[str, Any]:
     return {
         "Method": method,
         "Steps": facts["step"],
-        "Batch": f"{facts['global_batch']} sequences of {settings['max_length']} tokens",
+        "Batch": f"{facts['global_batch']} sequence(s) of {settings['max_length']} tokens",
         "Optimizer": f"{settings['optim']}, peak rate {settings['learning_rate']}, {settings['lr_scheduler_type']}",
         "Compute type": facts["dtype"],
     }

@@ -87,16 +87,23 @@ class Options:
         if self.hub_model_id and not self.push_to_hub:
             raise UserError("hub_model_id would have no effect: push_to_hub is not set.")
 
+    def check_base_is_there(self, trained: Trained) -> None:
+        base = trained.facts["base_model"]
+        if not self.model_name_or_path and os.path.isabs(base) and not os.path.isdir(base):
+            raise UserError(f"The run's base model is no longer in {base}. Give its place as --model_name_or_path.")
+
     def open_repository(self, folder: UPath) -> str | None:
         return hub.open_repository(self.hub_model_id, folder, self.hub_private_repo) if self.push_to_hub else None
 
 
-def export(source: str, output_dir: str, **flags: Any) -> None:
-    """`flags` are those of `Options`."""
+def export(source: str, output_dir: str, is_scratch: bool = False, **flags: Any) -> None:
+    """`flags` are those of `Options`. The user is not told of a scratch folder."""
     options = Options(**flags)
     origin, folder, shard_bytes = storage.locate(source), storage.locate(output_dir), _bytes_in(options.max_shard_size)
     with storage.reading_from(origin):
         trained = open_trained(origin)
+    if options.merge and trained.is_adapter:
+        options.check_base_is_there(trained)
     bases = [trained.facts["base_model"], options.model_name_or_path]
     if options.model_name_or_path:
         trained = _rebased(trained, lasting_name(options.model_name_or_path))
@@ -111,7 +118,8 @@ def export(source: str, output_dir: str, **flags: Any) -> None:
         trained = merged(trained, trusts)
     target = Target(folder, options.overwrite_output_dir, "--overwrite_output_dir", inputs)
     written = write_trained(trained, target, options.dtype, shard_bytes, trusts, repository)["model_files"]
-    say(f"Exported the {'adapter' if trained.is_adapter else 'model'} of step {trained.facts['step']} to {folder}.")
+    if not is_scratch:
+        say(f"Exported the {'adapter' if trained.is_adapter else 'model'} of step {trained.facts['step']} to {folder}.")
     if repository:
         hub.push(folder, written, repository)
 

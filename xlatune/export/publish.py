@@ -47,7 +47,7 @@ def publish(trained: Trained, dtype: str | None, trust_remote_code: bool) -> Pub
         except UserError as error:
             warn(
                 "The result is written in transformers' own form and not in its publisher's, which other programs "
-                f"may need. {first_line(error)}\nIf the base model has moved, export with --model_name_or_path."
+                f"may need. {first_line(error)}\nTo mend that, export with --model_name_or_path set to the base model."
             )
             result = convert(trained, None, dtype)
     for key, tensor in result.tensors.items() if dtype else ():
@@ -80,6 +80,11 @@ def _adapter(trained: Trained, base: ModelFiles | None, dtype: str | None) -> Pu
     settings = InitialAdapter.of_config(as_trained).config
     model = naming.classes_of(base)[0]
     settings, keys = naming.for_model(settings, tensors, model, base)
+    if not any(naming.fits([key], model) for key in keys.values()):
+        raise UserError(f"{base.name} has none of the layers that this adapter was trained on.")
+    if not (settings.task_type or settings.auto_mapping):  # peft's auto classes need one of the two
+        settings.auto_mapping = naming.auto_mapping(model)
+        files[ADAPTER_CONFIG] = config_json(settings)
     if renamed := {new: old for old, new in keys.items() if new != old}:
         say(
             f"The adapter loads on {type(model).__name__}, the base model's published class, and not on its text class."

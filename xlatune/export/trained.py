@@ -12,6 +12,7 @@ from xlatune.checkpoint.record import read_run
 from xlatune.checkpoint.resume import newest_sound, sound
 from xlatune.checkpoint.tensorfile import Promise
 from xlatune.distributed.process_group import ProcessGroup
+from xlatune.errors import UserError
 from xlatune.export.folder import read_folder
 from xlatune.model.stored import StoredTensors
 from xlatune.utils.filenames import ADAPTER_CONFIG, holds_model
@@ -55,6 +56,9 @@ def open_trained(source: UPath) -> Trained:
             tensors = {renamed["keys"].get(key, key): tensor for key, tensor in tensors.items()}
         buffers = {name: tensors.pop(name) for name in run["buffers"]}
         return Trained(run | {"step": run["exported_step"]}, files, tensors, buffers, run.get("published", False))
-    if not (source / INDEX).exists() and retention.entries(source):
+    if (source / INDEX).exists():
+        return from_checkpoint(sound(source, ProcessGroup()))
+    if retention.entries(source):
         return from_checkpoint(newest_sound(source, ProcessGroup())[0])
-    return from_checkpoint(sound(source, ProcessGroup()))
+    what = "holds a model, but no record of its run" if holds_model(source) else "holds no run and no whole checkpoint"
+    raise UserError(f"{source} {what}. Give the output_dir of a run, or one of its checkpoint folders.")

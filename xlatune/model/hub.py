@@ -52,7 +52,8 @@ class ModelFiles:
 
     def raw_config(self) -> dict[str, Any]:
         """config.json as it is written. What transformers fills in depends on its version."""
-        return json.loads(Path(str(self._find("config.json"))).read_text())
+        with self._explained("config"):
+            return json.loads(Path(str(self._find("config.json"))).read_text())
 
     def tokenizer(self) -> Any:
         with self._explained("tokenizer"):

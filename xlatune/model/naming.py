@@ -69,8 +69,12 @@ def for_model(settings: Any, keys: Collection[str], model: Any, files: ModelFile
             matches = _is_pattern if name.endswith("pattern") else _is_suffix
             setattr(settings, name, {path: table[entry] for entry in reversed(table) for path in meant(entry, matches)})
     if settings.auto_mapping:
-        settings.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+        settings.auto_mapping = auto_mapping(model)
     return settings, {key: _LEAD + moved if (moved := move(key.removeprefix(_LEAD))) else key for key in keys}
+
+
+def auto_mapping(model: Any) -> dict[str, str]:
+    return {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
 
 
 def _mover(source: Any, target: Any) -> Callable[[str], str | None]:

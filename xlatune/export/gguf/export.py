@@ -51,6 +51,8 @@ def export_gguf(source: str, output_dir: str, gguf: str, *, gguf_adapter: bool =
         folder, f"{'adapter' if gguf_adapter else 'model'}-{gguf}.gguf", options.overwrite_output_dir, inputs
     )
     output.check()
+    if trained.is_adapter:
+        options.check_base_is_there(trained)
     base = files_of(model_name_or_path or facts["base_model"], revision, trust_remote_code)
     count = _weight_count(trained, base, gguf_adapter)
     _check_room(count, dtype or facts["dtype"], gguf, output)
@@ -73,6 +75,7 @@ def export_gguf(source: str, output_dir: str, gguf: str, *, gguf_adapter: bool =
         export(
             source,
             str(model),
+            is_scratch=True,
             merge=merges,
             dtype=dtype,
             max_shard_size=options.max_shard_size,
