@@ -122,7 +122,7 @@ def test_half_a_character_and_a_foreign_token_are_refused(inspect, tmp_path):
             inspect(tiny.write_jsonl(tmp_path / "a.jsonl", [record]))
 
 
-def test_every_kind_of_source_gives_the_same_rows(prepared, chat_files):
+def test_every_kind_of_source_gives_the_same_sequences(prepared, chat_files):
     path, records = chat_files["many"]
     table = datasets.Dataset.from_list(records)
     want = prepared(dataset_name=path).train.fingerprint

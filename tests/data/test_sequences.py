@@ -31,7 +31,7 @@ def random_corpus(rng, longest, documents=False):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_packing_places_every_example_once_and_overfills_no_row(seed):
+def test_packing_places_every_example_once_and_overfills_no_sequence(seed):
     rng = np.random.RandomState(seed)
     size = int(rng.choice([2, 7, 64, 2048]))
     lengths = rng.randint(1, rng.randint(1, size + 1) + 1, rng.randint(1, 400))

@@ -9,7 +9,7 @@ from xlatune.distributed.mesh import AXES, Mesh, fit_mesh
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_hosts_save_each_value_once_and_feed_each_row_once(seed):
+def test_hosts_save_each_value_once_and_feed_each_sequence_once(seed):
     rng = random.Random(seed)
     mesh = Mesh(*(rng.choice([1, 2, 3]) for _ in AXES))
     shape = tuple(rng.randint(1, 20) for _ in range(rng.randint(1, 3)))

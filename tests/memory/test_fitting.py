@@ -15,9 +15,9 @@ from xlatune.memory.estimate import Estimate
 from xlatune.memory.fitting import GIB, fit
 
 
-def by_sequence(pace):
+def by_sequence(plan):
     """1 GiB, and for each row 4, 2 or 1."""
-    return Estimate(GIB, 0, 0, 0, pace.rows * GIB * {False: 4, "mlp": 2, True: 1}[pace.remat], 0)
+    return Estimate(GIB, 0, 0, 0, plan.batch_size * GIB * {False: 4, "mlp": 2, True: 1}[plan.remat], 0)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def by_sequence(pace):
         ({"auto_fit": False}, 1, (6, 2, True)),
     ],
 )
-def test_the_fastest_pace_that_fits_keeps_the_global_batch(given, gib, chosen):
+def test_the_fastest_plan_that_fits_keeps_the_global_batch(given, gib, chosen):
     batch = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2}
     config = fit(
         SFTConfig(model_name_or_path="m", output_dir="o", **batch, **given), by_sequence, gib and gib * GIB
@@ -43,11 +43,11 @@ def test_the_fastest_pace_that_fits_keeps_the_global_batch(given, gib, chosen):
     assert (config.per_device_train_batch_size, config.gradient_accumulation_steps, config.remat) == chosen
 
 
-@pytest.mark.parametrize(("gib", "rows", "recomputed"), [(1, 8, False), (0.04, 8, "mlp"), (1e-6, 1, True)])
-def test_every_pace_gives_the_same_curve(cpu, settings, gib, rows, recomputed):
+@pytest.mark.parametrize(("gib", "batch_size", "remat"), [(1, 8, False), (0.04, 8, "mlp"), (1e-6, 1, True)])
+def test_every_plan_gives_the_same_curve(cpu, settings, gib, batch_size, remat):
     output = cpu(1).train(settings(device_memory_gib=gib, use_peft=True))
-    pace = runs.facts(output)["pace"]
-    assert list(pace.values()) == [rows, 8 // rows, recomputed]
+    plan = runs.facts(output)["pace"]
+    assert list(plan.values()) == [batch_size, 8 // batch_size, remat]
     assert runs.column(output) == pytest.approx(runs.column(cpu(1).train(settings(use_peft=True))), abs=1e-5)
 
 
@@ -75,8 +75,8 @@ def test_a_run_that_runs_out_of_memory_starts_over_smaller(cpu, settings):
 def test_a_step_that_the_tpu_compiler_refuses_is_tried_again_smaller(xla, settings):
     given = xla(1).settings(settings(use_peft=True))
     xla(1).call(inside.train_with_one_refusal, given)
-    rows, micro_batches, _ = runs.facts(given["output_dir"])["pace"].values()
-    assert rows < 8 == rows * micro_batches
+    batch_size, micro_batches, _ = runs.facts(given["output_dir"])["pace"].values()
+    assert batch_size < 8 == batch_size * micro_batches
     assert runs.column(given["output_dir"]) == pytest.approx(
         runs.column(xla(1).train(settings(use_peft=True))), abs=1e-4
     )

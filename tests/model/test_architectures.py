@@ -98,7 +98,7 @@ def test_the_default_adapter_skips_a_layer_that_takes_none(cpu, settings, chat_f
     ("model_type", "changes"),
     [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("deepseek_v32", {"index_topk": 160})],
 )
-def test_a_hybrid_or_sparse_model_gets_a_row_for_each_example(
+def test_a_hybrid_or_sparse_model_gets_a_sequence_for_each_example(
     xla, cpu, settings, chat_files, tmp_path, model_type, changes
 ):
     model = any_model.model(tmp_path, model_type, **changes)
@@ -171,7 +171,7 @@ def test_a_model_that_looks_ahead_is_refused(cpu, settings, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
-def test_a_large_model_is_tried_from_its_config_alone(tmp_path, model_type):
+def test_a_large_model_is_probed_from_its_config_alone(tmp_path, model_type):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
     Path(tmp_path, "config.json").write_text(json.dumps({"model_type": model_type, "vocab_size": 128256} | sizes))
     path = capabilities_of(ModelFiles(SFTConfig(model_name_or_path=str(tmp_path), output_dir="unused")))

@@ -148,7 +148,7 @@ ENTRY %main (p: s32[]) -> s32[] {
 """
 
 
-def test_a_loop_counts_for_each_turn_and_a_collective_once_however_it_is_fused():
+def test_a_loop_counts_for_each_iteration_and_a_collective_once_however_it_is_fused():
     collectives = {"all-gather": 7 * 128 * 3 // 4, "all-reduce": 2 * 400 * 3 // 4}
     assert costs.read(MODULE) == (1000 + 7 * 15, 7 * 2 * 16 * 4 * 8, 7, collectives)
 

@@ -46,7 +46,7 @@ def test_deferred_work_is_not_cut_behind_the_steps_back(watched):
     assert watched["dropout"][1]["compiled_unasked"] == 0
 
 
-def test_recomputation_survives_compilation(watched):
+def test_activation_checkpointing_survives_compilation(watched):
     """The MLP is 320 wide, and the hidden state 128."""
     assert (watched["full"][1]["widest_kept"], watched["kept"][1]["widest_kept"]) == (128, 320)
 

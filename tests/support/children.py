@@ -62,6 +62,15 @@ class Ranks:
             child.close()
 
 
+def without_xla():
+    """A new process in which transformers does not see torch_xla. TRL's own trainer fails on the CPU if it does."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _hide_xla)
+
+
+def _hide_xla():
+    os.environ["USE_TORCH_XLA"] = "0"
+
+
 class ThisProcess:
     def train(self, settings):
         train(settings | {"backend": "cpu"})

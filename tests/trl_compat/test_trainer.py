@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, EarlyStoppingCallbac
 
 from tests.gpu_backend.test_parity import in_4bit
 from tests.support import oracle, runs, servers, tiny
-from tests.support.children import Child
+from tests.support.children import Child, without_xla
 from xlatune import SFTConfig, SFTTrainer, UserError
 from xlatune.cli import main
 from xlatune.config import trl_names
@@ -35,6 +35,17 @@ def with_adapter(model):
     )
 
 
+def load_with_adapter(name):
+    return with_adapter(oracle.load(name))
+
+
+@pytest.fixture(scope="module")
+def with_trl():
+    """with_trl(function, ...) is what the function makes of TRL's own trainer."""
+    with without_xla() as process:
+        yield lambda function, *args: process.submit(function, trl.SFTTrainer, *args).result(timeout=600)
+
+
 def as_text(record):
     return " / ".join(turn["content"] for turn in record.get("turns") or record["messages"])
 
@@ -44,7 +55,7 @@ def as_text(record):
     [
         pytest.param(str, {"weight_decay": 0.1, "warmup_steps": 3, "lr_scheduler_type": "cosine"}, {}, id="a name"),
         pytest.param(
-            lambda name: with_adapter(oracle.load(name)),
+            load_with_adapter,
             {"assistant_only_loss": True, "gradient_accumulation_steps": 2},
             {},
             id="a PeftModel",
@@ -57,26 +68,28 @@ def as_text(record):
         ),
     ],
 )
-def test_20_losses_and_the_model_afterwards_are_trls(tiny_model, chat_files, tmp_path, load, settings, given):
+def test_20_losses_and_the_model_afterwards_are_trls(with_trl, tiny_model, chat_files, tmp_path, load, settings, given):
     data = {
         name: Dataset.from_list(chat_files[part][1])
         for name, part in [("train_dataset", "many"), ("eval_dataset", "held_out")]
     }
     if given:  # TRL would read a column of messages, and pass the function's text by
         data = {name: table.rename_column("messages", "turns") for name, table in data.items()}
-    trainers = []
-    for kind in (trl.SFTTrainer, SFTTrainer):
-        args = trl.SFTConfig(
-            str(tmp_path / kind.__module__), max_steps=20, train_sampling_strategy="sequential", **ON_CPU, **settings
-        )
-        trainers.append(kind(load(tiny_model), args, **data, **given))
-        result = trainers[-1].train()
-    theirs, ours = trainers
-    assert len(losses(ours)) == 20
-    assert losses(ours) == pytest.approx(losses(theirs), abs=1e-3)
-    assert (result.global_step, result.training_loss) == (20, pytest.approx(sum(losses(theirs)) / 20, abs=1e-3))
-    torch.testing.assert_close(ours.model(TOKENS).logits, theirs.model.eval()(TOKENS).logits, atol=2e-2, rtol=0)
-    assert ours.model.generate(TOKENS, max_new_tokens=3, min_new_tokens=3).shape == (1, 23)
+    theirs, _, their_logits = with_trl(twenty_steps, load, tiny_model, tmp_path / "trl", settings, data | given)
+    ours, result, logits = twenty_steps(SFTTrainer, load, tiny_model, tmp_path / "ours", settings, data | given)
+    assert len(ours) == 20
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert (result.global_step, result.training_loss) == (20, pytest.approx(sum(theirs) / 20, abs=1e-3))
+    torch.testing.assert_close(torch.tensor(logits), torch.tensor(their_logits), atol=2e-2, rtol=0)
+
+
+def twenty_steps(kind, load, name, output, settings, given):
+    args = trl.SFTConfig(str(output), max_steps=20, train_sampling_strategy="sequential", **ON_CPU, **settings)
+    trainer = kind(load(name), args, **given)
+    result = trainer.train()
+    model = trainer.model if kind is SFTTrainer else trainer.model.eval()
+    assert model.generate(TOKENS, max_new_tokens=3, min_new_tokens=3).shape == (1, 23)
+    return losses(trainer), result, model(TOKENS).logits.tolist()
 
 
 def test_a_loaded_model_trains_from_its_own_weights_and_is_evaluated_before_and_after(tiny_model, chat_files, tmp_path):
@@ -182,8 +195,8 @@ class Noting(TrainerCallback):
         )
 
 
-def test_early_stopping_ends_the_run_where_trl_does(tiny_model, chat_files, tmp_path):
-    few, held_out = (Dataset.from_list(chat_files[name][1]) for name in ("few", "held_out"))
+def stopping_early(kind, name, chat_files, output):
+    few, held_out = (Dataset.from_list(chat_files[part][1]) for part in ("few", "held_out"))
     settings = ON_CPU | {
         "learning_rate": 1e-2,
         "max_steps": 200,
@@ -192,14 +205,16 @@ def test_early_stopping_ends_the_run_where_trl_does(tiny_model, chat_files, tmp_
         "save_steps": 4,
     }
     settings |= {"load_best_model_at_end": True, "train_sampling_strategy": "sequential", "save_total_limit": 1}
-    ends = []
-    for kind in (trl.SFTTrainer, SFTTrainer):
-        noting, args = Noting(), trl.SFTConfig(str(tmp_path / kind.__module__), **settings)
-        trainer = kind(tiny_model, args, None, few, held_out, callbacks=[EarlyStoppingCallback(2, 0.05), noting])
-        ends.append((trainer.train().global_step, trainer.state.best_global_step, sorted(noting.events)))
-    assert ends[0] == ends[1]
-    assert 8 < ends[1][0] < 200
-    assert runs.facts(args.output_dir)["exported_step"] == ends[1][1]
+    noting, args = Noting(), trl.SFTConfig(str(output), **settings)
+    trainer = kind(name, args, None, few, held_out, callbacks=[EarlyStoppingCallback(2, 0.05), noting])
+    return trainer.train().global_step, trainer.state.best_global_step, sorted(noting.events)
+
+
+def test_early_stopping_ends_the_run_where_trl_does(with_trl, tiny_model, chat_files, tmp_path):
+    last, best, events = stopping_early(SFTTrainer, tiny_model, chat_files, tmp_path / "ours")
+    assert (last, best, events) == with_trl(stopping_early, tiny_model, chat_files, tmp_path / "trl")
+    assert 8 < last < 200
+    assert runs.facts(tmp_path / "ours")["exported_step"] == best
 
 
 def notebook_of_2024(name, texts, output):

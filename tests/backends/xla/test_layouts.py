@@ -35,7 +35,7 @@ def test_tensor_and_context_axes(xla, settings, chat_files, tmp_path, devices, b
     assert parts == {devices}
 
 
-def test_only_layers_that_compute_alike_share_the_loop(xla, settings, chat_files, tmp_path):
+def test_only_layers_that_compute_alike_share_the_scan(xla, settings, chat_files, tmp_path):
     """The first has no rotary positions, which only an attribute shows. Then windowed and full attention alternate."""
     kinds = {"layer_types": ["full_attention", *["sliding_attention", "full_attention"] * 2], "sliding_window": 9}
     model = tiny.model(tmp_path, "smollm3", num_hidden_layers=5, no_rope_layers=[0, 1, 1, 1, 1], **kinds)

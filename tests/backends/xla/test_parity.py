@@ -45,7 +45,7 @@ def test_the_curve_is_the_same_on_any_mesh_and_with_accumulation(xla, settings, 
         assert runs.column(xla(devices).train(settings(devices, **shared, **layout))) == pytest.approx(one, abs=1e-4)
 
 
-def test_dropout_masks_depend_on_neither_the_mesh_nor_the_loop_nor_recomputation(xla, settings):
+def test_dropout_masks_depend_on_neither_the_mesh_nor_the_scan_nor_remat(xla, settings):
     shared = {"use_peft": True, "learning_rate": 1e-2}
     without = runs.column(xla(1).train(settings(1, **shared)))
     shared["lora_dropout"] = 0.3
