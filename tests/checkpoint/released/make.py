@@ -1,6 +1,7 @@
 """Write the stopped runs of a release, with the curves that it gives them unbroken.
 
-From that release's checkout: PYTHONPATH=. python PATH/TO/make.py VERSION. What it has written is never written again.
+From that release's checkout: PYTHONPATH=. python PATH/TO/make.py VERSION [CASE ...]
+What it has written is never written again.
 """
 
 import json
@@ -70,6 +71,8 @@ CASES = {
     "full-mixture": (model("mixtral", **EXPERTS), tiny.chats(12), {"max_steps": 5}),
     "granite-experts": (model("granitemoe", **EXPERTS), tiny.chats(12), LORA),
     "hybrid": (model("qwen3_5_text", **DELTA_NET), tiny.chats(12), LORA),
+    "qlora-experts": (model("mixtral", **EXPERTS), tiny.chats(12), LORA | {"load_in_4bit": True}),
+    "sinks": (model("gpt_oss", head_dim=4, **EXPERTS), tiny.chats(12), LORA),
     "dated": (model(template=DATED), tiny.chats(12), LORA),
     "untrained-tokens": (untrained_tokens, tiny.chats(12), LORA),
     "stream": (model(), short_texts(), LORA | {"dataset_streaming": True, "max_length": 16}),
@@ -96,5 +99,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             os.environ["XLATUNE_CACHE"] = tempfile.mkdtemp()
-            if not (home / name).exists():
+            if name in (sys.argv[2:] or CASES) and not (home / name).exists():
                 make(home / name, *case)
