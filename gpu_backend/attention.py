@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import flex_attention as flex
 
-from xlatune.model.attention import Rule, plain, visible
+from xlatune.model.attention import Rule, beside_sinks, plain, visible, with_sink_keys
 
 
 class ByExample:
@@ -22,27 +22,35 @@ class ByExample:
         self._lengths = [[len(list(run)) for _, run in itertools.groupby(sequence)] for sequence in segments.tolist()]
 
     @torch.compiler.disable  # the lengths change with every micro-batch
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
+    ) -> Tensor:
         if query.is_cuda:  # the memory-efficient kernel, the only fused one on a T4, takes no grouped heads
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         lengths = list(itertools.chain(*self._lengths))
         examples = zip(
             *(tensor.transpose(1, 2).flatten(0, 1).split(lengths) for tensor in (query, key, value)), strict=True
         )
-        outputs = [_one(*(part.transpose(0, 1)[None] for part in parts), rule=rule) for parts in examples]
+        own = (None if sinks is None else sinks[row, None] for row, each in enumerate(self._lengths) for _ in each)
+        outputs = [
+            _one(*(part.transpose(0, 1)[None] for part in parts), rule=rule, sinks=next(own)) for parts in examples
+        ]
         return torch.cat(outputs, 1).unflatten(1, segments.shape)[0]
 
 
-def _one(query: Tensor, key: Tensor, value: Tensor, *, rule: Rule) -> Tensor:
-    length = query.shape[2]
+def _one(query: Tensor, key: Tensor, value: Tensor, *, rule: Rule, sinks: Tensor | None) -> Tensor:
+    length, width, scale = query.shape[2], value.shape[3], rule.scale
     if rule.softcap:
-        return plain(query, key, value, query.new_ones(1, length), rule)
+        return plain(query, key, value, query.new_ones(1, length), rule, sinks)
     mask = visible(query.new_ones(1, length), rule.window) if rule.window and rule.window < length else None
+    if sinks is not None:  # their key gets a query too, so that the mask stays causal
+        (query, key, value), scale = with_sink_keys(query * scale, key, value, sinks, 1, 8), 1.0
+        query, mask = F.pad(query, (0, 0, 1, 0)), None if mask is None else F.pad(mask, (1, 0, 1, 0), value=True)
     grouped = query.shape[1] != key.shape[1]
     output = F.scaled_dot_product_attention(
-        query, key, value, mask, rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=grouped
+        query, key, value, mask, rule.dropout, is_causal=mask is None, scale=scale, enable_gqa=grouped
     )
-    return output.transpose(1, 2)
+    return (output if sinks is None else output[:, :, 1:, :width]).transpose(1, 2)
 
 
 class Flex:
@@ -53,14 +61,17 @@ class Flex:
         self._masks: dict[int | None, Any] = {}
 
     @torch.compiler.disable  # it is compiled by itself, so that a layer's graph does not depend on the mask
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
+    ) -> Tensor:
         if rule.dropout:
-            return self._fallback(query, key, value, segments, rule)
+            return self._fallback(query, key, value, segments, rule, sinks)
         if rule.window not in self._masks:
             self._masks[rule.window] = _block_mask(segments, rule.window)
-        output = _compiled(flex.flex_attention)(
-            query, key, value, _capping(rule.softcap), self._masks[rule.window], rule.scale, enable_gqa=True
-        )
+        given = query, key, value, _capping(rule.softcap), self._masks[rule.window], rule.scale
+        output = _compiled(flex.flex_attention)(*given, enable_gqa=True, return_lse=sinks is not None)
+        if sinks is not None:
+            output = (output[0] * beside_sinks(output[1], sinks)[..., None]).to(query.dtype)
         return output.transpose(1, 2).contiguous()
 
 

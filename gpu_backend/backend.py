@@ -18,10 +18,11 @@ from xlatune.backends.eager import EagerBackend, Prepared
 from xlatune.backends.update import LossScale, Numbers
 from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
-from xlatune.distributed.mesh import BATCH_AXES, fit_mesh
+from xlatune.distributed.mesh import FSDP_AXES, fit_mesh
 from xlatune.distributed.rank import Rank
-from xlatune.model import attention, kernel_check
+from xlatune.model import attention, experts, kernel_check
 from xlatune.model.four_bit import FourBitLinear
+from xlatune.model.grouped import ByExpert, GroupedMm
 from xlatune.model.language_model import Call
 from xlatune.model.ops import DeviceOps, WholeLogitsOps
 from xlatune.objectives.contract import BatchFunction
@@ -51,7 +52,7 @@ class FsdpBackend(EagerBackend):
 
     def _place(self, job: Job) -> None:
         self._choose_fast_paths(job)
-        devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=BATCH_AXES)
+        devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=FSDP_AXES)
         over = devices if self.mesh.data > 1 else devices["fsdp"]
         self._model = sharding.shard_model(job.blueprint, over, self._compiled, self.config.remat)
         codes = ShardedCodes(job.blueprint, devices.get_group("fsdp"), self._device)
@@ -85,6 +86,9 @@ class FsdpBackend(EagerBackend):
 
     def _choose_fast_paths(self, job: Job) -> None:
         blueprint = job.blueprint
+        self._experts = self._choose_experts(job)
+        kernel = experts.sorting(GroupedMm if self._experts == "grouped_mm" else ByExpert)
+        experts.use_kernel(blueprint.base, torch.compiler.disable(kernel))  # its length changes, or it reads back
         self._chunked = self._all(checks.chunked_loss_works(self._device, self.dtype))
         self._fused = isinstance(self.optimizer, AdamW) and self._all(
             checks.fused_adamw_works(self.optimizer, self._device)
@@ -97,17 +101,21 @@ class FsdpBackend(EagerBackend):
             call = Call(job.objective.sums, batch, ops)
             self._compiled = self._all(checks.compiled_layers_work(blueprint, self._device, call))
 
+    def _choose_experts(self, job: Job) -> str | None:
+        """torch's grouped matmul is no faster than a loop on a CPU, and an older GPU has none."""
+        if not (mixtures := job.blueprint.capabilities.mixtures):
+            return None
+        is_fast = self._on_gpu and torch.cuda.get_device_capability() >= (8, 0)
+        is_wanted = self.config.experts_kernel == "grouped_mm" or (self.config.experts_kernel == "auto" and is_fast)
+        check = partial(kernel_check.trusted_grouped, "grouped_mm", GroupedMm, mixtures, self.dtype, self._on_device)
+        return "grouped_mm" if self._all(is_wanted) and self._all(check()) else "plain"
+
     def _trusts(self, name: str, job: Job) -> bool:
-        def kernel(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: attention.Rule) -> Tensor:
-            return KERNELS[name](segments.cpu())(query, key, value, segments, rule)
+        def kernel(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, *rest: Any, **named: Any) -> Tensor:
+            return KERNELS[name](segments.cpu())(query, key, value, segments, *rest, **named)
 
-        def run(
-            function: Callable[[kernel_check.Probe], kernel_check.Probe], probe: kernel_check.Probe
-        ) -> kernel_check.Probe:
-            return function({key: tensor.to(self._device) for key, tensor in probe.items()})
-
-        length = min(job.train_shape.length, 512)
-        return self._all(kernel_check.trusted(name, kernel, job.blueprint.capabilities.heads, self.dtype, length, run))
+        heads, length = job.blueprint.capabilities.heads, min(job.train_shape.length, 512)
+        return self._all(kernel_check.trusted(name, kernel, heads, self.dtype, length, self._on_device))
 
     def _all(self, passed: bool) -> bool:
         return all(self.process_group.gather(passed))
@@ -151,6 +159,7 @@ class FsdpBackend(EagerBackend):
             "compilations": 0,  # of XLA graphs
             "cpu_fallbacks": 0,
             "attention_kernel": self._kernel,
+            "experts_kernel": self._experts,
             "chunked_loss": self._chunked,
             "fused_optimizer": self._fused,
             "compiled_layers": self._compiled,

@@ -89,5 +89,7 @@ def compiled_layers_work(blueprint: Blueprint, device: torch.device, call: Call[
             TOLERANCE[blueprint.dtype],
         )
     finally:
+        if blueprint.router_weight:  # their hooks come later, and dynamo would not notice them
+            torch.compiler.reset()
         for weight, parameter in empty.items():
             weight.put(parameter)

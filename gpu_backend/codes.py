@@ -61,7 +61,9 @@ class ShardedCodes:
         self._buffers = [_Buffer(self._zeros(largest)) for _ in self.shards[:2]]
         # `data` hides the gathers from autograd, which would refuse a saved view although its bytes are back.
         self._views = {
-            weight: nn.Parameter(self._buffers[index % 2].content.data[start : start + weight.nbytes], False)
+            weight: nn.Parameter(
+                self._buffers[index % 2].content.data[start : start + weight.nbytes].view(weight.shape), False
+            )
             for weight, (index, start) in self._places.items()
         }
 
@@ -69,13 +71,13 @@ class ShardedCodes:
         return torch.zeros(size, dtype=torch.uint8, device=self._device)
 
     def fill(self, weight: Weight, stored: Tensor) -> None:
-        if len(stored) != weight.nbytes:
+        if stored.numel() != weight.nbytes:
             raise UserError(f"{weight.name} has another size in the model's files than its config.json asks for.")
         if weight not in self._places:
             weight.put(nn.Parameter(stored.to(self._device, copy=True), False))
             return
         index, place = self._places[weight]
-        shard = self.shards[index]
+        shard, stored = self.shards[index], stored.flatten()
         first = self._group.rank() * len(shard) - place  # the shard's first byte, counted from the weight's
         start, stop = max(first, 0), min(first + len(shard), len(stored))
         if start < stop:
@@ -95,7 +97,7 @@ class ShardedCodes:
         for index, weights in enumerate(self._weights):
             self._use(index, index + 1)
             for weight in weights:
-                gathered = weight.get().cpu()
+                gathered = weight.get().cpu().flatten()
                 if any(_checksum(gathered[start:stop]) != stored for start, stop, stored in pieces[weight.name]):
                     wrong.append(weight.name)
         for rank, first in enumerate(process_group.gather(wrong[0] if wrong else None)):

@@ -39,11 +39,13 @@ def miniature(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chat_files(tmp_path_factory):
-    """name -> (path, records). `few` fits in one step of 8 rows, and `many` makes an epoch of 5."""
+    """name -> (path, records). `few` fits in one step of 8 rows, and `many` makes an epoch of 5. `long` is tokens."""
     from tests.support import tiny
 
     folder = tmp_path_factory.mktemp("chats")
     sets = {"few": tiny.chats(19, seed=1), "many": tiny.chats(110, seed=2), "held_out": tiny.chats(29, seed=3)}
+    # In four sequences of 272, these begin and end inside chunks of 64 and of 128, and at their edges.
+    sets["long"] = tiny.tokenised([200, 128, 140, 3, 64, 77, 131, 90, 2, 45, 19])
     return {name: (tiny.write_jsonl(folder / f"{name}.jsonl", records), records) for name, records in sets.items()}
 
 

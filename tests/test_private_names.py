@@ -49,6 +49,10 @@ def test_torchs():
     torch_private.parameters_of(norm)["weight"] = plain
     torch_private.buffers_of(norm)["running_mean"] = plain
     assert norm.weight is norm.running_mean is plain
+    ends = torch.tensor([1, 4], dtype=torch.int32)
+    assert (
+        torch_private.grouped_mm(torch.ones(4, 4), torch.arange(2.0)[:, None, None].repeat(1, 4, 4), ends).sum() == 48
+    )
     assert torch_private.pytree.tree_leaves(transformers.modeling_outputs.CausalLMOutput(logits=plain)) == [plain]
 
     class Refusing(TorchFunctionMode):

@@ -22,10 +22,10 @@ def gpus():
 @pytest.mark.parametrize("kernel", [Flex, ByExample])
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (50, 2.0)])
 def test_kernels_match_torch(kernel, window, softcap):
-    def attend(query, key, value, segments, rule):
-        return kernel(segments.cpu())(query, key, value, segments, rule)
+    def attend(query, key, value, segments, rule, sinks):
+        return kernel(segments.cpu())(query, key, value, segments, rule, sinks)
 
-    assert compare_with_sdpa(attend, 512, [140, 1, 200, 130], window, softcap, "cuda") < 1e-3
+    assert compare_with_sdpa(attend, 512, [140, 1, 200, 130], window, softcap, bool(window), "cuda") < 1e-3
 
 
 @pytest.mark.parametrize("method", runs.METHODS)

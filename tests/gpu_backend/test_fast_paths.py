@@ -17,7 +17,7 @@ from xlatune.model.loss import LossOps
 
 @pytest.mark.parametrize("seed", range(12))
 def test_attention_by_example_matches_torch(seed):
-    assert compare_with_sdpa(lambda q, k, v, s, rule: ByExample(s)(q, k, v, s, rule), *random_case(seed)) < 1e-4
+    assert compare_with_sdpa(lambda q, k, v, s, *rest: ByExample(s)(q, k, v, s, *rest), *random_case(seed)) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -26,17 +26,18 @@ def test_the_flex_mask_is_right(window, softcap):
     """Forward and uncompiled, which is as much of flex attention as a CPU has."""
     torch.manual_seed(0)
     tensors = [torch.randn(2, heads, 300, 16) for heads in (4, 2, 2)]
+    sinks = torch.randn(2, 4) if window else None
     segments = torch.arange(300).int() // torch.tensor([[70], [200]])
     with patch("gpu_backend.attention._compiled", lambda function: function):
-        got = Flex(segments)(*tensors, segments, Rule(0.3, window, softcap))
-    torch.testing.assert_close(got, plain(*tensors, segments, Rule(0.3, window, softcap)))
+        got = Flex(segments)(*tensors, segments, Rule(0.3, window, softcap), sinks)
+    torch.testing.assert_close(got, plain(*tensors, segments, Rule(0.3, window, softcap), sinks))
 
 
 def test_paths_that_fail_their_checks_are_dropped_and_the_run_is_still_right(settings, chat_files, capsys):
     entropy = LossOps.cross_entropy
     given = settings(data="few", backend="cpu", adam_epsilon=1e-5, torch_compile=True)
     with (
-        patch.object(ByExample, "__call__", lambda self, q, k, v, s, rule: plain(q, k, v, s * 0, rule)),
+        patch.object(ByExample, "__call__", lambda self, q, k, v, s, *rest: plain(q, k, v, s * 0, *rest)),
         patch.object(
             LossOps, "cross_entropy", lambda self, logits, *rest, **named: entropy(self, logits * 2, *rest, **named)
         ),

@@ -32,6 +32,7 @@ NAMED = {
     "mixtral": {"router_aux_loss_coef": 0.5},
     "qwen3_moe": {"router_aux_loss_coef": 0.5},
     "gemma3": {"multimodal": True},
+    "deepseek_v2": {},  # its rotary layer computes with complex numbers
 }
 
 
@@ -96,9 +97,9 @@ def test_the_default_adapter_skips_a_layer_that_takes_none(cpu, settings, chat_f
 
 @pytest.mark.parametrize(
     ("model_type", "changes"),
-    [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("deepseek_v32", {"index_topk": 160})],
+    [("llama4_text", {"attention_chunk_size": 32}), ("deepseek_v32", {"index_topk": 160})],
 )
-def test_a_hybrid_or_sparse_model_gets_a_sequence_for_each_example(
+def test_a_model_with_chunked_or_sparse_attention_gets_a_sequence_for_each_example(
     xla, cpu, settings, chat_files, tmp_path, model_type, changes
 ):
     model = any_model.model(tmp_path, model_type, **changes)
@@ -109,6 +110,31 @@ def test_a_hybrid_or_sparse_model_gets_a_sequence_for_each_example(
         runs.assert_matches_oracle(output, expected)
 
 
+KIMI = {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "sparse"]}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [("falcon_h1", {}), ("kimi_linear", KIMI | {"num_experts_per_token": 2, "num_experts_per_tok": 2})],
+)
+def test_the_kin_of_a_hybrid_are_packed_too(xla, cpu, settings, chat_files, tmp_path, model_type, changes):
+    """Mamba 2 beside attention, and a delta net that decays by channel."""
+    shared = {"model_name_or_path": any_model.model(tmp_path, model_type, **changes), "data": "long"}
+    shared |= {"max_length": 272, "max_steps": 1, "adam_epsilon": 1e-3}
+    expected = oracle.train(settings(**shared), chat_files["long"][1])
+    for engine, size in ((cpu(1), 4), (xla(4), 1)):
+        output = engine.train(settings(per_device_train_batch_size=size, **shared))
+        runs.assert_matches_oracle(output, expected, 3e-4, has_buffers=True)
+
+
+def test_a_state_that_no_hook_reaches_keeps_the_model_unpacked(tmp_path):
+    config = SFTConfig(
+        model_name_or_path=any_model.model(tmp_path, "jamba", attn_layer_period=2, attn_layer_offset=1),
+        output_dir="unused",
+    )
+    assert capabilities_of(ModelFiles(config)).why_unpacked
+
+
 def test_a_weight_that_the_model_keeps_frozen_is_in_the_result(cpu, settings, chat_files, tmp_path):
     model, (path, held_out) = any_model.model(tmp_path, "ernie4_5_moe"), chat_files["held_out"]
     output = cpu(1).train(settings(model_name_or_path=model, eval_dataset_name=path, max_steps=1))
@@ -116,11 +142,17 @@ def test_a_weight_that_the_model_keeps_frozen_is_in_the_result(cpu, settings, ch
     assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(output, model, held_out)], abs=1e-4)
 
 
-@pytest.mark.parametrize(("looped", "recomputes"), [(0, True), (2, False)])
-def test_layers_that_share_keys_get_their_gradients(xla, cpu, settings, chat_files, tmp_path, looped, recomputes):
-    """Without inputs of their own, the first layers can run in the loop, but not the one whose keys are read."""
-    kinds = ["sliding_attention"] * looped + ["sliding_attention", "full_attention"] * 2
-    shape = {"layer_types": kinds, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0 if looped else 16}
+MIXTURE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+
+
+@pytest.mark.parametrize(("looped", "recomputes", "changes"), [(0, True, MIXTURE), (4, False, {})])
+def test_layers_that_share_keys_get_their_gradients(
+    xla, cpu, settings, chat_files, tmp_path, looped, recomputes, changes
+):
+    """Each has an embedding of its own. Those whose keys are read run in no scan, and those before and after in two."""
+    alike = ["sliding_attention"] * (looped // 2)
+    kinds = [*alike, "sliding_attention", "full_attention", *(alike or ["sliding_attention"]), "full_attention"]
+    shape = {"layer_types": kinds, "num_kv_shared_layers": 3 if looped else 2, **changes}
     model = any_model.model(tmp_path / "model", "gemma4_text", layers=len(kinds), **shape)
     # Each layer scales its output by a buffer, which the loop must take from the right layer.
     scalars = {f"model.layers.{n}.layer_scalar": torch.tensor([0.5 + n / 4]) for n in range(len(kinds))}

@@ -10,10 +10,13 @@ from tests.support.children import train_until
 
 # QLoRA goes first, since only in a new process is its barrier traced before it has run.
 CASES = {"qlora": {"use_peft": True, "load_in_4bit": True, "gradient_accumulation_steps": 2}} | runs.METHODS
+LONG = {"data": "long", "max_length": 272, "per_device_train_batch_size": 4, "max_steps": 3, "warmup_steps": 0}
+# The CPU plugin has no ragged dot, so the check of grouped_mm fails here as it might on a chip.
+FAMILIES = {"qwen3.5-moe": {"load_in_4bit": True}, "gpt-oss": {"experts_kernel": "grouped_mm"}}
 
 
 @pytest.fixture(scope="module")
-def watched(colab, settings, xla, tmp_path_factory):
+def watched(colab, settings, xla, miniature, tmp_path_factory):
     """name -> (settings, what was seen). One process trains them all."""
     model = tiny.model(tmp_path_factory.mktemp("three"), num_hidden_layers=3, intermediate_size=320)
     shared = {"model_name_or_path": model, "max_steps": 7, "warmup_steps": 2}  # crosses an epoch's edge
@@ -21,6 +24,8 @@ def watched(colab, settings, xla, tmp_path_factory):
         "resumed": CASES["lora"],
         "kept": {"gradient_checkpointing": False, "max_steps": 1, "warmup_steps": 0},
     }
+    for name, changes in FAMILIES.items():
+        cases[name] = CASES["lora"] | LONG | {"model_name_or_path": miniature(name), **changes}
     cases["dropout"] = CASES["lora"] | {"lora_dropout": 0.3, "dtype": "bfloat16", "max_steps": 4}
     given = {name: settings(**shared | changes, backend="torchtpu") for name, changes in cases.items()}
     xla(4).call(train_until, xla(4).settings(given["resumed"] | {"per_device_train_batch_size": 2}), 3)
@@ -39,6 +44,21 @@ def test_the_curve_is_the_cpu_backends_and_nothing_compiles_after_the_second_ste
     assert len(set(seen["compilations"][1:])) == 1
     assert seen["graphs"] == 1  # for all three layers
     assert runs.facts(given["output_dir"])["backend"] == "torchtpu"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_sparse_experts_packed_hybrids_and_sinks_give_the_cpu_backends_curve(watched, cpu, tmp_path, name):
+    given, seen = watched[name]
+    expected = cpu(1).train(given | {"output_dir": str(tmp_path), "experts_kernel": "auto"})
+    for column in ("loss", "grad_norm"):
+        assert runs.column(given["output_dir"], column) == pytest.approx(runs.column(expected, column), rel=1e-3)
+    facts = runs.facts(given["output_dir"])
+    assert (facts["path"]["why_unpacked"], facts["attention_kernel"], facts["experts_kernel"]) == (
+        None,
+        "sdpa",
+        "plain",
+    )
+    assert len(set(seen["compilations"][1:])) == 1
 
 
 def test_deferred_work_is_not_cut_behind_the_steps_back(watched):

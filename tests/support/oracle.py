@@ -14,6 +14,9 @@ from xlatune.model.hub import ModelFiles
 
 
 def labelled(folder, records):
+    if "input_ids" in records[0]:
+        yield from ((torch.tensor([record["input_ids"]]), torch.tensor([record["labels"]])) for record in records)
+        return
     tokenizer = AutoTokenizer.from_pretrained(folder)
     template = get_training_chat_template(tokenizer)
     for record in records:
@@ -47,15 +50,15 @@ def saved_loss(output, base, records):
         return mean_loss(load_output(output, base), list(labelled(output, records))).item()
 
 
-def train(settings, records, model=None, loss_of=mean_loss):
-    """Every step takes all of `records`, at a rate that falls linearly.
+def train(settings, records, model=None, loss_of=mean_loss, **adapter):
+    """Every step takes all of `records`, at a rate that falls linearly. `adapter` is for peft's LoraConfig.
 
     Returns the losses, the gradient norms and, by saved name, the weights and the optimizer's state.
     """
     config = SFTConfig(**settings)
     model = model or load(config.model_name_or_path)
     if config.use_peft:
-        model = _with_adapter(model, config)
+        model = _with_adapter(model, config, adapter)
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     groups = [
         {"params": [p for name, p in named.items() if "norm" not in name], "weight_decay": config.weight_decay},
@@ -85,10 +88,9 @@ def train(settings, records, model=None, loss_of=mean_loss):
     return losses, norms, state
 
 
-def _with_adapter(model, config):
-    settings = LoraConfig(
-        r=config.lora_r, lora_alpha=config.lora_alpha, target_modules="all-linear", use_dora=config.use_dora
-    )
+def _with_adapter(model, config, changes):
+    plain = {"r": config.lora_r, "lora_alpha": config.lora_alpha, "target_modules": "all-linear"}
+    settings = LoraConfig(**plain | changes, use_dora=config.use_dora)
     model = get_peft_model(model, settings)
     # The random start is the one thing taken from xlatune.
     blueprint = Blueprint(config, ModelFiles(config), torch.float32)

@@ -38,16 +38,15 @@ def final_state(output):
     return {name: checkpoint[name].whole() for name in checkpoint}
 
 
-def assert_matches_oracle(output, expected, tolerance=1e-4):
+def assert_matches_oracle(output, expected, tolerance=1e-4, has_buffers=False):
     """The optimizer's moments are weighted sums of the gradients, so they hold each gradient to the oracle's."""
     losses, norms, state = expected
     assert column(output) == pytest.approx(losses, abs=tolerance)
     assert column(output, "grad_norm") == pytest.approx(norms, rel=tolerance)
     found = final_state(output)
     assert state.keys() <= found.keys()
-    assert not any(
-        found[name].any() for name in found.keys() - state.keys()
-    )  # torch keeps no moments without gradients
+    others = [name for name in found.keys() - state.keys() if "/" in name or not has_buffers]
+    assert not any(found[name].any() for name in others)  # torch keeps no moments without gradients
     unequal = {name: want for name, want in state.items() if not found[name].equal(want)}
     errors = {name: ((found[name] - want).norm() / want.norm()).item() for name, want in unequal.items()}
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}

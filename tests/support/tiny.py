@@ -35,6 +35,13 @@ def chats(count, seed=0):
     return records
 
 
+def tokenised(lengths, seed=0):
+    """Records for any tokenizer. The first third of each carries no loss."""
+    rng = random.Random(seed)
+    each = [rng.choices(range(40, 250), k=length) for length in lengths]
+    return [{"input_ids": ids, "labels": [-100] * (len(ids) // 3) + ids[len(ids) // 3 :]} for ids in each]
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from xlatune.backends.hardware import Tpu, find_tpu
 from xlatune.backends.xla.runtime import environment
 from xlatune.config import SFTConfig
-from xlatune.distributed.mesh import BATCH_AXES, devices_asked, parse_mesh
+from xlatune.distributed.mesh import FSDP_AXES, devices_asked, parse_mesh
 from xlatune.errors import UserError, first_line
 
 if TYPE_CHECKING:
@@ -50,6 +50,9 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
         raise UserError(
             f"The {name} backend has no {config.attention_kernel} kernel; it has {', '.join(_KERNELS[name])} and plain."
         )
+    own = None if config.xla_strategy == "classic" else "megablox" if name == "xla" else "grouped_mm"
+    if config.experts_kernel not in ("auto", "plain", own):
+        raise UserError(f"The {name} backend has no {config.experts_kernel} kernel here. Leave experts_kernel on auto.")
     asked = devices_asked(config.num_devices, config.mesh)
     if name == "xla":
         _check_xla(config, machine)
@@ -58,8 +61,8 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
         )
     if config.xla_strategy != "spmd":
         raise UserError(f"xla_strategy would have no effect on the {name} backend. Remove it, or set backend=xla.")
-    if not config.scan_layers or parse_mesh(config.mesh).keys() - BATCH_AXES:
-        raise UserError(f"scan_layers and the context and tensor axes are for the xla backend, not for {name}.")
+    if not config.scan_layers or parse_mesh(config.mesh).keys() - FSDP_AXES:
+        raise UserError(f"scan_layers and the expert, context and tensor axes are for the xla backend, not for {name}.")
     if name == "torchtpu":
         _check_torchtpu(machine, asked)
         return Choice(name, reason, 1, machine.tpu)

@@ -101,6 +101,9 @@ class Backend(ABC):
         self.config = config
         self.optimizer = make_optimizer(config)
 
+    def arrange(self, blueprint: Blueprint) -> None:  # noqa: B027
+        """Suit the mesh to the model. Each device keeps its sequences."""
+
     @abstractmethod
     def choose_attention(self, job: Job) -> str:
         """Check the fast kernels on the device, and name the one to use. It comes first, as memory depends on it."""

@@ -12,6 +12,7 @@ from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.local_shards import LocalShards
 from xlatune.backends.update import LossScale, Numbers, apply_gradients, numbers_of
 from xlatune.data.batches import MicroBatch
+from xlatune.model import kernel_check
 from xlatune.model.language_model import Call, LanguageModel
 from xlatune.model.ops import DeviceOps
 from xlatune.objectives.contract import BatchFunction, Objective
@@ -47,6 +48,9 @@ class EagerBackend(Backend):
         for tensor in self._parameters:
             tensor.grad = None
         return grads
+
+    def _on_device(self, function: kernel_check.Function, probe: kernel_check.Probe) -> kernel_check.Probe:
+        return function({key: tensor.to(self._device) for key, tensor in probe.items()})
 
     def _sum_over_devices(self, tensor: Tensor) -> Tensor:
         return tensor

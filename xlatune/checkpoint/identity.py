@@ -39,6 +39,11 @@ def is_first_version(facts: Mapping[str, Any]) -> bool:
     return "reading" not in facts
 
 
+def rounds_experts(facts: Mapping[str, Any]) -> bool:
+    """Whether the run's experts were rounded to 4 bits. Before version 0.3 none were."""
+    return facts.get("adapter", {}).get("experts_in_4bit", False)
+
+
 def changed_settings(now: Mapping[str, Any], then: Mapping[str, Any], allowed: tuple[str, ...]) -> list[str]:
     """A setting that is newer than `then` had its default."""
     then = {entry.name: entry.default for entry in fields(SFTConfig)} | dict(then)

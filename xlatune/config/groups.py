@@ -63,6 +63,13 @@ class AdapterSettings:
         INDIRECT, None, "An adapter to go on training, with its own rank and layers.", needs=[_ADAPTER]
     )
     lora_r: int = setting(SHAPES, 16, "The adapter's rank.", least=1, needs=[_ADAPTER, NEW_ADAPTER])
+    lora_experts_r: int | None = setting(
+        SHAPES,
+        None,
+        "Its rank on a mixture's experts, at the same scale; 0 leaves them out. Unset: lora_r.",
+        least=0,
+        needs=[_ADAPTER, NEW_ADAPTER],
+    )
     lora_alpha: int = setting(
         SHAPES, 32, "The adapter's output is scaled by lora_alpha / lora_r.", least=1, needs=[_ADAPTER, NEW_ADAPTER]
     )
@@ -79,7 +86,9 @@ class AdapterSettings:
     use_dora: bool = setting(
         SHAPES, False, "Train each output's magnitude apart from its direction (DoRA).", needs=[_ADAPTER, NEW_ADAPTER]
     )
-    load_in_4bit: bool = setting(SHAPES, False, "Hold the frozen linear layers in 4 bits (QLoRA).", needs=[_ADAPTER])
+    load_in_4bit: bool = setting(
+        SHAPES, False, "Hold the frozen linear layers and experts in 4 bits (QLoRA).", needs=[_ADAPTER]
+    )
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = setting(
         SHAPES, "nf4", "The format of 4-bit weights.", needs=[_FOUR_BITS]
     )
@@ -244,10 +253,15 @@ class HardwareSettings:
         FREE, None, "GPUs, CPU processes, or virtual devices for XLA on a CPU. Unset: every accelerator.", least=1
     )
     mesh: str | None = setting(
-        FREE, None, "Sizes of the axes data, fsdp, context and tensor, as in data=2,fsdp=4. Unset: all on fsdp."
+        FREE,
+        None,
+        "Sizes of the axes data, fsdp, expert, context and tensor, as in data=2,fsdp=4. Unset: fsdp and expert.",
     )
     attention_kernel: Literal["auto", "plain", "splash", "flex", "sdpa"] = setting(
         FREE, "auto", "auto takes the device's fast kernel. On a CPU, splash runs through Pallas' interpreter."
+    )
+    experts_kernel: Literal["auto", "plain", "megablox", "grouped_mm"] = setting(
+        FREE, "auto", "The same for a mixture's grouped matmuls. megablox is interpreted on a CPU too."
     )
     xla_strategy: Literal["spmd", "classic"] = setting(FREE, "spmd", "classic is XlaFullyShardedDataParallel.")
     scan_layers: bool = setting(FREE, True, "On XLA, compile layers that are alike once, and run them in a scan.")

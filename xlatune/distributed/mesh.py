@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from xlatune.errors import UserError, did_you_mean
 
-AXES = ("data", "fsdp", "context", "tensor")  # the last one has the closest neighbours
-BATCH_AXES = ("data", "fsdp")  # devices that differ on these compute different sequences
+AXES = ("data", "fsdp", "expert", "context", "tensor")  # the last one has the closest neighbours
+BATCH_AXES = ("data", "fsdp", "expert")  # devices that differ on these compute different sequences
+FSDP_AXES = ("data", "fsdp")  # which every backend has
 Region = tuple[slice, ...]
 # The mesh axes that each split dimension is spread over. A bare number is one dimension, over fsdp.
 Split = Mapping[int, tuple[str, ...]] | int | None
@@ -17,13 +18,15 @@ Split = Mapping[int, tuple[str, ...]] | int | None
 class Mesh:
     """`data` copies of the model, each sharded over the other axes.
 
-    `context` devices share a sequence by its tokens, and `tensor` devices by its features.
+    `context` devices share a sequence by its tokens, and `tensor` devices by its features. `expert` devices
+    are like those of `fsdp`, but keep a mixture's experts in place and move the tokens.
     """
 
     data: int
     fsdp: int
     context: int = 1
     tensor: int = 1
+    expert: int = 1
 
     @property
     def size(self) -> int:
@@ -41,7 +44,7 @@ class Mesh:
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {axis: size for axis, size in asdict(self).items() if axis in BATCH_AXES or size > 1}
+        return {axis: size for axis in AXES if (size := getattr(self, axis)) > 1 or axis in FSDP_AXES}
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={size}" for axis, size in self.sizes.items())

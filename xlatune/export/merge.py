@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xlatune.checkpoint.identity import rounds_experts
 from xlatune.checkpoint.model_files import config_file
 from xlatune.checkpoint.tensorfile import Promise, promised
 from xlatune.config import SFTConfig
@@ -59,7 +60,9 @@ def merged(trained: Trained, trust_remote_code: bool) -> Trained:
     settings.base_model_name_or_path, adapter = None, {keys[key]: tensor for key, tensor in adapter.items()}
     # The files have no rows for the tokens that a script added. The adapter's then take the place of drawn ones.
     tokens = NewTokens((*tokens.ids, *tokens.added), (), tokens.untrained)
-    blueprint = Blueprint(config, files, dtype, tokens, layers=config_json(settings))
+    blueprint = Blueprint(
+        config, files, dtype, tokens, layers=config_json(settings), rounds_experts=rounds_experts(facts)
+    )
     if blueprint.fingerprint() != loaded.get("fingerprint", facts["fingerprints"]["model"]):
         of_old = " Version 0.1 kept no record of a loaded model's files: merge such an adapter with peft."
         raise UserError(
@@ -129,8 +132,7 @@ class _Merger:
         layer, parts = self._adapted(name)
         weight = self._weights.get(name)
         if weight is None:  # held in 4 bits; the adapter was trained against these rounded values
-            holder = layer.get_base_layer() if layer else self._blueprint.base.get_submodule(name.rpartition(".")[0])
-            value = self._blueprint.weight_of(holder)
+            value = self._blueprint.weight_of(self._weights[f"{name.removesuffix('.weight')}.codes"].slots[0][0])
         else:
             value = self._own(weight)
         if layer is None:
@@ -141,8 +143,8 @@ class _Merger:
             tokens = layer.token_adapter
             rows = tokens.trainable_tokens_delta["default"].to(value.dtype)
             return value.index_copy(0, torch.tensor(tokens.token_indices["default"]), rows)
-        if weight and isinstance(layer, ParamWrapper):  # it puts the change where the weight is
-            weight.put(torch.empty(0))
+        if isinstance(layer, ParamWrapper):  # it gives the change its weight's device and type
+            layer.get_param = lambda: torch.empty(0)
         value = layer.get_delta_weight("default").reshape(shape).add_(value)
         if "default" in layer.lora_magnitude_vector:
             dora = layer.lora_magnitude_vector["default"]

@@ -23,7 +23,8 @@ def as_published(
 ) -> dict[str, Promise]:
     """`model` is weightless, and has the names of `weights`. `stored` are the base's files, if they can be had.
 
-    A trained tensor gets `dtype`, unless the publisher keeps it wider than the rest. Any other stays as it is stored.
+    A trained tensor gets `dtype`, unless the publisher keeps it wider than the rest. Any other stays as it is stored,
+    but for one in MXFP4 or FP8, which is expanded to `dtype`.
     """
     stored, untouched = (stored, untouched) if stored else (default_layout(model, weights), ())
     twins: dict[Any, list[str]] = {}
@@ -46,7 +47,7 @@ def _laid_out(
     dtype: torch.dtype,
 ) -> tuple[dict[str, Promise], set[str]]:
     """Also returns the weights that have found a place."""
-    about = {key: (tuple((raw := stored.raw(key)).shape), raw.dtype) for key in stored.keys()}  # noqa: SIM118
+    about = {key: (shape, kind or dtype) for key in stored.keys() for shape, kind in [stored.about(key)]}  # noqa: SIM118
     sizes = Counter[int]()
     for shape, kind in about.values():
         sizes[kind.itemsize] += torch.Size(shape).numel() * kind.is_floating_point

@@ -1,6 +1,7 @@
 """The memory that a run takes on one device, by arithmetic alone.
 
-The counts of live tensors are fitted to the TPU compiler's peaks in `benchmarks/plan.py`.
+The counts of live tensors are fitted to the TPU compiler's peaks in `benchmarks/plan.py`. Those of
+sparse experts and of recurrences are counted from the code.
 """
 
 import math
@@ -13,8 +14,10 @@ from xlatune.config.groups import Remat
 from xlatune.data.batches import BatchShape
 from xlatune.distributed.mesh import Mesh
 from xlatune.model.blueprint import Blueprint, Weight
+from xlatune.model.experts import ROUND_ROOM, Mixture, expert_modules
 from xlatune.model.linears import linear_layers, saved_linear_layers, sides
 from xlatune.model.loss import LossOps
+from xlatune.model.recurrence import TpuRecurrence
 from xlatune.optim import Optimizer
 
 
@@ -65,7 +68,7 @@ class Estimator:
             sum(moment_bytes(weight, self.optimizer) for weight in blueprint.trained) // shards,
             (fresh + trained * (plan.micro_batches > 1 and self.is_one_graph)) // shards,
             sum(self._kept(layer, plan) for layer in blueprint.layers),
-            max(self._for_loss(plan), *(self._for_layer(layer, plan) for layer in blueprint.layers[-2:])),
+            max(self._for_loss(plan), *(self._for_layer(layer, plan) for layer in blueprint.layers[-4:])),
         )
 
     def _activations(self, plan: MicroBatchPlan, width: float) -> int:
@@ -80,18 +83,49 @@ class Estimator:
         kept = [sides(module) for module in saved_linear_layers(layer, plan.remat)]
         if not self.is_one_graph:
             inside = sum(2 * outputs + inputs for outputs, inputs in kept) + 4 * self._hidden * bool(kept)
-            experts = self._experts_width(layer) * (plan.remat is False)
-            return self._activations(plan, self._hidden + inside + 2 * experts) + self._scores(plan) * bool(kept)
+            inside += 2 * (self._dense_width(layer) + self._rows_width(layer)) * (plan.remat is False)
+            mixing = self._scores(plan) + self._recurrence(layer, plan)
+            return self._activations(plan, self._hidden + inside) + mixing * bool(kept)
         # Attention's output is kept too. With nothing recomputed, that makes up for the last matmul, which is not.
         attention = self._hidden * (plan.remat == "mlp" and bool(kept))
         return self._activations(plan, self._hidden + attention + sum(outputs for outputs, _ in kept))
 
-    def _experts_width(self, layer: nn.Module) -> int:
-        return sum(
-            math.prod(weight.shape[:2])
-            for weight in layer.parameters()
-            if weight.dim() == 3 and weight.is_floating_point()
-        )
+    def _mixture(self, layer: nn.Module) -> Mixture | None:
+        return max(self.blueprint.capabilities.mixtures, default=None) if expert_modules(layer) else None
+
+    def _dense_stacks(self, layer: nn.Module) -> list[nn.Parameter]:
+        """Of experts that every token passes."""
+        stacks = (weight for weight in layer.parameters() if weight.dim() == 3 and weight.is_floating_point())
+        return [] if self._mixture(layer) else list(stacks)
+
+    def _dense_width(self, layer: nn.Module) -> int:
+        return sum(math.prod(weight.shape[:2]) for weight in self._dense_stacks(layer))
+
+    def _rows_width(self, layer: nn.Module) -> int:
+        """Of a token's rows, on their way through sparse experts."""
+        mixture = self._mixture(layer)
+        return mixture.chosen * (mixture.hidden + mixture.up + mixture.inner) if mixture else 0
+
+    def _for_experts(self, layer: nn.Module, plan: MicroBatchPlan, is_copied: bool) -> int:
+        if not (mixture := self._mixture(layer)):
+            return 0
+        inside, size, ways = set(layer.modules()), self.blueprint.dtype.itemsize, self.mesh.expert
+        own = [weight for weight in self.blueprint.expert_weights if weight.slots[0][0] in inside]
+        # A trained one has a gradient, and with rounds the sum of those.
+        weights = sum(w.nbytes * size // 4 * (2 + (ways > 1)) if w.trained else w.nbytes * is_copied for w in own)
+        expanded = mixture.experts * mixture.hidden * mixture.up * size * any(weight.is_packed for weight in own)
+        expanded = min(expanded // ways, 2**30) if self.is_one_graph else expanded
+        rows = 3 * self._rows_width(layer) * (ROUND_ROOM if ways > 1 else 1)
+        return weights // ways + expanded + self._activations(plan, rows + 5 * ways * mixture.hidden)
+
+    def _recurrence(self, layer: nn.Module, plan: MicroBatchPlan) -> int:
+        """In fp32: a dozen tensors of a head's width, eight of a chunk's, and four of states."""
+        states = self.blueprint.capabilities.states
+        if not states or not any(isinstance(module, nn.Conv1d) for module in layer.modules()):
+            return 0
+        (heads, keys, values), chunk = max(states), TpuRecurrence.chunk
+        width = heads * (6 * (keys + values) + 8 * chunk + 4 * keys * values / chunk)
+        return self._activations(plan, width * 4 / self.blueprint.dtype.itemsize)
 
     def _scores(self, plan: MicroBatchPlan) -> int:
         counts = [heads.queries for heads in self.blueprint.capabilities.heads]
@@ -100,21 +134,24 @@ class Estimator:
 
     def _for_layer(self, layer: nn.Module, plan: MicroBatchPlan) -> int:
         shapes = [sides(module) for module in linear_layers(layer)]
-        count = sum(map(math.prod, shapes)) + sum(
-            w.numel() for w in layer.parameters() if w.dim() == 3 and w.is_floating_point()
-        )
-        is_copied = self.mesh.fsdp * self.mesh.context > 1 or self.blueprint.is_four_bit or self.is_one_graph
+        count = sum(map(math.prod, shapes)) + sum(weight.numel() for weight in self._dense_stacks(layer))
+        is_copied = self._is_gathered or self.blueprint.is_four_bit or self.is_one_graph
         copies = is_copied * (1 if self.blueprint.is_adapter else 2)  # the second is their gradient
         weights = copies * count * self.blueprint.dtype.itemsize // self.mesh.tensor
-        width = sum(outputs for outputs, _ in shapes) + self._experts_width(layer)
-        return weights + self._activations(plan, 2.5 * width) + self._scores(plan)
+        width = sum(outputs for outputs, _ in shapes) + self._dense_width(layer)
+        mixing = self._scores(plan) + self._recurrence(layer, plan) + self._for_experts(layer, plan, is_copied)
+        return weights + self._activations(plan, 2.5 * width) + mixing
+
+    @property
+    def _is_gathered(self) -> bool:
+        return self.mesh.copy_size > self.mesh.tensor
 
     def _for_loss(self, plan: MicroBatchPlan) -> int:
         head = self.blueprint.base.get_output_embeddings()
         vocabulary, hidden = sides(head)
         is_trained = any(parameter.requires_grad for parameter in head.parameters())
         size = self.blueprint.dtype.itemsize
-        weights = vocabulary * hidden * (size * (self.mesh.fsdp * self.mesh.context > 1) + size * is_trained)
+        weights = vocabulary * hidden * (size * self._is_gathered + size * is_trained)
         logits = min(LossOps.chunk_logits, plan.batch_size * self.shape.targets * vocabulary) * (size + 4)
         if self.blueprint.capabilities.why_whole_logits:
             logits += 4 * plan.batch_size * self.shape.length * vocabulary * size // self.mesh.context

@@ -71,7 +71,7 @@ def describe(plan: MicroBatchPlan) -> str:
 
 
 @contextmanager
-def explaining_memory(chosen: Fit, has_begun: Callable[[], bool]) -> Iterator[None]:
+def explaining_memory(chosen: Fit, has_begun: Callable[[], bool], more_cures: str = "") -> Iterator[None]:
     """Until a step has been taken, a smaller plan can start over with nothing lost."""
     try:
         yield
@@ -80,6 +80,6 @@ def explaining_memory(chosen: Fit, has_begun: Callable[[], bool]) -> Iterator[No
         if not isinstance(error, torch.OutOfMemoryError) and not any(mark in str(error) for mark in marks):
             raise
         smaller = chosen.less_memory_gib
-        cure = f"Set device_memory_gib={smaller:.3g}, and run it again." if smaller else CURES
+        cure = f"Set device_memory_gib={smaller:.3g}, and run it again." if smaller else CURES + more_cures
         message = f"The device ran out of memory ({first_line(error)}).\n{cure}"
         raise OutOfMemory(message, None if has_begun() else smaller) from None

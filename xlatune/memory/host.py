@@ -16,6 +16,15 @@ def state_bytes(blueprint: Blueprint, optimizer: Optimizer) -> int:
     return sum(weight.nbytes + moment_bytes(weight, optimizer) for weight in blueprint.trained)
 
 
+def experts_cure(blueprint: Blueprint) -> str:
+    """To follow the other cures for too little disk or memory."""
+    if not blueprint.adapts_experts:
+        return ""
+    own = sum(weight.nbytes for weight in blueprint.expert_weights if weight.trained)
+    share = own / sum(weight.nbytes for weight in blueprint.trained)
+    return f" The experts have {share:.0%} of the adapter's weights: lower lora_experts_r, or set it to 0."
+
+
 def loading_bytes(blueprint: Blueprint) -> int:
     """Of host memory, in one process."""
     return 2 * max(weight.nbytes for weight in blueprint.weights)
@@ -27,7 +36,7 @@ def check_host_memory(blueprint: Blueprint, backend: Backend) -> None:
         # A trained weight counts once more, for its gradient.
         held = state_bytes(blueprint, backend.optimizer) + sum(weight.nbytes for weight in blueprint.weights)
         needed += held * len(backend.devices) * backend.local_processes // backend.mesh.copy_size
-    backend.process_group.each(lambda: check_memory(needed))
+    backend.process_group.each(lambda: check_memory(needed, experts_cure(blueprint)))
 
 
 def check_output_disk(output: UPath, blueprint: Blueprint, backend: Backend, saves: int) -> None:
@@ -42,5 +51,5 @@ def check_output_disk(output: UPath, blueprint: Blueprint, backend: Backend, sav
         count = min(count, max(1, most - len(retention.entries(output))))
     model = weights if blueprint.is_adapter else weights * blueprint.dtype.itemsize // 4
     needed = (count * state_bytes(blueprint, backend.optimizer) or weights) + model
-    cure = "Set save_total_limit, save less often, or choose another output_dir."
+    cure = "Set save_total_limit, save less often, or choose another output_dir." + experts_cure(blueprint)
     check_disk(output.path, needed, f"{count} checkpoint(s) and the result take", cure)

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
+from xlatune.model import experts
 from xlatune.model.peft_private import DoraLinearLayer, LoraLayer, ParamWrapper, TrainableTokensLayer
 from xlatune.model.vocabulary import LeanTokens
 from xlatune.utils.seeds import derive_seed
@@ -66,6 +67,7 @@ def add_adapter(model: Any, settings: Any, revision: str | None) -> Any:
             module.__class__ = LeanDora
         elif type(module) is ParamWrapper:
             module.__class__ = LeanParameter
+            module.is_thin = experts.take_adapter(module.get_base_layer(), module.parameter_name, module)
         elif type(module) is TrainableTokensLayer:
             module.__class__ = LeanTokens
             module.trainable_tokens_original.clear()  # only for unmerging, and made of weights not yet loaded
@@ -129,7 +131,16 @@ def first_value(model: Any, name: str, seed: int, base_weight: Callable[[nn.Modu
 class LeanParameter(ParamWrapper):
     """peft's adapter on a bare weight, such as a layer's experts, without torch's untraceable parametrize."""
 
+    is_thin = False  # the experts apply its factors themselves, and no weight is changed
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """[experts, rank, inputs], and [experts, rank, outputs] with the scale in it."""
+        first, second = self.lora_A["default"].weight, self.lora_B["default"].weight * self.scaling["default"]
+        return first.unflatten(0, (self.num_experts, -1)), second.unflatten(1, (-1, self.num_experts)).permute(2, 1, 0)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_thin:
+            return self.base_layer(*args, **kwargs)
         own = parameters_of(self.get_base_layer())
         weight = own[self.parameter_name]
         own[self.parameter_name] = weight + self.get_delta_weight("default")

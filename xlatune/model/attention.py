@@ -4,11 +4,11 @@ The model asks for its mask and gets a `PackingMask`, which it hands down to eac
 tensor is built or read back for it, and a recomputed layer gets the same one again.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from xlatune.errors import UserError
+from xlatune.model import hybrids
+from xlatune.model.empty import text_modules
 
 NAME = "xlatune"
 
@@ -39,11 +41,19 @@ class Heads(NamedTuple):
     value_width: int
     softcap: float | None
     is_windowed: bool
+    has_sinks: bool = False
 
 
-# query [sequences, heads, length, dim], key and value [sequences, kv heads, length, dim], and segments
-# [sequences, length], which number the examples of a sequence; gives [sequences, length, heads, dim].
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Rule], Tensor]
+class Kernel(Protocol):
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Gives [sequences, length, heads, dim].
+
+        query is [sequences, heads, length, dim], and key and value are [sequences, kv heads, length, dim].
+        segments [sequences, length] number the examples of a sequence.
+        sinks [sequences, heads] are the scores of one more key, which every query sees and whose value is 0.
+        """
 
 
 @dataclass(frozen=True)
@@ -72,16 +82,16 @@ def packed(segments: Tensor, kernel: Kernel) -> Iterator[None]:
         _current.reset(token)
 
 
-def why_unpacked(model: Any) -> str | None:
-    """Why examples could see each other if this model got packed sequences; None if they could not."""
-    config = model.config.get_text_config()
-    if not model.is_backend_compatible():
+def why_unpacked(model: Any, is_hybrid: bool) -> str | None:
+    """Why examples could see each other in packed sequences, in ways that a probe of short ones may miss."""
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    others = kinds - {"full_attention", "sliding_attention", "mlp", "moe"}
+    if is_hybrid:  # transformers calls none of these compatible, for the sake of their caches
+        others -= hybrids.LAYER_TYPES
+    elif not model.is_backend_compatible():
         return "its attention does not go through transformers' attention interface"
-    others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if others or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+    if others or (not is_hybrid and any(isinstance(module, nn.Conv1d) for module in text_modules(model))):
         return "it has layers that mix tokens by other means than causal attention"
-    if any("sink" in name for name, _ in model.named_parameters()):
-        return "its attention has sinks"
     return None
 
 
@@ -100,13 +110,15 @@ def _attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    biased = any(others.get(name) is not None for name in ("s_aux", "position_bias"))
+    biased = others.get("position_bias") is not None
     if biased or not isinstance(attention_mask, PackingMask) or not getattr(module, "is_causal", True):
         raise UserError(f"{type(module).__name__} is not plain causal attention, so xlatune cannot train this model.")
     rule = Rule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
-    return attention_mask.kernel(query, key, value, attention_mask.segments, rule), None
+    sinks = None if s_aux is None else s_aux.reshape(1, -1).expand(len(query), -1)
+    return attention_mask.kernel(query, key, value, attention_mask.segments, rule, sinks), None
 
 
 AttentionInterface.register(NAME, _attend)
@@ -121,7 +133,9 @@ def visible(segments: Tensor, window: int | None) -> Tensor:
     return (segments[:, :, None] == segments[:, None, :]) & near
 
 
-def plain(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
+def plain(
+    query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
+) -> Tensor:
     """The reference kernel. It holds every score, so its memory grows with the square of the sequence length."""
     batch_size, heads, length, _ = query.shape
     groups = key.shape[1]
@@ -131,5 +145,28 @@ def plain(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rul
     if rule.softcap:
         scores = torch.tanh(scores / rule.softcap) * rule.softcap
     scores = scores.masked_fill(~visible(segments, rule.window)[:, None], torch.finfo(torch.float32).min)
-    shares = F.dropout(scores.softmax(-1).to(value.dtype), rule.dropout).view(batch_size, groups, -1, length)
+    shares = scores.softmax(-1)
+    if sinks is not None:
+        shares = shares * beside_sinks(scores.logsumexp(-1), sinks)[..., None]
+    shares = F.dropout(shares.to(value.dtype), rule.dropout).view(batch_size, groups, -1, length)
     return (shares @ value).view(batch_size, heads, length, -1).transpose(1, 2).contiguous()
+
+
+def beside_sinks(logsumexp: Tensor, sinks: Tensor) -> Tensor:
+    """The share of each query's attention that its sink leaves to the keys."""
+    return torch.sigmoid(logsumexp - sinks.float()[..., None])
+
+
+def with_sink_keys(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, count: int, step: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For a kernel that has no sinks: `count` more keys come first, and each scores a head's sink. `query` is scaled.
+
+    The sink is one more feature of the query, which only those keys have. Widths grow to a multiple of `step`.
+    """
+    width = query.shape[-1]
+    extra = step - width % step
+    query = torch.cat([query, sinks.to(query.dtype)[..., None, None].expand(*query.shape[:-1], extra)], -1)
+    marks = (torch.arange(width + extra, device=key.device) == width).to(key.dtype)
+    key = torch.cat([marks.expand(*key.shape[:2], count, -1), F.pad(key, (0, extra))], 2)
+    return query, key, F.pad(value, (0, extra, count, 0))

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
-from xlatune.model import adapters, attention, biases, coverage, four_bit
+from xlatune.model import adapters, attention, biases, coverage, experts, four_bit, quantised
 from xlatune.model.empty import empty_model, find_layers, other_parts
+from xlatune.model.grouped import ByExpert
 from xlatune.model.hub import ModelFiles
 from xlatune.model.initial_adapter import InitialAdapter
 from xlatune.model.language_model import Capabilities, LanguageModel
@@ -66,7 +67,7 @@ class Weight:
 
 
 def _is_packed(slot: tuple[nn.Module, str]) -> bool:
-    return isinstance(slot[0], four_bit.FourBitLinear) and slot[1] != "bias"
+    return isinstance(slot[0], four_bit.FourBit) and slot[1] != "bias"
 
 
 def plain_name(path: str) -> str:
@@ -91,18 +92,23 @@ class Blueprint:
         given: InitialAdapter | None = None,
         four_bit_layer: type[four_bit.FourBitLinear] | None = four_bit.FourBitLinear,
         layers: bytes | None = None,
+        rounds_experts: bool = True,
     ) -> None:
-        """`layers` is a checkpoint's adapter_config.json, which then decides what the adapter covers."""
+        """`layers` is a checkpoint's adapter_config.json, which then decides what the adapter covers.
+
+        `rounds_experts` is whether load_in_4bit reaches the experts, as it does not in a run that began without.
+        """
         self.files, self.dtype, self._seed = files, dtype, config.seed
         self.new_tokens = new_tokens or NewTokens()
         self.base = self.build_plain()  # the transformers model; an adapter's layers are put inside it
         self.token_layers = coverage.token_layers(self.base)
         # Files hold a tied tensor under one of its names, and an adapter may split it into copies.
         self._ties = {name: names for names in _paths_by_parameter(self.base).values() for name in names}
-        self.is_published_in_4bit = bool(files.raw_config().get("quantization_config"))
+        self.published_form = quantised.form_of(files.raw_config(), files.name)
+        self.is_published_in_4bit = self.published_form == quantised.BITSANDBYTES
         self.capabilities = capabilities_of(files)
         self.why_unpacked = self.capabilities.why_unpacked
-        self._idle = other_parts(self.base)
+        self.idle = other_parts(self.base)
         self.router_weight = _router_weight(config, self.base, self.capabilities)
         if not self.why_unpacked:
             self.base.set_attn_implementation(attention.NAME)
@@ -126,6 +132,10 @@ class Blueprint:
         self.is_four_bit = config.load_in_4bit or self.is_published_in_4bit
         if self.is_four_bit:
             self._make_four_bit(config, four_bit_layer)
+        self.rounds_experts = rounds_experts and config.load_in_4bit and not self.is_published_in_4bit
+        if self.is_adapter and four_bit_layer:
+            self._make_four_bit_experts(config.bnb_4bit_quant_type, four_bit_layer)
+        experts.use_kernel(self.base, experts.sorting(ByExpert))
         self.layers = find_layers(self.base)
         self.weights = self._list_weights()
         self.trained = [weight for weight in self.weights if weight.trained]
@@ -143,7 +153,9 @@ class Blueprint:
                 )
         settings = copy.deepcopy(given.config) if given else adapters.lora_settings(self.base, config)
         if not given or given.is_new:
-            coverage.complete(settings, self.base, self._idle, is_own=not given)
+            coverage.complete(settings, self.base, self.idle, is_own=not given, has_experts=config.lora_experts_r != 0)
+        if not given and config.lora_experts_r is not None:
+            coverage.rank_experts(settings, self.base, config.lora_experts_r)
         coverage.cover_tokens(settings, self.base, self.new_tokens.trained)
         return settings
 
@@ -197,6 +209,39 @@ class Blueprint:
                 if kind:
                     kind_of_layer.convert(layer, kind, self.dtype)
 
+    def _make_four_bit_experts(self, asked: str, held_as: type[four_bit.FourBitLinear]) -> None:
+        """Those in MXFP4 stay as they are, asked or not. Rounding them again would only lose."""
+        paths = {module: path for path, module in self.model.named_modules()}
+        for module in experts.expert_modules(self.model):
+            for name in experts.stack_names(module):
+                weight = getattr(module, name)
+                is_mxfp4 = self.published_form == quantised.MXFP4 and (
+                    self.files.config_only or self.stored.is_decoded(plain_name(f"{paths[module]}.{name}"))
+                )
+                can_round = self.rounds_experts and weight[0].numel() % four_bit.BLOCK == 0
+                if not weight.requires_grad and (is_mxfp4 or can_round):
+                    delattr(module, name)
+                    kind = quantised.MXFP4 if is_mxfp4 else asked
+                    setattr(
+                        module, name, four_bit.FourBitStack(weight, module.is_transposed, held_as, kind, self.dtype)
+                    )
+
+    @cached_property
+    def expert_weights(self) -> list[Weight]:
+        """Those of the sparse experts, and of their adapters."""
+        parts = [
+            part
+            for module in experts.expert_modules(self.base)
+            for part in (module, *getattr(module, "xlatune_adapters", {}).values())
+        ]
+        inside = {module for part in parts for module in part.modules()}
+        return [weight for weight in self.weights if weight.slots[0][0] in inside]
+
+    @property
+    def adapts_experts(self) -> bool:
+        """With a rank that the settings choose."""
+        return self.is_adapter and not self.initial_adapter and any(weight.trained for weight in self.expert_weights)
+
     def _published_kind(self, name: str) -> str | None:
         if not self.files.config_only:
             return four_bit.published_kind(self.stored, name)
@@ -215,7 +260,7 @@ class Blueprint:
             name, *aliases = saved[id(parameter)] if trained and self.is_adapter else found[:1]
             decays = not isinstance(slots[0][0], nn.LayerNorm) and not _NO_DECAY.search(found[0].lower())
             decays &= not plain_name(found[0]).startswith(
-                tuple(f"{part}." for part in self._idle)
+                tuple(f"{part}." for part in self.idle)
             )  # they must stay as they are
             dtype = torch.float32 if trained else parameter.dtype if _is_packed(slots[0]) else self.dtype
             weights.append(
@@ -254,7 +299,7 @@ class Blueprint:
         if ".lora_" in weight.paths[0]:
             return adapters.first_value(self.model, weight.paths[0], self._seed, self.weight_of)
         layer, attribute = weight.slots[0]
-        if isinstance(layer, four_bit.FourBitLinear) and weight.is_packed:
+        if isinstance(layer, four_bit.FourBit) and weight.is_packed:
             return getattr(layer.arranged(self._codes_of(layer)), attribute)
         return self._stored(weight.paths, weight.shape)
 
@@ -283,35 +328,43 @@ class Blueprint:
         tensor = self.stored.read(name)
         if self.new_tokens.ids and name.rpartition(".")[0] in self.token_layers and len(tensor) <= shape[0]:
             tensor = self.new_tokens.grow(tensor, shape[0], self._seed, name)
-        if tensor.shape != shape:
-            raise UserError(
-                f"{name} of {self.files.name} has the shape {tuple(tensor.shape)}, "
-                f"but its config.json asks for {shape}."
-            )
+        self._check_shape(name, tuple(tensor.shape), shape)
         return tensor
+
+    def _check_shape(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+        if found != wanted:
+            raise UserError(
+                f"{name} of {self.files.name} has the shape {found}, but its config.json asks for {wanted}."
+            )
 
     def _owning(self, layer: nn.Module, attribute: str) -> Weight:
         return next(weight for weight in self.weights if (layer, attribute) in weight.slots)
 
-    def _codes_of(self, layer: four_bit.FourBitLinear) -> four_bit.Codes:
+    def _codes_of(self, layer: four_bit.FourBit) -> four_bit.Codes:
         # A layer's codes, scales and DoRA magnitudes are asked for one after the other.
         if self._last_quantised is None or self._last_quantised[0] is not layer:
-            path = self._owning(layer, "codes").paths[0].removesuffix("codes") + "weight"
-            if self.is_published_in_4bit:
-                codes = four_bit.read_published(self.stored, plain_name(path), layer.kind)
-            else:
-                weight = self._stored([path], layer.shape[::-1] if layer.is_transposed else layer.shape)
-                codes = four_bit.quantise(
-                    weight.T if layer.is_transposed else weight, layer.kind, self.dtype, self._is_nested
-                )
-            self._last_quantised = layer, codes
+            self._last_quantised = layer, self._read_codes(layer)
         return self._last_quantised[1]
+
+    def _read_codes(self, layer: four_bit.FourBit) -> four_bit.Codes:
+        path = self._owning(layer, "codes").paths[0].removesuffix(".codes")
+        quantise = partial(four_bit.quantise, kind=layer.kind, dtype=self.dtype, nested=self._is_nested)
+        if layer.kind == quantised.MXFP4:
+            self._check_shape(name := plain_name(path), self.stored.about(self.stored.keys_of(name)[0])[0], layer.shape)
+            return four_bit.read_mxfp4(self.stored, name)
+        if isinstance(layer, four_bit.FourBitStack):
+            weight = self._stored([path], layer.shape)
+            return four_bit.stacked(map(quantise, weight.mT if layer.is_transposed else weight))
+        if self.is_published_in_4bit:
+            return four_bit.read_published(self.stored, plain_name(f"{path}.weight"), layer.kind)
+        weight = self._stored([f"{path}.weight"], layer.shape[::-1] if layer.is_transposed else layer.shape)
+        return quantise(weight.T if layer.is_transposed else weight)
 
     def weight_of(self, layer: nn.Module) -> Tensor:
         """A frozen layer's weight, on the CPU, with the values that it computes with."""
-        if isinstance(layer, four_bit.FourBitLinear):
+        if isinstance(layer, four_bit.FourBit):
             weight = layer.expand(*self._codes_of(layer), self.dtype)
-            return weight.T if layer.is_transposed else weight
+            return weight.mT if layer.is_transposed else weight
         return self.read(self._owning(layer, "weight")).to(self.dtype)
 
     def move_buffers(self, device: torch.device) -> None:

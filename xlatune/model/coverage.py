@@ -27,7 +27,7 @@ def _is_tied(model: Any) -> bool:
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
 
-def complete(settings: Any, model: Any, idle: Sequence[str], is_own: bool) -> None:
+def complete(settings: Any, model: Any, idle: Sequence[str], is_own: bool, has_experts: bool) -> None:
     """Keep tied layers tied, and stay out of the parts that text never reaches.
 
     In a LoraConfig of the caller's, all-linear keeps peft's meaning. In our own it covers every mixture's experts.
@@ -36,7 +36,8 @@ def complete(settings: Any, model: Any, idle: Sequence[str], is_own: bool) -> No
     settings.ensure_weight_tying |= trains_an_end and _is_tied(model)
     left_out = list(idle)
     if settings.target_modules == "all-linear":
-        _cover_experts(settings, model, idle, is_own)
+        if has_experts:
+            _cover_experts(settings, model, idle, is_own)
         left_out += [path for path, module in model.named_modules() if only_looks_linear(module)]
         if model.config.model_type in _MAMBAS:
             left_out += [path for path, _ in model.named_modules() if is_named(path, ["out_proj"])]
@@ -68,6 +69,35 @@ def _cover_experts(settings: Any, model: Any, idle: Sequence[str], is_own: bool)
         warn("The experts get no adapter, since peft allows neither lora_dropout nor use_dora there.")
     else:
         settings.target_parameters = names
+
+
+def rank_experts(settings: Any, model: Any, rank: int) -> None:
+    """Give the experts' adapter `rank`, at the scale of the rest. With 0, they and their routers get none."""
+    with suppress(ValueError):  # adding the adapter will say it again
+        convert_peft_config_for_transformers(settings, model, None)
+    targets = settings.target_parameters or []
+    stacks = {
+        ".".join(name.split(".")[-2:]): any(re.match(rf"({key})$", name) for key in settings.rank_pattern)
+        for name, weight in model.named_parameters()
+        if weight.dim() == 3 and is_named(name, targets)
+    }
+    if not stacks and (rank or not any("Experts" in type(module).__name__ for module in model.modules())):
+        raise UserError("lora_experts_r would have no effect: the adapter covers no experts. Remove it.")
+    if isinstance(settings.target_modules, set):
+        # peft reads a bare gate_proj as the experts' too, and does so again whenever it loads the adapter.
+        named = (path for path, _ in model.named_modules() if check_target_module_exists(settings, path))
+        settings.target_modules = {
+            max(".".join(path.split(".")[-2:]), *(n for n in settings.target_modules if is_named(path, [n])), key=len)
+            for path in named
+        }
+    settings.rank_pattern, settings.alpha_pattern = {}, {}
+    if not rank:
+        settings.target_parameters = None
+    for name, is_fused in stacks.items() if rank else ():  # peft gives two fused matrices twice the rank
+        own = settings.rank_pattern[re.escape(name)] = rank * (1 + is_fused)
+        change = rank / settings.r
+        alpha = settings.lora_alpha * own // rank * (change**0.5 if settings.use_rslora else change)
+        settings.alpha_pattern[re.escape(name)] = int(alpha) if alpha.is_integer() else alpha
 
 
 def cover_tokens(settings: Any, model: Any, tokens: Sequence[int]) -> None:

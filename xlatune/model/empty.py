@@ -17,6 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from xlatune.errors import UserError, first_line
 from xlatune.model import transformers_private
 from xlatune.model.hub import ModelFiles
+from xlatune.model.quantised import form_of
 
 
 def auto_class(config: Any, name: str) -> Any:
@@ -36,13 +37,8 @@ def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0
         build = transformers_private.from_config(files.model_class)
     else:
         build = partial(auto_class(config, files.name).from_config, trust_remote_code=files.trust_remote_code)
-    if vars(config).pop("quantization_config", None) and not files.raw_config()["quantization_config"].get(
-        "load_in_4bit"
-    ):
-        raise UserError(
-            f"{files.name} is quantised in another form than bitsandbytes' 4 bits. "
-            "Train on the model that it was made from."
-        )
+    if vars(config).pop("quantization_config", None):
+        form_of(files.raw_config(), files.name)  # which refuses one that cannot be read
     text = config.get_text_config()
     text.vocab_size = max(text.vocab_size, least_vocabulary)
     text.update(changes)
@@ -84,6 +80,11 @@ def other_parts(model: Any) -> list[str]:
         ]
 
     return beside(model, "")
+
+
+def text_modules(model: Any) -> list[nn.Module]:
+    towers = {module for path in other_parts(model) for module in model.get_submodule(path).modules()}
+    return [module for module in model.modules() if module not in towers]
 
 
 def find_layers(model: Any) -> list[nn.Module]:

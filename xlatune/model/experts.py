@@ -1,103 +1,140 @@
-"""Mixtures of experts: a form of them with static shapes, and their routers' balancing loss."""
+"""A mixture's experts, run on the tokens that chose them alone. They are reached through transformers' interface.
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+Each choice of an expert by a token is a row. The rows are sorted by expert and go through grouped
+matmuls, so no shape depends on the routing, and no token is dropped.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from xlatune.model import transformers_private
+from xlatune.model.four_bit import FourBitStack
+from xlatune.model.grouped import Grouped, Stack
 
-STATIC = "xlatune_static"
-
-
-def _every_expert(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Each token passes every expert, weighted by 0 where it was not sent. No shape depends on the routing."""
-
-    def matrices(name: str) -> Tensor:
-        return getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
-
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    up, down = matrices(first), matrices("down_proj")
-    shares = (_one_hot(chosen, len(up)) * weights[..., None]).sum(1).to(hidden.dtype)
-    inner = F.linear(
-        hidden, up.flatten(0, 1), getattr(experts, f"{first}_bias").flatten() if experts.has_bias else None
-    )
-    inner = (transformers_private.gate_of(experts) if experts.has_gate else experts.act_fn)(inner.view(-1, up.shape[1]))
-    inner = inner.view(len(hidden), len(up), -1) * shares[..., None]
-    output = inner.flatten(1) @ down.mT.flatten(0, 1)
-    return output + shares @ experts.down_proj_bias if experts.has_bias else output
+NAME = "xlatune"
+ROUND_ROOM = 1.25  # on an expert axis: the rows that a device takes at a time, over those of even routing
 
 
-def _one_hot(chosen: Tensor, count: int) -> Tensor:
-    return (chosen[..., None] == torch.arange(count, device=chosen.device)).float()
+class Mixture(NamedTuple):
+    """The sizes of one layer's experts."""
+
+    experts: int
+    chosen: int  # by each token
+    hidden: int
+    up: int  # outputs of the first projection, the gate's included
+    inner: int
 
 
-ALL_EXPERTS_FUNCTIONS.register(STATIC, _every_expert)
+class Projection(NamedTuple):
+    """Every tensor's first dimension is the experts."""
+
+    weight: Stack
+    bias: Tensor | None = None
+    adapter: tuple[Stack, ...] = ()  # LoRA's two thin factors, the second one scaled
+
+    def __call__(self, rows: Tensor, grouped: Grouped, bias_shares: Tensor | None = None) -> Tensor:
+        output = grouped.linear(rows, self.weight)
+        if self.adapter:
+            output = output + grouped.linear(grouped.linear(rows, self.adapter[0]), self.adapter[1])
+        if self.bias is None:
+            return output
+        bias = grouped.membership(rows.dtype) @ self.bias
+        return output + (bias if bias_shares is None else (bias * bias_shares).to(rows.dtype))
+
+
+class Experts(NamedTuple):
+    up: Projection
+    activation: Callable[[Tensor], Tensor]
+    down: Projection
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self.up.weight.parts[0])
+
+    def __call__(self, rows: Tensor, shares: Tensor, grouped: Grouped) -> Tensor:
+        """The router's shares come before the last matmul, so that their gradient does not need its result."""
+        inner = self.activation(self.up(rows, grouped)) * shares[:, None]
+        return self.down(inner.to(rows.dtype), grouped, shares[:, None])
+
+
+# hidden [tokens, width], and each token's experts and their shares [tokens, chosen]; gives [tokens, width].
+Kernel = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
+
+
+def sorting(kind: type[Grouped]) -> Kernel:
+    """For a device that has all experts, and leaves the gradients to autograd."""
+
+    def run(experts: Experts, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        groups, order = (part.int() for part in chosen.flatten().sort(stable=True))
+        inverse = order.argsort().int()  # torch_xla aborts when a sort's own result is used as an index
+        rows = _Permuted.apply(hidden[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1), order, inverse)
+        rows = experts(rows, _Permuted.apply(shares.flatten(), order, inverse), kind(groups, experts.count))
+        return _Permuted.apply(rows, inverse, order).unflatten(0, chosen.shape).sum(1)
+
+    return run
+
+
+class _Permuted(torch.autograd.Function):
+    """Its gradient is a gather too. A TPU is slow to scatter, and a GPU does it in no fixed order."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, *ctx.saved_tensors), None, None
 
 
 def expert_modules(model: nn.Module) -> list[Any]:
-    """Those that go through transformers' experts interface."""
-    return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "is_transposed")]
+    """Those that go through transformers' experts interface, but for any with a norm after each expert."""
+    return [
+        module
+        for module in model.modules()
+        if hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+        if not getattr(module, "has_post_expert_norm", False)
+    ]
 
 
-def use_experts(model: nn.Module, name: str) -> None:
-    for experts in expert_modules(model):
-        if not getattr(experts, "has_post_expert_norm", False):
-            transformers_private.set_experts_implementation(experts.config, name)
+def stack_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-class Routers:
-    """Collects the logits that the routers give in one forward pass."""
-
-    def __init__(self, model: Any, coefficient: float) -> None:
-        self.coefficient, config = coefficient, model.config.get_text_config()
-        self._top = getattr(config, "num_experts_per_tok", None) or getattr(config, "moe_k", 0)
-        self._indexes = dict(_recorded(model)) if coefficient else {}
-        self._given: list[Tensor] = []
-        for router in self._indexes:
-            router.register_forward_hook(self._note)
-
-    def __bool__(self) -> bool:
-        return bool(self._indexes and self._top)
-
-    def _note(self, router: nn.Module, args: Any, output: Any) -> None:
-        # On the module, since a compiled layer would be compiled again for each length of a list.
-        router.routed = output if isinstance(output, Tensor) else output[self._indexes[router]]
-
-    def take(self, module: nn.Module) -> list[Tensor]:
-        """From the routers in `module`, for a backend that has to bring them out of a layer itself."""
-        return [vars(part).pop("routed") for part in module.modules() if "routed" in vars(part)] if self else []
-
-    def clear(self, model: nn.Module) -> None:
-        """Forget the logits of an earlier forward pass, or of its recomputation."""
-        self.take(model)
-        self._given = []
-
-    def give(self, logits: Sequence[Tensor]) -> None:
-        self._given += logits
-
-    def loss(self, model: nn.Module, shares: Tensor, sum_by_example: Callable[[Tensor], Tensor]) -> Tensor:
-        """transformers' balancing loss of each example alone, times its count of trained tokens, summed.
-
-        Taken over a whole micro-batch, it would depend on how a step is split over devices.
-        """
-        layers, self._given = [*self._given, *self.take(model)], []
-        count = layers[0].shape[-1]
-        chances = [logits.float().softmax(-1).reshape(*shares.shape, count) for logits in layers]
-        sent = sum_by_example(sum(_one_hot(chance.topk(self._top).indices, count).sum(-2) for chance in chances))  # type: ignore[arg-type]
-        load = sent * self._top / sent.sum(-1, keepdim=True)
-        return self.coefficient * count / len(layers) * (shares[..., None] * load * sum(chances)).sum()
+def use_kernel(model: nn.Module, kernel: Kernel) -> None:
+    for module in expert_modules(model):
+        transformers_private.set_experts_implementation(module.config, NAME)
+        module.xlatune_kernel = kernel
 
 
-def _recorded(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
-    """The modules that the model itself names as its routers, and where in their output the logits are."""
-    for owner in model.modules():
-        for recorder in transformers_private.router_recorders(owner):
-            kind: Any = getattr(recorder, "target_class", recorder)
-            layer = getattr(recorder, "layer_name", None)
-            for path, module in owner.named_modules() if isinstance(kind, type) else ():
-                if isinstance(module, kind) and (not layer or f".{layer.strip('.')}." in f".{path}."):
-                    yield module, getattr(recorder, "index", 1)
+def take_adapter(module: Any, name: str, adapter: Any) -> bool:
+    """Whether `module` is experts, which then apply the factors of this adapter on their weight `name`."""
+    if is_taken := module in expert_modules(module) and name in stack_names(module):
+        module.xlatune_adapters = getattr(module, "xlatune_adapters", {}) | {name: adapter}
+    return is_taken
+
+
+def _projection(module: Any, name: str, dtype: torch.dtype) -> Projection:
+    weight, adapter = getattr(module, name), getattr(module, "xlatune_adapters", {}).get(name)
+    if isinstance(weight, FourBitStack):
+        stack = Stack((weight.codes, weight.scales), False, weight.columns)
+    else:
+        stack = Stack((weight,), not module.is_transposed)
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    if adapter is None:
+        return Projection(stack, bias)
+    first, second = adapter.factors()
+    return Projection(stack, bias, (Stack((first.to(dtype),), True), Stack((second.to(dtype),), False)))
+
+
+def _forward(module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    up, down = (_projection(module, name, hidden.dtype) for name in stack_names(module))
+    activation = transformers_private.gate_of(module) if module.has_gate else module.act_fn
+    return module.xlatune_kernel(Experts(up, activation, down), hidden, chosen, shares)
+
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)

@@ -1,11 +1,13 @@
-"""Frozen linear layers in bitsandbytes' 4-bit form, laid out so that they can be sharded.
+"""Frozen linear layers and experts in 4 bits, bitsandbytes' or MXFP4, laid out so that they can be sharded.
 
-The codes and their fp32 scales are two flat parameters of bytes. They must never be labelled as
+The codes and their scales are two flat parameters of bytes. They must never be labelled as
 another float type, since a copy of floats may rewrite those that look like NaNs. bitsandbytes' own
 layer keeps its scales outside the parameters, unsharded, and may repack its weight on a CPU.
 """
 
+import functools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from xlatune.errors import UserError
+from xlatune.model.quantised import E2M1, MXFP4, powers_of_two
 from xlatune.model.stored import StoredTensors
 
 BLOCK = 64  # weights that share a scale
@@ -21,8 +24,8 @@ _AT_A_TIME = 2**20  # weights; quantising on a CPU takes many times their size
 
 
 class Codes(NamedTuple):
-    codes: Tensor  # uint8, two weights each
-    scales: Tensor  # fp32
+    codes: Tensor  # uint8, two weights each, the first in the high half
+    scales: Tensor  # fp32; for MXFP4 bf16, which holds its powers of two
 
 
 def bitsandbytes() -> Any:
@@ -42,6 +45,8 @@ class FourBitLinear(nn.Module):
     scales: Tensor
     bias: Tensor | None
     kind: str
+    block: int
+    scale_dtype: torch.dtype
     shape: tuple[int, int]  # outputs, inputs
     compute_dtype: torch.dtype
     is_transposed: bool  # it was a Conv1D, which stores inputs by outputs
@@ -49,8 +54,10 @@ class FourBitLinear(nn.Module):
     @classmethod
     def convert(cls, layer: Any, kind: str, dtype: torch.dtype) -> None:
         """In place, so that an adapter around the layer keeps it."""
-        bitsandbytes()
+        if kind != MXFP4:
+            bitsandbytes()
         layer.kind, layer.is_transposed = kind, isinstance(layer, Conv1D)
+        layer.block, layer.scale_dtype = (32, torch.bfloat16) if kind == MXFP4 else (BLOCK, torch.float32)
         layer.shape = tuple(layer.weight.T.shape if layer.is_transposed else layer.weight.shape)
         del layer.weight
         layer.__class__ = cls
@@ -61,7 +68,7 @@ class FourBitLinear(nn.Module):
     def empty(self) -> Codes:
         """The shapes and types of what `arranged` gives."""
         count = math.prod(self.shape)
-        sizes = (math.ceil(count / 2), 4 * math.ceil(count / BLOCK))
+        sizes = (math.ceil(count / 2), self.scale_dtype.itemsize * math.ceil(count / self.block))
         return Codes(*(torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes))
 
     def arranged(self, given: Codes) -> Codes:
@@ -69,13 +76,19 @@ class FourBitLinear(nn.Module):
         return Codes(given.codes, given.scales.view(torch.uint8))
 
     def expand(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        """The weight, outputs by inputs."""
-        library, count = bitsandbytes(), math.prod(self.shape)
+        """The weight, outputs by inputs; or one for each row of `codes`."""
+        shape, scales = (*codes.shape[:-1], *self.shape), scales.flatten().view(self.scale_dtype)
+        count = math.prod(shape)
+        if self.kind == MXFP4:
+            values = F.embedding(codes.int(), _pairs(codes.device)).view(len(scales), -1)
+            return (values * scales[:, None]).view(shape).to(dtype)
         # As one row, since bitsandbytes' CPU kernel assumes that no block crosses the end of a row.
-        state = library.QuantState(
-            scales.view(torch.float32), (1, count), blocksize=BLOCK, quant_type=self.kind, dtype=dtype
-        )
-        return library.dequantize_4bit(codes[: math.ceil(count / 2), None], state).view(self.shape)
+        state = bitsandbytes().QuantState(scales, (1, count), blocksize=BLOCK, quant_type=self.kind, dtype=dtype)
+        return bitsandbytes().dequantize_4bit(codes.flatten()[: math.ceil(count / 2), None], state).view(shape)
+
+    def columns(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """The weight, inputs by outputs, from what `arranged` gives. A stack of those gives a stack of weights."""
+        return self.expand(codes, scales, self.compute_dtype).mT
 
     @property
     def weight(self) -> Tensor:
@@ -99,6 +112,49 @@ class _Matmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad @ ctx.layer.expand(*ctx.saved_tensors, grad.dtype), None
+
+
+@functools.cache
+def _pairs(device: torch.device) -> Tensor:
+    return torch.tensor([[E2M1[byte >> 4], E2M1[byte & 15]] for byte in range(256)], device=device).bfloat16()
+
+
+class FourBitStack(nn.Module):
+    """Takes the place of a bare weight that holds a matrix for each expert. Each is held as a linear layer's is."""
+
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(
+        self, weight: Tensor, is_transposed: bool, held_as: type[FourBitLinear], kind: str, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.shape, self.is_transposed, self.kind = tuple(weight.shape), is_transposed, kind
+        outputs, inputs = (weight.mT if is_transposed else weight).shape[1:]
+        one: Any = nn.Linear(inputs, outputs, bias=False, device="meta")
+        held_as.convert(one, kind, dtype)
+        self.columns, self._arrange_one, self._expand = one.columns, one.arranged, one.expand
+        for name, empty in one.empty()._asdict().items():
+            self.register_parameter(name, nn.Parameter(empty.new_empty(len(weight), *empty.shape), False))
+
+    def arranged(self, given: Codes) -> Codes:
+        return stacked(self._arrange_one(Codes(*one)) for one in zip(*given, strict=True))
+
+    def expand(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """Outputs by inputs."""
+        return self._expand(codes, scales, dtype)
+
+
+FourBit = FourBitLinear | FourBitStack
+
+
+def stacked(each: Iterable[Codes]) -> Codes:
+    return Codes(*map(torch.stack, zip(*each, strict=True)))
+
+
+def read_mxfp4(stored: StoredTensors, name: str) -> Codes:
+    blocks, exponents = (stored.encoded(f"{stored.keys_of(name)[0]}_{part}") for part in ("blocks", "scales"))
+    return Codes(((blocks << 4) | (blocks >> 4)).flatten(1), powers_of_two(exponents).bfloat16().flatten(1))
 
 
 def quantise(weight: Tensor, kind: str, dtype: torch.dtype, nested: bool = False) -> Codes:

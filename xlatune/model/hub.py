@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError, first_line
 from xlatune.model import transformers_private
+from xlatune.model.quantised import decoded
 from xlatune.model.stored import StoredTensors
 from xlatune.utils.resources import check_disk
 
@@ -75,7 +77,7 @@ class ModelFiles:
         return [], []
 
     def tensors(self, model: Any) -> StoredTensors:
-        return StoredTensors.in_files(self.weights(), model)
+        return StoredTensors.in_files(self.weights(), model, partial(decoded, config=self.raw_config(), name=self.name))
 
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""

@@ -1,6 +1,6 @@
 """Compare a fast path with the plain one, on the device that is about to use it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -8,6 +8,9 @@ from torch import Tensor
 
 from xlatune.errors import first_line
 from xlatune.model.attention import Heads, Kernel, Rule, plain
+from xlatune.model.experts import Mixture
+from xlatune.model.grouped import ByExpert, Grouped, Stack
+from xlatune.model.recurrence import Recurrence, State
 from xlatune.utils.console import say, warn
 
 # The error's norm over the reference's. On a CPU, rounding alone gives 0.004 in bf16 and 0.0004 in
@@ -15,9 +18,11 @@ from xlatune.utils.console import say, warn
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}
 
 Results = Callable[[], Iterable[Tensor]]
-Probe = dict[str, Tensor]  # query, key, value, segments, grad
+Probe = dict[str, Tensor]  # each with a first dimension of 1, for the sequences
+Function = Callable[[Probe], Probe]
 # Runs `function` on the device with the probe's tensors, and returns its results on the CPU.
-Runner = Callable[[Callable[[Probe], Probe], Probe], Probe]
+Runner = Callable[[Function, Probe], Probe]
+_WIDEST = 3072  # of an expert's matrix in a probe. A wider one only has more of the same tiles
 
 
 def trusted(name: str, kernel: Kernel, layers: Sequence[Heads], dtype: torch.dtype, length: int, run: Runner) -> bool:
@@ -27,19 +32,72 @@ def trusted(name: str, kernel: Kernel, layers: Sequence[Heads], dtype: torch.dty
         rule = Rule(heads.width**-0.5, length // 3 if heads.is_windowed else None, heads.softcap)
         rules.setdefault(heads._replace(softcap=None, is_windowed=False), []).append(rule)
 
-    def on_device() -> Iterator[Tensor]:
-        for heads, these in rules.items():
-            yield from run(partial(_both_ways, kernel, rules=these), _probe(heads, length, dtype)).values()
-
-    def on_cpu() -> Iterator[Tensor]:
-        for heads, these in rules.items():
-            exact = {key: t.float() if t.is_floating_point() else t for key, t in _probe(heads, length, dtype).items()}
-            yield from _both_ways(plain, exact, these).values()
-
-    if not agrees(f"The {name} attention kernel", "plainer attention", on_device, on_cpu, TOLERANCE[dtype]):
+    cases = [
+        (partial(_both_ways, kernel, these), partial(_both_ways, plain, these), _probe(heads, length, dtype))
+        for heads, these in rules.items()
+    ]
+    if not _all_agree(f"The {name} attention kernel", "plainer attention", cases, dtype, run):
         return False
     say(f"Attention: the {name} kernel, which agrees with plain attention on this device.")
     return True
+
+
+def trusted_grouped(
+    name: str, kind: Callable[[Tensor, int], Grouped], layers: Sequence[Mixture], dtype: torch.dtype, run: Runner
+) -> bool:
+    """For this model's matrices and an adapter's, in uneven groups of which one is empty."""
+    groups = torch.arange(3, dtype=torch.int32).repeat_interleave(torch.tensor([270, 0, 42]))[None]
+
+    def both_ways(kind: Callable[[Tensor, int], Grouped], probe: Probe) -> Probe:
+        rows, stack = (probe[key][0].detach().requires_grad_() for key in ("rows", "stack"))
+        output = kind(probe["groups"][0], len(stack)).linear(rows, Stack((stack,), True))
+        results = output, *torch.autograd.grad(output, (rows, stack), probe["grad"][0])
+        return {str(index): tensor.detach()[None] for index, tensor in enumerate(results)}
+
+    cases = []
+    for sides in sorted({s for m in layers for s in ((m.up, m.hidden), (m.hidden, m.inner), (16, m.hidden))}):
+        outputs, inputs = (min(side, _WIDEST) for side in sides)
+        probe = _noise({"rows": (312, inputs), "stack": (3, outputs, inputs), "grad": (312, outputs)}, dtype)
+        cases.append((partial(both_ways, kind), partial(both_ways, ByExpert), probe | {"groups": groups}))
+    if not _all_agree(f"The {name} kernel for experts", "plain matmuls", cases, dtype, run):
+        return False
+    say(f"Experts: sparse, with the {name} kernel, which agrees with plain matmuls on this device.")
+    return True
+
+
+def trusted_recurrence(recurrence: Recurrence, layers: Sequence[State], dtype: torch.dtype, run: Runner) -> bool:
+    """As a gated delta net's, with slow decay and examples that end inside chunks."""
+    names, length = ("query", "key", "value", "decay", "beta"), 3 * recurrence.chunk
+
+    def both_ways(recurrence: Recurrence, probe: Probe) -> Probe:
+        query, key, value, decay, beta = leaves = [probe[name].detach().requires_grad_() for name in names]
+        key = key * key.square().sum(-1, keepdim=True).rsqrt()
+        output = recurrence(query, key, value, -0.02 * decay.abs(), beta.sigmoid(), probe["segments"])
+        results = output, *torch.autograd.grad(output, leaves, probe["grad"])
+        return {str(index): tensor.detach() for index, tensor in enumerate(results)}
+
+    cases = []
+    for _, keys, values in dict.fromkeys(layers):
+        widths = zip((*names, "grad"), (keys, keys, values, 1, 1, values), strict=True)
+        probe = _noise({name: (length, 2, width) for name, width in widths}, dtype) | _segments(length)
+        cases.append((partial(both_ways, recurrence), partial(both_ways, Recurrence()), probe))
+    return _all_agree("The scan over a recurrence's chunks", "unrolled chunks", cases, dtype, run)
+
+
+def _all_agree(
+    what: str, instead: str, cases: Sequence[tuple[Function, Function, Probe]], dtype: torch.dtype, run: Runner
+) -> bool:
+    """Each case is a function for the device, one for the CPU in fp32, and their input."""
+
+    def on_device() -> Iterator[Tensor]:
+        for fast, _, probe in cases:
+            yield from run(fast, probe).values()
+
+    def on_cpu() -> Iterator[Tensor]:
+        for _, reference, probe in cases:
+            yield from reference({key: t.float() if t.is_floating_point() else t for key, t in probe.items()}).values()
+
+    return agrees(what, instead, on_device, on_cpu, TOLERANCE[dtype])
 
 
 def agrees(what: str, instead: str, fast: Results, reference: Results, tolerance: float) -> bool:
@@ -61,25 +119,33 @@ def agrees(what: str, instead: str, fast: Results, reference: Results, tolerance
 
 
 def _probe(heads: Heads, length: int, dtype: torch.dtype) -> Probe:
-    generator = torch.Generator().manual_seed(0)
     keys = min(heads.keys, 2)  # two groups show a mix-up between them; more only cost time
     queries = heads.queries // heads.keys * keys
-    shapes = {
+    shapes: dict[str, tuple[int, ...]] = {
         "query": (queries, length, heads.width),
         "key": (keys, length, heads.width),
         "value": (keys, length, heads.value_width),
         "grad": (length, queries, heads.value_width),
     }
-    probe = {name: torch.randn(1, *shape, generator=generator).to(dtype) for name, shape in shapes.items()}
+    return _noise(shapes | ({"sinks": (queries,)} if heads.has_sinks else {}), dtype) | _segments(length)
+
+
+def _noise(shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> Probe:
+    generator = torch.Generator().manual_seed(0)
+    return {name: torch.randn(1, *shape, generator=generator).to(dtype) for name, shape in shapes.items()}
+
+
+def _segments(length: int) -> Probe:
     edges = torch.tensor([length // 7, length * 5 // 6])
-    return probe | {"segments": (torch.arange(length)[None, :, None] >= edges).sum(-1).int() + 1}
+    return {"segments": (torch.arange(length)[None, :, None] >= edges).sum(-1).int() + 1}
 
 
-def _both_ways(kernel: Kernel, probe: Probe, rules: list[Rule]) -> Probe:
+def _both_ways(kernel: Kernel, rules: list[Rule], probe: Probe) -> Probe:
     results: Probe = {}
     for number, rule in enumerate(rules):
-        query, key, value = (probe[name].detach().requires_grad_() for name in ("query", "key", "value"))
-        output = kernel(query, key, value, probe["segments"], rule)
-        grads = torch.autograd.grad(output, (query, key, value), probe["grad"])
+        leaves = [probe[name].detach().requires_grad_() for name in ("query", "key", "value", "sinks") if name in probe]
+        query, key, value, *sinks = leaves
+        output = kernel(query, key, value, probe["segments"], rule, *sinks)
+        grads = torch.autograd.grad(output, leaves, probe["grad"])
         results |= {f"{number}/{index}": tensor.detach() for index, tensor in enumerate((output, *grads))}
     return results

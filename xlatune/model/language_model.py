@@ -12,9 +12,12 @@ from torch import Tensor, nn
 
 from xlatune.errors import UserError
 from xlatune.model import attention
-from xlatune.model.experts import Routers
+from xlatune.model.experts import Mixture
+from xlatune.model.hybrids import Packing
 from xlatune.model.loss import Head
 from xlatune.model.ops import DeviceOps
+from xlatune.model.recurrence import State
+from xlatune.model.routers import Routers
 from xlatune.utils.patching import replaced
 
 T = TypeVar("T")
@@ -28,6 +31,9 @@ class Capabilities(NamedTuple):
     why_whole_logits: str | None = None
     why_no_router_loss: str | None = None
     heads: tuple[attention.Heads, ...] = ()  # of each layer, where the attention is ours
+    is_hybrid: bool = False  # it has convolutions or recurrences, which are told of the packing
+    states: tuple[State, ...] = ()  # of each recurrent layer, if so
+    mixtures: tuple[Mixture, ...] = ()  # of each layer whose experts are sparse
 
 
 def needing_grad(embedded: Tensor) -> Tensor:
@@ -131,6 +137,8 @@ class Forward:
         arguments = plain_arguments(self._model, batch["tokens"].long())
         if not self._capabilities.why_unpacked:
             arguments["position_ids"] = batch["positions"].long()
+        if self._capabilities.is_hybrid:
+            arguments["seq_idx"] = Packing(batch["segments"], self._ops.recurrence)
         with attention.packed(batch["segments"], self._ops.kernel):
             return self._model(**arguments).logits
 

@@ -9,10 +9,13 @@ from torch.nn import functional as F
 from xlatune.data.batches import NO_TARGET
 from xlatune.model import attention
 from xlatune.model.loss import Head, LossOps, cross_entropy_by_comparing, log_probs_by_comparing
+from xlatune.model.recurrence import Recurrence, TpuRecurrence
 
 
 class DeviceOps(LossOps):
     """As they suit eager torch."""
+
+    recurrence = Recurrence()
 
     def __init__(self, kernel: attention.Kernel) -> None:
         self.kernel = kernel
@@ -50,6 +53,7 @@ class WholeLogitsOps(DeviceOps):
 class TpuOps(DeviceOps):
     """A TPU is slow to gather and scatter single values, so these compare."""
 
+    recurrence: Recurrence = TpuRecurrence()
     cross_entropy = staticmethod(cross_entropy_by_comparing)
     target_log_probs = staticmethod(log_probs_by_comparing)
 

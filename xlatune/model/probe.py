@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.utils import logging
 
 from xlatune.data.batches import BatchShape, collate
 from xlatune.data.example import ModelLimits
 from xlatune.errors import UserError, first_line
-from xlatune.model import attention, experts
+from xlatune.model import attention, experts, hybrids
+from xlatune.model.attention import Rule
 from xlatune.model.empty import empty_model
 from xlatune.model.hub import ModelFiles
 from xlatune.model.language_model import Batch, Call, Capabilities, Forward, LanguageModel, plain_arguments
 from xlatune.model.ops import WholeLogitsOps
+from xlatune.model.recurrence import Recurrence, State
 from xlatune.utils.console import warn
 from xlatune.utils.torch_private import parameters_of
 
@@ -33,9 +35,6 @@ _LENGTHS = (9, 14)  # of the two examples
 _TOLERANCE = 5e-4  # of a token's mean loss. A leak between examples gives a hundred times as much
 _RANK, _LARGE = 16, 2**18
 _UNPROBED = "it could not be probed"
-_BLIND = "xlatune_blind"
-# Rounding can tip a close choice between two experts, so in the probe they are all the same.
-ALL_EXPERTS_FUNCTIONS.register(_BLIND, lambda _, hidden, chosen, weights: hidden.tanh() * weights.sum(-1, keepdim=True))
 
 
 def limits_of(files: ModelFiles) -> ModelLimits:
@@ -53,8 +52,41 @@ def limits_of(files: ModelFiles) -> ModelLimits:
 def capabilities_of(files: ModelFiles) -> Capabilities:
     if files.capabilities is None:
         with _quietly(), torch.random.fork_rng([]), _LowRank():
-            files.capabilities = _try(_with_noise(empty_model(files, torch.float32)))
+            mixtures: dict[Tensor, experts.Mixture] = {}
+            model = _with_noise(empty_model(files, torch.float32))
+            experts.use_kernel(model, partial(_blind, mixtures))
+            files.capabilities = _try(model)._replace(mixtures=tuple(mixtures.values()))
     return files.capabilities
+
+
+def _blind(
+    seen: dict[Tensor, experts.Mixture], layer: experts.Experts, hidden: Tensor, chosen: Tensor, shares: Tensor
+) -> Tensor:
+    """Rounding can tip a close choice between two experts, so in the probe they are all the same."""
+    (count, width, up), inner = layer.up.weight.matrices().shape, layer.down.weight.matrices().shape[1]
+    seen[layer.up.weight.parts[0]] = experts.Mixture(count, chosen.shape[1], width, up, inner)
+    return hidden.tanh() * shares.sum(-1, keepdim=True)
+
+
+class _Noting(WholeLogitsOps, Recurrence):
+    """Notes the sizes that the layers call it with."""
+
+    def __init__(self) -> None:
+        super().__init__(self._attend)
+        self.recurrence, self.chunk = self, 16
+        self.heads: list[attention.Heads] = []
+        self.sizes: list[State] = []
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
+    ) -> Tensor:
+        sizes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
+        self.heads.append(attention.Heads(*sizes, rule.softcap, bool(rule.window), sinks is not None))
+        return attention.plain(query, key, value, segments, rule, sinks)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:
+        self.sizes.append(State(value.shape[2], key.shape[3], value.shape[3]))
+        return super().__call__(query, key, value, *others)
 
 
 def _try(model: Any) -> Capabilities:
@@ -84,18 +116,11 @@ def _try(model: Any) -> Capabilities:
         )
     losses = [F.cross_entropy(z[:-1], tokens[1:]).item() for z, tokens in zip(logits, (first, second), strict=True)]
 
-    heads: list[attention.Heads] = []
-
-    def noting(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: attention.Rule) -> Tensor:
-        sizes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
-        heads.append(attention.Heads(*sizes, rule.softcap, bool(rule.window)))
-        return attention.plain(query, key, value, segments, rule)
-
     def fault(capabilities: Capabilities, sequences: Sequence[Sequence[Tensor]], wrong: str) -> str | None:
         """Each example's loss by our way, against that of the model's own logits."""
         try:
             with torch.no_grad():
-                ours = [_loss(model, capabilities, sequences, tokens, kernel=noting) for tokens in (first, second)]
+                ours = [_loss(model, capabilities, sequences, tokens) for tokens in (first, second)]
         except Exception as error:
             return wrong if isinstance(error, UserError) else f"{wrong} ({first_line(error).rstrip('.')})"
         return None if all(abs(a - b) <= _TOLERANCE for a, b in zip(ours, losses, strict=True)) else wrong
@@ -109,13 +134,19 @@ def _try(model: Any) -> Capabilities:
     ):
         raise UserError(f"xlatune cannot train {name}: {why}.")
     capabilities = capabilities._replace(why_no_router_loss=_router_fault(model, capabilities, second, own))
-    if why := attention.why_unpacked(model):
+    is_hybrid = hybrids.prepare(model)
+    if why := attention.why_unpacked(model, is_hybrid):
         return capabilities._replace(why_unpacked=why)
     model.set_attn_implementation(attention.NAME)
-    packed = capabilities._replace(why_unpacked=None)
+    packed = capabilities._replace(why_unpacked=None, is_hybrid=is_hybrid)
     if why := fault(packed, [[first, second]], "examples in one sequence do not keep their losses"):
         return capabilities._replace(why_unpacked=why)
-    return packed._replace(heads=tuple(heads[: len(heads) // 2]))  # it ran for each example
+    noted = _Noting()
+    loss = _loss(model, packed, [[first, second]], second, ops=noted)
+    # Noise may decay a state so fast that a leak is slight. Where there is none, not one bit changes.
+    if is_hybrid and loss != _loss(model, packed, [[first.flip(0), second]], second, ops=_Noting()):
+        return capabilities._replace(why_unpacked="its state passes from one example to the next")
+    return packed._replace(heads=tuple(noted.heads), states=tuple(noted.sizes))
 
 
 def _router_fault(model: Any, capabilities: Capabilities, tokens: Tensor, own: Callable[..., Any]) -> str | None:
@@ -138,7 +169,7 @@ def _loss(
     sequences: Sequence[Sequence[Tensor]],
     trained: Tensor,
     router_weight: float = 0,
-    kernel: attention.Kernel = attention.plain,
+    ops: WholeLogitsOps | None = None,
 ) -> float:
     """The mean loss of the example `trained`, among those of `sequences`."""
 
@@ -150,7 +181,7 @@ def _loss(
     arrays = collate(marked, BatchShape(length, length, length, len(sequences)))
     batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
     with torch.set_grad_enabled(bool(router_weight)):
-        total = LanguageModel(model, capabilities, (), router_weight)(Call(summed, batch, WholeLogitsOps(kernel)))
+        total = LanguageModel(model, capabilities, (), router_weight)(Call(summed, batch, ops or _Noting()))
     return total.item() / (len(trained) - 1)
 
 
@@ -162,7 +193,6 @@ def _with_noise(model: Any) -> Any:
                 if empty not in made:
                     made[empty] = nn.Parameter(_noise(empty, name, isinstance(module, nn.Embedding), generator), False)
                 parameters_of(module)[name] = made[empty]
-    experts.use_experts(model, _BLIND)
     return model.eval()
 
 

@@ -15,11 +15,12 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from xlatune.errors import RunError, UserError, first_line
+from xlatune.model.quantised import Decoded, Readers
 
 
 class StoredTensors:
     @classmethod
-    def in_files(cls, paths: list[Path], model: Any) -> "StoredTensors":
+    def in_files(cls, paths: list[Path], model: Any, decode: Callable[[Readers], Readers]) -> "StoredTensors":
         readers: dict[str, Callable[[], Tensor]] = {}
         for path in paths:
             try:
@@ -27,16 +28,19 @@ class StoredTensors:
                     readers |= {key: partial(_mapped, path, key) for key in file.keys()}  # noqa: SIM118
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{path} is damaged ({first_line(error)}). Download or copy it again.") from None
-        return cls.published(readers, model)
+        return cls(decode(readers), model, get_model_conversion_mapping(model), readers)
 
     @classmethod
-    def published(cls, readers: Mapping[str, Callable[[], Tensor]], model: Any) -> "StoredTensors":
+    def published(cls, readers: Readers, model: Any) -> "StoredTensors":
         """Of tensors under the names that files give them."""
         return cls(readers, model, get_model_conversion_mapping(model))
 
-    def __init__(self, readers: Mapping[str, Callable[[], Tensor]], model: Any, rules: Sequence[Any] = ()) -> None:
-        """`model` is a plain transformers model, usually on the meta device. `rules` lead to its names."""
-        self._model, self._readers = model, readers
+    def __init__(self, readers: Readers, model: Any, rules: Sequence[Any] = (), encoded: Readers | None = None) -> None:
+        """`model` is a plain transformers model, usually on the meta device. `rules` lead to its names.
+
+        `encoded` are the files' own tensors, where `readers` make others of them.
+        """
+        self._model, self._readers, self._encoded = model, readers, encoded or readers
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self._rename = partial(loading.rename_source_key, weight_renamings=renamings, weight_converters=[])
@@ -85,7 +89,7 @@ class StoredTensors:
         keys = sorted(self.keys_of(first), key=lambda key: loading.dot_natural_key(self._rename(key)[0]))
         parts = (made[name] for name in sorted(made, key=loading.dot_natural_key))
         split = {key: part[0] if isinstance(part, list) else part for key, part in zip(keys, parts, strict=True)}
-        if wrong := next((key for key, part in split.items() if part.shape != self.raw(key).shape), None):
+        if wrong := next((key for key, part in split.items() if part.shape != self.about(key)[0]), None):
             raise RunError(f"transformers cannot turn {first} back into {wrong}. The run's checkpoints are unharmed.")
         return split
 
@@ -105,7 +109,18 @@ class StoredTensors:
         return made[0] if isinstance(made, list) else made
 
     def fingerprint(self) -> str:
-        return sampled_digest((key, self.raw(key)) for key in sorted(self._readers))
+        return sampled_digest((key, self.encoded(key)) for key in sorted(self._encoded))
+
+    def about(self, key: str) -> tuple[tuple[int, ...], torch.dtype | None]:
+        """A tensor's shape and type. One that is decoded has no type of its own."""
+        reader = self._readers[key]
+        return (reader.shape, None) if isinstance(reader, Decoded) else (tuple((raw := reader()).shape), raw.dtype)
+
+    def is_decoded(self, name: str) -> bool:
+        return name in self and isinstance(self._readers[self.keys_of(name)[0]], Decoded)
+
+    def encoded(self, key: str) -> Tensor:
+        return self._encoded[key]()
 
     def raw(self, key: str) -> Tensor:
         return self._readers[key]()

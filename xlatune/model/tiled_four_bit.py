@@ -1,4 +1,4 @@
-"""bitsandbytes' 4-bit values, laid out for a TPU and expanded with plain operations.
+"""4-bit values, laid out for a TPU and expanded with plain operations.
 
 bitsandbytes puts a block's 64 weights, and each byte's two, side by side along the last dimension.
 A TPU would have to shuffle its lanes to part them. Here the weight is transposed, so that a block
@@ -14,35 +14,37 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.model.four_bit import BLOCK, Codes, FourBitLinear, bitsandbytes
+from xlatune.model.quantised import E2M1, MXFP4
 
 
 class TiledFourBitLinear(FourBitLinear):
-    """codes is [blocks in a line, 32, lines]: byte j holds a block's weights j and j + 32. A line is one output."""
+    """codes is [blocks in a line, half a block, lines]: byte j holds weight j of each half. A line is one output."""
 
     levels: list[float]
 
     @classmethod
     def convert(cls, layer: Any, kind: str, dtype: torch.dtype) -> None:
         super().convert(layer, kind, dtype)
-        layer.levels = _levels(kind)
+        layer.levels = E2M1 if kind == MXFP4 else _levels(kind)
 
     @property
     def _grid(self) -> tuple[int, int]:
         """Lines, and blocks in each. Where blocks cross the ends of the weight's rows, each block is a line."""
         outputs, inputs = self.shape
-        return (math.ceil(outputs * inputs / BLOCK), 1) if inputs % BLOCK else (outputs, inputs // BLOCK)
+        block = self.block
+        return (math.ceil(outputs * inputs / block), 1) if inputs % block else (outputs, inputs // block)
 
     def empty(self) -> Codes:
         lines, blocks = self._grid
         return Codes(
-            torch.empty(blocks, BLOCK // 2, lines, dtype=torch.uint8, device="meta"),
-            torch.empty(blocks, lines, dtype=torch.float32, device="meta"),
+            torch.empty(blocks, self.block // 2, lines, dtype=torch.uint8, device="meta"),
+            torch.empty(blocks, lines, dtype=self.scale_dtype, device="meta"),
         )
 
     def arranged(self, given: Codes) -> Codes:
         lines, blocks = self._grid
-        pairs = F.pad(given.codes, (0, lines * blocks * BLOCK // 2 - len(given.codes)))
-        first, second = pairs.view(lines, blocks, 2, BLOCK // 4).unbind(2)
+        pairs = F.pad(given.codes, (0, lines * blocks * self.block // 2 - len(given.codes)))
+        first, second = pairs.view(lines, blocks, 2, self.block // 4).unbind(2)
         codes = torch.stack([(first & 0xF0) | (second >> 4), (first << 4) | (second & 0x0F)], -1).flatten(2)
         return Codes(codes.permute(1, 2, 0), given.scales.view(lines, blocks).T)
 
@@ -50,26 +52,27 @@ class TiledFourBitLinear(FourBitLinear):
         """`tensor`, such that the backend's compiler moves no work across it."""
         return tensor
 
-    def _columns(self) -> Tensor:
-        """The weight, inputs by outputs, in one pass over the bytes. Joining their halves would take two more."""
-        halves = (16 - 15 * torch.arange(2, device=self.codes.device)).to(torch.uint8).view(2, 1, 1)
-        bits = [(self.codes[:, None] & (halves * (1 << bit))) != 0 for bit in range(4)]
+    def columns(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """In one pass over the bytes. Joining their halves would take two more."""
+        halves = (16 - 15 * torch.arange(2, device=codes.device)).to(torch.uint8).view(2, 1, 1)
+        bits = [(codes.unsqueeze(-3) & (halves * (1 << bit))) != 0 for bit in range(4)]
         # A tree of choices, since a TPU is slow to look values up.
-        values = [self.scales.new_full((), level) for level in self.levels]
+        values = [scales.new_full((), level) for level in self.levels]
         for bit in bits:
             values = [torch.where(bit, high, low) for low, high in zip(values[::2], values[1::2], strict=True)]
         # The compiler would flatten first, and so write out the codes and the scales at the weight's size.
-        columns = self.barrier((values[0] * self.scales[:, None, None]).to(self.compute_dtype)).flatten(0, 2)
-        if self.shape[1] % BLOCK:
-            return columns.T.flatten()[: math.prod(self.shape)].view(self.shape).T
+        columns = self.barrier((values[0] * scales[..., None, None, :]).to(self.compute_dtype)).flatten(-4, -2)
+        if self.shape[1] % self.block:
+            return columns.mT.flatten(-2)[..., : math.prod(self.shape)].unflatten(-1, self.shape).mT
         return columns
 
     @property
     def weight(self) -> Tensor:
-        return self._columns() if self.is_transposed else self._columns().T
+        columns = self.columns(self.codes, self.scales)
+        return columns if self.is_transposed else columns.T
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self._columns().T, self.bias)
+        return F.linear(input, self.columns(self.codes, self.scales).T, self.bias)
 
 
 @functools.cache

@@ -32,7 +32,8 @@ def check_unused(stored: StoredTensors, model: Any, source: str, is_four_bit: bo
     def narrow() -> set[str]:
         """The weights that are stored in 8 bits, and so may need scales."""
         names = (name for name, _ in model.named_parameters() if name in stored and not is_four_bit)
-        return {name for name in names if any(stored.raw(key).itemsize == 1 for key in stored.keys_of(name))}
+        kinds = {name: [stored.about(key)[1] for key in stored.keys_of(name)] for name in names}
+        return {name for name, found in kinds.items() if any(kind and kind.itemsize == 1 for kind in found)}
 
     for name in stored.names():
         if name in known or re.search("|".join(harmless), name):

@@ -14,6 +14,7 @@ import torch
 from xlatune.backends.contract import Job
 from xlatune.backends.hardware import choose_dtype
 from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
+from xlatune.backends.xla.spmd.expert_axis import with_expert_axis
 from xlatune.config import SFTConfig
 from xlatune.data.batches import BatchShape, shape_of
 from xlatune.distributed.mesh import fit_mesh
@@ -21,8 +22,11 @@ from xlatune.errors import UserError
 from xlatune.memory import host
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import GIB, Fit, fit
+from xlatune.model.experts import expert_modules, stack_names
 from xlatune.model.flops import Flops
+from xlatune.model.four_bit import FourBitStack
 from xlatune.model.hub import ModelFiles
+from xlatune.model.quantised import BITSANDBYTES, FP8, MXFP4
 from xlatune.optim import make_optimizer
 from xlatune.plan import compiler
 from xlatune.plan.compiler import Compiled
@@ -38,7 +42,10 @@ class Draft:
 
     def __init__(self, setup: Setup, target: Target, kernel: str) -> None:
         self.setup, self.target, self.kernel = setup, target, kernel
-        self.config, self.mesh, self.blueprint = setup.config, setup.placement.mesh, setup.blueprint
+        self.config, self.blueprint = setup.config, setup.blueprint
+        self.mesh = with_expert_axis(setup.placement.mesh, self.config, self.blueprint)
+        has_experts = bool(self.blueprint.capabilities.mixtures)
+        self.experts = ("plain" if self.config.experts_kernel == "plain" else "megablox") if has_experts else None
         self.optimizer = make_optimizer(self.config)
 
     def changed(self, **settings: Any) -> "Draft":
@@ -124,7 +131,7 @@ def _compile(draft: Draft, chosen: Fit) -> tuple[Fit, list[Compiled]]:
     while True:
         say("Tracing the step.")
         job = draft.job(chosen.config.per_device_train_batch_size)
-        modules = tracing.modules(chosen.config, job, draft.mesh, draft.kernel, draft.target.tpu)
+        modules = tracing.modules(chosen.config, job, draft.mesh, draft.kernel, draft.experts, draft.target.tpu)
         compiled = [compiler.compile_module(module, draft.target) for module in modules]
         if all(graph.fits for graph in compiled) or chosen.is_last:
             return chosen, compiled
@@ -159,10 +166,12 @@ def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[
         / sharing
     )
     # Both backward kernels form the scores anew: 9 matmuls a pair where 6 are useful, or 11 if recomputed.
-    matmuls = (11 if config.remat is True else 9) * bool(kernel_calls)
+    matmuls = (11 if config.remat is True else 9) * (draft.kernel == "splash")
     kernel_flops = (
         useful.of(0, 0, batch_size * _visited_pairs(config.max_length, job.longest_example)) * matmuls / 6 / sharing
     )
+    if draft.experts == "megablox":
+        kernel_flops += batch_size * config.max_length * _megablox_flops(draft) / sharing
     per_cycle = chip.peak_flops / chip.hertz
     return report | {
         "flops": flops,
@@ -174,6 +183,25 @@ def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[
         "collective_gib": {kind: size / GIB for kind, size in collectives.items()},
         "estimated_step_seconds": (cycles + kernel_flops / per_cycle) / chip.hertz,
     }
+
+
+def _megablox_flops(draft: Draft) -> int:
+    """For a token, with no tile left half empty. An adapter's matmuls count as wide as the lanes that they take."""
+    from xlatune.backends.xla.kernels.megablox import LANES, is_expanded_whole
+
+    blueprint, total = draft.blueprint, 0
+    for mixture, module in zip(blueprint.capabilities.mixtures, expert_modules(blueprint.base), strict=False):
+        sides = (mixture.hidden, mixture.up), (mixture.inner, mixture.hidden)
+        # The backward pass computes the first projection again, and the first factor of the second's adapter.
+        for name, (inputs, outputs), passes in zip(stack_names(module), sides, (3, 2), strict=True):
+            weight, adapter = getattr(module, name), getattr(module, "xlatune_adapters", {}).get(name)
+            size = mixture.experts // draft.mesh.expert * inputs * outputs * blueprint.dtype.itemsize
+            if not isinstance(weight, FourBitStack) or is_expanded_whole(size, draft.target.tpu):
+                total += 2 * mixture.chosen * inputs * outputs * (passes + (not blueprint.is_adapter))
+            if adapter:
+                total += 2 * mixture.chosen * max(LANES, adapter.r["default"]) * (4 * inputs + (passes + 1) * outputs)
+        total += 2 * mixture.chosen * LANES * (2 * mixture.hidden + LANES)  # the sums by token
+    return total
 
 
 def _visited_pairs(length: int, longest_example: int) -> int:
@@ -193,16 +221,18 @@ def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[st
         parts["working"] = max(0.0, peak_gib - sum(parts.values()) + parts["working"])
     stored = sum(weight.numel() * weight.element_size() for weight in blueprint.build_plain().parameters())
     frozen = sum(weight.nbytes for weight in blueprint.weights if not weight.trained)
+    is_as_held = blueprint.is_adapter and blueprint.published_form in (BITSANDBYTES, MXFP4)
     checkpoint = host.state_bytes(blueprint, draft.optimizer)
     return {
         "hbm_gib_by_use": parts,
         "mesh": draft.mesh.sizes,
         "attention_kernel": draft.kernel,
+        "experts_kernel": draft.experts,
         "per_device_train_batch_size": config.per_device_train_batch_size,
         "gradient_accumulation_steps": config.gradient_accumulation_steps,
         "gradient_checkpointing": config.gradient_checkpointing,
         "host_ram_gib": (host.loading_bytes(blueprint) + checkpoint / draft.target.hosts) / GIB,
-        "download_gib": (frozen if blueprint.is_published_in_4bit else stored) / GIB,
+        "download_gib": (frozen if is_as_held else stored // (2 if blueprint.published_form == FP8 else 1)) / GIB,
         "checkpoint_gib": checkpoint / GIB,
     }
 
@@ -228,6 +258,7 @@ def _cures(draft: Draft, most: float) -> list[str]:
         [{"optim": "adafactor"}] * (config.optim != "adafactor"),
         [{"use_peft": True}] * (not config.use_peft)
         + [{"use_peft": True, "load_in_4bit": True}] * (not config.load_in_4bit),
+        [{"lora_experts_r": rank} for rank in (4, 0) if draft.blueprint.adapts_experts and rank < config.lora_r],
         [{"max_length": config.max_length // part} for part in halvings if config.max_length // part >= 128],
         [{"mesh": f"context={size}"} for size in halvings if devices % size == 0 and size > draft.mesh.context],
     ]

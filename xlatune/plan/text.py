@@ -24,12 +24,12 @@ def as_text(plan: dict[str, Any]) -> str:
     if "cycles" in plan:
         moved = ", ".join(f"{size:.2f} GiB by {kind}" for kind, size in plan["collective_gib"].items())
         lines += [
-            f"In a step, a chip does {plan['flops']:.3g} FLOP, and {plan['kernel_flops']:.3g} more in attention.",
+            f"In a step, a chip does {plan['flops']:.3g} FLOP, and {plan['kernel_flops']:.3g} more in kernels.",
             f"It receives {moved or 'nothing from other chips'}.",
-            f"The compiler estimates {plan['cycles']:.3g} cycles outside the kernel, "
+            f"The compiler estimates {plan['cycles']:.3g} cycles outside the kernels, "
             f"{plan['cycles'] / plan['floor_cycles']:.2f} times the floor.",
             f"Estimate, not a measurement: {plan['estimated_step_seconds']:.2f} s a step, "
-            "with the kernel at the chip's peak and no wait for other chips.",
+            "with the kernels at the chip's peak and no wait for other chips.",
         ]
     if not plan["fits"]:
         lines.append(

@@ -7,7 +7,7 @@ import torch_xla.runtime as xr
 
 from xlatune.backends.contract import Job, Update
 from xlatune.backends.hardware import Tpu
-from xlatune.backends.xla.kernels.choice import make_kernel
+from xlatune.backends.xla.kernels.choice import make_kernels
 from xlatune.backends.xla.lowering import matmul
 from xlatune.backends.xla.runtime import private, startup
 from xlatune.backends.xla.spmd.graph import trace
@@ -27,10 +27,12 @@ def start(devices: int) -> None:
         raise UserError(f"XLA has already started in this process, on other devices. {startup.RESTART}")
 
 
-def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, tpu: Tpu) -> list[Module]:
+def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, experts: str | None, tpu: Tpu) -> list[Module]:
     startup.set_precision(job.blueprint.dtype)
     sharding = Sharding(mesh, range(mesh.size))
-    step = Step(job, config, make_optimizer(config), sharding, make_kernel(kernel, tpu, job, sharding))
+    step = Step(
+        job, config, make_optimizer(config), sharding, make_kernels(kernel, experts, "scan", tpu, job, sharding)
+    )
     batch = {
         name: Place((len(tensor) * mesh.batch_shards, *tensor.shape[1:]), tensor.dtype, BATCH)
         for name, tensor in batch_inputs(job.objective.filler(job.train_shape)).items()

@@ -40,6 +40,7 @@ def metrics_of(backend: Backend, setup: Setup, trained: UPath | None) -> dict[st
     """On the evaluation data. `trained` is a finished run, whose weights then stand in for the first ones."""
     config = backend.config = replace(backend.config, gradient_accumulation_steps=1)
     blueprint = setup.blueprint
+    backend.arrange(blueprint)
     assert setup.data.eval
     size = config.per_device_eval_batch_size or config.per_device_train_batch_size
     prefetcher = Prefetcher(setup.data.eval, setup.objective, backend, size)

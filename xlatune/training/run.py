@@ -95,6 +95,7 @@ def _train(
     started: float,
 ) -> TrainResult:
     config, process_group, data, blueprint = backend.config, backend.process_group, setup.data, setup.blueprint
+    backend.arrange(blueprint)
     identity, (training, evaluation) = setup.identity, _prefetchers(setup, backend)
     saved = start.checkpoint.index if start.checkpoint else {}
     is_as_long = saved and all(saved["settings"][name] == identity.settings[name] for name in LENGTH)
@@ -111,9 +112,9 @@ def _train(
     saves = schedule.count_saves(saved.get("step", 0))
     process_group.first(lambda: host.check_output_disk(output, blueprint, backend, saves))
     chosen = _fit(backend, _job(setup, training, evaluation, start))
-    backend.config = chosen.config
+    backend.config, cures = chosen.config, host.experts_cure(blueprint)
     training, evaluation = _prefetchers(setup, backend)
-    with explaining_memory(chosen, has_begun=lambda: False):
+    with explaining_memory(chosen, lambda: False, cures):
         backend.load(_job(setup, training, evaluation, start))
 
     process_group.first(lambda: make_way(output, start.discards))
@@ -125,7 +126,7 @@ def _train(
     place = saved.get("step", 0), saved.get("unlogged_losses", []), best
     loop = Loop(backend, schedule, training, evaluation, log, saver, stopper, hooks, *place)
     with closing(log), closing(saver), stopper.listening():
-        with explaining_memory(chosen, has_begun=lambda: loop.has_begun), ExitStack() as following:
+        with explaining_memory(chosen, lambda: loop.has_begun, cures), ExitStack() as following:
             for hook in hooks:
                 following.enter_context(hook.following(backend, schedule, loop.step, log.history))
             stop = loop.run(has_new_eval)
@@ -178,7 +179,8 @@ def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
     facts = setup.identity.facts() | data.reading.facts() | blueprint.new_tokens.facts()
     facts |= {
         "sitting": start.sitting,
-        "path": {name: why for name, why in blueprint.capabilities._asdict().items() if name.startswith("why_")},
+        "path": {name: why for name, why in blueprint.capabilities._asdict().items() if name.startswith("why_")}
+        | {"why_unpacked": setup.why_unpacked},
         "base_model": blueprint.files.lasting_name,
         "loaded": setup.inputs.origin,
         "hub_datasets": hub_datasets(backend.config.dataset_name),
@@ -188,6 +190,7 @@ def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
     if blueprint.is_adapter:  # a given one has settings of its own
         adapter = blueprint.model.peft_config["default"]
         facts["adapter"] = {"lora_r": adapter.r, "use_dora": adapter.use_dora, "load_in_4bit": blueprint.is_four_bit}
+        facts["adapter"]["experts_in_4bit"] = blueprint.rounds_experts
     buffers = blueprint.load_buffers()
     return Contents(
         facts,

@@ -22,7 +22,7 @@ from xlatune.model.blueprint import Blueprint, model_fingerprint
 from xlatune.model.empty import empty_model
 from xlatune.model.four_bit import FourBitLinear
 from xlatune.model.hub import ModelFiles
-from xlatune.model.probe import limits_of
+from xlatune.model.probe import capabilities_of, limits_of
 from xlatune.model.vocabulary import NewTokens, tokens_to_train
 from xlatune.objectives.contract import Objective
 from xlatune.objectives.sft import SFT
@@ -84,7 +84,15 @@ class Setup:
             new, used = (data.new_tokens, data.added_tokens) if data else ((), ())
             tokens = tokens_to_train(config, files, new, used, adapter)
         layers = self._adapter_config.encode() if self._adapter_config else None
-        return Blueprint(config, files, self.placement.dtype, tokens, adapter, self.placement.four_bit_layer, layers)
+        rounds = not self.earlier or identity.rounds_experts(self.earlier)
+        dtype, four_bit_layer = self.placement.dtype, self.placement.four_bit_layer
+        return Blueprint(config, files, dtype, tokens, adapter, four_bit_layer, layers, rounds)
+
+    @property
+    def why_unpacked(self) -> str | None:
+        """A run that began unpacked stays so, since its steps would otherwise hold other examples."""
+        began_so = self.earlier and self.earlier.get("path", {}).get("why_unpacked")
+        return capabilities_of(self.files).why_unpacked or ("this run began without packing" if began_so else None)
 
     @cached_property
     def identity(self) -> Identity:
@@ -118,6 +126,7 @@ def set_up(
     setup, limits = Setup(config, placement, inputs, files, _checked(inputs.objective), earlier), limits_of(files)
     if not reads_data:
         return setup
+    limits = replace(limits, why_unpacked=setup.why_unpacked)
 
     def read(reading: Reading, caches: bool = True, **changes: Any) -> Data:
         datasets = inputs.train_dataset, inputs.eval_dataset

@@ -26,11 +26,12 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 
-def check_memory(needed: int) -> None:
+def check_memory(needed: int, more_cures: str = "") -> None:
     if needed > (free := free_memory()):
         raise UserError(
             f"Loading this model takes {size_text(needed)} of this host's memory, and {size_text(free)} is free. "
             "Set use_peft (and load_in_4bit), use optim=adafactor or fewer devices, or take a host with more RAM."
+            + more_cures
         )
 
 

@@ -24,3 +24,8 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 def outside_function_modes() -> AbstractContextManager[None]:
     """Reading a tensor's shape is a call that a TorchFunctionMode would see. There is no public way to pause one."""
     return torch._C.DisableTorchFunction()
+
+
+def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """It is public only from torch 2.10."""
+    return torch._grouped_mm(rows, matrices, offs=ends)

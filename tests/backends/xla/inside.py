@@ -47,6 +47,7 @@ def watch(settings):
             name: tuple(t.numel() // members.get(name.split("/")[0], 1) for t in (whole, private.to_shards(whole)[0]))
             for name, whole in self.state.items()
         }
+        seen["shards"] = {name: tuple(private.to_shards(whole)[0].shape) for name, whole in self.state.items()}
         close(self)
 
     metrics.clear_all()
@@ -136,12 +137,46 @@ def train_with_leaking_splash(settings):
 
     attend = Splash.__call__
 
-    def leaking(self, query, key, value, segments, rule):
-        return attend(self, query, key, value, segments * 0, rule)
+    def leaking(self, query, key, value, segments, *rest):
+        return attend(self, query, key, value, segments * 0, *rest)
 
     with patch.object(Splash, "__call__", leaking), contextlib.redirect_stderr(io.StringIO()) as said:
         train(settings)
     return said.getvalue()
+
+
+def train_with_forgetful_scan(settings):
+    _modules(settings)
+    from xlatune.backends.xla.kernels.recurrence import Scanned
+
+    forgetting = patch.object(Scanned, "states", lambda self, kept, mixed, added: added * 0)
+    with forgetting, contextlib.redirect_stderr(io.StringIO()) as said:
+        result = train(settings)
+    return said.getvalue(), result
+
+
+def routing_errors(settings, kernel):
+    """Of one graph, for each of the hard routings."""
+    backend, private = _modules(settings)
+    from tests.support import routing
+    from xlatune.backends.xla.kernels.choice import grouped_kind
+    from xlatune.backends.xla.kernels.experts import ShardedExperts
+    from xlatune.backends.xla.spmd.graph import Graph
+    from xlatune.config import SFTConfig
+
+    sharding = backend.XlaBackend(SFTConfig(**settings), None).sharding
+    experts, graph, errors = ShardedExperts(grouped_kind(kernel, None, sharding), sharding), None, []
+
+    def whole(tensors):
+        return {name: sharding.constrain(tensor, {}) for name, tensor in routing.both_ways(experts, tensors).items()}
+
+    for seed in range(4):
+        given = routing.case(seed, tokens=600)
+        inputs, expected = {name: sharding.put_whole(t) for name, t in given.items()}, routing.expected(given)
+        graph = graph or Graph(whole, inputs)
+        found = {name: private.to_shards(tensor)[0] for name, tensor in graph(inputs).items()}
+        errors.append(max(((found[name] - want).norm() / want.norm()).item() for name, want in expected.items()))
+    return errors
 
 
 def train_without_accelerate(settings):
@@ -188,12 +223,12 @@ def dropout_masks(settings, share):
     return [private.to_shards(tensor)[0].numpy() for tensor in graph.Graph(drop, inputs)(inputs).values()]
 
 
-def blocked_attention_error(settings, length, lengths, window, softcap):
+def blocked_attention_error(settings, length, lengths, window, softcap, has_sinks):
     _modules(settings)
     from tests.model.test_attention import compare_with_sdpa
     from xlatune.backends.xla.kernels.blocked import Blocked
 
-    return compare_with_sdpa(Blocked(max(lengths)), length, lengths, window, softcap)
+    return compare_with_sdpa(Blocked(max(lengths)), length, lengths, window, softcap, has_sinks)
 
 
 def missing_private_names():

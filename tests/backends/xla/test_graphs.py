@@ -68,4 +68,7 @@ def test_dropout_masks_are_fair_and_unrelated(xla, settings):
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (50, 2.0)])
 def test_attention_in_blocks_matches_torch_across_block_edges(xla, settings, window, softcap):
     given = xla(1).settings(settings())
-    assert xla(1).call(inside.blocked_attention_error, given, 600, [140, 1, 200, 190, 30], window, softcap) < 1e-4
+    assert (
+        xla(1).call(inside.blocked_attention_error, given, 600, [140, 1, 200, 190, 30], window, softcap, bool(window))
+        < 1e-4
+    )

@@ -18,8 +18,8 @@ from xlatune.config import SFTConfig
 from xlatune.distributed.mesh import Mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
-from xlatune.model import attention, kernel_check
-from xlatune.model.experts import STATIC, use_experts
+from xlatune.model import attention, experts, kernel_check
+from xlatune.model.grouped import GroupedMm, Tiles
 from xlatune.model.language_model import needing_grad
 from xlatune.model.linears import wrap_layer
 
@@ -49,20 +49,27 @@ class TorchTpuBackend(EagerBackend):
         self._compiled_before = private.compilations()
 
     def choose_attention(self, job: Job) -> str:
-        def run(function: Callable[[Any], kernel_check.Probe], probe: kernel_check.Probe) -> kernel_check.Probe:
-            return function({key: tensor.to(self._device) for key, tensor in probe.items()})
-
         blueprint, length = job.blueprint, min(job.train_shape.length, 1024)
         self._kernel = "model" if blueprint.why_unpacked else "plain"
         is_wanted = self._kernel == "plain" and self.config.attention_kernel != "plain"
         if is_wanted and kernel_check.trusted(
-            "sdpa", masked_sdpa, blueprint.capabilities.heads, self.dtype, length, run
+            "sdpa", masked_sdpa, blueprint.capabilities.heads, self.dtype, length, self._on_device
         ):
             self._kernel = "sdpa"
         return self._kernel
 
+    def _choose_experts(self, job: Job) -> str | None:
+        """Its grouped matmul is a ragged dot, which only a TPU's compiler takes."""
+        if not (mixtures := job.blueprint.capabilities.mixtures):
+            return None
+        is_wanted = self.config.experts_kernel == "grouped_mm" or (self.config.experts_kernel == "auto" and self.memory)
+        is_trusted = is_wanted and kernel_check.trusted_grouped(
+            "grouped_mm", GroupedMm, mixtures, self.dtype, self._on_device
+        )
+        return "grouped_mm" if is_trusted else "plain"
+
     def _place(self, job: Job) -> None:
-        blueprint, masters = job.blueprint, []
+        blueprint, masters, self._experts = job.blueprint, [], self._choose_experts(job)
         self._ops = TorchTpuOps(masked_sdpa if self._kernel == "sdpa" else attention.plain)
         blueprint.move_buffers(self._device)
         for weight in blueprint.weights:
@@ -77,7 +84,7 @@ class TorchTpuBackend(EagerBackend):
         # So that the first layer is compiled like the others.
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
         self._model = blueprint.language_model()
-        use_experts(self._model, STATIC)
+        experts.use_kernel(self._model, experts.sorting(GroupedMm if self._experts == "grouped_mm" else Tiles))
         # Each layer's two passes are programs of their own. In one, the compiler would undo the checkpointing.
         # Dynamo lets no router's logits out of a checkpointed part.
         compiled = None if self.config.torch_compile is False else _compiled
@@ -119,6 +126,7 @@ class TorchTpuBackend(EagerBackend):
             "compilations": private.compilations() - self._compiled_before,
             "cpu_fallbacks": 0,  # TorchTPU raises where it has no operation
             "attention_kernel": self._kernel,
+            "experts_kernel": self._experts,
             "compiled_layers": self.config.torch_compile is not False,
         }
 

@@ -14,22 +14,21 @@ from xlatune.backends.contract import Job, Update
 from xlatune.backends.eager import EagerBackend, Prepared
 from xlatune.backends.hardware import Tpu
 from xlatune.backends.local_shards import LocalShards
-from xlatune.backends.xla.kernels.choice import choose_kernel, make_kernel
+from xlatune.backends.xla.kernels.choice import choose_attention, make_attention
 from xlatune.backends.xla.lowering.ops import XlaOps
 from xlatune.backends.xla.runtime import private, startup
 from xlatune.backends.xla.spmd.graph import Tensors
-from xlatune.backends.xla.spmd.sharding import Sharding
+from xlatune.backends.xla.spmd.sharding import UNSHARDED
 from xlatune.config import SFTConfig
-from xlatune.distributed.mesh import Mesh, fit_mesh
+from xlatune.distributed.mesh import fit_mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.distributed.rank import Rank
 from xlatune.errors import UserError
-from xlatune.model.experts import STATIC, use_experts
+from xlatune.model import experts
+from xlatune.model.grouped import Tiles
 from xlatune.model.language_model import needing_grad
 from xlatune.model.linears import remat_part
 from xlatune.utils.console import speaking
-
-_UNSHARDED = Sharding(Mesh(1, 1), [0])  # a replica knows of no other
 
 
 class ClassicBackend(EagerBackend):
@@ -70,14 +69,14 @@ class ClassicBackend(EagerBackend):
         return value.to(self._device).cpu()
 
     def choose_attention(self, job: Job) -> str:
-        self._kernel = choose_kernel(self.config.attention_kernel, self._tpu, job, _UNSHARDED, self._run_once)
+        self._kernel = choose_attention(self.config.attention_kernel, self._tpu, job, UNSHARDED, self._run_once)
         return self._kernel
 
     def _place(self, job: Job) -> None:
         blueprint = job.blueprint
-        self._ops = XlaOps(make_kernel(self._kernel, self._tpu, job, _UNSHARDED), _UNSHARDED)
+        self._ops = XlaOps(make_attention(self._kernel, self._tpu, job, UNSHARDED), UNSHARDED)
         model = blueprint.language_model()
-        use_experts(model, STATIC)
+        experts.use_kernel(model, experts.sorting(Tiles))
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
         blueprint.move_buffers(self._device)
         waiting, shards = list(blueprint.weights), {}

@@ -20,21 +20,23 @@ class Blocked:
     def __init__(self, longest_example: int) -> None:
         self._longest = longest_example
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
+    ) -> Tensor:
         if rule.dropout:
-            return plain(query, key, value, segments, rule)
+            return plain(query, key, value, segments, rule, sinks)
         batch_size, heads, length, _ = query.shape
         grouped = (query * rule.scale).view(batch_size, key.shape[1], -1, length, query.shape[-1])
         window = min(rule.window or length, self._longest)
         size = max(SHORTEST_BLOCK, -(-length // BLOCKS))
         index = torch.arange(length, device=query.device, dtype=torch.int32)
-        parts = []
+        parts, sinks = [], None if sinks is None else sinks.float().reshape(*grouped.shape[:3], 1, 1)
         for start in range(0, length, size):
             asks, keys = slice(start, start + size), slice(max(0, start - window + 1), start + size)
             distance = index[asks, None] - index[None, keys]
             visible = (segments[:, asks, None] == segments[:, None, keys]) & (distance >= 0) & (distance < window)
             parts.append(
-                _Block.apply(grouped[:, :, :, asks], key[:, :, keys], value[:, :, keys], visible, rule.softcap)
+                _Block.apply(grouped[:, :, :, asks], key[:, :, keys], value[:, :, keys], visible, rule.softcap, sinks)
             )
         return torch.cat(parts, 3).view(batch_size, heads, length, -1).transpose(1, 2).contiguous()
 
@@ -43,15 +45,26 @@ class _Block(torch.autograd.Function):
     """query is [sequences, kv heads, heads that share one, queries, dim]; visible is [sequences, queries, keys]."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, softcap: float | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        visible: Tensor,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         scores = einsum("bghqd,bgkd->bghqk", query, key).float()
         ctx.slope = None
         if softcap:
             scores = torch.tanh(scores / softcap)
             ctx.slope, scores = 1 - scores * scores, scores * softcap
         scores = torch.where(visible[:, None, None], scores, torch.finfo(torch.float32).min)
-        powers = (scores - scores.amax(-1, keepdim=True)).exp()
+        top = scores.amax(-1, keepdim=True)
+        top = top if sinks is None else torch.maximum(top, sinks)
+        powers, ctx.sunk = (scores - top).exp(), None if sinks is None else (sinks - top).exp()
         total = powers.sum(-1, keepdim=True)
+        total = total if sinks is None else total + ctx.sunk
         output = einsum("bghqk,bgkd->bghqd", powers.to(value.dtype), value).float() / total
         ctx.kept = query, key, value, powers, total, output.clone()
         return output.to(value.dtype)
@@ -61,10 +74,12 @@ class _Block(torch.autograd.Function):
         query, key, value, powers, total, output = ctx.kept
         scaled = grad.float() / total
         grad = scaled.to(value.dtype)
-        scores_grad = einsum("bghqd,bgkd->bghqk", grad, value).float() - (scaled * output).sum(-1, keepdim=True)
+        mean = (scaled * output).sum(-1, keepdim=True)
+        scores_grad = einsum("bghqd,bgkd->bghqk", grad, value).float() - mean
         scores_grad = powers * scores_grad if ctx.slope is None else powers * scores_grad * ctx.slope
         scores_grad = scores_grad.to(value.dtype)
         query_grad = einsum("bghqk,bgkd->bghqd", scores_grad, key)
         key_grad = einsum("bghqd,bghqk->bgdk", query, scores_grad)
         value_grad = einsum("bghqd,bghqk->bgdk", grad, powers.to(value.dtype))
-        return query_grad, key_grad.transpose(2, 3), value_grad.transpose(2, 3), None, None
+        sinks_grad = None if ctx.sunk is None else -(ctx.sunk * mean).sum(3, keepdim=True)
+        return query_grad, key_grad.transpose(2, 3), value_grad.transpose(2, 3), None, None, sinks_grad

@@ -1,16 +1,31 @@
-"""Choose the attention kernel for XLA."""
+"""Choose the kernels for XLA: for attention, for a mixture's experts and for a hybrid's recurrence."""
+
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
 
 from xlatune.backends.contract import Job
 from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla.kernels.blocked import Blocked
-from xlatune.backends.xla.spmd.sharding import HEADS, Sharding
+from xlatune.backends.xla.kernels.experts import Kind, ShardedExperts
+from xlatune.backends.xla.kernels.grouped import Looped
+from xlatune.backends.xla.kernels.recurrence import Scanned
+from xlatune.backends.xla.lowering.primitives import apart
+from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, Sharding
 from xlatune.errors import UserError, first_line
-from xlatune.model import kernel_check
-from xlatune.model.attention import Kernel
+from xlatune.model import attention, experts, kernel_check
+from xlatune.model.recurrence import Recurrence, TpuRecurrence
 from xlatune.utils.console import say, warn
 
 
-def choose_kernel(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str:
+class Kernels(NamedTuple):
+    attention: attention.Kernel
+    experts: experts.Kernel
+    recurrence: Recurrence
+
+
+def choose_attention(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str:
     blueprint = job.blueprint
     if blueprint.why_unpacked:
         return "model"
@@ -29,7 +44,46 @@ def choose_kernel(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, run
     return "splash" if is_trusted else "plain"
 
 
-def make_kernel(name: str, tpu: Tpu | None, job: Job, sharding: Sharding) -> Kernel:
+def choose_experts(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str | None:
+    if not (mixtures := job.blueprint.capabilities.mixtures):
+        return None
+    if asked == "plain" or (asked == "auto" and not tpu):
+        say("Experts: sparse and plain" + (", as asked." if asked == "plain" else ", since megablox needs a TPU."))
+        return "plain"
+
+    def on_each_device(function: kernel_check.Function, probe: kernel_check.Probe) -> kernel_check.Probe:
+        def local(tensors: kernel_check.Probe) -> kernel_check.Probe:
+            names: list[str] = []
+
+            def listed(*parts: Tensor) -> list[Tensor]:
+                results = function(dict(zip(tensors, parts, strict=True)))
+                names.extend(results)
+                return list(results.values())
+
+            found = apart(listed, *(sharding.to_local(tensor, BATCH) for tensor in tensors.values()))
+            return {name: sharding.to_global(tensor, BATCH) for name, tensor in zip(names, found, strict=True)}
+
+        return run(local, probe)
+
+    is_trusted = kernel_check.trusted_grouped(
+        "megablox",
+        lambda groups, count: grouped_kind("megablox", tpu, sharding)(groups, count, len(groups)),
+        mixtures,
+        job.blueprint.dtype,
+        on_each_device,
+    )
+    return "megablox" if is_trusted else "plain"
+
+
+def choose_recurrence(is_checked: bool, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str | None:
+    if not (states := job.blueprint.capabilities.states):
+        return None
+    if is_checked and not kernel_check.trusted_recurrence(Scanned(sharding), states, job.blueprint.dtype, run):
+        return "unrolled"
+    return "scan"
+
+
+def make_attention(name: str, tpu: Tpu | None, job: Job, sharding: Sharding) -> attention.Kernel:
     ways = sharding.mesh.count(HEADS[1])
     if heads := next((heads.queries for heads in job.blueprint.capabilities.heads if heads.queries % ways), None):
         raise UserError(f"context × tensor is {ways}, which does not divide the model's {heads} attention heads.")
@@ -38,3 +92,21 @@ def make_kernel(name: str, tpu: Tpu | None, job: Job, sharding: Sharding) -> Ker
     from xlatune.backends.xla.kernels.splash import Splash
 
     return Splash(sharding, job.longest_example, tpu)
+
+
+def make_kernels(
+    attention: str, experts: str | None, recurrence: str | None, tpu: Tpu | None, job: Job, sharding: Sharding
+) -> Kernels:
+    return Kernels(
+        make_attention(attention, tpu, job, sharding),
+        ShardedExperts(grouped_kind(experts, tpu, sharding), sharding),
+        Scanned(sharding) if recurrence == "scan" else TpuRecurrence(),
+    )
+
+
+def grouped_kind(name: str | None, tpu: Tpu | None, sharding: Sharding) -> Kind:
+    if name != "megablox":
+        return Looped
+    from xlatune.backends.xla.kernels.megablox import Megablox
+
+    return partial(Megablox, tpu, sharding.mesh.size > 1)

@@ -2,27 +2,23 @@
 
 import functools
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
 import torch
-import torch_xla.core.xla_builder as xb
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.backends.hardware import Tpu
+from xlatune.backends.xla.kernels.pallas import LANES, lowered
 from xlatune.backends.xla.layers.saved_activations import keep
-from xlatune.backends.xla.runtime import jax_private, libtpu_build, private
+from xlatune.backends.xla.runtime import private
 from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, Sharding
-from xlatune.model.attention import Rule, plain
+from xlatune.model.attention import Rule, beside_sinks, plain
 from xlatune.utils.console import warn
 
-jax.config.update("jax_platforms", "cpu")  # the variable comes too late if a notebook has imported jax
-
-TILE = 128  # the kernel takes sequences in multiples of the TPU's lane count
+TILE = LANES  # the kernel takes sequences in multiples of it
 LARGEST_BLOCK = 512
 
 
@@ -32,12 +28,14 @@ class Splash:
         self._widens = bool(tpu and tpu.generation == "v3")  # its kernels multiply in fp32 only
         self._warned = False
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
+    ) -> Tensor:
         if rule.dropout:
             if not self._warned:
                 warn("This model drops attention weights, which the splash kernel cannot. Using plain attention.")
             self._warned = True
-            return plain(query, key, value, segments, rule)
+            return plain(query, key, value, segments, rule, sinks)
         length, given_dtype = query.shape[2], query.dtype
         query = query * rule.scale
         if self._widens:
@@ -50,7 +48,7 @@ class Splash:
         shapes = tuple(self._sharding.local_shape(tensor.shape, HEADS) for tensor in (query, key, value))
         dtype = str(query.dtype).removeprefix("torch.")
         programs = _lower(shapes, dtype, window if window < length else None, rule.softcap, self._interpret)
-        output = _Attend.apply(query, key, value, segments, programs, self._sharding)
+        output = _Attend.apply(query, key, value, sinks, segments, programs, self._sharding)
         return output[:, :, :length].to(given_dtype).transpose(1, 2).contiguous()
 
 
@@ -91,39 +89,47 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
         ]
         return jax.tree.unflatten(tree, known)(grad)
 
-    def computation(function: Callable[..., Any], inputs: list[Any]) -> tuple[Any, list[Any]]:
-        traced = jax.jit(function, keep_unused=True).trace(*inputs)
-        lowered: Any = traced.lower(lowering_platforms=("cpu" if interpret else "tpu",))
-        module = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
-        outputs = [jax.ShapeDtypeStruct(info.shape, info.dtype) for info in lowered.out_info]
-        return xb.computation_from_module_proto(function.__name__, module), outputs
-
     inputs = [
         *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes),
         jax.ShapeDtypeStruct((batch_size, length), "int32"),
     ]
-    target = nullcontext() if interpret else jax_private.lowering_for_libtpu_of(libtpu_build.code_date())
-    with target, jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
-        forward_program, outputs = computation(forward, inputs)
-        return _Programs(forward_program, computation(backward, [outputs[0], *outputs, *inputs])[0])
+    forward_program, outputs = lowered(forward, inputs, interpret)
+    return _Programs(forward_program, lowered(backward, [outputs[0], *outputs, *inputs], interpret)[0])
 
 
 class _Attend(torch.autograd.Function):
+    """A sink only scales the output and adds to the summed scores. Given those two, the backward kernels are right."""
+
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, programs: _Programs, sharding: Sharding
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        segments: Tensor,
+        programs: _Programs,
+        sharding: Sharding,
     ) -> Tensor:
         ctx.inputs = *(keep(tensor, HEADS) for tensor in (query, key, value)), segments
-        ctx.programs, ctx.sharding = programs, sharding
+        ctx.programs, ctx.sharding, ctx.sinks = programs, sharding, sinks
         results = private.call("splash", programs.forward, _local(sharding, *ctx.inputs))
-        ctx.results = [keep(sharding.to_global(result, HEADS), HEADS) for result in results]
-        return ctx.results[0].clone()
+        output, logsumexp = (keep(sharding.to_global(result, HEADS), HEADS) for result in results)
+        if sinks is not None:
+            output = (output * beside_sinks(logsumexp, sinks)[..., None]).to(output.dtype)
+            logsumexp = logsumexp + F.softplus(sinks.float()[..., None] - logsumexp)
+        ctx.results = output, logsumexp
+        return output.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        local = _local(ctx.sharding, grad, *ctx.results, *ctx.inputs)
+        (output, logsumexp), sinks_grad = ctx.results, None
+        local = _local(ctx.sharding, grad, output, logsumexp, *ctx.inputs)
         grads = private.call("splash_backward", ctx.programs.backward, local)
-        return *(ctx.sharding.to_global(grad, HEADS) for grad in grads), None, None, None
+        if ctx.needs_input_grad[3]:
+            sunk = (ctx.sinks.float()[..., None] - logsumexp).exp()
+            sinks_grad = -(sunk * (grad.float() * output).sum(-1)).sum(-1).to(ctx.sinks.dtype)
+        return *(ctx.sharding.to_global(grad, HEADS) for grad in grads), sinks_grad, None, None, None
 
 
 def _local(sharding: Sharding, *tensors: Tensor) -> list[Tensor]:

@@ -14,17 +14,18 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor, nn
 
 from xlatune.backends.xla.layers import shared_kv
-from xlatune.backends.xla.layers.repeats import small_buffers
+from xlatune.backends.xla.layers.repeats import Repeats, small_buffers
 from xlatune.backends.xla.layers.saved_activations import SavedActivations, keep, playing
-from xlatune.backends.xla.layers.scan import Body, scan, take
+from xlatune.backends.xla.layers.scan import Body, scan
+from xlatune.backends.xla.lowering.primitives import take
 from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import Layout, Unit, slots_of
-from xlatune.backends.xla.spmd.sharding import BETWEEN_LAYERS, PARTS, Sharding, Spec
+from xlatune.backends.xla.spmd.sharding import BATCH, BETWEEN_LAYERS, PARTS, Sharding, Spec
 from xlatune.config.groups import Remat
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.experts import Routers
 from xlatune.model.linears import saved_linear_layers
+from xlatune.model.routers import Routers
 from xlatune.utils.torch_private import buffers_of, parameters_of, pytree
 
 Slots = Sequence[tuple[nn.Module, str]]
@@ -54,11 +55,12 @@ class Layers:
         remat: Remat,
         routers: Routers,
     ) -> None:
-        self.blueprint, self.sharding, self.state, self.repeats = blueprint, sharding, state, layout.repeats
+        self.blueprint, self.sharding, self.state = blueprint, sharding, state
+        self._run_of = {number: run for run in layout.repeats for number in run.layers}
         self._rewrites, self._remat, self._routers = rewrites, remat, routers
         self._unit_at = {slot: unit for unit in layout.units for weight in unit.weights for slot in weight.slots}
         self.grads: dict[Unit, Tensor] = {}
-        self._first_iteration: list[Call] = []
+        self._waiting: list[Call] = []  # for the last layer of their scan
 
     def units(self, layer: nn.Module) -> list[Unit]:
         return list(dict.fromkeys(self._unit_at[slot] for slot in slots_of(layer)))
@@ -94,7 +96,7 @@ class Layers:
                 value = leaves[unit] = value.to(self.blueprint.dtype, copy=True).requires_grad_(torch.is_grad_enabled())
             values[unit] = self.sharding.constrain(value, unit.spec)
             if unit.first.is_packed:  # gather the codes, not the four times larger weight
-                values[unit] = self.sharding.constrain(values[unit], _tensor_axis_of(unit.spec))
+                values[unit] = self.sharding.constrain(values[unit], _never_gathered(unit.spec))
         before = [parameters_of(module)[name] for module, name in slots]
         try:
             for module, name in slots:
@@ -107,9 +109,9 @@ class Layers:
     @contextmanager
     def _buffers_in_iteration(self, call: Call) -> Iterator[None]:
         with ExitStack() as undo:
-            if self.repeats and call.iteration is not None:
-                layers = self.blueprint.layers
-                alike = layers[layers.index(call.layer) : self.repeats.layers.stop : self.repeats.period]
+            if call.iteration is not None:
+                run = self._run_of[first := self.blueprint.layers.index(call.layer)]
+                alike = self.blueprint.layers[first : run.layers.stop : run.period]
                 for slots in zip(*map(small_buffers, alike), strict=True):
                     (module, name), values = slots[0], [part.get_buffer(name) for part, name in slots]
                     undo.callback(buffers_of(module).update, {name: values[0]})
@@ -117,10 +119,9 @@ class Layers:
             yield
 
     def scan(
-        self, body: Body, carry: Sequence[Tensor], fixed: Sequence[Tensor], reverse: bool = False
+        self, run: Repeats, body: Body, carry: Sequence[Tensor], fixed: Sequence[Tensor], reverse: bool = False
     ) -> tuple[list[Tensor], list[Tensor]]:
-        assert self.repeats
-        return scan(body, self.repeats.iterations, carry, fixed, self.state.values(), self.sharding, reverse)
+        return scan(body, run.iterations, carry, fixed, self.state.values(), self.sharding, reverse)
 
     def _keep(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not isinstance(output, Tensor):  # a router that is a subclass of Linear
@@ -131,21 +132,29 @@ class Layers:
         arguments = shared_kv.opened((args, kwargs))
         tensors = _tensors(arguments)
         call = Call(layer, number, tensors, arguments)
-        if not self.repeats or number not in self.repeats.layers:
+        if not (run := self._run_of.get(number)):
             trees: list[Any] = []
             output, routed, stored = pytree.tree_unflatten(_Remat.apply(self, call, trees, *tensors), trees[0])
             for shared, entries in zip(shared_kv.among((args, kwargs)), stored, strict=True):
                 shared.update(entries)
             self._routers.give(routed)
             return output
-        # The scan runs once its body is known. The other layers that it stands for pass its result on.
-        hidden = tensors[0]
-        if len(self._first_iteration) < self.repeats.period:
-            self._first_iteration.append(call)
-            if len(self._first_iteration) == self.repeats.period:
-                hidden, *routed = _Scanned.apply(self, self._first_iteration, torch.is_grad_enabled(), hidden)
-                self._routers.give([logits for stack in routed for logits in stack.unbind()])
-        return self.repeats.shaped(hidden)
+        # The scan runs once all its layers' arguments are known. Until then they pass their input on.
+        self._waiting.append(call)
+        if number != run.layers[-1]:
+            return run.shaped(tensors[0])
+        calls, self._waiting = self._waiting, []
+        places = [
+            place
+            for offset in range(run.period)
+            for place in zip(*(call.tensors[1:] for call in calls[offset :: run.period]), strict=True)
+        ]
+        varies = [any(tensor is not place[0] for tensor in place) for place in places]
+        given = [torch.stack(place) if differs else place[0] for place, differs in zip(places, varies, strict=True)]
+        iteration = _Iteration(run, calls[: run.period], varies)
+        hidden, *routed = _Scanned.apply(self, iteration, torch.is_grad_enabled(), calls[0].tensors[0], *given)
+        self._routers.give([logits for stack in routed for logits in stack.unbind()])
+        return run.shaped(hidden)
 
     def forward(
         self, call: Call, unit_values: Mapping[Unit, Tensor], activations: SavedActivations | None
@@ -197,8 +206,8 @@ def _grads_of(leaves: Mapping[Unit, Tensor]) -> dict[Unit, Tensor]:
     return {unit: leaf.grad for unit, leaf in leaves.items() if leaf.grad is not None}
 
 
-def _tensor_axis_of(spec: Spec) -> Spec:
-    return {dim: axes for dim, axes in spec.items() if axes == ("tensor",)}
+def _never_gathered(spec: Spec) -> Spec:
+    return {dim: axes for dim, axes in spec.items() if axes in (("tensor",), ("expert",))}
 
 
 class _Remat(torch.autograd.Function):
@@ -220,17 +229,38 @@ class _Remat(torch.autograd.Function):
         return None, None, None, *given
 
 
-class _Scanned(torch.autograd.Function):
-    """`calls` are those of the first iteration. A later one differs only in its own tensors and its number."""
+class _Iteration(NamedTuple):
+    """The first of a scan. A later one differs in its weights, its numbers, and the arguments that vary."""
 
+    run: Repeats
+    calls: list[Call]
+    varies: list[bool]  # for each argument of each call, but the hidden state. Those that do are stacked
+
+    def calls_at(self, index: Tensor, arguments: Sequence[Tensor], learn: Sequence[bool] | None = None) -> list[Call]:
+        given = [take(t, index) if differs else t for t, differs in zip(arguments, self.varies, strict=True)]
+        rest = iter([t.requires_grad_(needs) for t, needs in zip(given, learn, strict=True)] if learn else given)
+        return [
+            call._replace(
+                number=index * len(self.calls) + call.number,
+                tensors=[call.tensors[0], *(next(rest) for _ in call.tensors[1:])],
+                iteration=index,
+            )
+            for call in self.calls
+        ]
+
+
+class _Scanned(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layers: Layers, calls: list[Call], learns: bool, hidden: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, layers: Layers, first: _Iteration, learns: bool, hidden: Tensor, *arguments: Tensor
+    ) -> tuple[Tensor, ...]:
         """Gives the hidden state, and a stack of logits for each router in an iteration."""
-        ctx.layers, ctx.calls, ctx.kept, ctx.routed = layers, calls, [], []  # the last two count for each call
+        ctx.layers, ctx.first, ctx.arguments = layers, first, arguments
+        ctx.kept, ctx.routed = [], []  # counts, for each call
 
         def iteration(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
             (hidden,), kept, routed = carry, [], []
-            for call in _in_iteration(calls, index, fixed):
+            for call in first.calls_at(index, fixed):
                 activations, unit_values = SavedActivations(), layers.values_of(layers.units(call.layer), index)
                 (output, logits, _), _ = layers.forward(
                     call.with_tensors([hidden, *call.tensors[1:]]), unit_values, activations
@@ -242,45 +272,34 @@ class _Scanned(torch.autograd.Function):
                 hidden = _tensors(output)[0]
             return [hidden], routed + kept * learns
 
-        (hidden,), stacks = layers.scan(iteration, [hidden], _fixed(calls))
+        (hidden,), stacks = layers.scan(first.run, iteration, [hidden], arguments)
         ctx.stacks = stacks[sum(ctx.routed) :]
         return hidden, *stacks[: sum(ctx.routed)]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *routed_grads: Tensor) -> tuple[Tensor | None, ...]:
-        layers, calls, units, stacks = ctx.layers, ctx.calls, [], [*ctx.stacks, *routed_grads]
+        layers, first, units, stacks = ctx.layers, ctx.first, [], [*ctx.stacks, *routed_grads]
+        given_grads: list[Tensor | None] = []  # of one iteration's arguments
 
         def iteration(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
-            (grad,), yielded = carry, []
+            (grad,), yielded, fenced = carry, [], len(first.calls) > 1
             saved = iter([take(stack, index) for stack in fixed[: len(stacks)]])
             all_activations, routed = (
                 [[next(saved) for _ in range(n)] for n in counts] for counts in (ctx.kept, ctx.routed)
             )
-            these = _in_iteration(calls, index, fixed[len(stacks) :])
+            these = first.calls_at(index, fixed[len(stacks) :], ctx.needs_input_grad[4:])
             for call, (hidden, *kept), more in reversed(list(zip(these, all_activations, routed, strict=True))):
                 unit_values = layers.values_of(layers.units(call.layer), index)
                 call = call.with_tensors([hidden, *call.tensors[1:]])
-                (grad, *_), learned = layers.backward(call, unit_values, kept, [grad, *more], fenced=len(calls) > 1)
+                (grad, *others), learned = layers.backward(call, unit_values, kept, [grad, *more], fenced)
                 units.extend(learned)
+                given_grads[:0] = others
                 yielded += [(value, unit.spec) for unit, value in learned.items()]
-            return [grad], yielded
+            found = [value for value in given_grads if value is not None]
+            return [grad], yielded + [(value, BATCH if value.shape[:1] == grad.shape[:1] else {}) for value in found]
 
-        (grad,), learned = layers.scan(iteration, [grad], [*stacks, *_fixed(calls)], reverse=True)
-        layers.add_grads(dict(zip(units, learned, strict=True)))
-        return None, None, None, grad
-
-
-def _fixed(calls: Sequence[Call]) -> list[Tensor]:
-    return [tensor for call in calls for tensor in call.tensors[1:]]
-
-
-def _in_iteration(calls: Sequence[Call], index: Tensor, fixed: Sequence[Tensor]) -> list[Call]:
-    rest = iter(fixed)
-    return [
-        call._replace(
-            number=index * len(calls) + call.number,
-            tensors=[call.tensors[0], *(next(rest) for _ in call.tensors[1:])],
-            iteration=index,
-        )
-        for call in calls
-    ]
+        (grad,), learned = layers.scan(first.run, iteration, [grad], [*stacks, *ctx.arguments], reverse=True)
+        layers.add_grads(dict(zip(units, learned[: len(units)], strict=True)))
+        rest, pairs = iter(learned[len(units) :]), zip(given_grads, first.varies, strict=True)
+        summed = [None if one is None else next(rest) if differs else next(rest).sum(0) for one, differs in pairs]
+        return None, None, None, grad, *summed

@@ -1,9 +1,11 @@
-"""Find the layers that compute alike, so that one scan can run them all.
+"""Find the layers that compute alike, so that a scan can run them.
 
 Nothing is assumed about the architecture. The model is traced once with every torch call noted,
-and two layers are alike if they made the same calls on the same outside tensors.
+and two layers are alike if they made the same calls on the same outside tensors. An argument that
+no other layer gets, such as a per-layer embedding, counts as the same.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from xlatune.backends.xla.spmd.graph import tracing
 from xlatune.data.batches import BatchShape
 from xlatune.model.attention import Rule
 from xlatune.model.blueprint import Blueprint
+from xlatune.model.experts import Experts, use_kernel
 from xlatune.model.language_model import LanguageModel, needing_grad
 from xlatune.model.ops import DeviceOps
 from xlatune.utils.torch_private import buffers_of, outside_function_modes, parameters_of, pytree
@@ -63,17 +66,25 @@ def longest_repeats(kinds: Sequence[object]) -> Repeats | None:
     return max(found, key=lambda run: (run.iterations - 1) * run.period, default=None)
 
 
-def find_repeats(blueprint: Blueprint, shape: BatchShape) -> Repeats | None:
+def find_repeats(blueprint: Blueprint, shape: BatchShape) -> list[Repeats]:
     notes = _Notes(blueprint)
 
-    def kernel(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule) -> Tensor:
-        notes.note(rule, (query, key, value, segments))
+    def kernel(
+        query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
+    ) -> Tensor:
+        notes.note(rule, (query, key, value, segments, sinks))
         return (query[..., :1] * value[:, :1]).transpose(1, 2).contiguous()
+
+    def experts(layer: Experts, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """Layers may differ in their activation, which is not noted unless it runs."""
+        notes.note("experts", (layer.up.bias, layer.down.bias, hidden, chosen, shares))
+        return hidden * layer.activation(hidden[:, :1].expand(-1, layer.up.weight.matrices().shape[-1]))[:, :1]
 
     def stand_in(tensor: Tensor) -> Tensor:
         dtype = blueprint.dtype if tensor.requires_grad else tensor.dtype
         return xb.create_placeholder_tensor(tuple(tensor.shape), dtype).requires_grad_(tensor.requires_grad)
 
+    use_kernel(blueprint.base, experts)
     with ExitStack() as undo, tracing(), torch.enable_grad():
         for module in blueprint.base.modules():
             for members in (parameters_of(module), buffers_of(module)):
@@ -87,10 +98,19 @@ def find_repeats(blueprint: Blueprint, shape: BatchShape) -> Repeats | None:
         sequence = xb.create_placeholder_tensor((1, shape.length), torch.int32)
         with notes:
             LanguageModel(blueprint.base, blueprint.capabilities).train().dry_run(sequence, DeviceOps(kernel))
-    found = longest_repeats(notes.kinds()) if notes.called == blueprint.layers else None
-    if found is None or len({notes.outputs[number] for number in found.layers}) > 1:
-        return None
-    return found._replace(outputs=notes.outputs[found.first])
+    kinds, runs = notes.kinds() if notes.called == blueprint.layers else [], []
+    while found := longest_repeats(kinds):
+        kinds = [None if number in found.layers else kind for number, kind in enumerate(kinds)]
+        if len({notes.outputs[number] for number in found.layers}) == 1:
+            runs.append(found._replace(outputs=notes.outputs[found.first]))
+    return runs
+
+
+class _Outside(NamedTuple):
+    """A tensor that a layer did not make, by its id."""
+
+    tensor: int
+    kind: str = "outside"
 
 
 class _Notes(TorchFunctionMode):
@@ -101,6 +121,7 @@ class _Notes(TorchFunctionMode):
         self._tied = {module for weight in blueprint.weights if len(weight.slots) > 1 for module, _ in weight.slots}
         self._last = blueprint.layers[-1]
         self._logs: list[list[Any]] = []
+        self._arguments: list[dict[_Outside, str]] = []  # the places of the tensors that each layer was given
         self._odd: set[int] = set()  # layers that no scan can run
         self._names: dict[int, int] | None = None  # of the present layer's own tensors, by id
         self._made_by: dict[int, int] = {}  # the layers' outputs, by id
@@ -108,7 +129,19 @@ class _Notes(TorchFunctionMode):
         self._alive: list[Any] = []  # so that no id is used twice
 
     def kinds(self) -> list[object]:
-        return [None if number in self._odd else self._logs.index(log) for number, log in enumerate(self._logs)]
+        users = Counter(key for arguments in self._arguments for key in arguments)
+        logs = [
+            [
+                (
+                    what,
+                    tree,
+                    [own.get(leaf, leaf) if isinstance(leaf, _Outside) and users[leaf] == 1 else leaf for leaf in told],
+                )
+                for what, tree, told in log
+            ]
+            for own, log in zip(self._arguments, self._logs, strict=True)
+        ]
+        return [None if number in self._odd else logs.index(log) for number, log in enumerate(logs)]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -121,11 +154,15 @@ class _Notes(TorchFunctionMode):
         self._alive += [leaves, result]
         # A scan shows no one the outputs of its layers, except the last.
         self._odd |= {self._made_by[id(leaf)] for leaf in leaves if id(leaf) in self._made_by and id(leaf) not in names}
-        if writers := {self._stored_by[id(leaf)] for leaf in leaves if id(leaf) in self._stored_by}:
-            self._odd |= writers | {len(self.called) - 1}
+        self._odd |= {self._stored_by[id(leaf)] for leaf in leaves if id(leaf) in self._stored_by}
         if self._names is not None:
             told = [
-                (names.get(id(leaf), ("outside", id(leaf))),) if isinstance(leaf, Tensor) else leaf for leaf in leaves
+                leaf
+                if not isinstance(leaf, Tensor)
+                else (names[id(leaf)],)
+                if id(leaf) in names
+                else _Outside(id(leaf))
+                for leaf in leaves
             ]
             self._logs[-1].append((what, tree, told))
             self._name(pytree.tree_leaves(result))
@@ -145,10 +182,13 @@ class _Notes(TorchFunctionMode):
         with outside_function_modes():
             own: list[tuple[str, Tensor]] = [*layer.named_parameters(remove_duplicate=False)]
             own += [(name, part.get_buffer(name)) for part, name in small_buffers(layer)]
-            self._logs.append([[(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in own]])
-            learns_elsewhere = any(getattr(leaf, "requires_grad", False) for leaf in pytree.tree_leaves(others))
+            given = [leaf for leaf in pytree.tree_leaves(others) if isinstance(leaf, Tensor)]
+            named = [*own, *((f"argument {place}", tensor) for place, tensor in enumerate(given))]
+            self._logs.append([("has", None, [(name, t.shape, t.dtype, t.requires_grad) for name, t in named])])
+        self._arguments.append({_Outside(id(tensor)): name for name, tensor in named[len(own) :]})
+        self._alive.append(given)
         can_tell_others = any(isinstance(value, dict | list) for value in others)
-        if hidden is None or learns_elsewhere or can_tell_others or self._tied & set(layer.modules()):
+        if hidden is None or can_tell_others or self._tied & set(layer.modules()):
             self._odd.add(number)
         self._names, self._stored = {}, shared_kv.watching((args, kwargs))
         self._name([hidden, *(tensor for _, tensor in own)])

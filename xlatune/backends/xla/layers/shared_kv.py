@@ -1,7 +1,7 @@
 """Mappings among a layer's arguments, in which one layer leaves tensors for later ones, as Gemma's shared keys.
 
 A layer is run twice, so it gets a copy of each. What it finds there are its inputs, and what it leaves are outputs.
-The scan gives no such outputs, so it runs no layer whose entries are read.
+The scan gives no such outputs, so it runs no layer whose entries are read, but it does run those that read them.
 """
 
 import copy

@@ -15,6 +15,9 @@ def supplied() -> Iterator[None]:
     with (
         replaced(torch.linalg, "solve_triangular", solve_triangular),
         replaced(torch, "searchsorted", searchsorted),
+        replaced(torch, "polar", polar),
+        replaced(torch, "view_as_complex", _Complex),
+        replaced(torch, "view_as_real", lambda product: product.parts),
         replaced(Tensor, "unfold", unfold),
         replaced(Tensor, "cummax", cummax),
         replaced(Tensor, "scatter", _spreading(Tensor.scatter)),
@@ -37,6 +40,22 @@ def searchsorted(
     """
     among, sought = ordered[..., None, :], values[..., None]
     return (among <= sought if right or side == "right" else among < sought).sum(-1, dtype=torch.int32).long()
+
+
+def polar(radius: Tensor, angle: Tensor) -> Tensor:
+    """Rotary layers that turn pairs as complex numbers call it. The two parts are one more dimension."""
+    return torch.stack([radius * angle.cos(), radius * angle.sin()], -1)
+
+
+class _Complex:
+    """Pairs of features, of which those layers ask no more than a product with what `polar` gave."""
+
+    def __init__(self, parts: Tensor) -> None:
+        self.parts, self.device = parts, parts.device
+
+    def __mul__(self, other: Tensor) -> "_Complex":
+        (a, b), (c, d) = self.parts.unbind(-1), other.unbind(-1)
+        return _Complex(torch.stack([a * c - b * d, a * d + b * c], -1))
 
 
 def unfold(tensor: Tensor, dimension: int, size: int, step: int) -> Tensor:

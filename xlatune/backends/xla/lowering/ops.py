@@ -14,12 +14,19 @@ from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.spmd.sharding import HEADS, PARTS, TOKENS, Sharding
 from xlatune.model.attention import Kernel, Rule
 from xlatune.model.ops import TpuOps
+from xlatune.model.recurrence import Recurrence
 
 
 class XlaOps(TpuOps):
-    def __init__(self, kernel: Kernel, sharding: Sharding, rewrites: Rewrites | None = None) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        sharding: Sharding,
+        rewrites: Rewrites | None = None,
+        recurrence: Recurrence = TpuOps.recurrence,
+    ) -> None:
         super().__init__(partial(_by_heads, kernel, sharding))
-        self._rewrites = rewrites
+        self._rewrites, self.recurrence = rewrites, recurrence
         self._sharding, self.batch_shards = sharding, sharding.mesh.batch_shards * sharding.mesh.context
 
     def pick(self, hidden: Tensor, order: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,16 +52,23 @@ class XlaOps(TpuOps):
 
 
 def _by_heads(
-    kernel: Kernel, sharding: Sharding, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule
+    kernel: Kernel,
+    sharding: Sharding,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Tensor,
+    rule: Rule,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Ulysses context parallelism: an all-to-all gives each device whole sequences, for some of the heads."""
     ways = sharding.mesh.count(HEADS[1])
     if ways == 1:
-        return kernel(query, key, value, segments, rule)
+        return kernel(query, key, value, segments, rule, sinks)
     copies = ways // math.gcd(ways, key.shape[1])
     key, value = (tensor[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for tensor in (key, value))
     query, key, value = (sharding.constrain(tensor, HEADS) for tensor in (query, key, value))
-    return sharding.constrain(kernel(query, key, value, segments, rule), {0: HEADS[0], 2: HEADS[1]})
+    return sharding.constrain(kernel(query, key, value, segments, rule, sinks), {0: HEADS[0], 2: HEADS[1]})
 
 
 def _take(values: Tensor, places: Tensor, sharding: Sharding) -> Tensor:

@@ -16,6 +16,7 @@ from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle
 from xlatune.utils.seeds import derive_seed
 
 _WIDE = 512  # outputs; an adapter's narrow half has fewer
+_MOST_EXPERTS = 1024
 
 
 class Rewrites(TorchFunctionMode):
@@ -60,6 +61,7 @@ class Rewrites(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replacements: dict[Any, Callable[..., Any]] = {F.linear: self._linear, F.dropout: self._dropout}
+        replacements |= {torch.topk: _topk, Tensor.topk: _topk, torch.gather: _gather, Tensor.gather: _gather}
         return replacements.get(func, func)(*args, **(kwargs or {}))
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -93,6 +95,25 @@ class Rewrites(TorchFunctionMode):
         bits = scramble(places * _signed(0x9E3779B1) + seeds.view(batch_size, *[1] * len(shape)))
         keep = (bits & 0xFFFFFF) >= round(p * 2**24)
         return torch.where(keep.view(input.shape), input / (1 - p) if p < 1 else input, 0.0)
+
+
+def _is_routing(scores: Tensor, dim: int) -> bool:
+    return scores.requires_grad and scores.dim() == 2 and dim in (1, -1) and scores.shape[1] <= _MOST_EXPERTS
+
+
+def _gather(input: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor:
+    """A router's, by comparing. The gradient would be a scatter, which every device makes for all tokens."""
+    if not _is_routing(input, dim) or len(index) != len(input):
+        return torch.gather(input, dim, index, **options)
+    experts = torch.arange(input.shape[1], device=input.device, dtype=torch.int32)
+    return torch.where(index.int()[..., None] == experts, input[:, None], 0.0).sum(-1)
+
+
+def _topk(input: Tensor, k: int, dim: int = -1, *more: Any, **options: Any) -> Any:
+    if not _is_routing(input, dim):
+        return torch.topk(input, k, dim, *more, **options)
+    index = torch.topk(input.detach(), k, dim, *more, **options).indices
+    return torch.return_types.topk((_gather(input, dim, index), index))
 
 
 class _Linear(torch.autograd.Function):

@@ -32,6 +32,26 @@ def lowering_for_libtpu_of(date: datetime.date) -> Iterator[None]:
         yield
 
 
+def all_manual(module: Any) -> bytes:
+    """A StableHLO module as HLO, with each operation marked as one device's own work.
+
+    Left to find that out, XLA's sharding propagation aborts the process on a scatter into a constant.
+    """
+    from jax._src.lib import _jax
+    from jax._src.lib.mlir import ir
+
+    def mark(operation: Any) -> Any:
+        # A loop's mark would not cover the values that it captures. Those of its body lead to the right one.
+        if len(operation.results) and operation.name not in ("stablehlo.while", "stablehlo.case", "stablehlo.if"):
+            operation.attributes["mhlo.sharding"] = ir.StringAttr.get("{manual}")
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        module.operation.walk(mark)
+        text = module.operation.get_asm()
+    return _jax.mlir.mlir_module_to_xla_computation(text, False, False).as_serialized_hlo_module_proto()
+
+
 def with_donors(proto: bytes, donated: Sequence[int]) -> tuple[str, Any]:
     """An HLO module as StableHLO, which jax's client takes, and as HLO again. The way there drops donated buffers."""
     from jax._src.interpreters import mlir

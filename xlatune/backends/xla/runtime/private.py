@@ -76,6 +76,16 @@ def set_matmul_precision(precision: str) -> None:
     _C._xla_set_mat_mul_precision(precision)
 
 
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    before = _C._xla_get_mat_mul_precision()
+    set_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        set_matmul_precision(before)
+
+
 # Compiling a trace once and running it again by its hash is how torch_xla's own dynamo bridge
 # works. The public way traces the model anew, in Python, for every step.
 

@@ -12,9 +12,10 @@ from torch_xla.experimental.callback import on_ready_event
 
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.hardware import Tpu
-from xlatune.backends.xla.kernels.choice import choose_kernel, make_kernel
+from xlatune.backends.xla.kernels import choice
 from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
 from xlatune.backends.xla.runtime import private, startup
+from xlatune.backends.xla.spmd.expert_axis import with_expert_axis
 from xlatune.backends.xla.spmd.graph import Graph, Tensors
 from xlatune.backends.xla.spmd.sharding import BATCH, Sharding
 from xlatune.backends.xla.spmd.state import load_state, saved_shards
@@ -23,6 +24,7 @@ from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
 from xlatune.distributed.mesh import Mesh, fit_mesh
 from xlatune.errors import UserError
+from xlatune.model.blueprint import Blueprint
 from xlatune.objectives.contract import BatchFunction
 from xlatune.utils.console import say, speaking
 
@@ -57,6 +59,11 @@ class XlaBackend(Backend):
         self._graphs: dict[str, Graph] = {}
         self._running: Tensor | None = None
 
+    def arrange(self, blueprint: Blueprint) -> None:
+        if (mesh := with_expert_axis(self.mesh, self.config, blueprint)) != self.mesh:
+            say(f"Keeping the experts in place on {mesh.expert} devices: their tokens take fewer bytes to move.")
+            self.mesh, self.sharding = mesh, Sharding(mesh, self.devices)
+
     def choose_attention(self, job: Job) -> str:
         by_sequence = Sharding(Mesh(1, self.mesh.size), self.devices)
 
@@ -71,12 +78,15 @@ class XlaBackend(Backend):
             )
             return {name: private.to_shards(tensor)[-1] for name, tensor in graph(inputs).items()}
 
-        self._kernel = choose_kernel(self.config.attention_kernel, self._tpu, job, by_sequence, run_once)
+        config, checking = self.config, (job, by_sequence, run_once)
+        self._kernel = choice.choose_attention(config.attention_kernel, self._tpu, *checking)
+        self._experts = choice.choose_experts(config.experts_kernel, self._tpu, *checking)
+        self._recurrence = choice.choose_recurrence(bool(self._tpu) or config.attention_kernel == "splash", *checking)
         return self._kernel
 
     def load(self, job: Job) -> None:
-        kernel = make_kernel(self._kernel, self._tpu, job, self.sharding)
-        self.step = Step(job, self.config, self.optimizer, self.sharding, kernel)
+        kernels = choice.make_kernels(self._kernel, self._experts, self._recurrence, self._tpu, job, self.sharding)
+        self.step = Step(job, self.config, self.optimizer, self.sharding, kernels)
         self.state = load_state(job, self.step.layout, self.sharding)
 
     def put(self, micro_batch: MicroBatch) -> Tensors:
@@ -128,7 +138,9 @@ class XlaBackend(Backend):
         return startup.counters(since=self._counted_before) | {
             "graphs": list(self._graphs),
             "attention_kernel": self._kernel,
-            "looped_layers": len(repeats.layers) if (repeats := self.step.layout.repeats) else 0,
+            "experts_kernel": self._experts,
+            "recurrence": self._recurrence,
+            "looped_layers": sum(len(run.layers) for run in self.step.layout.repeats),
         }
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from xlatune.backends.contract import Job, moment_name
 from xlatune.backends.xla.layers.repeats import Repeats
-from xlatune.backends.xla.spmd.sharding import Place, Spec
+from xlatune.backends.xla.spmd.sharding import EXPERTS, Place, Spec
 from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle, split_dim, tensor_plan
 from xlatune.distributed.mesh import Mesh
 from xlatune.model.blueprint import Blueprint, Weight
@@ -63,13 +63,17 @@ class Entry:
 
 
 class Layout:
-    def __init__(self, job: Job, mesh: Mesh, repeats: Repeats | None, optimizer: Optimizer, accumulates: bool) -> None:
+    def __init__(
+        self, job: Job, mesh: Mesh, repeats: Sequence[Repeats], optimizer: Optimizer, accumulates: bool
+    ) -> None:
         blueprint, self.repeats = job.blueprint, repeats
         self.totals = [f"/total/{name}" for name in job.objective.sum_names]  # over a step's micro-batches
         self.styles: dict[nn.Module, ParallelStyle] = tensor_plan(blueprint) if mesh.tensor > 1 else {}
         style_of = {part: style for module, style in self.styles.items() for part in module.modules()}
+        # peft's second factor has the experts innermost, so it is sharded like any other weight.
+        in_place = {w for w in blueprint.expert_weights if mesh.expert > 1 and ".lora_B." not in w.paths[0]}
         self.units = [
-            Unit(weights, _spec(weights[0], mesh, style_of.get(weights[0].slots[-1][0])))
+            Unit(weights, _spec(weights[0], mesh, style_of.get(weights[0].slots[-1][0]), weights[0] in in_place))
             for weights in _alike(blueprint, repeats)
         ]
         self.trained = [unit for unit in self.units if unit.first.trained]
@@ -87,14 +91,13 @@ class Layout:
         }
 
 
-def _alike(blueprint: Blueprint, repeats: Repeats | None) -> Iterator[tuple[Weight, ...]]:
+def _alike(blueprint: Blueprint, repeats: Sequence[Repeats]) -> Iterator[tuple[Weight, ...]]:
     by_slot = {slot: weight for weight in blueprint.weights for slot in weight.slots}
     stacks: dict[Weight, tuple[Weight, ...]] = {}
-    for offset in range(repeats.period if repeats else 0):
-        assert repeats
+    for run, offset in [(each, offset) for each in repeats for offset in range(each.period)]:
         iterations = [
             [by_slot[slot] for slot in slots_of(blueprint.layers[number])]
-            for number in repeats.layers[offset :: repeats.period]
+            for number in run.layers[offset :: run.period]
         ]
         stacks |= {weight: members for members in zip(*iterations, strict=True) for weight in members}
     for weight in blueprint.weights:
@@ -117,15 +120,17 @@ def _entries(unit: Unit, optimizer: Optimizer) -> Iterator[Entry]:
         yield Entry(unit, moment, Place(tuple(weight.shape[dim] for dim in dims), torch.float32, spec))
 
 
-def _spec(weight: Weight, mesh: Mesh, style: ParallelStyle | None) -> Spec:
+def _spec(weight: Weight, mesh: Mesh, style: ParallelStyle | None, is_by_expert: bool) -> Spec:
     if math.prod(weight.shape) < SMALLEST_SHARDED or mesh.copy_size == 1:
         return {}
+    if is_by_expert:
+        axes: tuple[str, ...] = ("fsdp", "context", "tensor")
+        return {**EXPERTS, _longest(weight.shape, range(1, len(weight.shape)), mesh.count(axes)): axes}
     along = split_dim(weight.paths[-1], len(weight.shape), style) if style else None
-    others = [dim for dim in range(len(weight.shape)) if dim != along]
+    others, axes = [dim for dim in range(len(weight.shape)) if dim != along], ("fsdp", "expert", "context")
     if along is None or not others:
-        axes = ("fsdp", "context", "tensor")
-        return {_longest(weight.shape, range(len(weight.shape)), mesh.count(axes)): axes}
-    return {along: ("tensor",), _longest(weight.shape, others, mesh.fsdp * mesh.context): ("fsdp", "context")}
+        return {_longest(weight.shape, range(len(weight.shape)), mesh.copy_size): (*axes, "tensor")}
+    return {along: ("tensor",), _longest(weight.shape, others, mesh.count(axes)): axes}
 
 
 def _longest(shape: Sequence[int], dims: Sequence[int], parts: int) -> int:

@@ -19,6 +19,7 @@ TOKENS: Spec = {0: BATCH_AXES, 1: ("context",)}  # [sequences, length, ...]
 BETWEEN_LAYERS: Spec = {0: BATCH_AXES, 1: ("context", "tensor")}
 PARTS: Spec = {0: (*BATCH_AXES, "context")}  # [sequences × context, length / context, ...]
 HEADS: Spec = {0: BATCH_AXES, 1: ("tensor", "context")}  # [sequences, heads, ...]: attention needs whole sequences
+EXPERTS: Spec = {0: ("expert",)}
 
 
 class Place(NamedTuple):
@@ -115,6 +116,9 @@ class Sharding:
         shape = [size * self.mesh.count(spec.get(dim, ())) for dim, size in enumerate(tensor.shape)]
         partition = self._partition(spec, tensor.dim())
         return xs.disable_manual_sharding(tensor, partition, shape, mesh=self._xla_mesh).global_tensor
+
+
+UNSHARDED = Sharding(Mesh(1, 1), [0])  # for work that knows of no other device
 
 
 class _Constraint(torch.autograd.Function):

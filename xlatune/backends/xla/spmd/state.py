@@ -8,7 +8,7 @@ import torch_xla
 from torch import Tensor
 
 from xlatune.backends.contract import Job, Shard, Sliceable
-from xlatune.backends.xla.layers.scan import put_at
+from xlatune.backends.xla.lowering.primitives import put_at
 from xlatune.backends.xla.runtime.private import to_shards
 from xlatune.backends.xla.spmd.graph import Graph, Tensors
 from xlatune.backends.xla.spmd.layout import Entry, Layout
@@ -30,7 +30,8 @@ def load_state(job: Job, layout: Layout, sharding: Sharding) -> Tensors:
             state[name] = sharding.put(
                 _Stacked(job, entry) if entry.unit.is_stack else _source(job, entry, 0), entry.place
             )
-    state |= _fill(job, stacks, sharding) if stacks else {}
+    for count in sorted({len(entry.names) for entry in stacks.values()}):
+        state |= _fill(job, {name: entry for name, entry in stacks.items() if len(entry.names) == count}, sharding)
     state |= {name: sharding.put_whole(buffer) for name, (*_, buffer) in layout.buffers.items()}
     return state | {
         name: sharding.put(torch.zeros(()).expand(place.shape), place) for name, place in layout.sums.items()
@@ -58,7 +59,7 @@ class _Stacked:
 
 
 def _fill(job: Job, stacks: dict[str, Entry], sharding: Sharding) -> Tensors:
-    """Make the stacks on the devices, and write them a layer at a time."""
+    """Make stacks of one depth on the devices, and write them a layer at a time."""
 
     def zeros(_: Tensors) -> Tensors:
         places = {name: entry.place for name, entry in stacks.items()}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from xlatune.backends.contract import Job, Update, moment_name
 from xlatune.backends.update import TrainedState, apply_gradients, numbers_of
+from xlatune.backends.xla.kernels.choice import Kernels
 from xlatune.backends.xla.layers.remat import Layers
 from xlatune.backends.xla.layers.repeats import find_repeats
 from xlatune.backends.xla.lowering.ops import XlaOps
@@ -19,8 +20,7 @@ from xlatune.backends.xla.spmd.layout import FIRST_BAD_STEP, Layout, Unit
 from xlatune.backends.xla.spmd.sharding import BATCH, BETWEEN_LAYERS, Sharding
 from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
-from xlatune.model.attention import Kernel
-from xlatune.model.experts import STATIC, use_experts
+from xlatune.model.experts import use_kernel
 from xlatune.model.language_model import Call, needing_grad
 from xlatune.objectives.contract import BatchFunction
 from xlatune.optim import Coefficients, Optimizer, Whole
@@ -41,13 +41,13 @@ def batch_inputs(micro_batch: MicroBatch) -> Tensors:
 class Step:
     """What is traced, for a run and for its plan alike."""
 
-    def __init__(self, job: Job, config: SFTConfig, optimizer: Optimizer, sharding: Sharding, kernel: Kernel) -> None:
-        self._config, self._optimizer, self._sharding, self._kernel = config, optimizer, sharding, kernel
+    def __init__(self, job: Job, config: SFTConfig, optimizer: Optimizer, sharding: Sharding, kernels: Kernels) -> None:
+        self._config, self._optimizer, self._sharding, self._kernels = config, optimizer, sharding, kernels
         self._blueprint, self.objective = job.blueprint, job.objective
         self._model = job.blueprint.language_model()
-        use_experts(self._model, STATIC)
         self.accumulates = config.gradient_accumulation_steps > 1
-        repeats = find_repeats(job.blueprint, job.train_shape) if config.scan_layers else None
+        repeats = find_repeats(job.blueprint, job.train_shape) if config.scan_layers else []
+        use_kernel(self._model, kernels.experts)
         self.layout = Layout(job, sharding.mesh, repeats, optimizer, self.accumulates)
 
     @property
@@ -116,8 +116,9 @@ class Step:
             undo.enter_context(rewrites.following_styles())
             undo.enter_context(layers.installed())
             batch = {name.removeprefix(_OF_BATCH): t for name, t in inputs.items() if name.startswith(_OF_BATCH)}
+            ops = XlaOps(self._kernels.attention, self._sharding, rewrites, self._kernels.recurrence)
             with rewrites:
-                results = self._model(Call(function, batch, XlaOps(self._kernel, self._sharding, rewrites)))
+                results = self._model(Call(function, batch, ops))
             yield results, layers
 
     def _after_embedding(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
