@@ -56,22 +56,22 @@ class Recurrence:
             return (left[..., None, :] * key[..., None, :, :] * between).sum(-1)
 
         if beta is None:
-            states = self.states(kept, None, to_state @ value)
+            states = _States.apply(self, kept, None, to_state @ value)
         else:
             beta = chunks(beta).float()
             solver = self.inverse(torch.where(places[:, None] > places, scores(key * beta), 0.0), dtype)
             value, recalled = solver @ (value * beta), solver @ (key * beta * from_state)
-            states = self.states(kept, -(to_state @ recalled), to_state @ value)
+            states = _States.apply(self, kept, -(to_state @ recalled), to_state @ value)
             value = value - recalled @ states
         output = (query * from_state) @ states + scores(query) @ value
         return output.to(dtype).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length].contiguous()
 
-    def states(self, kept: Tensor, mixed: Tensor | None, added: Tensor) -> Tensor:
-        """The state before each chunk, from 0 by S = kept * S + mixed @ S + added."""
-        found, matrices = [torch.zeros_like(added[0])], () if mixed is None else mixed.unbind()
-        for index, (share, new) in enumerate(zip(kept.unbind()[:-1], added.unbind(), strict=False)):
-            found.append(share * found[-1] + new + (matrices[index] @ found[-1] if matrices else 0))
-        return torch.stack(found)
+    def states(self, kept: Tensor, mixed: Tensor | None, added: Tensor, reverse: bool) -> Tensor:
+        """The state on reaching each chunk, from 0 by S = kept * S + mixed @ S + added. It needs no gradient."""
+        found, way = [torch.zeros_like(added[0])], -1 if reverse else 1
+        for index in range(len(added))[::way][:-1]:
+            found.append(kept[index] * found[-1] + added[index] + (0 if mixed is None else mixed[index] @ found[-1]))
+        return torch.stack(found[::way])
 
     def inverse(self, lower: Tensor, dtype: torch.dtype) -> Tensor:
         """Of the identity plus `lower`, which is 0 on and above its diagonal. The run computes in `dtype`."""
@@ -89,6 +89,22 @@ class TpuRecurrence(Recurrence):
 
     def inverse(self, lower: Tensor, dtype: torch.dtype) -> Tensor:
         return _Inverse.apply(lower, self, dtype)
+
+
+class _States(torch.autograd.Function):
+    """The gradient of what a chunk leaves follows the same recurrence, backwards and transposed."""
+
+    @staticmethod
+    def forward(ctx: Any, recurrence: Recurrence, kept: Tensor, mixed: Tensor | None, added: Tensor) -> Tensor:
+        ctx.recurrence, states = recurrence, recurrence.states(kept, mixed, added, reverse=False)
+        ctx.save_for_backward(kept, mixed, states)
+        return states
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor | None, Tensor]:
+        kept, mixed, states = ctx.saved_tensors
+        left = ctx.recurrence.states(kept, None if mixed is None else mixed.mT, grad, reverse=True)
+        return None, (left * states).sum_to_size(kept.shape), None if mixed is None else left @ states.mT, left
 
 
 class _Inverse(torch.autograd.Function):

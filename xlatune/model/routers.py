@@ -1,6 +1,7 @@
 """The balancing loss of a mixture's routers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,17 +16,13 @@ class Routers:
     def __init__(self, model: Any, coefficient: float) -> None:
         self.coefficient, config = coefficient, model.config.get_text_config()
         self._top = getattr(config, "num_experts_per_tok", None) or getattr(config, "moe_k", 0)
-        self._indexes = dict(_recorded(model)) if coefficient else {}
+        self._routers = dict(_recorded(model)) if coefficient else {}
         self._given: list[Tensor] = []
-        for router in self._indexes:
-            router.register_forward_hook(self._note)
+        for router, index in self._routers.items():
+            router.register_forward_hook(partial(_note, index))
 
     def __bool__(self) -> bool:
-        return bool(self._indexes and self._top)
-
-    def _note(self, router: nn.Module, args: Any, output: Any) -> None:
-        # On the module, since a compiled layer would be compiled again for each length of a list.
-        router.routed = output if isinstance(output, Tensor) else output[self._indexes[router]]
+        return bool(self._routers and self._top)
 
     def take(self, module: nn.Module) -> list[Tensor]:
         """From the routers in `module`, for a backend that has to bring them out of a layer itself."""
@@ -46,11 +43,22 @@ class Routers:
         """
         layers, self._given = [*self._given, *self.take(model)], []
         count = layers[0].shape[-1]
-        chances = torch.stack(layers).float().softmax(-1).reshape(len(layers), *shares.shape, count)
+        # Times 1, or a layer's gradient is a view of the stack's, and TorchTPU's compiled layers fail on that.
+        chances = (
+            torch.stack([1 * logits for logits in layers])
+            .float()
+            .softmax(-1)
+            .reshape(len(layers), *shares.shape, count)
+        )
         is_chosen = chances.topk(self._top).indices[..., None] == torch.arange(count, device=shares.device)
         sent = sum_by_example(is_chosen.float().sum((0, -2)))
         load = sent * self._top / sent.sum(-1, keepdim=True)
         return self.coefficient * count / len(layers) * (shares[..., None] * load * chances.sum(0)).sum()
+
+
+def _note(index: int, router: nn.Module, args: Any, output: Any) -> None:
+    """It reads and writes nothing that layers share, or each of them would be compiled by itself."""
+    router.routed = output if isinstance(output, Tensor) else output[index]
 
 
 def _recorded(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:

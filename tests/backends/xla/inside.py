@@ -149,7 +149,7 @@ def train_with_forgetful_scan(settings):
     _modules(settings)
     from xlatune.backends.xla.kernels.recurrence import Scanned
 
-    forgetting = patch.object(Scanned, "states", lambda self, kept, mixed, added: added * 0)
+    forgetting = patch.object(Scanned, "states", lambda self, kept, mixed, added, reverse: added * 0)
     with forgetting, contextlib.redirect_stderr(io.StringIO()) as said:
         result = train(settings)
     return said.getvalue(), result

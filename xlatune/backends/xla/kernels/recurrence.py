@@ -33,8 +33,13 @@ class Scanned(TpuRecurrence):
         """The inverse is made of its own earlier results, so rounding them to bf16 would add up."""
         return matmul_at("highest" if dtype == torch.float32 else "high", left, right)
 
-    def states(self, kept: Tensor, mixed: Tensor | None, added: Tensor) -> Tensor:
-        return _States.apply(kept, mixed, added)
+    def states(self, kept: Tensor, mixed: Tensor | None, added: Tensor, reverse: bool) -> Tensor:
+        def iteration(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
+            (state,), (share, new, *matrices) = carry, (take(stack, index) for stack in fixed)
+            return [sum((matrix @ state for matrix in matrices), share * state + new)], [(state, {})]
+
+        fixed = [kept, added] if mixed is None else [kept, added, mixed]
+        return scan(iteration, len(added), [torch.zeros_like(added[0])], fixed, (), UNSHARDED, reverse)[1][0]
 
 
 class _OnEachDevice(torch.autograd.Function):
@@ -55,28 +60,3 @@ class _OnEachDevice(torch.autograd.Function):
 
         found = apart(gradients, ctx.sharding.to_local(grad, ctx.spec), *ctx.local)
         return None, None, None, None, *(ctx.sharding.to_global(part, ctx.spec) for part in found)
-
-
-def _run(kept: Tensor, mixed: Tensor | None, added: Tensor, reverse: bool) -> Tensor:
-    def iteration(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
-        (state,), (share, new, *matrices) = carry, (take(stack, index) for stack in fixed)
-        return [sum((matrix @ state for matrix in matrices), share * state + new)], [(state, {})]
-
-    fixed = [kept, added] if mixed is None else [kept, added, mixed]
-    return scan(iteration, len(added), [torch.zeros_like(added[0])], fixed, (), UNSHARDED, reverse)[1][0]
-
-
-class _States(torch.autograd.Function):
-    """The gradient of what a chunk leaves follows the same recurrence, backwards and transposed."""
-
-    @staticmethod
-    def forward(ctx: Any, kept: Tensor, mixed: Tensor | None, added: Tensor) -> Tensor:
-        states = _run(kept, mixed, added, reverse=False)
-        ctx.save_for_backward(kept, mixed, states)
-        return states
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-        kept, mixed, states = ctx.saved_tensors
-        left = _run(kept, None if mixed is None else mixed.mT, grad, reverse=True)
-        return (left * states).sum_to_size(kept.shape), None if mixed is None else left @ states.mT, left
