@@ -1,4 +1,4 @@
-"""Every causal language model type in transformers, built tiny, trained for a step and held to its own code.
+"""Every causal or multimodal language model type in transformers, built tiny, trained for a step and held to its own code.
 
 python -m benchmarks.architectures cpu|xla|v5e [TYPE ...]    (v5e only compiles a step of LoRA, for four chips)
 """
@@ -16,7 +16,8 @@ from pathlib import Path
 os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_DEVICE="CPU", OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error")
 
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
+from transformers.models.auto import modeling_auto
 
 from tests.support import any_model, oracle, results, runs, tiny
 from tests.support.children import Child, train
@@ -26,6 +27,8 @@ from xlatune.export.exporting import export
 
 PATIENCE = 240  # seconds for one type
 RECORDS = tiny.chats(4, seed=5)
+CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+ONLY_MULTIMODAL = sorted(modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.keys() - CAUSAL)
 
 
 def reference(model, folder, router_weight=0.0):
@@ -42,11 +45,16 @@ def reference(model, folder, router_weight=0.0):
     return loss.item(), torch.cat([grad.flatten() for grad in grads]).double().norm().item()
 
 
+def load(folder, model_type):
+    kind = AutoModelForMultimodalLM if model_type in ONLY_MULTIMODAL else AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
 def build(folder, model_type):
     for layers in (2, 4, 6):  # a hybrid may need more to hold one of each kind
         try:
-            any_model.model(folder, model_type, layers)
-            model = oracle.load(folder).train()
+            any_model.model(folder, model_type, layers, multimodal=model_type in ONLY_MULTIMODAL)
+            model = load(folder, model_type).train()
             with torch.device("meta"):  # loading makes even a fixed table of positions trainable
                 fixed = {name for name, p in type(model)(model.config).named_parameters() if not p.requires_grad}
             for name, weight in model.named_parameters():
@@ -107,7 +115,7 @@ def attempt(model_type, backend):
         wanted = [*reference(model, folder, weight)]
         found = [runs.column(output)[0], runs.column(output, "grad_norm")[0], *runs.column(output, "eval_loss")]
         if backend == "cpu":  # the export is the same code on every backend
-            wanted.append(reference(oracle.load(output), folder)[0])
+            wanted.append(reference(load(output, model_type), folder)[0])
         if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(found, wanted, strict=True)):
             return "WRONG", f"{found} for {wanted}"
         if backend == "cpu" and (fault := differences(given, folder, output)):
@@ -118,7 +126,7 @@ def attempt(model_type, backend):
 
 def main(backend, *types):
     outcomes, child = defaultdict(list), None
-    for number, model_type in enumerate(types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)):
+    for number, model_type in enumerate(types or [*CAUSAL, *ONLY_MULTIMODAL]):
         if child and number % 40 == 0:  # XLA keeps every program
             child = child.close()
         child = child or Child(1)

@@ -7,20 +7,22 @@ import json
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
+from benchmarks import models
 from benchmarks.children import print_table
 
-LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "tie_word_embeddings": False}
-LLAMA |= {"max_position_embeddings": 131072, "rope_theta": 500000.0}
-EIGHT = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
-MODELS = {
-    "8B": EIGHT,
-    "2-layer": EIGHT | {"num_hidden_layers": 2},
-    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
-}
 LORA, QLORA, ALL = "--use_peft", "--use_peft --load_in_4bit", "--gradient_checkpointing"
+ATTENTION = "--lora_target_modules q_proj k_proj v_proj o_proj"
 # name: model, TPU, sequence length, flags
+FAMILIES = {
+    "Qwen3.5-9B, v5e-8, 2,048": ("Qwen3.5-9B", "v5e-8", 2048, LORA),
+    "Qwen3-30B-A3B, v5e-8, 4,096": ("Qwen3-30B-A3B", "v5e-8", 4096, LORA),
+    "Qwen3.5-35B-A3B, v5e-8, 2,048": ("Qwen3.5-35B-A3B", "v5e-8", 2048, LORA),
+    "gpt-oss-20b, v5e-8, 2,048": ("gpt-oss-20b", "v5e-8", 2048, LORA),
+    "gpt-oss-20b, v5e-1, 2,048, QLoRA on attention": ("gpt-oss-20b in MXFP4", "v5e-1", 2048, f"{QLORA} {ATTENTION}"),
+    "Qwen3-30B-A3B, v6e-1, 2,048, QLoRA, rank 4": ("Qwen3-30B-A3B", "v6e-1", 2048, f"{QLORA} --lora_experts_r 4"),
+    "Gemma 4 E4B, v6e-1, 2,048": ("Gemma 4 E4B", "v6e-1", 2048, LORA),
+}
 CASES = {
     "8B, v5e-8, 8,192, with gradient_checkpointing": ("8B", "v5e-8", 8192, f"{LORA} {ALL}"),
     "the same, LoRA dropout 0.05": ("8B", "v5e-8", 8192, f"{LORA} {ALL} --lora_dropout 0.05"),
@@ -34,7 +36,7 @@ CASES = {
     "too large: 8B, v5e-1, 2,048": ("8B", "v5e-1", 2048, LORA),
     "too large: 70B, v5e-8, 2,048": ("70B", "v5e-8", 2048, LORA),
     "too large: 8B, v5e-8, 8,192, full, AdamW": ("8B", "v5e-8", 8192, ""),
-}
+} | FAMILIES
 HEADER = [
     "case",
     "checkpointed",
@@ -53,8 +55,7 @@ def arguments(folder, tpu, length, flags):
 
 
 def plan(folder, model, tpu, length, flags):
-    Path(folder, "config.json").write_text(json.dumps(LLAMA | MODELS[model]))
-    command = [sys.executable, "-m", "xlatune", *arguments(folder, tpu, length, flags)]
+    command = [sys.executable, "-m", "xlatune", *arguments(models.write(folder, model), tpu, length, flags)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 

@@ -11,10 +11,10 @@ import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
+from benchmarks import models
 from benchmarks.children import in_child, print_table
-from benchmarks.plan import ALL, HEADER, LLAMA, LORA, MODELS, arguments, row
+from benchmarks.plan import ALL, HEADER, LORA, arguments, row
 
 
 def whole_adapters():
@@ -76,8 +76,7 @@ def changed_plan(run, change):
 
     planning._compile = compile_changed
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA | MODELS[run[0]]))
-        cli.main(arguments(folder, *run[1:]))
+        cli.main(arguments(models.write(folder, run[0]), *run[1:]))
     return json.loads(printed.getvalue())
 
 

@@ -1,7 +1,7 @@
 """A tiny model of any type, made by shrinking its default config."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 
 from tests.support import tiny
 
@@ -71,7 +71,7 @@ def model(folder, model_type, layers=2, multimodal=False, **changes):
     """Its matrices are drawn large enough that a wrong mask moves the loss."""
     default = AutoConfig.for_model(model_type)
     config = type(default).from_dict(shrunk(default.to_dict(), layers) | changes)
-    kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    kind = AutoModelForMultimodalLM if multimodal else AutoModelForCausalLM
     with torch.device("meta"):
         if (count := kind.from_config(config).num_parameters()) > 4e7:
             raise ValueError(f"it still has {count:,} weights")

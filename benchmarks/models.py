@@ -1,0 +1,52 @@
+"""Configs with the sizes of published models. Whatever does not change a size or the work is left to its default."""
+
+import json
+from pathlib import Path
+
+
+def _layers(hidden, count, heads, key_heads, head_dim, **others):
+    sizes = {"hidden_size": hidden, "num_hidden_layers": count, "num_attention_heads": heads, "head_dim": head_dim}
+    return sizes | {"num_key_value_heads": key_heads, "max_position_embeddings": 131072, **others}
+
+
+def _llama(hidden, count, heads, inner):
+    family = {"model_type": "llama", "vocab_size": 128256, "rope_theta": 500000.0}
+    return family | _layers(hidden, count, heads, 8, 128, intermediate_size=inner)
+
+
+def _qwen3_5(model_type, text):
+    text |= {"vocab_size": 248320, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": text["hidden_size"]}
+    return {"model_type": model_type, "text_config": text, "vision_config": tower}
+
+
+def _experts(count, chosen, inner):
+    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": inner}
+
+
+_GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 32, "num_experts_per_tok": 4, "router_aux_loss_coef": 0.9}
+_GEMMA_4 = {"num_kv_shared_layers": 18, "final_logit_softcapping": 30.0, "sliding_window": 512}
+MODELS = {
+    "8B": _llama(4096, 32, 32, 14336),
+    "2-layer": _llama(4096, 2, 32, 14336),
+    "70B": _llama(8192, 80, 64, 28672),
+    "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "vocab_size": 151936, "norm_topk_prob": True}
+    | _layers(2048, 48, 32, 4, 128, **_experts(128, 8, 768)),
+    "Qwen3.5-9B": _qwen3_5("qwen3_5", _layers(4096, 32, 16, 4, 256, intermediate_size=12288)),
+    "Qwen3.5-35B-A3B": _qwen3_5(
+        "qwen3_5_moe", _layers(2048, 40, 16, 2, 256, shared_expert_intermediate_size=512, **_experts(256, 8, 512))
+    ),
+    "gpt-oss-20b": _GPT_OSS | _layers(2880, 24, 64, 8, 64, intermediate_size=2880),
+    "Gemma 4 E4B": {
+        "model_type": "gemma4",
+        "text_config": _layers(2560, 42, 8, 2, 256, intermediate_size=10240, **_GEMMA_4),
+        "vision_config": {"model_type": "gemma4_vision", "use_clipped_linears": True},
+        "audio_config": {"model_type": "gemma4_audio"},
+    },
+}
+MODELS["gpt-oss-20b in MXFP4"] = MODELS["gpt-oss-20b"] | {"quantization_config": {"quant_method": "mxfp4"}}
+
+
+def write(folder, model):
+    Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
+    return str(folder)
