@@ -1,4 +1,4 @@
-"""Every causal or multimodal language model type in transformers, built tiny, trained for a step and held to its own code.
+"""Every causal or multimodal type in transformers, built tiny, trained for a step and held to its own code.
 
 python -m benchmarks.architectures cpu|xla|v5e [TYPE ...]    (v5e only compiles a step of LoRA, for four chips)
 """

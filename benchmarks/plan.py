@@ -37,6 +37,7 @@ CASES = {
     "too large: 70B, v5e-8, 2,048": ("70B", "v5e-8", 2048, LORA),
     "too large: 8B, v5e-8, 8,192, full, AdamW": ("8B", "v5e-8", 8192, ""),
 } | FAMILIES
+CHECKPOINTED = {True: "all", "mlp": "MLPs", False: "none"}
 HEADER = [
     "case",
     "checkpointed",
@@ -63,7 +64,7 @@ def row(name, found):
     def memory(report):
         return f"{report['peak_hbm_gib']:.2f}" + ("" if report["fits"] else ", no fit")
 
-    recomputed = {True: "all", "mlp": "MLPs", False: "none"}[found["gradient_checkpointing"]]
+    recomputed = CHECKPOINTED[found["gradient_checkpointing"]]
     cells = [name, recomputed, memory(found), memory(found["estimate"]), f"{found['compile_seconds']:.0f}"]
     if not found["fits"]:
         return [*cells, "", "", ""]
