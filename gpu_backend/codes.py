@@ -23,7 +23,8 @@ from torch.autograd.graph import register_multi_grad_hook
 
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import RunError, UserError
-from xlatune.model.blueprint import Blueprint, Weight
+from xlatune.model.blueprint import Blueprint
+from xlatune.model.weights import Weight
 from xlatune.utils.torch_private import pytree
 
 _ALIGNMENT = 256  # bytes; kernels load several at a time

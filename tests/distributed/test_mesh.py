@@ -24,9 +24,8 @@ def test_hosts_save_each_value_once_and_feed_each_sequence_once(seed):
     assert saved.eq(1).all()
     assert held.eq(mesh.size / math.prod(getattr(mesh, axis) for axes in split.values() for axis in axes)).all()
     leaders = range(0, mesh.size, mesh.context * mesh.tensor)
-    assert [row for device in leaders for row in mesh.sequences(device, 3)] == list(
-        range(3 * mesh.data * mesh.fsdp * mesh.expert)
-    )
+    fed = [row for device in leaders for row in mesh.sequences(device, 3)]
+    assert fed == list(range(3 * mesh.data * mesh.fsdp * mesh.expert))
     assert all(mesh.sequences(device + leaders.step - 1, 3) == mesh.sequences(device, 3) for device in leaders)
 
 

@@ -17,8 +17,9 @@ from xlatune.config import SFTConfig
 from xlatune.data.batches import BatchShape, MicroBatch, Padding
 from xlatune.distributed.mesh import Mesh, Region
 from xlatune.distributed.process_group import ProcessGroup
-from xlatune.model.blueprint import Blueprint, Weight
+from xlatune.model.blueprint import Blueprint
 from xlatune.model.four_bit import FourBitLinear
+from xlatune.model.weights import Weight
 from xlatune.objectives.contract import BatchFunction, Objective
 from xlatune.optim import make_optimizer
 

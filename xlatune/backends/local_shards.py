@@ -9,7 +9,7 @@ from torch import Tensor
 from xlatune.backends.contract import Job, Shard, moment_name
 from xlatune.backends.update import TrainedState
 from xlatune.distributed.mesh import Mesh
-from xlatune.model.blueprint import Weight
+from xlatune.model.weights import Weight
 from xlatune.optim import Coefficients, Optimizer, Whole
 
 

@@ -14,12 +14,13 @@ from xlatune.config import SFTConfig
 from xlatune.errors import UserError
 from xlatune.export.trained import Trained
 from xlatune.model import biases, naming
-from xlatune.model.blueprint import Blueprint, Weight, plain_name
+from xlatune.model.blueprint import Blueprint
 from xlatune.model.empty import empty_model, other_parts
 from xlatune.model.hub import ModelFiles
 from xlatune.model.initial_adapter import InitialAdapter, config_json
 from xlatune.model.peft_private import LoraLayer, ParamWrapper, TrainableTokensWrapper
 from xlatune.model.vocabulary import NewTokens
+from xlatune.model.weights import Weight, plain_name
 from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
 
 Promises = dict[str, Promise]

@@ -13,11 +13,12 @@ from torch import nn
 from xlatune.config.groups import Remat
 from xlatune.data.batches import BatchShape
 from xlatune.distributed.mesh import Mesh
-from xlatune.model.blueprint import Blueprint, Weight
+from xlatune.model.blueprint import Blueprint
 from xlatune.model.experts import ROUND_ROOM, Mixture, expert_modules
 from xlatune.model.linears import linear_layers, saved_linear_layers, sides
 from xlatune.model.loss import LossOps
 from xlatune.model.recurrence import TpuRecurrence
+from xlatune.model.weights import Weight
 from xlatune.optim import Optimizer
 
 

@@ -2,11 +2,9 @@
 
 import copy
 import json
-import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from xlatune.config import SFTConfig
 from xlatune.errors import UserError
 from xlatune.model import adapters, attention, biases, coverage, experts, four_bit, quantised
 from xlatune.model.empty import empty_model, find_layers, other_parts
+from xlatune.model.four_bit_layers import FourBitLayers
 from xlatune.model.grouped import ByExpert
 from xlatune.model.hub import ModelFiles
 from xlatune.model.initial_adapter import InitialAdapter
@@ -26,53 +25,11 @@ from xlatune.model.probe import capabilities_of
 from xlatune.model.stored import StoredTensors
 from xlatune.model.unused import check_unused, differing_twin
 from xlatune.model.vocabulary import NewTokens
+from xlatune.model.weights import Weight, list_weights, paths_by_parameter, plain_name
 from xlatune.utils.console import warn
-from xlatune.utils.torch_private import buffers_of, parameters_of
+from xlatune.utils.torch_private import buffers_of
 
-_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")  # the rule of transformers' Trainer
-_ADAPTER_WRAPPING = re.compile(
-    r"^base_model\.model\.|\.(token_adapter|base_layer|original_module|modules_to_save\.default)(?=\.)"
-)
 _COPY_OF_WHOLE = re.compile(r"\.(original_module|modules_to_save)\.")  # peft may save a whole layer three times
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    name: str  # in the output's files if it is trained, else in the model
-    aliases: tuple[str, ...]  # other keys that an adapter's file repeats it under
-    paths: tuple[str, ...]  # in the model; several when tied
-    slots: tuple[tuple[nn.Module, str], ...]
-    shape: tuple[int, ...]
-    dtype: torch.dtype  # as held: fp32 if trained, else the compute type
-    trained: bool
-    decays: bool
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether it holds the codes or the scales of a 4-bit layer."""
-        return _is_packed(self.slots[0])
-
-    def put(self, tensor: Tensor) -> None:
-        """Make `tensor` this weight in every layer that shares it."""
-        for module, attribute in self.slots:
-            parameters_of(module)[attribute] = tensor
-
-    def get(self) -> Tensor:
-        module, attribute = self.slots[0]
-        return parameters_of(module)[attribute]
-
-
-def _is_packed(slot: tuple[nn.Module, str]) -> bool:
-    return isinstance(slot[0], four_bit.FourBit) and slot[1] != "bias"
-
-
-def plain_name(path: str) -> str:
-    """A tensor's name in the model without its adapter."""
-    return _ADAPTER_WRAPPING.sub("", path)
 
 
 def model_fingerprint(files: ModelFiles, stored: StoredTensors) -> str:
@@ -103,7 +60,7 @@ class Blueprint:
         self.base = self.build_plain()  # the transformers model; an adapter's layers are put inside it
         self.token_layers = coverage.token_layers(self.base)
         # Files hold a tied tensor under one of its names, and an adapter may split it into copies.
-        self._ties = {name: names for names in _paths_by_parameter(self.base).values() for name in names}
+        self._ties = {name: names for names in paths_by_parameter(self.base).values() for name in names}
         self.published_form = quantised.form_of(files.raw_config(), files.name)
         self.is_published_in_4bit = self.published_form == quantised.BITSANDBYTES
         self.capabilities = capabilities_of(files)
@@ -127,17 +84,16 @@ class Blueprint:
                     "layer's apart from it.",
                     f"Set it to false, with {' and '.join(self.token_layers)} in target_modules.",
                 )
-        self._last_quantised: tuple[nn.Module, four_bit.Codes] | None = None
-        self._is_nested = config.use_bnb_nested_quant
+        self._four_bit = FourBitLayers(config, files, dtype, lambda: self.stored, self._stored)
         self.is_four_bit = config.load_in_4bit or self.is_published_in_4bit
         if self.is_four_bit:
-            self._make_four_bit(config, four_bit_layer)
+            self._four_bit.convert_linears(self.model, four_bit_layer)
         self.rounds_experts = rounds_experts and config.load_in_4bit and not self.is_published_in_4bit
         if self.is_adapter and four_bit_layer:
-            self._make_four_bit_experts(config.bnb_4bit_quant_type, four_bit_layer)
+            self._four_bit.convert_experts(self.model, four_bit_layer, self.rounds_experts)
         experts.use_kernel(self.base, experts.sorting(ByExpert))
         self.layers = find_layers(self.base)
-        self.weights = self._list_weights()
+        self.weights = list_weights(self.model, self.is_adapter, self.idle, dtype)
         self.trained = [weight for weight in self.weights if weight.trained]
         if self.initial_adapter and not files.config_only:
             self._check_initial_adapter(self.initial_adapter)
@@ -195,37 +151,6 @@ class Blueprint:
     def fingerprint(self) -> str:
         return model_fingerprint(self.files, self.stored)
 
-    def _make_four_bit(self, config: SFTConfig, kind_of_layer: type[four_bit.FourBitLinear] | None) -> None:
-        if kind_of_layer is None:
-            raise UserError("xla_strategy=classic has no 4-bit weights. Use xla_strategy=spmd, or a 16-bit model.")
-        if not self.is_adapter:
-            raise UserError(f"{self.files.name} is in 4 bits, which cannot be trained whole. Add use_peft=true.")
-        head = set(self.base.get_output_embeddings().modules())
-        for path, layer in list(self.model.named_modules()):
-            if four_bit.can_quantise(layer) and layer not in head:
-                kind: str | None = config.bnb_4bit_quant_type
-                if self.is_published_in_4bit:
-                    kind = self._published_kind(plain_name(f"{path}.weight"))
-                if kind:
-                    kind_of_layer.convert(layer, kind, self.dtype)
-
-    def _make_four_bit_experts(self, asked: str, held_as: type[four_bit.FourBitLinear]) -> None:
-        """Those in MXFP4 stay as they are, asked or not. Rounding them again would only lose."""
-        paths = {module: path for path, module in self.model.named_modules()}
-        for module in experts.expert_modules(self.model):
-            for name in experts.stack_names(module):
-                weight = getattr(module, name)
-                is_mxfp4 = self.published_form == quantised.MXFP4 and (
-                    self.files.config_only or self.stored.is_decoded(plain_name(f"{paths[module]}.{name}"))
-                )
-                can_round = self.rounds_experts and weight[0].numel() % four_bit.BLOCK == 0
-                if not weight.requires_grad and (is_mxfp4 or can_round):
-                    delattr(module, name)
-                    kind = quantised.MXFP4 if is_mxfp4 else asked
-                    setattr(
-                        module, name, four_bit.FourBitStack(weight, module.is_transposed, held_as, kind, self.dtype)
-                    )
-
     @cached_property
     def expert_weights(self) -> list[Weight]:
         """Those of the sparse experts, and of their adapters."""
@@ -241,32 +166,6 @@ class Blueprint:
     def adapts_experts(self) -> bool:
         """With a rank that the settings choose."""
         return self.is_adapter and not self.initial_adapter and any(weight.trained for weight in self.expert_weights)
-
-    def _published_kind(self, name: str) -> str | None:
-        if not self.files.config_only:
-            return four_bit.published_kind(self.stored, name)
-        settings = self.files.raw_config()["quantization_config"]
-        is_skipped = any(f".{layer}." in f".{name}" for layer in settings.get("llm_int8_skip_modules") or ())
-        return None if is_skipped else settings.get("bnb_4bit_quant_type", "fp4")
-
-    def _list_weights(self) -> list[Weight]:
-        saved = adapters.saved_names(self.model) if self.is_adapter else {}
-        weights = []
-        for parameter, found in _paths_by_parameter(self.model).items():
-            slots = tuple(
-                (self.model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2]) for path in found
-            )
-            trained = parameter.requires_grad
-            name, *aliases = saved[id(parameter)] if trained and self.is_adapter else found[:1]
-            decays = not isinstance(slots[0][0], nn.LayerNorm) and not _NO_DECAY.search(found[0].lower())
-            decays &= not plain_name(found[0]).startswith(
-                tuple(f"{part}." for part in self.idle)
-            )  # they must stay as they are
-            dtype = torch.float32 if trained else parameter.dtype if _is_packed(slots[0]) else self.dtype
-            weights.append(
-                Weight(name, tuple(aliases), tuple(found), slots, tuple(parameter.shape), dtype, trained, decays)
-            )
-        return weights
 
     @cached_property
     def stored(self) -> StoredTensors:
@@ -328,37 +227,14 @@ class Blueprint:
         tensor = self.stored.read(name)
         if self.new_tokens.ids and name.rpartition(".")[0] in self.token_layers and len(tensor) <= shape[0]:
             tensor = self.new_tokens.grow(tensor, shape[0], self._seed, name)
-        self._check_shape(name, tuple(tensor.shape), shape)
+        self.files.check_shape(name, tuple(tensor.shape), shape)
         return tensor
-
-    def _check_shape(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-        if found != wanted:
-            raise UserError(
-                f"{name} of {self.files.name} has the shape {found}, but its config.json asks for {wanted}."
-            )
 
     def _owning(self, layer: nn.Module, attribute: str) -> Weight:
         return next(weight for weight in self.weights if (layer, attribute) in weight.slots)
 
     def _codes_of(self, layer: four_bit.FourBit) -> four_bit.Codes:
-        # A layer's codes, scales and DoRA magnitudes are asked for one after the other.
-        if self._last_quantised is None or self._last_quantised[0] is not layer:
-            self._last_quantised = layer, self._read_codes(layer)
-        return self._last_quantised[1]
-
-    def _read_codes(self, layer: four_bit.FourBit) -> four_bit.Codes:
-        path = self._owning(layer, "codes").paths[0].removesuffix(".codes")
-        quantise = partial(four_bit.quantise, kind=layer.kind, dtype=self.dtype, nested=self._is_nested)
-        if layer.kind == quantised.MXFP4:
-            self._check_shape(name := plain_name(path), self.stored.about(self.stored.keys_of(name)[0])[0], layer.shape)
-            return four_bit.read_mxfp4(self.stored, name)
-        if isinstance(layer, four_bit.FourBitStack):
-            weight = self._stored([path], layer.shape)
-            return four_bit.stacked(map(quantise, weight.mT if layer.is_transposed else weight))
-        if self.is_published_in_4bit:
-            return four_bit.read_published(self.stored, plain_name(f"{path}.weight"), layer.kind)
-        weight = self._stored([f"{path}.weight"], layer.shape[::-1] if layer.is_transposed else layer.shape)
-        return quantise(weight.T if layer.is_transposed else weight)
+        return self._four_bit.codes_of(layer, self._owning(layer, "codes").paths[0].removesuffix(".codes"))
 
     def weight_of(self, layer: nn.Module) -> Tensor:
         """A frozen layer's weight, on the CPU, with the values that it computes with."""
@@ -422,10 +298,3 @@ def _router_weight(config: SFTConfig, model: Any, capabilities: Capabilities) ->
             f"router_aux_loss_coef is set, but this model gets no router loss: {capabilities.why_no_router_loss}."
         )
     return 0.0 if capabilities.why_no_router_loss else weight or 0.0
-
-
-def _paths_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
-    paths: dict[nn.Parameter, list[str]] = {}
-    for path, parameter in model.named_parameters(remove_duplicate=False):
-        paths.setdefault(parameter, []).append(path)
-    return paths

@@ -79,6 +79,10 @@ class ModelFiles:
     def tensors(self, model: Any) -> StoredTensors:
         return StoredTensors.in_files(self.weights(), model, partial(decoded, config=self.raw_config(), name=self.name))
 
+    def check_shape(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+        if found != wanted:
+            raise UserError(f"{name} of {self.name} has the shape {found}, but its config.json asks for {wanted}.")
+
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""
         with self._explained("weights"):

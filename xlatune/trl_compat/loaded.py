@@ -12,9 +12,9 @@ from torch import Tensor
 
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
-from xlatune.model.blueprint import plain_name
 from xlatune.model.hub import ModelFiles
 from xlatune.model.stored import StoredTensors
+from xlatune.model.weights import plain_name
 from xlatune.trl_compat.origin import origin_of
 from xlatune.utils.console import warn
 

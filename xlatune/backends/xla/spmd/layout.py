@@ -16,7 +16,8 @@ from xlatune.backends.xla.layers.repeats import Repeats
 from xlatune.backends.xla.spmd.sharding import EXPERTS, Place, Spec
 from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle, split_dim, tensor_plan
 from xlatune.distributed.mesh import Mesh
-from xlatune.model.blueprint import Blueprint, Weight
+from xlatune.model.blueprint import Blueprint
+from xlatune.model.weights import Weight
 from xlatune.optim import Optimizer
 from xlatune.utils.torch_private import parameters_of
 
