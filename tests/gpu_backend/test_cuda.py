@@ -53,3 +53,15 @@ def test_two_gpus_compute_with_the_stored_4bit_weights(gpus, cpu, settings, tmp_
     assert_sharded(gpus.call(train_watched, given), shards=2)
     on_cpu = runs.column(cpu(1).train(settings(**shared)))
     assert runs.column(given["output_dir"]) == pytest.approx(on_cpu, abs=1e-3 if dtype == "float32" else 0.05)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@pytest.mark.parametrize(
+    ("name", "changes"), [("qwen3-moe", {}), ("qwen3.5-moe", {"load_in_4bit": True}), ("gpt-oss", {}), ("lfm2", {})]
+)
+def test_experts_hybrids_and_sinks_give_the_cpus_curve(gpus, cpu, settings, miniature, name, changes, dtype):
+    shared = {"model_name_or_path": miniature(name), "data": "long", "max_length": 272, "use_peft": True, **changes}
+    on_gpu, on_cpu = gpus.train(settings(gpus.devices, dtype=dtype, **shared)), cpu(1).train(settings(**shared))
+    assert runs.column(on_gpu) == pytest.approx(runs.column(on_cpu), abs=1e-3 if dtype == "float32" else 0.1)
+    if name != "lfm2" and dtype == "auto" and torch.cuda.get_device_capability() >= (8, 0):
+        assert runs.facts(on_gpu)["experts_kernel"] == "grouped_mm"

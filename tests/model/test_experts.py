@@ -59,7 +59,9 @@ def test_all_tokens_on_one_expert_and_none_on_another(xla, cpu, classic, setting
     on_xla = settings(mesh="expert=4", per_device_train_batch_size=1, **shared)
     seen = xla(4).call(inside.watch, xla(4).settings(on_xla))
     on_cpu = cpu(2).train(settings(per_device_train_batch_size=2, experts_kernel="grouped_mm", **shared))
-    on_classic = classic.train(settings(per_device_train_batch_size=4, xla_strategy="classic", **shared))
+    on_classic = classic.train(
+        settings(per_device_train_batch_size=4, xla_strategy="classic", gradient_checkpointing=True, **shared)
+    )
     for output in (on_xla["output_dir"], on_cpu, on_classic):
         runs.assert_matches_oracle(output, expected, 3e-4)
     assert runs.facts(on_cpu)["experts_kernel"] == "grouped_mm"

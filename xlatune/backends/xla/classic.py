@@ -1,6 +1,7 @@
 """The contract, kept with XlaFullyShardedDataParallel: one process and one replica a chip, traced at every step."""
 
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from xlatune.model import experts
 from xlatune.model.grouped import Tiles
 from xlatune.model.language_model import needing_grad
 from xlatune.model.linears import remat_part
+from xlatune.model.routers import Routers
 from xlatune.utils.console import speaking
 
 
@@ -96,7 +98,7 @@ class ClassicBackend(EagerBackend):
 
         for layer in blueprint.layers:
             if part := remat_part(layer, self.config.remat):
-                checkpoint_module(part)
+                _checkpoint(part, model.routers)
         for parent in list(model.modules()):
             for name, child in parent.named_children():
                 if child in blueprint.layers:
@@ -134,3 +136,23 @@ class ClassicBackend(EagerBackend):
 
     def facts(self) -> dict[str, Any]:
         return startup.counters(since=self._counted_before) | {"attention_kernel": self._kernel}
+
+
+def _checkpoint(part: nn.Module, routers: Routers) -> None:
+    """torch_xla's checkpointing gives a gradient only to what `part` returns, so the routers' logits leave with it."""
+    own = part.forward
+
+    def flat(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        output, logits = own(*args, **kwargs), routers.take(part)
+        is_tuple = isinstance(output, tuple)
+        return is_tuple, len(logits), *logits, *(output if is_tuple else (output,))
+
+    part.forward = flat
+    checkpointed = checkpoint_module(part).forward
+
+    def forward(_: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_tuple, count, *found = checkpointed(*args, **kwargs)
+        routers.give(found[:count])
+        return tuple(found[count:]) if is_tuple else found[count]
+
+    part.forward = MethodType(forward, part)  # the FSDP wrapper takes only a method
