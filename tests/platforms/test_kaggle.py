@@ -46,6 +46,28 @@ def test_the_step_compiles_for_a_v5e_8_with_kaggles_libtpu(kaggle, tiny_model):
     assert (found["fits"], found["kernel_calls"]) == (True, 2 * 3)
 
 
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss"])
+def test_the_kernels_for_experts_hybrids_and_sinks_compile_with_kaggles_libtpu(kaggle, miniature, name):
+    if "libtpu" not in kaggle.pins:
+        pytest.skip("needs libtpu, the TPU's compiler")
+    words = f"-m xlatune plan --model_name_or_path {miniature(name)} --tpu v5e-4 --mesh expert=4 --max_length 256"
+    found = json.loads(kaggle.run(*words.split(), "--use_peft", "--json"))
+    assert (found["fits"], found["attention_kernel"], found["experts_kernel"]) == (True, "splash", "megablox")
+
+
+def test_a_hybrid_mixture_gives_the_cpu_backends_curve_through_the_kernels(kaggle, cpu, settings, miniature, tmp_path):
+    shared = {"model_name_or_path": miniature("qwen3.5-moe"), "data": "long", "max_length": 272, "use_peft": True}
+    given = settings(per_device_train_batch_size=2, backend="xla", num_devices=2, mesh="expert=2", **shared)
+    (tmp_path / "run.json").write_text(json.dumps(given | {"attention_kernel": "splash", "experts_kernel": "megablox"}))
+    kaggle.run("-m", "xlatune.sft", tmp_path / "run.json")
+    expected = cpu(1).train(settings(per_device_train_batch_size=4, **shared))
+
+    facts = runs.facts(given["output_dir"])
+    assert (facts["attention_kernel"], facts["experts_kernel"]) == ("splash", "megablox")
+    for column in ("loss", "grad_norm"):
+        assert runs.column(given["output_dir"], column) == pytest.approx(runs.column(expected, column), rel=1e-3)
+
+
 def test_the_gpu_notebook_survives_an_interrupt_and_a_second_run(chat_files, tiny_model, tmp_path):
     """In the pinned environment, where pip only pretends: it would replace the checkout's own install."""
     output, merged = tmp_path / "run", tmp_path / "export"

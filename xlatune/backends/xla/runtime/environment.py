@@ -64,6 +64,7 @@ def prepare(
     # A rehearsal is short, and LLVM's slower passes take longer than they save. Once the devices
     # fill the cores, so does splitting each operation over threads.
     flags = {"xla_backend_optimization_level": "1", "xla_llvm_disable_expensive_passes": "true"}
+    flags["xla_cpu_use_fusion_emitters"] = "false"  # they write a loop's whole result anew for each slice of it
     if (devices or 1) >= (os.cpu_count() or 1):
         flags |= {"xla_cpu_multi_thread_eigen": "false", "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     environ["XLA_FLAGS"] = _with_flags(environ.get("XLA_FLAGS", ""), flags)
