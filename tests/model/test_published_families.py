@@ -28,7 +28,7 @@ def test_packed_it_matches_transformers(xla, cpu, settings, chat_files, miniatur
     shared = {"model_name_or_path": miniature(name), **LONG}
     expected = oracle.train(settings(**shared), chat_files["long"][1], as_trained(miniature(name), name))
     on_xla = settings(**{"per_device_train_batch_size": 1} | shared | ON_XLA.get(name, {}))
-    watching = xla(4).submit(inside.watch, xla(4).settings(on_xla))
+    watching = xla(4).submit(inside.with_tpu_lowering, inside.watch, xla(4).settings(on_xla))
     on_cpu = cpu(2).train(settings(per_device_train_batch_size=2, **shared))
     seen = watching.result()
 

@@ -20,7 +20,7 @@ def test_experts_stay_on_their_chips_and_go_through_the_kernel(miniature):
     gathered = {step.shape.partition("{")[0] for step in steps if step.operation == "all-gather"}
 
     assert (report["attention_kernel"], report["experts_kernel"]) == ("splash", "megablox")
-    assert any(re.fullmatch(r"bf16\[\d+,256\]", shape) for shape in kernels)  # gate and up, in whole lanes
+    assert "bf16[768,192]" in kernels  # gate and up, for a round of rows
     assert "bf16[1024,64]" in gathered  # the four chips' tokens
     assert not any(re.search(r"\[(\d+,)?4,(64,192|96,64)\]", shape) for shape in gathered)
 

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import os
+from functools import partial
 from pathlib import Path
 from unittest.mock import DEFAULT, patch
 
@@ -229,6 +230,76 @@ def blocked_attention_error(settings, length, lengths, window, softcap, has_sink
     from xlatune.backends.xla.kernels.blocked import Blocked
 
     return compare_with_sdpa(Blocked(max(lengths)), length, lengths, window, softcap, has_sinks)
+
+
+def splash_on(settings, layouts, window, has_sinks):
+    """For each list of lengths: the error, and whether the third block's results survive NaNs in the first's values."""
+    backend, private = _modules(settings)
+    from tests.model.test_attention import compare_with_sdpa
+    from xlatune.backends.xla.kernels.splash import Splash
+    from xlatune.backends.xla.spmd.graph import Graph
+    from xlatune.config import SFTConfig
+
+    sharding, graphs, is_finite = backend.XlaBackend(SFTConfig(**settings), None).sharding, [], []
+
+    def run(rule, **tensors):
+        @torch.enable_grad()
+        def both_ways(given):
+            leaves = [given[name].requires_grad_() for name in ("query", "key", "value", "sinks") if name in given]
+            output = Splash(sharding, 640, None)(*leaves[:3], given["segments"], rule, *leaves[3:])
+            return dict(enumerate([output.detach(), *torch.autograd.grad(output, leaves, given["grad"])]))
+
+        inputs = {name: sharding.put_whole(tensor) for name, tensor in tensors.items() if tensor is not None}
+        graphs[:] = graphs or [Graph(both_ways, inputs)]
+        return [private.to_shards(tensor)[0] for tensor in graphs[0](inputs).values()]
+
+    class OnXla(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, query, key, value, segments, rule, sinks):
+            ctx.run = partial(run, rule, query=query, key=key, value=value, segments=segments, sinks=sinks)
+            poisoned, ones = value.index_fill(2, torch.arange(128), torch.nan), torch.ones(1, 640, 6, 16)
+            output, *grads = ctx.run(value=poisoned, grad=ones)
+            is_finite.append(all(t[:, :, 256:384].isfinite().all() for t in (output.transpose(1, 2), *grads[:3])))
+            return ctx.run(grad=ones)[0]
+
+        @staticmethod
+        def backward(ctx, grad):
+            _, query, key, value, *sinks = ctx.run(grad=grad)
+            return query, key, value, None, None, *(sinks or [None])
+
+    return [compare_with_sdpa(OnXla.apply, 640, lengths, window, None, has_sinks) for lengths in layouts], is_finite
+
+
+def with_tpu_lowering(function, *args):
+    """torch_xla's C++ asks the variable how to lower while it traces. Its Python, and the runtime, keep the CPU."""
+    _, private = _modules(args[0])
+    tracing = private.tracing
+
+    @contextlib.contextmanager
+    def as_on_tpu():
+        os.putenv("PJRT_DEVICE", "TPU")
+        try:
+            with tracing():
+                yield
+        finally:
+            os.putenv("PJRT_DEVICE", "CPU")
+
+    with patch.object(private, "tracing", as_on_tpu):
+        return function(*args)
+
+
+def gathered_and_scattered(settings, values, index):
+    backend, private = _modules(settings)
+    from xlatune.backends.xla.spmd.graph import Graph
+    from xlatune.config import SFTConfig
+
+    def work(given):
+        values, index = given.values()
+        return {"gathered": values.gather(1, index[:2]), "scattered": values.scatter(1, index, values[:, :3] * 0 + 7)}
+
+    put = backend.XlaBackend(SFTConfig(**settings), None).sharding.put_whole
+    inputs = {"values": put(torch.tensor(values)), "index": put(torch.tensor(index))}
+    return [private.to_shards(tensor)[0].tolist() for tensor in Graph(work, inputs)(inputs).values()]
 
 
 def missing_private_names():

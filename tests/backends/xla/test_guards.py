@@ -35,6 +35,15 @@ def test_a_runtime_that_started_in_bf16_asks_for_a_restart(settings):
     child.close()
 
 
+def test_gather_and_scatter_are_right_as_they_are_lowered_for_a_tpu(xla, settings):
+    """With fewer rows of indices than of values, and with an index that repeats."""
+    values, index = [[1.0, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]], [[3, 3, 0], [1, 0, 1], [2, 2, 2]]
+    found = xla(1).call(
+        inside.with_tpu_lowering, inside.gathered_and_scattered, xla(1).settings(settings()), values, index
+    )
+    assert found == [[[4, 4, 1], [6, 5, 6]], [[7, 2, 3, 7], [7, 7, 7, 8], [9, 10, 7, 12]]]
+
+
 def test_a_wrong_kernel_is_dropped(xla, settings):
     given = settings(attention_kernel="splash")
     said = xla(1).call(inside.train_with_leaking_splash, xla(1).settings(given))

@@ -50,6 +50,8 @@ def prepare(
             say(f"Ignoring {name}: it would round the fp32 master weights. The dtype setting decides precision.")
     environ["JAX_PLATFORMS"] = "cpu"  # jax would take the TPU from torch_xla
     environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns about its own partitioner at each compilation
+    # On a TPU torch_xla would take dense forms of these, which sum repeated indices and lose entries.
+    environ.update(XLA_DENSE_GATHER_FACTOR="0", XLA_DENSE_SCATTER_FACTOR="0")
     if tpu:
         environ["PJRT_DEVICE"] = "TPU"
         environ["LIBTPU_INIT_ARGS"] = compiler_flags(tpu.generation, environ)
