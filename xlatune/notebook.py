@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import yaml
@@ -90,7 +91,8 @@ def _command(*words: str, meanwhile: Callable[[], None] = lambda: None) -> None:
     said: list[str] = []
 
     def listen() -> None:
-        said.extend(child.stdout or ())
+        assert child.stdout
+        said.extend(iter(partial(child.stdout.read, 1), ""))  # a line of dots is shown as it grows
 
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
@@ -98,10 +100,10 @@ def _command(*words: str, meanwhile: Callable[[], None] = lambda: None) -> None:
     try:
         while listener.is_alive() and child.poll() is None:
             try:
-                listener.join(1)
-                lines = said[shown:]
-                shown += len(lines)
-                print("".join(lines), end="", flush=True)
+                listener.join(0.5)
+                fresh = said[shown:]
+                shown += len(fresh)
+                print("".join(fresh), end="", flush=True)
                 meanwhile()
             except KeyboardInterrupt:
                 if interrupted:

@@ -1,5 +1,6 @@
 """Start one worker a device on this host, and see to it that they end together."""
 
+import codecs
 import os
 import pickle
 import signal
@@ -11,8 +12,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import psutil
 import torch.distributed as dist
@@ -100,10 +102,10 @@ def _start(folder: Path, port: int, index: int, count: int) -> subprocess.Popen[
     )
 
 
-def _relay(output: IO[bytes]) -> None:
+def _relay(output: BufferedReader) -> None:
     with output:
-        for line in output:
-            sys.stderr.write(line.decode(errors="replace"))
+        for text in codecs.iterdecode(iter(output.read1, b""), "utf-8", "replace"):
+            sys.stderr.write(text)
 
 
 def _cause(folder: Path, statuses: list[int | None]) -> Exception:

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from xlatune.errors import RunError, UserError
+from xlatune.utils.console import starting
 
 
 def _end_with_supervisor() -> None:
@@ -23,19 +24,23 @@ def _leave(path: Path, content: object) -> None:
     draft.rename(path)
 
 
+def _work(folder: Path, port: int, index: int, count: int) -> object:
+    import torch.distributed as dist
+
+    from xlatune.distributed.process_group import PATIENCE
+    from xlatune.distributed.rank import Rank
+    from xlatune.distributed.supervisor import JOB
+
+    store = dist.TCPStore("127.0.0.1", port, timeout=PATIENCE)
+    return pickle.loads((folder / JOB).read_bytes())(Rank(index, count, index, count, store))
+
+
 def main(folder: Path, port: int, index: int, count: int) -> None:
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts there is nothing to save
     try:
-        import torch.distributed as dist
-
-        from xlatune.distributed.process_group import PATIENCE
-        from xlatune.distributed.rank import Rank
-        from xlatune.distributed.supervisor import JOB
-
-        store = dist.TCPStore("127.0.0.1", port, timeout=PATIENCE)
-        rank = Rank(index, count, index, count, store)
-        _leave(folder / f"{index}.result", pickle.loads((folder / JOB).read_bytes())(rank))
+        with starting(index == 0):
+            _leave(folder / f"{index}.result", _work(folder, port, index, count))
     except KeyboardInterrupt:
         os._exit(130)
     except Exception as error:

@@ -17,7 +17,7 @@ from xlatune.metrics.plot import loss_plot
 from xlatune.model.flops import Flops
 from xlatune.result import METRICS
 from xlatune.utils import storage
-from xlatune.utils.console import can_redraw, progress, say
+from xlatune.utils.console import can_redraw, heartbeat, progress, say
 from xlatune.utils.filenames import PLOT, RUN
 from xlatune.utils.versions import installed
 
@@ -63,6 +63,7 @@ class Log:
     def stepped(self, step: int, work: Work) -> None:
         self._work = Work(*(before + now for before, now in zip(self._work, work, strict=True)))
         if self._bar is None:  # made late, so that compilation does not count toward the time left
+            heartbeat.stop()
             self._bar = progress("Training", self._schedule.total, initial=step - 1, unit="step")
         self._bar.update()
 

@@ -20,7 +20,7 @@ from xlatune.distributed.signals import pass_on
 from xlatune.errors import OutOfMemory, UserError, first_line
 from xlatune.result import TrainResult
 from xlatune.training.inputs import RunInputs
-from xlatune.utils.console import quieten_libraries, say, speaking, warn
+from xlatune.utils.console import heartbeat, quieten_libraries, say, speaking, starting, warn
 
 if TYPE_CHECKING:
     from xlatune.distributed.rank import Rank
@@ -68,7 +68,8 @@ def run_given(config: SFTConfig, given: RunInputs) -> TrainResult:
     started = time.time()
     while True:
         try:
-            result = _launch(config, started, given)
+            with starting(os.environ.get("RANK", "0") == "0"):
+                result = _launch(config, started, given)
         except OutOfMemory as error:
             if error.retry_gib is None or int((launcher_variables(os.environ) or {}).get("WORLD_SIZE", 1)) > 1:
                 raise  # another launcher's processes cannot be made to start over together
@@ -102,7 +103,10 @@ def _launch(config: SFTConfig, started: float, given: RunInputs) -> TrainResult:
         )
     if choice.name == "cuda" and choice.processes > machine.gpus:
         raise UserError(f"{choice.processes} devices were asked for, but torch sees {machine.gpus} GPU(s).")
-    return supervisor.supervise(choice.processes, job) if choice.processes > 1 else job(Rank())
+    if choice.processes == 1:
+        return job(Rank())
+    heartbeat.stop()  # the first worker has its own
+    return supervisor.supervise(choice.processes, job)
 
 
 def _in_this_process(choice: Choice, config: SFTConfig) -> Choice:
@@ -118,6 +122,8 @@ def _in_this_process(choice: Choice, config: SFTConfig) -> Choice:
 def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, given: RunInputs) -> TrainResult:
     quieten_libraries()
     speaking.set(rank.index == 0)
+    if rank.index:
+        heartbeat.stop()
     say(f"Backend {choice.name}: {choice.reason}.")
     backend = start(config, choice, rank)
     from xlatune.training.evaluation import evaluate

@@ -3,13 +3,18 @@
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from xlatune.utils.heartbeat import Heartbeat
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 speaking: ContextVar[bool] = ContextVar("speaking", default=True)
+heartbeat = Heartbeat()
 
 
 def printable(text: str) -> str:
@@ -19,7 +24,8 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     if speaking.get():
-        tqdm.write(f"xlatune: {printable(message)}", file=sys.stderr)
+        with heartbeat.giving_way():
+            tqdm.write(f"xlatune: {printable(message)}", file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -38,3 +44,14 @@ def can_redraw() -> bool:
 
 def progress(description: str, total: float | None, **options: Any) -> tqdm:
     return tqdm(desc=description, total=total, disable=not can_redraw(), leave=False, dynamic_ncols=True, **options)
+
+
+@contextmanager
+def starting(is_first: bool = True) -> Iterator[None]:
+    """Show that the first process is alive, until the block ends or a step is done."""
+    if is_first:
+        heartbeat.start(progress("Starting", None, bar_format="{desc}: {elapsed}"))
+    try:
+        yield
+    finally:
+        heartbeat.stop()
