@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.backends.xla import inside
-from tests.support import runs
+from tests.support import oracle, runs
 from tests.support.children import Child, train
 from xlatune import RunError, SFTConfig
 from xlatune.memory.estimate import Estimate
@@ -82,3 +82,28 @@ def test_a_step_that_the_tpu_compiler_refuses_is_tried_again_smaller(xla, settin
     )
     with pytest.raises(RunError, match="ran out of memory.*\n.*Lower max_length"):
         xla(1).call(inside.train_with_one_refusal, xla(1).settings(settings(auto_fit=False)))
+
+
+@pytest.mark.parametrize(
+    ("given", "gib", "chosen"),
+    [
+        ({}, 14, (False, True)),
+        ({}, 13, (False, False)),
+        ({"mesh": "fsdp=8"}, 99, (False, False)),
+        ({}, 4, ("mlp", False)),
+    ],
+)
+def test_the_base_is_unsharded_only_if_that_costs_no_checkpointing(given, gib, chosen):
+    def estimator(plan):
+        return by_sequence(plan)._replace(frozen_weights=GIB * (8 if plan.whole_base else 1))
+
+    found = fit(SFTConfig(output_dir="o", per_device_train_batch_size=1, **given), estimator, gib * GIB, True)
+    assert (found.config.remat, found.whole_base) == chosen
+
+
+def test_a_base_that_fits_is_whole_on_each_device_and_its_adapter_is_sharded(xla, settings, chat_files):
+    given = settings(4, "few", use_peft=True, lora_r=256, device_memory_gib=1, adam_epsilon=1e-5)
+    sizes = xla(4).call(inside.watch, xla(4).settings(given))["sizes"]
+    parts = {("lora_" in name, whole // shard) for name, (whole, shard) in sizes.items() if whole >= 2**15}
+    assert parts == {(False, 1), (True, 4)}
+    runs.assert_matches_oracle(given["output_dir"], oracle.train(given, chat_files["few"][1]))

@@ -33,7 +33,7 @@ def test_a_config_alone_compiles_for_a_v5e_8_with_the_kernel_in_a_loop(tmp_path)
         if path.name != "config.json":
             path.unlink()
     given = {"model_name_or_path": tmp_path, "tpu": "v5e-8", "max_length": 256, "per_device_train_batch_size": 1}
-    given |= {"use_peft": True, "lora_dropout": 0.1, "gradient_checkpointing": "mlp"}
+    given |= {"use_peft": True, "lora_dropout": 0.1, "gradient_checkpointing": "mlp", "mesh": "fsdp=8"}
     found = plan(**given)
 
     assert (found["fits"], found["estimate"]["fits"], found["from_cache"]) == (True, True, False)
@@ -64,7 +64,7 @@ def test_4_bit_weights_expand_with_nothing_wider_written_on_the_way(tmp_path):
 @needs_libtpu
 def test_the_module_is_the_one_in_xlas_dump_of_a_real_step(settings, tmp_path):
     given = settings(4, use_peft=True, dtype="bfloat16", attention_kernel="plain", max_steps=1)
-    given |= {"gradient_checkpointing": True}
+    given |= {"gradient_checkpointing": True, "mesh": "fsdp=4"}
     child = Child(
         4, XLA_FLAGS=f"{QUICK_COMPILER} --xla_dump_to={tmp_path} --xla_dump_hlo_as_proto --xla_dump_hlo_as_text"
     )

@@ -53,6 +53,8 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
     own = None if config.xla_strategy == "classic" else "megablox" if name == "xla" else "grouped_mm"
     if config.experts_kernel not in ("auto", "plain", own):
         raise UserError(f"The {name} backend has no {config.experts_kernel} kernel here. Leave experts_kernel on auto.")
+    if config.matmul_precision == "int8" and (name != "xla" or config.xla_strategy != "spmd"):
+        raise UserError("matmul_precision=int8 is for the xla backend with its spmd strategy. Remove it.")
     asked = devices_asked(config.num_devices, config.mesh)
     if name == "xla":
         _check_xla(config, machine)

@@ -66,6 +66,7 @@ class Job:
     eval_shape: BatchShape | None
     saved: Mapping[str, Sliceable] | None = None  # trained weights and their moments, to resume from
     saved_numbers: Mapping[str, Any] = field(default_factory=dict)  # what `numbers_to_save` gave
+    whole_base: bool = False  # the frozen weights are not sharded
 
     @property
     def longest_example(self) -> int:

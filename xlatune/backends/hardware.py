@@ -9,6 +9,7 @@ from xlatune.utils.console import say
 
 _GOOGLE = "0x1ae0"
 _CHIP_BY_PCI_ID = {"0x0027": "v3", "0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e", "0x0076": "v7"}
+_TWICE_AS_FAST_IN_INT8 = ("v5e", "v5p", "v6e")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,16 @@ def choose_dtype(asked: str, tpu: Tpu | None) -> str:
     name = "bfloat16" if tpu else "float32"
     say(f"Computing in {name}: " + ("a TPU's own type." if tpu else "XLA's bfloat16 is very slow on a CPU."))
     return name
+
+
+def check_matmul_precision(asked: str, tpu: Tpu | None) -> None:
+    if asked == "int8" and tpu and tpu.generation not in _TWICE_AS_FAST_IN_INT8:
+        raise UserError(
+            f"A TPU {tpu.generation} is no faster in int8; {', '.join(_TWICE_AS_FAST_IN_INT8)} are. "
+            "Remove matmul_precision."
+        )
+    if asked == "int8":
+        say("The large matmuls are rounded to int8 while training" + ("." if tpu else ", which a CPU only emulates."))
 
 
 def not_started(error: Exception) -> UserError:

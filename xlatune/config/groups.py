@@ -263,6 +263,9 @@ class HardwareSettings:
     experts_kernel: Literal["auto", "plain", "megablox", "grouped_mm"] = setting(
         FREE, "auto", "The same for a mixture's grouped matmuls. megablox is interpreted on a CPU too."
     )
+    matmul_precision: Literal["default", "int8"] = setting(
+        SHAPES, "default", "int8 rounds both factors of the large matmuls while training, on XLA."
+    )
     xla_strategy: Literal["spmd", "classic"] = setting(FREE, "spmd", "classic is XlaFullyShardedDataParallel.")
     scan_layers: bool = setting(FREE, True, "On XLA, compile layers that are alike once, and run them in a scan.")
     torch_compile: bool | None = setting(

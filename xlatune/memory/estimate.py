@@ -28,6 +28,7 @@ class MicroBatchPlan(NamedTuple):
     batch_size: int  # on a device in one micro-batch
     micro_batches: int
     remat: Remat
+    whole_base: bool = False  # each device holds all the frozen weights, and so gathers none
 
 
 class Estimate(NamedTuple):
@@ -64,13 +65,20 @@ class Estimator:
         trained = sum(weight.nbytes for weight in blueprint.trained)
         fresh = trained * blueprint.dtype.itemsize // 4 if self.is_one_graph else trained
         return Estimate(
-            sum(weight.nbytes for weight in blueprint.weights if not weight.trained) // shards,
+            sum(weight.nbytes for weight in blueprint.weights if not weight.trained)
+            // (1 if plan.whole_base else shards),
             trained // shards,
             sum(moment_bytes(weight, self.optimizer) for weight in blueprint.trained) // shards,
             (fresh + trained * (plan.micro_batches > 1 and self.is_one_graph)) // shards,
             sum(self._kept(layer, plan) for layer in blueprint.layers),
             max(self._for_loss(plan), *(self._for_layer(layer, plan) for layer in blueprint.layers[-4:])),
         )
+
+    @property
+    def allows_whole_base(self) -> bool:
+        """The tensor and expert axes compute on their shards."""
+        is_only_gathered = self.mesh.copy_size > 1 and self.mesh.tensor == self.mesh.expert == 1
+        return self.blueprint.is_adapter and self.is_one_graph and is_only_gathered
 
     def _activations(self, plan: MicroBatchPlan, width: float) -> int:
         tokens = plan.batch_size * self.shape.length / self.mesh.context

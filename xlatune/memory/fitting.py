@@ -9,6 +9,7 @@ import torch
 
 from xlatune.config import SFTConfig
 from xlatune.config.groups import Remat
+from xlatune.distributed.mesh import parse_mesh
 from xlatune.errors import OutOfMemory, first_line
 from xlatune.memory.estimate import Estimate, MicroBatchPlan
 from xlatune.utils.resources import size_text
@@ -29,6 +30,7 @@ class Fit:
     estimate: Estimate
     is_last: bool  # no plan that the settings allow takes less memory
     reason: str | None  # None if nothing was chosen
+    whole_base: bool = False
 
     @property
     def less_memory_gib(self) -> float | None:
@@ -45,7 +47,12 @@ def micro_batch_plans(config: SFTConfig, is_fitted: bool) -> list[MicroBatchPlan
     return [MicroBatchPlan(size, batch_size // size * micro_batches, level) for size in sizes for level in levels]
 
 
-def fit(config: SFTConfig, estimator: Callable[[MicroBatchPlan], Estimate], memory: int | None) -> Fit:
+def fit(
+    config: SFTConfig,
+    estimator: Callable[[MicroBatchPlan], Estimate],
+    memory: int | None,
+    allows_whole_base: bool = False,
+) -> Fit:
     """`memory` is a device's own; None where the host's is used."""
     if config.device_memory_gib:
         memory = int(min(config.device_memory_gib * GIB, memory or math.inf))
@@ -55,6 +62,10 @@ def fit(config: SFTConfig, estimator: Callable[[MicroBatchPlan], Estimate], memo
     plan = next(fitting, least)
     reason = None
     if memory and config.auto_fit:
+        if allows_whole_base and "fsdp" not in parse_mesh(config.mesh):
+            whole = plan._replace(whole_base=True)
+            estimates[whole] = estimator(whole)
+            plan = whole if estimates[whole].total <= _FILLED * memory else plan
         taken = size_text(estimates[plan].total)
         reason = f"Each step takes {describe(plan)}: by estimate, {taken} of a device's {size_text(memory)}."
     fitted = replace(
@@ -63,11 +74,12 @@ def fit(config: SFTConfig, estimator: Callable[[MicroBatchPlan], Estimate], memo
         gradient_accumulation_steps=plan.micro_batches,
         gradient_checkpointing=plan.remat,
     )
-    return Fit(fitted, estimates[plan], plan == least, reason)
+    return Fit(fitted, estimates[plan], plan == least, reason, plan.whole_base)
 
 
 def describe(plan: MicroBatchPlan) -> str:
-    return f"{plan.micro_batches} micro-batch(es) of {plan.batch_size} sequence(s) a device, with {_REMAT[plan.remat]}"
+    batches = f"{plan.micro_batches} micro-batch(es) of {plan.batch_size} sequence(s) a device"
+    return f"{batches}, with {_REMAT[plan.remat]}" + " and the frozen weights unsharded" * plan.whole_base
 
 
 @contextmanager

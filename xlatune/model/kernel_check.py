@@ -136,7 +136,7 @@ def _noise(shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> Probe:
 
 
 def _segments(length: int) -> Probe:
-    edges = torch.tensor([length // 7, length * 5 // 6])
+    edges = torch.tensor([length // 7, length * 5 // 8])
     return {"segments": (torch.arange(length)[None, :, None] >= edges).sum(-1).int() + 1}
 
 

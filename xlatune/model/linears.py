@@ -1,6 +1,6 @@
 """The linear layers inside a block, and which of their results each level of activation checkpointing keeps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from xlatune.config.groups import Remat
+from xlatune.errors import UserError
 from xlatune.model.four_bit import FourBitLinear
+
+_NARROW = 512
 
 
 def remat_part(layer: nn.Module, remat: Remat) -> nn.Module | None:
@@ -44,6 +47,18 @@ def saved_linear_layers(layer: nn.Module, remat: Remat) -> list[nn.Module]:
     part = remat_part(layer, remat)
     again = set(part.modules()) if part else set()
     return [module for module in linear_layers(layer) if module not in again]
+
+
+def int8_layers(layers: Sequence[nn.Module]) -> Sequence[nn.Module]:
+    """The large ones, without their adapters. A narrow one would gain less than its rounding costs."""
+    inner = (_innermost(module) for layer in layers for module in linear_layers(layer))
+    plain = (m for m in inner if type(m) is nn.Linear or isinstance(m, FourBitLinear))
+    if found := [module for module in plain if min(sides(module)) > _NARROW]:
+        return found
+    raise UserError(
+        f"matmul_precision=int8 would have no effect: no Linear in this model's layers has over {_NARROW} "
+        "inputs and outputs. Remove it."
+    )
 
 
 def _innermost(module: Any) -> Any:

@@ -1,6 +1,5 @@
 """`xlatune plan`: whether a run fits a TPU and what it costs there, first by arithmetic, then by the compiler."""
 
-import math
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 
 from xlatune.backends.contract import Job
-from xlatune.backends.hardware import choose_dtype
+from xlatune.backends.hardware import check_matmul_precision, choose_dtype
+from xlatune.backends.xla.kernels.blocks import block_size, causal_blocks
 from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
 from xlatune.backends.xla.spmd.expert_axis import with_expert_axis
 from xlatune.config import SFTConfig
@@ -22,14 +22,13 @@ from xlatune.errors import UserError
 from xlatune.memory import host
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import GIB, Fit, fit
-from xlatune.model.experts import expert_modules, stack_names
 from xlatune.model.flops import Flops
-from xlatune.model.four_bit import FourBitStack
 from xlatune.model.hub import ModelFiles
 from xlatune.model.quantised import BITSANDBYTES, FP8, MXFP4
 from xlatune.optim import make_optimizer
 from xlatune.plan import compiler
 from xlatune.plan.compiler import Compiled
+from xlatune.plan.kernels import attention_block_share, megablox_flops
 from xlatune.plan.target import Target
 from xlatune.training.inputs import RunInputs
 from xlatune.training.setup import Placement, Setup, set_up
@@ -76,7 +75,7 @@ class Draft:
             self.blueprint, self.optimizer, self.mesh, self.job(1).train_shape, self.kernel != "splash"
         )
         config = replace(self.config, device_memory_gib=memory_gib) if memory_gib else self.config
-        return fit(config, estimator, self.target.tpu.chip.memory)
+        return fit(config, estimator, self.target.tpu.chip.memory, estimator.allows_whole_base)
 
     @cached_property
     def fits_by_estimate(self) -> bool:
@@ -93,6 +92,7 @@ def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compile
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
     dtype = getattr(torch, choose_dtype(config.asked_dtype, target.tpu))
+    check_matmul_precision(config.matmul_precision, target.tpu)
     placement = Placement(fit_mesh(config.mesh, target.devices), dtype, XlaFourBitLinear)
     inputs = RunInputs(files=ModelFiles(config, config_only=True))
     setup = set_up(config, placement, inputs, reads_data=bool(config.dataset_name))
@@ -130,7 +130,7 @@ def _compile(draft: Draft, chosen: Fit) -> tuple[Fit, list[Compiled]]:
     tracing.start(draft.target.devices)
     while True:
         say("Tracing the step.")
-        job = draft.job(chosen.config.per_device_train_batch_size)
+        job = replace(draft.job(chosen.config.per_device_train_batch_size), whole_base=chosen.whole_base)
         modules = tracing.modules(chosen.config, job, draft.mesh, draft.kernel, draft.experts, draft.target.tpu)
         compiled = [compiler.compile_module(module, draft.target) for module in modules]
         if all(graph.fits for graph in compiled) or chosen.is_last:
@@ -167,11 +167,11 @@ def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[
     )
     # Both backward kernels form the scores anew: 9 matmuls a pair where 6 are useful, or 11 if recomputed.
     matmuls = (11 if config.remat is True else 9) * (draft.kernel == "splash")
-    kernel_flops = (
-        useful.of(0, 0, batch_size * _visited_pairs(config.max_length, job.longest_example)) * matmuls / 6 / sharing
-    )
+    pairs = causal_blocks(config.max_length) * block_size(config.max_length) ** 2 * _block_share(draft, config)
+    kernel_flops = useful.of(0, 0, round(batch_size * pairs)) * matmuls / 6 / sharing
     if draft.experts == "megablox":
-        kernel_flops += batch_size * config.max_length * _megablox_flops(draft) / sharing
+        per_token = megablox_flops(draft.blueprint, draft.mesh, draft.target.tpu)
+        kernel_flops += batch_size * config.max_length * per_token / sharing
     per_cycle = chip.peak_flops / chip.hertz
     return report | {
         "flops": flops,
@@ -185,33 +185,9 @@ def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[
     }
 
 
-def _megablox_flops(draft: Draft) -> int:
-    """For a token, with no tile left half empty. An adapter's matmuls count as wide as the lanes that they take."""
-    from xlatune.backends.xla.kernels.megablox import LANES, is_expanded_whole
-
-    blueprint, total = draft.blueprint, 0
-    for mixture, module in zip(blueprint.capabilities.mixtures, expert_modules(blueprint.base), strict=False):
-        sides = (mixture.hidden, mixture.up), (mixture.inner, mixture.hidden)
-        # The backward pass computes the first projection again, and the first factor of the second's adapter.
-        for name, (inputs, outputs), passes in zip(stack_names(module), sides, (3, 2), strict=True):
-            weight, adapter = getattr(module, name), getattr(module, "xlatune_adapters", {}).get(name)
-            size = mixture.experts // draft.mesh.expert * inputs * outputs * blueprint.dtype.itemsize
-            if not isinstance(weight, FourBitStack) or is_expanded_whole(size, draft.target.tpu):
-                total += 2 * mixture.chosen * inputs * outputs * (passes + (not blueprint.is_adapter))
-            if adapter:
-                total += 2 * mixture.chosen * max(LANES, adapter.r["default"]) * (4 * inputs + (passes + 1) * outputs)
-        total += 2 * mixture.chosen * LANES * (2 * mixture.hidden + LANES)  # the sums by token
-    return total
-
-
-def _visited_pairs(length: int, longest_example: int) -> int:
-    """Of a query and a key, in the blocks that the kernel does not skip."""
-    from xlatune.backends.xla.kernels.splash import LARGEST_BLOCK, TILE
-
-    length += -length % TILE
-    block = math.gcd(length, LARGEST_BLOCK)
-    reach = math.ceil((longest_example - 1) / block) + 1
-    return sum(min(query_block + 1, reach) for query_block in range(length // block)) * block**2
+def _block_share(draft: Draft, config: SFTConfig) -> float:
+    data = draft.setup.data_if_read
+    return attention_block_share(data.train, config.per_device_train_batch_size) if data else 1.0
 
 
 def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[str, Any]:
@@ -227,10 +203,12 @@ def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[st
         "hbm_gib_by_use": parts,
         "mesh": draft.mesh.sizes,
         "attention_kernel": draft.kernel,
+        "attention_block_share": _block_share(draft, config) if draft.kernel == "splash" else None,
         "experts_kernel": draft.experts,
         "per_device_train_batch_size": config.per_device_train_batch_size,
         "gradient_accumulation_steps": config.gradient_accumulation_steps,
         "gradient_checkpointing": config.gradient_checkpointing,
+        "whole_base": chosen.whole_base,
         "host_ram_gib": (host.loading_bytes(blueprint) + checkpoint / draft.target.hosts) / GIB,
         "download_gib": (frozen if is_as_held else stored // (2 if blueprint.published_form == FP8 else 1)) / GIB,
         "checkpoint_gib": checkpoint / GIB,

@@ -12,7 +12,10 @@ def as_text(plan: dict[str, Any]) -> str:
         peak, source = plan["peak_hbm_gib"], f"says the TPU compiler, after {plan['compile_seconds']:.0f} s"
     verdict = "fits" if plan["fits"] else "does not fit"
     chosen = MicroBatchPlan(
-        plan["per_device_train_batch_size"], plan["gradient_accumulation_steps"], plan["gradient_checkpointing"]
+        plan["per_device_train_batch_size"],
+        plan["gradient_accumulation_steps"],
+        plan["gradient_checkpointing"],
+        plan["whole_base"],
     )
     lines = [
         f"It {verdict} on {plan['tpu']}: {peak:.2f} of {plan['hbm_gib']:.2f} GiB a chip, {source}.",

@@ -115,7 +115,7 @@ def _train(
     backend.config, cures = chosen.config, host.experts_cure(blueprint)
     training, evaluation = _prefetchers(setup, backend)
     with explaining_memory(chosen, lambda: False, cures):
-        backend.load(_job(setup, training, evaluation, start))
+        backend.load(replace(_job(setup, training, evaluation, start), whole_base=chosen.whole_base))
 
     process_group.first(lambda: make_way(output, start.discards))
     write_run(output, backend, contents.facts | {"finished": False})
@@ -167,7 +167,7 @@ def _fit(backend: Backend, job: Job) -> Fit:
         job.blueprint, backend.optimizer, backend.mesh, job.train_shape, holds_scores, backend.is_one_graph
     )
     smallest = min(backend.process_group.gather(backend.memory or 0))  # all must choose alike
-    chosen = fit(backend.config, estimator, smallest or None)
+    chosen = fit(backend.config, estimator, smallest or None, estimator.allows_whole_base)
     if chosen.reason:
         say(chosen.reason)
     return chosen

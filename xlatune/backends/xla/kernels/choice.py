@@ -8,6 +8,7 @@ from torch import Tensor
 from xlatune.backends.contract import Job
 from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla.kernels.blocked import Blocked
+from xlatune.backends.xla.kernels.blocks import LARGEST_BLOCK
 from xlatune.backends.xla.kernels.experts import Kind, ShardedExperts
 from xlatune.backends.xla.kernels.grouped import Looped
 from xlatune.backends.xla.kernels.recurrence import Scanned
@@ -33,12 +34,12 @@ def choose_attention(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, 
         say("Attention: plain" + (", as asked." if asked == "plain" else ", since the splash kernel needs a TPU."))
         return "plain"
     try:
-        from xlatune.backends.xla.kernels.splash import LARGEST_BLOCK, Splash
+        from xlatune.backends.xla.kernels.splash import Splash
     except (ImportError, RuntimeError) as error:
         warn(f"The splash kernel needs jax ({first_line(error)}). Using plain attention, which takes more memory.")
         return "plain"
-    length = min(job.train_shape.length, 2 * LARGEST_BLOCK)
-    # The probe's longest example is 70% of its sequence. Saying so probes the windowed mask too.
+    length = min(job.train_shape.length, 3 * LARGEST_BLOCK)  # with three blocks, the probe has one to skip
+    # The probe's examples are shorter than this. Saying so probes the windowed mask too.
     kernel = Splash(sharding, length * 3 // 4 + 1, tpu)
     is_trusted = kernel_check.trusted("splash", kernel, blueprint.capabilities.heads, blueprint.dtype, length, run)
     return "splash" if is_trusted else "plain"

@@ -1,25 +1,23 @@
 """jax's Pallas splash attention inside a torch_xla graph, forward and backward."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import torch
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.backends.hardware import Tpu
-from xlatune.backends.xla.kernels.pallas import LANES, lowered
+from xlatune.backends.xla.kernels.blocks import TILE, block_size, computed_blocks
+from xlatune.backends.xla.kernels.pallas import lowered
 from xlatune.backends.xla.layers.saved_activations import keep
 from xlatune.backends.xla.runtime import private
 from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, Sharding
 from xlatune.model.attention import Rule, beside_sinks, plain
 from xlatune.utils.console import warn
-
-TILE = LANES  # the kernel takes sequences in multiples of it
-LARGEST_BLOCK = 512
 
 
 class Splash:
@@ -43,7 +41,7 @@ class Splash:
         if extra := -length % TILE:  # causal attention never shows a real token what follows it
             query, key, value = (F.pad(tensor, (0, 0, 0, extra)) for tensor in (query, key, value))
             segments = F.pad(segments, (0, extra))
-        # No token attends further back than its example is long, so blocks beyond that are skipped.
+        # No token attends further back than its example is long, so the kernel's grid ends there.
         window = min(rule.window or length, self._longest)
         shapes = tuple(self._sharding.local_shape(tensor.shape, HEADS) for tensor in (query, key, value))
         dtype = str(query.dtype).removeprefix("torch.")
@@ -62,7 +60,7 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
     batch_size, heads, length, _ = shapes[0]
     square = (length, length)
     mask = splash.LocalMask(square, (window - 1, 0), 0) if window else splash.CausalMask(square)
-    block = math.gcd(length, LARGEST_BLOCK)
+    block = block_size(length)
     blocks = splash.BlockSizes(
         block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
     )
@@ -71,6 +69,7 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * heads), block_sizes=blocks, attn_logits_soft_cap=softcap, interpret=interpret
         )
+        _skip_blocks(kernel, computed_blocks(segments, block))
         each_sequence = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, segment_ids=splash.SegmentIds(ids, ids)))
         output, pull_back = jax.vjp(lambda q, k, v: each_sequence(q, k, v, segments), query, key, value)
         return output, *jax.tree.flatten(pull_back)
@@ -95,6 +94,28 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
     ]
     forward_program, outputs = lowered(forward, inputs, interpret)
     return _Programs(forward_program, lowered(backward, [outputs[0], *outputs, *inputs], interpret)[0])
+
+
+def _skip_blocks(kernel: Any, computed: Any) -> None:
+    """The kernels read at run time, for each step of their grid, whether to compute and which block to fetch.
+
+    A step that is struck out names a block that is in fast memory or is needed next, so nothing is fetched for it.
+    """
+    numbers = jnp.arange(len(computed))
+    first_key = (numbers + 1 - computed.sum(1))[:, None]  # for each block of queries
+    last_query = numbers - 1 + computed.sum(0)  # for each block of keys
+
+    def struck(table: Any, low: Any, high: Any, idle: Any) -> Any:
+        block, is_causal = table.data_next.astype("int32"), table.block_mask > 0
+        return table._replace(
+            block_mask=jnp.where((low <= block) & (block <= high), table.block_mask, 0),
+            data_next=jnp.where(is_causal, block.clip(low, high), idle).astype(table.data_next.dtype),
+        )
+
+    by_queries = first_key, numbers[:, None], jnp.roll(first_key, -1)
+    kernel.fwd_mask_info = struck(kernel.fwd_mask_info, *by_queries)
+    kernel.dq_mask_info = struck(kernel.dq_mask_info, *by_queries)
+    kernel.dkv_mask_info = struck(kernel.dkv_mask_info, numbers, last_query, numbers)
 
 
 class _Attend(torch.autograd.Function):

@@ -22,13 +22,17 @@ def as_on_tpu() -> Iterator[None]:
         _for_tpu = False
 
 
+def is_for_tpu() -> bool:
+    return _for_tpu or xr.device_type() == "TPU"
+
+
 def einsum(equation: str, left: Tensor, right: Tensor) -> Tensor:
     """For a result that lists the shared axes, then the left's own, then the right's own.
 
     torch_xla's einsum ignores the matmul precision, so on a TPU it would round fp32 factors to
     bf16. Those go through a batched matmul, which obeys it. A CPU never rounds, and is slower that way.
     """
-    if left.dtype != torch.float32 or not (_for_tpu or xr.device_type() == "TPU"):
+    if left.dtype != torch.float32 or not is_for_tpu():
         return torch.einsum(equation, left, right)
     first, second, result = equation.replace("->", ",").split(",")
     sizes = dict(zip(first + second, left.shape + right.shape, strict=True))

@@ -1,7 +1,8 @@
 """Torch functions that are traced differently for XLA, in any model and with no change to it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from xlatune.backends.xla.lowering import int8
 from xlatune.backends.xla.lowering.matmul import einsum
 from xlatune.backends.xla.spmd.sharding import PARTS, TOKENS, Sharding, Spec
 from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle
@@ -21,11 +23,17 @@ _MOST_EXPERTS = 1024
 
 class Rewrites(TorchFunctionMode):
     def __init__(
-        self, sharding: Sharding, dropout_seeds: Tensor, styles: Mapping[nn.Module, ParallelStyle] | None = None
+        self,
+        sharding: Sharding,
+        dropout_seeds: Tensor,
+        styles: Mapping[nn.Module, ParallelStyle] | None = None,
+        in_int8: Collection[nn.Module] = (),
     ) -> None:
         super().__init__()
+        self._in_int8 = in_int8
         self._sharding, self._dropout_seeds, self._styles = sharding, dropout_seeds, styles or {}
         self._style: ParallelStyle | None = None  # of the linear layer in progress
+        self._rounds = False  # that layer's factors, to int8
         self._settled: tuple[Any, Any] = None, None  # the last wide matmul's input, and the same behind a barrier
         self._layer: int | Tensor = -1
         self._dropouts = 0  # so far in that layer
@@ -39,14 +47,17 @@ class Rewrites(TorchFunctionMode):
         self._layer, self._dropouts = before
 
     @contextmanager
-    def following_styles(self) -> Iterator[None]:
+    def following_linears(self) -> Iterator[None]:
+        notes: list[tuple[nn.Module, str, object]] = [(module, "_style", s) for module, s in self._styles.items()]
+        notes += [(module, "_rounds", True) for module in self._in_int8]
         with ExitStack() as hooks:
-            for module, style in self._styles.items():
-                hooks.enter_context(
-                    module.register_forward_pre_hook(lambda *_, style=style: setattr(self, "_style", style))
-                )
-                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_style", None)))
+            for module, name, value in notes:
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._note, name, value)))
+                hooks.enter_context(module.register_forward_hook(partial(self._note, name, getattr(self, name))))
             yield
+
+    def _note(self, name: str, value: object, *_: Any) -> None:
+        setattr(self, name, value)
 
     def spec_after(self, module: nn.Module, output: Tensor) -> Spec:
         return self._spec(output, self._styles.get(module), is_output=True)
@@ -77,7 +88,8 @@ class Rewrites(TorchFunctionMode):
             xm.optimization_barrier_([self._settled[1]])
         is_settled = self._settled[0] is input and (len(weight) >= _WIDE or not torch.is_grad_enabled())
         constrained = self._sharding.constrain(input, spec)
-        output = _Linear.apply(constrained, weight, self._settled[1] if is_settled else constrained.detach())
+        same = self._settled[1] if is_settled else constrained.detach()
+        output = _Linear.apply(constrained, weight, same, self._rounds)
         output = self._sharding.constrain(output, self._spec(output, self._style, is_output=True))
         return output if bias is None else output + bias
 
@@ -118,12 +130,13 @@ def _topk(input: Tensor, k: int, dim: int = -1, *more: Any, **options: Any) -> A
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, same_input: Tensor) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, same_input: Tensor, rounds: bool) -> Tensor:
         ctx.save_for_backward(input, weight)
-        return einsum("bsi,oi->bso", same_input, weight)
+        ctx.rounds = rounds
+        return int8.forward(same_input, weight) if rounds else einsum("bsi,oi->bso", same_input, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         input, weight = ctx.saved_tensors
         weight_grad = None
         if ctx.needs_input_grad[1]:
@@ -132,7 +145,8 @@ class _Linear(torch.autograd.Function):
                 weight_grad = einsum("bsi,bso->io", input, grad).T
             else:
                 weight_grad = einsum("bso,bsi->oi", grad, input)
-        return einsum("bso,oi->bsi", grad, weight), weight_grad, None
+        input_grad = int8.backward(grad, weight) if ctx.rounds else einsum("bso,oi->bsi", grad, weight)
+        return input_grad, weight_grad, None, None
 
 
 def scramble(bits: Tensor) -> Tensor:

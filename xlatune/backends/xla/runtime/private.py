@@ -71,6 +71,11 @@ def module_of(outputs: Sequence[Tensor]) -> bytes:
     return _C._get_xla_tensors_hlo_proto(list(outputs))
 
 
+def dot_to_int32(left: Tensor, right: Tensor, left_dim: int, right_dim: int) -> Tensor:
+    """Of int8, summed over one dimension of each. torch's own matmuls would sum in int8."""
+    return _C._xla_dot_general(left, right, (([left_dim], [right_dim]), ([], [])), preferred_element_type=torch.int32)
+
+
 def set_matmul_precision(precision: str) -> None:
     """The public setter logs a warning on every call."""
     _C._xla_set_mat_mul_precision(precision)

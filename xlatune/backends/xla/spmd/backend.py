@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_xla.experimental.callback import on_ready_event
 
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
-from xlatune.backends.hardware import Tpu
+from xlatune.backends.hardware import Tpu, check_matmul_precision
 from xlatune.backends.xla.kernels import choice
 from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
 from xlatune.backends.xla.runtime import private, startup
@@ -51,6 +51,7 @@ class XlaBackend(Backend):
         self.device_kind = f"TPU {tpu.generation}" if tpu else "CPU"
         self.peak_flops, self.memory = (tpu.chip.peak_flops, tpu.chip.memory) if tpu else (None, None)
         self.dtype = startup.choose_dtype(config, tpu)
+        check_matmul_precision(config.matmul_precision, tpu)
         self.sharding = Sharding(self.mesh, self.devices)
         startup.keep_compilations(config, tpu)
         startup.check_fp32_survives(lambda value: private.to_shards(self.sharding.put_whole(value))[0])

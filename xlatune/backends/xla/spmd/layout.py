@@ -77,6 +77,8 @@ class Layout:
             Unit(weights, _spec(weights[0], mesh, style_of.get(weights[0].slots[-1][0]), weights[0] in in_place))
             for weights in _alike(blueprint, repeats)
         ]
+        if job.whole_base:
+            self.units = [unit if unit.first.trained else Unit(unit.weights, {}) for unit in self.units]
         self.trained = [unit for unit in self.units if unit.first.trained]
         self.entries = {entry.names[0]: entry for unit in self.units for entry in _entries(unit, optimizer)}
         self.buffers: dict[str, tuple[nn.Module, str, Tensor]] = {

@@ -22,6 +22,7 @@ from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
 from xlatune.model.experts import use_kernel
 from xlatune.model.language_model import Call, needing_grad
+from xlatune.model.linears import int8_layers
 from xlatune.objectives.contract import BatchFunction
 from xlatune.optim import Coefficients, Optimizer, Whole
 from xlatune.utils.torch_private import buffers_of
@@ -45,6 +46,7 @@ class Step:
         self._config, self._optimizer, self._sharding, self._kernels = config, optimizer, sharding, kernels
         self._blueprint, self.objective = job.blueprint, job.objective
         self._model = job.blueprint.language_model()
+        self._in_int8 = int8_layers(job.blueprint.layers) if config.matmul_precision == "int8" else []
         self.accumulates = config.gradient_accumulation_steps > 1
         repeats = find_repeats(job.blueprint, job.train_shape) if config.scan_layers else []
         use_kernel(self._model, kernels.experts)
@@ -97,7 +99,8 @@ class Step:
     @contextmanager
     def _forward(self, function: BatchFunction, inputs: Tensors) -> Iterator[tuple[Tensors, Layers]]:
         """The model is as it was afterwards, so it holds on to nothing of the device's."""
-        rewrites = Rewrites(self._sharding, inputs[_DROPOUT_SEEDS], self.layout.styles)
+        in_int8 = self._in_int8 if self._model.training else []  # the result is evaluated as it will be served
+        rewrites = Rewrites(self._sharding, inputs[_DROPOUT_SEEDS], self.layout.styles, in_int8)
         layers = Layers(
             self._blueprint,
             self.layout,
@@ -113,7 +116,7 @@ class Step:
                 undo.callback(buffers_of(module).update, {attribute: buffer})
             undo.enter_context(self._blueprint.base.get_input_embeddings().register_forward_hook(self._after_embedding))
             undo.enter_context(rotating_by_matmul(self._blueprint.base))
-            undo.enter_context(rewrites.following_styles())
+            undo.enter_context(rewrites.following_linears())
             undo.enter_context(layers.installed())
             batch = {name.removeprefix(_OF_BATCH): t for name, t in inputs.items() if name.startswith(_OF_BATCH)}
             ops = XlaOps(self._kernels.attention, self._sharding, rewrites, self._kernels.recurrence)

@@ -1,0 +1,28 @@
+"""Which blocks of queries and keys the splash kernel computes. A plan passes numpy's arrays, a step jax's."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+TILE = 128  # the kernel takes sequences in multiples of it
+LARGEST_BLOCK = 512
+
+
+def block_size(length: int) -> int:
+    return math.gcd(length + -length % TILE, LARGEST_BLOCK)
+
+
+def causal_blocks(length: int) -> int:
+    count = math.ceil(length / block_size(length))
+    return count * (count + 1) // 2
+
+
+def computed_blocks(segments: Any, block: int) -> Any:
+    """[query blocks, key blocks]: the diagonal, and before it those that share an example.
+
+    One table serves all the sequences of a device's micro-batch, since one call of the kernel takes them all.
+    """
+    firsts, lasts = segments[:, ::block, None], segments[:, None, block - 1 :: block]
+    count = segments.shape[1] // block
+    return ((firsts == lasts) & (firsts != 0)).any(0) & np.tri(count, dtype=bool) | np.eye(count, dtype=bool)
