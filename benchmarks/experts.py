@@ -37,8 +37,7 @@ def losses_in_peft(output, records):
         losses = []
         for *asked, answer in (record["messages"] for record in records):
             prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
-            whole = tokenizer.apply_chat_template([*asked, answer], return_dict=False)
-            tokens = torch.tensor(whole[: whole.index(tokenizer.eos_token_id, len(prompt)) + 1])
+            tokens = torch.tensor(tokenizer.apply_chat_template([*asked, answer], return_dict=False))
             logits = model(input_ids=tokens[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
             losses.append(torch.nn.functional.cross_entropy(logits, tokens[len(prompt) :], reduction="none"))
         return torch.cat(losses).mean().item()
@@ -50,7 +49,7 @@ def losses_in_peft(output, records):
     return whole, loss()
 
 
-def main(data, steps=12):
+def main(data, steps=4):
     lines = Path(data).read_text().splitlines(keepends=True)
     with tempfile.TemporaryDirectory() as folder:
         kept, held_out, output = (f"{folder}/{name}" for name in ("train.jsonl", "held_out.jsonl", "run"))
