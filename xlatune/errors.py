@@ -1,6 +1,7 @@
 """The errors that the command line shows without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -22,6 +23,26 @@ class OutOfMemory(RunError):
     def __init__(self, message: str, retry_gib: float | None = None) -> None:
         super().__init__(message)
         self.retry_gib = retry_gib
+
+
+class TunedStepFailed(RunError):
+    """XLA's tuned strategy could not take a first step, and not for lack of memory."""
+
+
+class Untraceable(UserError):
+    """A model that cannot be traced once and then only run."""
+
+
+def can_start_over(error: BaseException) -> bool:
+    return isinstance(error, TunedStepFailed) or isinstance(error, OutOfMemory) and error.retry_gib is not None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """A kernel that overflows a TPU's fast memory is a fault, which no smaller batch mends."""
+    marks = ("RESOURCE_EXHAUSTED", "Out of memory allocating", "Ran out of memory", "can't allocate memory")
+    if re.search("memory space [vs]mem", str(error)):
+        return False
+    return type(error).__name__ == "OutOfMemoryError" or any(mark in str(error) for mark in marks)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

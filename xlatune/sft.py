@@ -11,4 +11,5 @@ __all__ = ["SFTConfig", "TrainResult", "run_as", "run_given", "train"]
 if __name__ == "__main__":
     from xlatune.cli import main
 
-    sys.exit(main(["sft", *sys.argv[1:]]))
+    sys.argv.insert(1, "sft")
+    sys.exit(main())

@@ -92,7 +92,7 @@ def test_other_launchers_give_the_same_curve(settings, curve, launcher):
 
 @pytest.mark.parametrize("launcher", ["xlatune", "srun"])
 @pytest.mark.parametrize("fault", ["raises", "is killed"])
-def test_when_one_process_fails_all_end_and_the_cause_is_shown_once(settings, tmp_path, launcher, fault):
+def test_when_one_process_fails_all_end_and_each_host_shows_the_cause(settings, tmp_path, launcher, fault):
     """Elsewhere: the kernel kills one rank with signal 9 and no explanation, and the others wait."""
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE if fault == "raises" else "")
     given, variables = settings(2, max_steps=10**6), {"PYTHONPATH": str(tmp_path)}
@@ -104,7 +104,8 @@ def test_when_one_process_fails_all_end_and_the_cause_is_shown_once(settings, tm
     assert all(command.finish(timeout=60) != 0 for command in commands)
     assert psutil.wait_procs(family, timeout=5)[1] == []
     output = "".join(command.output for command in commands)
-    assert output.count("ZeroDivisionError" if fault == "raises" else "ran out of memory") == 1, output
+    living = len(commands) if fault == "raises" else 1
+    assert output.count("ZeroDivisionError" if fault == "raises" else "ran out of memory") == living, output
     assert output.count("Traceback") == (fault == "raises"), output
 
 

@@ -46,15 +46,7 @@ def look_around() -> Machine:
 
 def choose(config: SFTConfig, machine: Machine) -> Choice:
     name, reason = (config.backend, "as asked") if config.backend != "auto" else _by_hardware(machine)
-    if config.attention_kernel not in ("auto", "plain", *_KERNELS[name]):
-        raise UserError(
-            f"The {name} backend has no {config.attention_kernel} kernel; it has {', '.join(_KERNELS[name])} and plain."
-        )
-    own = None if config.xla_strategy == "classic" else "megablox" if name == "xla" else "grouped_mm"
-    if config.experts_kernel not in ("auto", "plain", own):
-        raise UserError(f"The {name} backend has no {config.experts_kernel} kernel here. Leave experts_kernel on auto.")
-    if config.matmul_precision == "int8" and (name != "xla" or config.xla_strategy != "spmd"):
-        raise UserError("matmul_precision=int8 is for the xla backend with its spmd strategy. Remove it.")
+    check_kernels(config, name)
     asked = devices_asked(config.num_devices, config.mesh)
     if name == "xla":
         _check_xla(config, machine)
@@ -73,6 +65,20 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
     if name == "cuda":
         asked = config.num_devices or (asked if len(parse_mesh(config.mesh)) > 1 else None) or machine.gpus
     return Choice(name, reason, asked or 1, None)
+
+
+def check_kernels(config: SFTConfig, name: str) -> None:
+    if config.attention_kernel not in ("auto", "plain", *_KERNELS[name]):
+        raise UserError(
+            f"The {name} backend has no {config.attention_kernel} kernel; it has {', '.join(_KERNELS[name])} and plain."
+        )
+    if config.xla_strategy == "fsdpv2" and config.attention_kernel == "splash":
+        raise UserError("xla_strategy=fsdpv2 uses no kernels. Leave attention_kernel on auto.")
+    own = None if config.xla_strategy != "spmd" else "megablox" if name == "xla" else "grouped_mm"
+    if config.experts_kernel not in ("auto", "plain", own):
+        raise UserError(f"The {name} backend has no {config.experts_kernel} kernel here. Leave experts_kernel on auto.")
+    if config.matmul_precision == "int8" and (name != "xla" or config.xla_strategy != "spmd"):
+        raise UserError("matmul_precision=int8 is for the xla backend with its spmd strategy. Remove it.")
 
 
 def _by_hardware(machine: Machine) -> tuple[str, str]:
@@ -132,6 +138,10 @@ def start(config: SFTConfig, choice: Choice, rank: Rank) -> Backend:
         from xlatune.backends.xla.classic import ClassicBackend
 
         return ClassicBackend(config, choice.tpu, rank)
+    if config.xla_strategy == "fsdpv2":
+        from xlatune.backends.xla.fsdpv2.backend import Fsdpv2Backend
+
+        return Fsdpv2Backend(config, choice.tpu)
     from xlatune.backends.xla.spmd.backend import XlaBackend
 
     return XlaBackend(config, choice.tpu)

@@ -17,6 +17,7 @@ from xlatune.config import SFTConfig
 from xlatune.data.batches import BatchShape, MicroBatch, Padding
 from xlatune.distributed.mesh import Mesh, Region
 from xlatune.distributed.process_group import ProcessGroup
+from xlatune.distributed.rank import Rank
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.four_bit import FourBitLinear
 from xlatune.model.weights import Weight
@@ -93,6 +94,7 @@ class Backend(ABC):
     process_group: ProcessGroup
     dtype: torch.dtype
     peak_flops: float | None  # of one device, if known
+    host = Rank()  # among others that it found by itself, with no launcher
     local_processes = 1  # of this run, on this host
     memory: int | None = None  # of one device, if it has its own
     four_bit_layer: type[FourBitLinear] | None = None

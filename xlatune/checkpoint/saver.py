@@ -1,12 +1,14 @@
 """Write checkpoints: each process its own shards, in the background, and moved into place whole."""
 
 import itertools
+import threading
 import time
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -37,7 +39,6 @@ class Saver:
     def __init__(self, backend: Backend, output: UPath, claim: Claim, contents: Contents) -> None:
         self._backend, self._output, self._claim, self._contents = backend, output, claim, contents
         self._process_group = backend.process_group.for_another_thread("saver")
-        self._thread = ThreadPoolExecutor(1, "xlatune-save")
         self._writing: Future[None] | None = None
         self.seconds = 1 + contents.nbytes / backend.process_group.count / _SLOW_STORAGE  # that a save takes
 
@@ -50,7 +51,7 @@ class Saver:
         share = self._contents.nbytes * min(1, len(backend.devices) * backend.local_processes / backend.mesh.copy_size)
         if share < free_memory() / 2:
             copies = {group: list(shards) for group, shards in groups.items()}
-            self._writing = self._thread.submit(copy_context().run, self._save, progress, copies, best_step, started)
+            self._writing = _in_background(partial(self._save, progress, copies, best_step, started))
         else:
             say("Saving with training paused: the host has no room for a copy of the whole state.")
             self._save(progress, groups, best_step, started)
@@ -65,7 +66,8 @@ class Saver:
 
     def close(self) -> None:
         """A save that began before an error is good, and is let finish. With other processes it could wait for ever."""
-        self._thread.shutdown(wait=self._process_group.count == 1)
+        if self._writing and self._process_group.count == 1:
+            wait([self._writing])
 
     def save_weights(self, progress: dict[str, Any]) -> UPath:
         """Into a hidden folder, only to be exported."""
@@ -129,6 +131,22 @@ class Saver:
                 with suppress(OSError):
                     remove(folder)
             raise
+
+
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    """Python would not exit before an executor's thread, which may be waiting for a process that is gone."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    threading.Thread(target=copy_context().run, args=(run,), name="xlatune-save", daemon=True).start()
+    return future
 
 
 def _whole(name: str, data: Tensor) -> Shard:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from xlatune.cli import doctor, export, inspect, plan, sft
 from xlatune.distributed.signals import stop_with_stdin
 from xlatune.errors import RunError, UserError, did_you_mean
+from xlatune.training import fallback
 from xlatune.utils.console import printable, quieten_libraries
 from xlatune.utils.versions import VERSION
 
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(VERSION)
         return 0
     quieten_libraries()
+    fallback.owns_process.set(argv is None)
     if os.environ.pop("XLATUNE_END_WITH_STDIN", None):
         stop_with_stdin()
     try:

@@ -266,9 +266,11 @@ class HardwareSettings:
     matmul_precision: Literal["default", "int8"] = setting(
         SHAPES, "default", "int8 rounds both factors of the large matmuls while training, on XLA."
     )
-    xla_strategy: Literal["spmd", "classic"] = setting(FREE, "spmd", "classic is XlaFullyShardedDataParallel.")
+    xla_strategy: Literal["spmd", "fsdpv2", "classic"] = setting(
+        FREE, "spmd", "spmd is the tuned step. fsdpv2 and classic are torch_xla's two FSDP wrappers."
+    )
     scan_layers: bool = setting(FREE, True, "On XLA, compile layers that are alike once, and run them in a scan.")
     torch_compile: bool | None = setting(
         FREE, None, "Compile each layer, on any backend but xla. Unset: unless it is cpu."
     )
-    compilation_cache: bool = setting(FREE, True, "Keep compiled TPU programs on disk for the next run.")
+    compilation_cache: bool = setting(FREE, True, "Has no effect: torch_xla cannot load the programs that it has kept.")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from xlatune.errors import RunError, UserError
 
 T = TypeVar("T")
-# One process may wait while another downloads a model or writes one out.
+# One process may wait while another downloads a model or writes one out. The watchdog ends a wait for a dead one.
 PATIENCE = timedelta(hours=6)
 
 
@@ -41,6 +41,16 @@ class ProcessGroup:
         # All have entered this round, so none still reads the one before.
         self._store.delete_key(f"{self._round - 1}/{self.index}")
         return values
+
+    def all_reach(self, place: str, patience: timedelta) -> bool:
+        """Whether all call this in time, from wherever they were."""
+        keys = [f"{place}/{index}" for index in range(self.count)]
+        try:
+            self._store.set(keys[self.index], "")
+            self._store.wait(keys, patience)
+        except RuntimeError:
+            return False
+        return True
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Gather what `work` returns everywhere. A foreseen error in one process is raised in all."""

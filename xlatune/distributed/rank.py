@@ -18,6 +18,7 @@ class Rank:
     local_count: int = 1
     store: dist.Store | None = None
     is_from_launcher: bool = False  # torchrun, accelerate launch or srun, not xlatune
+    first_host: str = "127.0.0.1"  # where process 0 is
 
     def process_group(self) -> ProcessGroup:
         return ProcessGroup(self.index, self.count, self.store and dist.PrefixStore("process_group", self.store))

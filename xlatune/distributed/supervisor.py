@@ -21,15 +21,25 @@ import torch.distributed as dist
 
 from xlatune.distributed.rank import Rank
 from xlatune.distributed.signals import on_stop_signals, pass_on
+from xlatune.distributed.watchdog import PROBABLY_MEMORY
 from xlatune.errors import RunError, UserError
 from xlatune.utils.paths import child_environment
 
 T = TypeVar("T")
-PROBABLY_MEMORY = (
-    "It was probably killed because the host ran out of memory. Lower num_devices, "
-    "per_device_train_batch_size or max_length, set use_peft and load_in_4bit, or take a host with more RAM."
-)
 JOB = "job.pickle"  # in a folder that only this user can open
+
+
+class WorkerEnded(RunError):
+    """Without an exception. `status` is negative for a signal."""
+
+    def __init__(self, index: int, status: int) -> None:
+        self.status, self.how = (
+            status,
+            f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}",
+        )
+        killed = f"Worker {index} was ended by signal 9. {PROBABLY_MEMORY}"
+        ended = f"Worker {index} ended with {self.how}. What it printed is above."
+        super().__init__(killed if status == -signal.SIGKILL else ended)
 
 
 def supervise(count: int, job: Callable[[Rank], T]) -> T:
@@ -113,8 +123,5 @@ def _cause(folder: Path, statuses: list[int | None]) -> Exception:
     reports = {int(path.stem): pickle.loads(path.read_bytes()) for path in folder.glob("*.failure")}
     for index, status in enumerate(statuses):
         if status and index not in reports:
-            if status == -signal.SIGKILL:
-                return RunError(f"Worker {index} was ended by signal 9. {PROBABLY_MEMORY}")
-            how = f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
-            return RunError(f"Worker {index} ended with {how}. What it printed is above.")
+            return WorkerEnded(index, status)
     return min(reports.values(), key=lambda report: report[0])[1]

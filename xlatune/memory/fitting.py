@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-import torch
-
 from xlatune.config import SFTConfig
 from xlatune.config.groups import Remat
 from xlatune.distributed.mesh import parse_mesh
-from xlatune.errors import OutOfMemory, first_line
+from xlatune.errors import OutOfMemory, first_line, is_out_of_memory
 from xlatune.memory.estimate import Estimate, MicroBatchPlan
 from xlatune.utils.resources import size_text
 
@@ -88,8 +86,7 @@ def explaining_memory(chosen: Fit, has_begun: Callable[[], bool], more_cures: st
     try:
         yield
     except (RuntimeError, ValueError) as error:  # torch_xla raises either
-        marks = ("RESOURCE_EXHAUSTED", "Out of memory allocating", "Ran out of memory", "can't allocate memory")
-        if not isinstance(error, torch.OutOfMemoryError) and not any(mark in str(error) for mark in marks):
+        if not is_out_of_memory(error):
             raise
         smaller = chosen.less_memory_gib
         cure = f"Set device_memory_gib={smaller:.3g}, and run it again." if smaller else CURES + more_cures

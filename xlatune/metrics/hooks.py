@@ -1,6 +1,6 @@
 """Hooks into the loop: the loss plot, TensorBoard, Weights & Biases and the profiler."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib import util
@@ -49,6 +49,14 @@ class Hook:
     def requests(self, what: str) -> bool:
         """Whether it asks the loop to "log", "evaluate", "save" or "end" at this step."""
         return False
+
+
+class AfterStep(Hook):
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def after_step(self, step: int) -> None:
+        self._call()
 
 
 def hooks_for(config: SFTConfig, output: UPath, is_first: bool) -> list[Hook]:

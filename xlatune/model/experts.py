@@ -65,7 +65,7 @@ class Experts(NamedTuple):
 Kernel = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
 
 
-def sorting(kind: type[Grouped]) -> Kernel:
+def sorting(kind: Callable[[Tensor, int], Grouped]) -> Kernel:
     """For a device that has all experts, and leaves the gradients to autograd."""
 
     def run(experts: Experts, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:

@@ -121,5 +121,8 @@ class Tiles(Grouped):
 
     def matmul(self, rows: Tensor, stack: Stack) -> Tensor:
         tiles = rows.index_select(0, self._rows).unflatten(0, (len(self._experts), -1))
-        matrices = stack.of(*(part.index_select(0, self._experts) for part in stack.parts)).matrices()
-        return torch.bmm(tiles, matrices).flatten(0, 1).index_select(0, self._places)
+        for_each = stack.of(*(part.index_select(0, self._experts) for part in stack.parts))
+        return self.multiply(tiles, for_each).flatten(0, 1).index_select(0, self._places)
+
+    def multiply(self, tiles: Tensor, stack: Stack) -> Tensor:
+        return torch.bmm(tiles, stack.matrices())

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from xlatune.backends.choose import check_kernels
 from xlatune.backends.contract import Job
 from xlatune.backends.hardware import check_matmul_precision, choose_dtype
 from xlatune.backends.xla.kernels.blocks import block_size, causal_blocks
@@ -42,7 +43,9 @@ class Draft:
     def __init__(self, setup: Setup, target: Target, kernel: str) -> None:
         self.setup, self.target, self.kernel = setup, target, kernel
         self.config, self.blueprint = setup.config, setup.blueprint
-        self.mesh = with_expert_axis(setup.placement.mesh, self.config, self.blueprint)
+        self.is_tuned, self.mesh = self.config.xla_strategy == "spmd", setup.placement.mesh
+        if self.is_tuned:
+            self.mesh = with_expert_axis(self.mesh, self.config, self.blueprint)
         has_experts = bool(self.blueprint.capabilities.mixtures)
         self.experts = ("plain" if self.config.experts_kernel == "plain" else "megablox") if has_experts else None
         self.optimizer = make_optimizer(self.config)
@@ -72,7 +75,7 @@ class Draft:
 
     def fit(self, memory_gib: float | None = None) -> Fit:
         estimator = Estimator(
-            self.blueprint, self.optimizer, self.mesh, self.job(1).train_shape, self.kernel != "splash"
+            self.blueprint, self.optimizer, self.mesh, self.job(1).train_shape, self.kernel != "splash", self.is_tuned
         )
         config = replace(self.config, device_memory_gib=memory_gib) if memory_gib else self.config
         return fit(config, estimator, self.target.tpu.chip.memory, estimator.allows_whole_base)
@@ -83,10 +86,13 @@ class Draft:
 
 
 def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compiles: bool = True) -> dict[str, Any]:
-    if config.backend not in ("auto", "xla", "torchtpu") or config.xla_strategy != "spmd":
+    if config.backend not in ("auto", "xla", "torchtpu") or config.xla_strategy == "classic":
         raise UserError(
-            "A plan is for the xla backend with its spmd strategy. Remove backend, use_cpu or xla_strategy."
+            "A plan is for a TPU, and not for the classic strategy. Remove backend, use_cpu or xla_strategy."
         )
+    if config.xla_strategy == "fsdpv2":
+        check_kernels(config, "xla")
+        config = replace(config.for_fsdpv2(), attention_kernel="plain", experts_kernel="plain")
     if save_hlo and not compiles:
         raise UserError("save_hlo would have no effect: with compile=false there is no module.")
     if config.num_devices not in (None, target.devices):

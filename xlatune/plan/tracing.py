@@ -7,6 +7,7 @@ import torch_xla.runtime as xr
 
 from xlatune.backends.contract import Job, Update
 from xlatune.backends.hardware import Tpu
+from xlatune.backends.xla.fsdpv2.step import WrappedStep
 from xlatune.backends.xla.kernels.choice import make_kernels
 from xlatune.backends.xla.lowering import matmul
 from xlatune.backends.xla.runtime import private, startup
@@ -30,8 +31,12 @@ def start(devices: int) -> None:
 def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, experts: str | None, tpu: Tpu) -> list[Module]:
     startup.set_precision(job.blueprint.dtype)
     sharding = Sharding(mesh, range(mesh.size))
-    step = Step(
-        job, config, make_optimizer(config), sharding, make_kernels(kernel, experts, "scan", tpu, job, sharding)
+    building = job, config, make_optimizer(config), sharding
+    is_tuned = config.xla_strategy == "spmd"
+    step = (
+        Step(*building, make_kernels(kernel, experts, "scan", tpu, job, sharding))
+        if is_tuned
+        else WrappedStep(*building)
     )
     batch = {
         name: Place((len(tensor) * mesh.batch_shards, *tensor.shape[1:]), tensor.dtype, BATCH)
@@ -39,6 +44,8 @@ def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, experts: str |
     }
     numbers = {NUMBERS: Place(tuple(step.numbers(Update(1, 0.0, 1)).shape), torch.float32, {})}
     inputs = sharding.pretend(step.layout.places | batch | numbers)
+    if isinstance(step, WrappedStep):
+        step.wrap(inputs)
     found = []
     for function in step.functions:
         with matmul.as_on_tpu():

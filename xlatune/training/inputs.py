@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -23,5 +23,6 @@ class RunInputs:
     origin: dict[str, Any] | None = None  # of a loaded model: how it stands to its files
     adapter: InitialAdapter | None = None
     hooks: Sequence[Hook] = ()
+    after_step: Callable[[], None] | None = None  # a hook that can be made before a backend has started
     only_evaluates: bool = False
     trained: str | None = None  # a finished run whose weights to evaluate

@@ -1,4 +1,4 @@
-"""Choose a backend, start its processes, and start over with smaller micro-batches if memory runs out.
+"""Choose a backend, start its processes, and start over if memory runs out or XLA's tuned step fails.
 
 The imports inside functions are on purpose: `--help` loads no torch, and a backend must set its
 variables before transformers is imported.
@@ -17,8 +17,9 @@ from xlatune.backends.choose import Choice, choose, look_around, start
 from xlatune.backends.hardware import keep_off_metadata_server
 from xlatune.config import SFTConfig
 from xlatune.distributed.signals import pass_on
-from xlatune.errors import OutOfMemory, UserError, first_line
+from xlatune.errors import OutOfMemory, TunedStepFailed, UserError, first_line
 from xlatune.result import TrainResult
+from xlatune.training import fallback
 from xlatune.training.inputs import RunInputs
 from xlatune.utils.console import heartbeat, quieten_libraries, say, speaking, starting, warn
 
@@ -75,6 +76,8 @@ def run_given(config: SFTConfig, given: RunInputs) -> TrainResult:
                 raise  # another launcher's processes cannot be made to start over together
             warn(f"{first_line(error)} Starting over with less on the device at a time.")
             config = replace(config, device_memory_gib=error.retry_gib)
+        except TunedStepFailed as error:
+            config = fallback.instead_of_tuned(config, error)
         else:
             pass_on(result.stopped_for)
             return result
@@ -103,9 +106,12 @@ def _launch(config: SFTConfig, started: float, given: RunInputs) -> TrainResult:
         )
     if choice.name == "cuda" and choice.processes > machine.gpus:
         raise UserError(f"{choice.processes} devices were asked for, but torch sees {machine.gpus} GPU(s).")
-    if choice.processes == 1:
+    is_guarded = choice.name == "xla" and config.xla_strategy == "spmd" and fallback.owns_process.get()
+    if choice.processes == 1 and not is_guarded:
         return job(Rank())
     heartbeat.stop()  # the first worker has its own
+    if is_guarded:
+        return fallback.in_a_worker(job, given)
     return supervisor.supervise(choice.processes, job)
 
 
@@ -126,13 +132,15 @@ def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, given:
         heartbeat.stop()
     say(f"Backend {choice.name}: {choice.reason}.")
     backend = start(config, choice, rank)
+    from xlatune.distributed.watchdog import watched
     from xlatune.training.evaluation import evaluate
     from xlatune.training.run import run
 
     try:
-        result = evaluate(backend, given) if given.only_evaluates else run(backend, started, given)
+        with watched(backend.host):
+            result = evaluate(backend, given) if given.only_evaluates else run(backend, started, given)
     except BaseException:
-        if backend.process_group.count == 1:  # with other processes, an orderly close could wait for ever
+        if rank.count == 1:  # FSDP2's orderly close could wait for ever
             backend.close()
         raise
     backend.close()

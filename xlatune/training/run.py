@@ -26,7 +26,7 @@ from xlatune.export.trained import from_checkpoint
 from xlatune.memory import host
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import Fit, explaining_memory, fit
-from xlatune.metrics.hooks import Hook, hooks_for
+from xlatune.metrics.hooks import AfterStep, Hook, hooks_for
 from xlatune.metrics.log import Log, rewrite_logs, write_run
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
@@ -58,6 +58,7 @@ def run(backend: Backend, started: float, inputs: RunInputs) -> TrainResult:
         )
     identity = setup.identity
     hooks = [*hooks_for(config, output, process_group.is_first), *inputs.hooks]
+    hooks += [AfterStep(inputs.after_step)] if inputs.after_step else []
 
     with claimed(output, process_group) as claim:
         with storage.reading_from(output):

@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     if speaking.get():
-        with heartbeat.giving_way():
+        with suppress(BrokenPipeError), heartbeat.giving_way():  # a run outlives its reader, at least to save
             tqdm.write(f"xlatune: {printable(message)}", file=sys.stderr)
 
 

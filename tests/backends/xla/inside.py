@@ -30,7 +30,10 @@ def watch(settings):
     import torch_xla.debug.metrics as metrics
 
     seen = {"compilations": [], "reads": []}
-    step, close = backend.XlaBackend.train_step, backend.XlaBackend.close
+    from xlatune.backends.xla.fsdpv2.backend import Fsdpv2Backend
+
+    kind = Fsdpv2Backend if settings.get("xla_strategy") == "fsdpv2" else backend.XlaBackend
+    step, close = kind.train_step, kind.close
 
     def samples(name):
         return (metrics.metric_data(name) or [0])[0]
@@ -52,7 +55,7 @@ def watch(settings):
         close(self)
 
     metrics.clear_all()
-    with patch.multiple(backend.XlaBackend, train_step=noting_step, close=noting_close):
+    with patch.multiple(kind, train_step=noting_step, close=noting_close):
         train(settings)
     return seen
 
@@ -106,6 +109,20 @@ def train_with_one_refusal(settings):
     answers = itertools.chain([ValueError(words)], itertools.repeat(DEFAULT))
     with patch.object(private, "compile_graph", side_effect=answers, wraps=private.compile_graph):
         train(settings)
+
+
+def without_private_calls(settings):
+    _, private = _modules(settings)
+    with patch.object(private, "_C", None):
+        train(settings)
+
+
+def with_a_fault(settings, name, error):
+    """In one of the private calls. Returns what the run said."""
+    _, private = _modules(settings)
+    with patch.object(private, name, side_effect=error), contextlib.redirect_stderr(io.StringIO()) as said:
+        train(settings)
+    return said.getvalue()
 
 
 def longest_repeats(kinds):

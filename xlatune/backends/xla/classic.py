@@ -1,7 +1,6 @@
 """The contract, kept with XlaFullyShardedDataParallel: one process and one replica a chip, traced at every step."""
 
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any
 
 import torch
@@ -9,13 +8,14 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch import Tensor, nn
-from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel, checkpoint_module
+from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 
 from xlatune.backends.contract import Job, Update
 from xlatune.backends.eager import EagerBackend, Prepared
 from xlatune.backends.hardware import Tpu
 from xlatune.backends.local_shards import LocalShards
 from xlatune.backends.xla.kernels.choice import choose_attention, make_attention
+from xlatune.backends.xla.layers.checkpointing import checkpoint_part
 from xlatune.backends.xla.lowering.ops import XlaOps
 from xlatune.backends.xla.runtime import private, startup
 from xlatune.backends.xla.spmd.graph import Tensors
@@ -29,7 +29,6 @@ from xlatune.model import experts
 from xlatune.model.grouped import Tiles
 from xlatune.model.language_model import needing_grad
 from xlatune.model.linears import remat_part
-from xlatune.model.routers import Routers
 from xlatune.utils.console import speaking
 
 
@@ -63,7 +62,6 @@ class ClassicBackend(EagerBackend):
         self.peak_flops = tpu.chip.peak_flops if tpu else None
         self.dtype = startup.choose_dtype(config, tpu)
         self._device, self._tpu = torch_xla.device(), tpu
-        startup.keep_compilations(config, tpu)
         startup.check_fp32_survives(self._round_trip)
         self._counted_before = startup.counters()
 
@@ -98,7 +96,7 @@ class ClassicBackend(EagerBackend):
 
         for layer in blueprint.layers:
             if part := remat_part(layer, self.config.remat):
-                _checkpoint(part, model.routers)
+                checkpoint_part(part, model.routers)
         for parent in list(model.modules()):
             for name, child in parent.named_children():
                 if child in blueprint.layers:
@@ -108,7 +106,7 @@ class ClassicBackend(EagerBackend):
         index = self.process_group.index
         self._shards = LocalShards(job, self._parameters, self.optimizer, self.mesh, index, self._sum_over_devices)
 
-    @torch.autograd.set_multithreading_enabled(False)  # as in `graph.tracing`
+    @torch.autograd.set_multithreading_enabled(False)  # as in `graph.as_for_xla`
     def _run_once(self, function: Callable[[Tensors], Tensors], sequence: Tensors) -> Tensors:
         results = function({name: tensor.to(self._device) for name, tensor in sequence.items()})
         torch_xla.sync()
@@ -135,24 +133,7 @@ class ClassicBackend(EagerBackend):
         torch_xla.sync()
 
     def facts(self) -> dict[str, Any]:
-        return startup.counters(since=self._counted_before) | {"attention_kernel": self._kernel}
-
-
-def _checkpoint(part: nn.Module, routers: Routers) -> None:
-    """torch_xla's checkpointing gives a gradient only to what `part` returns, so the routers' logits leave with it."""
-    own = part.forward
-
-    def flat(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        output, logits = own(*args, **kwargs), routers.take(part)
-        is_tuple = isinstance(output, tuple)
-        return is_tuple, len(logits), *logits, *(output if is_tuple else (output,))
-
-    part.forward = flat
-    checkpointed = checkpoint_module(part).forward
-
-    def forward(_: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        is_tuple, count, *found = checkpointed(*args, **kwargs)
-        routers.give(found[:count])
-        return tuple(found[count:]) if is_tuple else found[count]
-
-    part.forward = MethodType(forward, part)  # the FSDP wrapper takes only a method
+        return startup.counters(since=self._counted_before) | {
+            "xla_strategy": "classic",
+            "attention_kernel": self._kernel,
+        }

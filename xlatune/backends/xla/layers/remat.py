@@ -69,7 +69,7 @@ class Layers:
         self.grads |= {unit: self.grads[unit] + grad if unit in self.grads else grad for unit, grad in grads.items()}
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self) -> Iterator[dict[Unit, Tensor]]:
         """Meanwhile, the model's forward pass is the step's. The backward pass must run in here too."""
         inside = {slot for layer in self.blueprint.layers for slot in slots_of(layer)}
         outside = [slot for slot in slots_of(self.blueprint.base) if slot not in inside]
@@ -80,7 +80,7 @@ class Layers:
                 for module in saved_linear_layers(layer, self._remat):
                     undo.enter_context(module.register_forward_hook(self._keep))
             leaves = undo.enter_context(self._bound(outside, self.values_of(map(self._unit_at.__getitem__, outside))))
-            yield
+            yield self.grads
             self.add_grads(_grads_of(leaves))
 
     def values_of(self, units: Iterable[Unit], iteration: Tensor | None = None) -> dict[Unit, Tensor]:

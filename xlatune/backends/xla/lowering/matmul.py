@@ -1,5 +1,6 @@
 """Matmuls of tensors at the precision that was asked for."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 import torch
 import torch_xla.runtime as xr
 from torch import Tensor
+from torch_xla import backends
 
 _for_tpu = False
 
@@ -20,6 +22,21 @@ def as_on_tpu() -> Iterator[None]:
         yield
     finally:
         _for_tpu = False
+
+
+def set_precision(precision: str) -> None:
+    logging.getLogger(backends.__name__).setLevel(logging.ERROR)  # it warns at every call
+    backends.set_mat_mul_precision(precision)
+
+
+@contextmanager
+def at_precision(precision: str) -> Iterator[None]:
+    before = backends.get_mat_mul_precision()
+    set_precision(precision)
+    try:
+        yield
+    finally:
+        set_precision(before)
 
 
 def is_for_tpu() -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch_xla.core.xla_builder as xb
 from torch import Tensor
 
+from xlatune.backends.xla.lowering import matmul
 from xlatune.backends.xla.runtime import private
 
 
@@ -56,7 +57,7 @@ def divided(numbers: Tensor, divisor: int) -> Tensor:
 
 def matmul_at(precision: str, left: Tensor, right: Tensor) -> Tensor:
     """torch_xla has one precision for all that it lowers at a time, so this is lowered by itself."""
-    with private.matmul_precision(precision):
+    with matmul.at_precision(precision):
         return apart(lambda left, right: [left @ right], left, right)[0]
 
 

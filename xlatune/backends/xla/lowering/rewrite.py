@@ -1,7 +1,7 @@
 """Torch functions that are traced differently for XLA, in any model and with no change to it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,12 +39,22 @@ class Rewrites(TorchFunctionMode):
         self._dropouts = 0  # so far in that layer
 
     @contextmanager
-    def in_layer(self, number: int | Tensor) -> Iterator[None]:
+    def in_layer(self, number: int | Tensor, dropouts: int = 0) -> Iterator[None]:
         """A layer draws the same masks whether it is recomputed, in a scan or neither."""
         before = self._layer, self._dropouts
-        self._layer, self._dropouts, self._settled = number, 0, (None, None)
+        self._layer, self._dropouts, self._settled = number, dropouts, (None, None)
         yield
         self._layer, self._dropouts = before
+
+    def from_here(self) -> AbstractContextManager[None]:
+        """To be entered later, around running again what follows now."""
+
+        @contextmanager
+        def again(number: int | Tensor, dropouts: int) -> Iterator[None]:
+            with self, self.in_layer(number, dropouts):
+                yield
+
+        return again(self._layer, self._dropouts)
 
     @contextmanager
     def following_linears(self) -> Iterator[None]:

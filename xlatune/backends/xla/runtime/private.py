@@ -10,7 +10,7 @@ import torch_xla.core.xla_builder as xb
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
-from xlatune.errors import UserError
+from xlatune.errors import Untraceable
 
 _C: Any = torch_xla._XLAC
 
@@ -76,21 +76,6 @@ def dot_to_int32(left: Tensor, right: Tensor, left_dim: int, right_dim: int) -> 
     return _C._xla_dot_general(left, right, (([left_dim], [right_dim]), ([], [])), preferred_element_type=torch.int32)
 
 
-def set_matmul_precision(precision: str) -> None:
-    """The public setter logs a warning on every call."""
-    _C._xla_set_mat_mul_precision(precision)
-
-
-@contextmanager
-def matmul_precision(precision: str) -> Iterator[None]:
-    before = _C._xla_get_mat_mul_precision()
-    set_matmul_precision(precision)
-    try:
-        yield
-    finally:
-        set_matmul_precision(before)
-
-
 # Compiling a trace once and running it again by its hash is how torch_xla's own dynamo bridge
 # works. The public way traces the model anew, in Python, for every step.
 
@@ -112,7 +97,7 @@ def parameters_of(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[T
     """The graph's parameters in order: each one of `inputs`, or a tensor that the trace put on the device."""
     numbers, tensors = _C._get_tensors_xla_device_data_node(list(outputs), list(inputs))
     if _C._get_seed_info_id() in numbers:  # it would be the same seed in every step
-        raise UserError("This model draws random numbers other than dropout's. It can train on another backend.")
+        raise Untraceable("This model draws random numbers other than dropout's.")
     return tensors
 
 
@@ -160,8 +145,3 @@ def classic_options(dtype: Any) -> dict[str, Any]:
 def classic_shard(parameter: Tensor) -> Tensor:
     """What the classic wrapper keeps of a parameter. Its public names for these are mangled."""
     return parameter._sharded_param  # type: ignore[attr-defined]
-
-
-def cache_has_started() -> bool:
-    """`initialize_cache` asserts on this, and offers no way to ask."""
-    return _C._xla_computation_cache_is_initialized()

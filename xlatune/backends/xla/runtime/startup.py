@@ -1,12 +1,10 @@
 """Start XLA's runtime, and check that it is the one the run needs."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 import torch_xla.debug.profiler as profiler
@@ -15,12 +13,12 @@ from torch import Tensor
 
 from xlatune.backends import hardware
 from xlatune.backends.hardware import Tpu
-from xlatune.backends.xla.runtime import private
+from xlatune.backends.xla.lowering import matmul
 from xlatune.config import SFTConfig
-from xlatune.distributed.process_group import PATIENCE, ProcessGroup
+from xlatune.distributed.external import store_for_a_run
+from xlatune.distributed.rank import Rank
+from xlatune.distributed.watchdog import meeting
 from xlatune.errors import UserError
-from xlatune.utils.console import say
-from xlatune.utils.paths import cache_folder
 
 RESTART = "Restart the Python process (in a notebook, the kernel) and run xlatune first."
 
@@ -33,7 +31,7 @@ def choose_dtype(config: SFTConfig, tpu: Tpu | None) -> torch.dtype:
 
 def set_precision(dtype: torch.dtype) -> None:
     """By default a TPU rounds fp32 factors to bf16 before it multiplies them."""
-    private.set_matmul_precision("highest" if dtype == torch.float32 else "default")
+    matmul.set_precision("highest" if dtype == torch.float32 else "default")
 
 
 def count_devices(tpu: Tpu | None) -> int:
@@ -49,28 +47,26 @@ def count_devices(tpu: Tpu | None) -> int:
     return count
 
 
-def keep_compilations(config: SFTConfig, tpu: Tpu | None) -> None:
-    # XLA's CPU runtime writes programs that it cannot load again.
-    if tpu and config.compilation_cache and not private.cache_has_started():
-        folder = os.environ.get("XLA_PERSISTENT_CACHE_PATH") or cache_folder("xla") / f"host-{xr.process_index()}"
-        xr.initialize_cache(str(folder))
-        say(f"Compiled programs are kept in {folder}.")
-
-
 def check_fp32_survives(round_trip: Callable[[Tensor], Tensor]) -> None:
     value = torch.tensor([1 + 2**-20])
     if not torch.equal(round_trip(value).float(), value):
         raise UserError(f"XLA_USE_BF16 or XLA_DOWNCAST_BF16 was set when XLA started, so fp32 is rounded. {RESTART}")
 
 
-@functools.cache
-def join_hosts() -> ProcessGroup:
-    if xr.process_count() == 1:
-        return ProcessGroup()
-    import torch_xla.distributed.xla_backend  # noqa: F401  (teaches torch xla://, which finds the first host)
+def start_spmd(tpu: Tpu | None) -> tuple[int, Rank]:
+    """The count of all hosts' devices, and this host's place among them."""
+    with meeting():
+        if not xr.is_spmd():
+            xr.use_spmd()
+        devices = count_devices(tpu)
+        if xr.process_count() == 1:
+            return devices, Rank()
+        import torch_xla.distributed.xla_backend  # noqa: F401  (teaches torch xla://)
 
-    store, index, count = next(dist.rendezvous("xla://", timeout=PATIENCE))
-    return ProcessGroup(index, count, dist.PrefixStore("xlatune", store))
+        if "MASTER_ADDR" not in os.environ:
+            os.environ["MASTER_ADDR"] = xr.get_master_ip()
+        store = store_for_a_run("xla://")
+    return devices, Rank(xr.process_index(), xr.process_count(), store=store, first_host=os.environ["MASTER_ADDR"])
 
 
 @contextmanager

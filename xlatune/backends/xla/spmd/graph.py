@@ -12,30 +12,35 @@ from torch import Tensor
 
 from xlatune.backends.xla.lowering import missing_ops
 from xlatune.backends.xla.runtime import private
-from xlatune.errors import RunError, UserError
+from xlatune.errors import RunError, Untraceable
 from xlatune.model import transformers_private
 
 Tensors = dict[str, Tensor]
 
 
 @contextmanager
+def as_for_xla() -> Iterator[None]:
+    """Around a model's forward and backward passes."""
+    with (
+        # Autograd has no thread for XLA if any backward pass ran before torch_xla was imported.
+        torch.autograd.set_multithreading_enabled(False),
+        transformers_private.as_if_traced(),
+        missing_ops.supplied(),
+    ):
+        yield
+
+
+@contextmanager
 def tracing() -> Iterator[None]:
     try:
-        with (
-            private.tracing(),
-            # Autograd has no thread for XLA if any backward pass ran before torch_xla was imported.
-            torch.autograd.set_multithreading_enabled(False),
-            transformers_private.as_if_traced(),
-            missing_ops.supplied(),
-        ):
+        with private.tracing(), as_for_xla():
             yield
     except RuntimeError as error:
         if "unexpected execution" not in str(error).lower():
             raise
-        raise UserError(
+        raise Untraceable(
             "This model's forward pass depends on values that it reads from the device, or on an operation that "
-            f"torch_xla lacks{_place_of(error)}, so XLA cannot compile it into one graph. "
-            "It can train on another backend."
+            f"torch_xla lacks{_place_of(error)}, so XLA cannot compile it into one graph."
         ) from error
 
 

@@ -40,17 +40,28 @@ class Sharding:
     def __init__(self, mesh: Mesh, devices: Sequence[int]) -> None:
         self.mesh, self.devices = mesh, devices
 
+    @classmethod
+    def of_this_host(cls, mesh: Mesh) -> "Sharding":
+        return cls(mesh, private.local_devices())
+
     @cached_property
-    def _xla_mesh(self) -> Any:
+    def xla_mesh(self) -> Any:
         return xs.Mesh(list(range(self.mesh.size)), tuple(getattr(self.mesh, axis) for axis in AXES), AXES)
 
-    def _partition(self, spec: Spec, rank: int) -> tuple[Any, ...]:
+    def partition(self, spec: Spec, rank: int) -> tuple[Any, ...]:
         wide = (tuple(axis for axis in spec.get(dim, ()) if getattr(self.mesh, axis) > 1) for dim in range(rank))
         return tuple(axes or None for axes in wide)
 
     def _op(self, spec: Spec, rank: int) -> Any:
-        partition = self._partition(spec, rank)
-        return self._xla_mesh.get_op_sharding(partition if any(partition) else ())
+        partition = self.partition(spec, rank)
+        return self.xla_mesh.get_op_sharding(partition if any(partition) else ())
+
+    def from_shards(self, shards: Sequence[Tensor], spec: Spec, shape: Sequence[int]) -> Tensor:
+        """One for each of this host's devices, padded to the same shape."""
+        return private.from_shards(shards, self._op(spec, len(shape)), shape)
+
+    def shards_of(self, tensor: Tensor) -> list[Tensor]:
+        return private.to_shards(tensor)
 
     def local_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
         return tuple(part.stop for part in self.mesh.region(0, tuple(shape), spec))
@@ -66,7 +77,7 @@ class Sharding:
                 parts[str(region)] = torch.zeros(self.local_shape(place.shape, place.spec), dtype=place.dtype)
                 parts[str(region)][tuple(map(slice, data.shape))] = data
             shards.append(parts[str(region)])
-        return private.from_shards(shards, self._op(place.spec, len(place.shape)), place.shape)
+        return self.from_shards(shards, place.spec, place.shape)
 
     def put_whole(self, tensor: Tensor) -> Tensor:
         return self.put(tensor, Place(tuple(tensor.shape), tensor.dtype, {}))
@@ -76,12 +87,12 @@ class Sharding:
         groups = [self.mesh.index(device, BATCH_AXES) for device in self.devices]
         blocks = dict(zip(sorted(set(groups)), sequences.chunk(len(set(groups))), strict=True))
         shape = (len(blocks[groups[0]]) * self.mesh.batch_shards, *sequences.shape[1:])
-        return private.from_shards([blocks[group] for group in groups], self._op(BATCH, sequences.dim()), shape)
+        return self.from_shards([blocks[group] for group in groups], BATCH, shape)
 
     def take_batch(self, tensor: Tensor) -> Tensor:
         """The reverse of `put_batch`."""
         groups = [self.mesh.index(device, BATCH_AXES) for device in self.devices]
-        blocks = dict(zip(groups, private.to_shards(tensor), strict=True))
+        blocks = dict(zip(groups, self.shards_of(tensor), strict=True))
         return torch.cat([blocks[group] for group in sorted(blocks)])
 
     def pretend(self, places: Mapping[str, Place]) -> dict[str, Tensor]:
@@ -91,7 +102,7 @@ class Sharding:
 
     def parts_to_save(self, tensor: Tensor, spec: Spec) -> Iterator[tuple[Region, Tensor]]:
         if any(self.mesh.saves(device, spec) for device in self.devices):
-            for device, data in zip(self.devices, private.to_shards(tensor), strict=True):
+            for device, data in zip(self.devices, self.shards_of(tensor), strict=True):
                 region = self.mesh.region(device, tuple(tensor.shape), spec)
                 if self.mesh.saves(device, spec):
                     yield region, data[tuple(slice(part.stop - part.start) for part in region)]
@@ -100,22 +111,22 @@ class Sharding:
         """The same values, which the compiler must lay out as `spec`; and so their gradient."""
         if self.mesh.size == 1:
             return tensor
-        return _Constraint.apply(tensor, self._xla_mesh, self._partition(spec, tensor.dim()))
+        return _Constraint.apply(tensor, self.xla_mesh, self.partition(spec, tensor.dim()))
 
     def to_local(self, tensor: Tensor, spec: Spec) -> Tensor:
         """Each device's own part, for code that the compiler must not partition."""
         if self.mesh.size == 1:
             return tensor
-        partition = self._partition(spec, tensor.dim())
+        partition = self.partition(spec, tensor.dim())
         fresh = tensor.detach() * 1  # torch_xla would take a barrier's output for the whole tuple of them
-        return xs.enable_manual_sharding(self.constrain(fresh, spec), partition, mesh=self._xla_mesh).global_tensor
+        return xs.enable_manual_sharding(self.constrain(fresh, spec), partition, mesh=self.xla_mesh).global_tensor
 
     def to_global(self, tensor: Tensor, spec: Spec) -> Tensor:
         if self.mesh.size == 1:
             return tensor
         shape = [size * self.mesh.count(spec.get(dim, ())) for dim, size in enumerate(tensor.shape)]
-        partition = self._partition(spec, tensor.dim())
-        return xs.disable_manual_sharding(tensor, partition, shape, mesh=self._xla_mesh).global_tensor
+        partition = self.partition(spec, tensor.dim())
+        return xs.disable_manual_sharding(tensor, partition, shape, mesh=self.xla_mesh).global_tensor
 
 
 UNSHARDED = Sharding(Mesh(1, 1), [0])  # for work that knows of no other device

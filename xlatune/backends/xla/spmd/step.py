@@ -1,7 +1,7 @@
 """The step and forward-only work, as pure functions of named tensors: the layout's state and one micro-batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -42,13 +42,15 @@ def batch_inputs(micro_batch: MicroBatch) -> Tensors:
 class Step:
     """What is traced, for a run and for its plan alike."""
 
+    scans = True
+
     def __init__(self, job: Job, config: SFTConfig, optimizer: Optimizer, sharding: Sharding, kernels: Kernels) -> None:
         self._config, self._optimizer, self._sharding, self._kernels = config, optimizer, sharding, kernels
         self._blueprint, self.objective = job.blueprint, job.objective
         self._model = job.blueprint.language_model()
         self._in_int8 = int8_layers(job.blueprint.layers) if config.matmul_precision == "int8" else []
         self.accumulates = config.gradient_accumulation_steps > 1
-        repeats = find_repeats(job.blueprint, job.train_shape) if config.scan_layers else []
+        repeats = find_repeats(job.blueprint, job.train_shape) if self.scans and config.scan_layers else []
         use_kernel(self._model, kernels.experts)
         self.layout = Layout(job, sharding.mesh, repeats, optimizer, self.accumulates)
 
@@ -88,28 +90,19 @@ class Step:
 
     def _gradients(self, inputs: Tensors) -> tuple[list[Tensor], dict[Unit, Tensor]]:
         self._model.train()
-        with torch.enable_grad(), self._forward(self.objective.checked_sums, inputs) as (sums, layers):
+        with torch.enable_grad(), self._forward(self.objective.checked_sums, inputs) as (sums, grads):
             totals = [sums[name] * inputs[NUMBERS][0] for name in self.objective.sum_names]
             totals[0].backward()
         return [total.detach() for total in totals], {
-            unit: layers.grads[unit].float() if unit in layers.grads else torch.zeros_like(inputs[unit.first.name])
+            unit: grads[unit].float() if unit in grads else torch.zeros_like(inputs[unit.first.name])
             for unit in self.layout.trained
         }
 
     @contextmanager
-    def _forward(self, function: BatchFunction, inputs: Tensors) -> Iterator[tuple[Tensors, Layers]]:
+    def _forward(self, function: BatchFunction, inputs: Tensors) -> Iterator[tuple[Tensors, dict[Unit, Tensor]]]:
         """The model is as it was afterwards, so it holds on to nothing of the device's."""
         in_int8 = self._in_int8 if self._model.training else []  # the result is evaluated as it will be served
         rewrites = Rewrites(self._sharding, inputs[_DROPOUT_SEEDS], self.layout.styles, in_int8)
-        layers = Layers(
-            self._blueprint,
-            self.layout,
-            self._sharding,
-            rewrites,
-            inputs,
-            self._config.remat,
-            self._model.routers,
-        )
         with ExitStack() as undo:
             for name, (module, attribute, buffer) in self.layout.buffers.items():
                 buffers_of(module)[attribute] = inputs[name]
@@ -117,12 +110,17 @@ class Step:
             undo.enter_context(self._blueprint.base.get_input_embeddings().register_forward_hook(self._after_embedding))
             undo.enter_context(rotating_by_matmul(self._blueprint.base))
             undo.enter_context(rewrites.following_linears())
-            undo.enter_context(layers.installed())
+            grads = undo.enter_context(self._layers(rewrites, inputs))
             batch = {name.removeprefix(_OF_BATCH): t for name, t in inputs.items() if name.startswith(_OF_BATCH)}
             ops = XlaOps(self._kernels.attention, self._sharding, rewrites, self._kernels.recurrence)
             with rewrites:
                 results = self._model(Call(function, batch, ops))
-            yield results, layers
+            yield results, grads
+
+    def _layers(self, rewrites: Rewrites, inputs: Tensors) -> AbstractContextManager[dict[Unit, Tensor]]:
+        """Meanwhile the model computes on `inputs`. Afterwards, what it yields holds the gradients."""
+        remat, routers = self._config.remat, self._model.routers
+        return Layers(self._blueprint, self.layout, self._sharding, rewrites, inputs, remat, routers).installed()
 
     def _after_embedding(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self._sharding.constrain(needing_grad(output), BETWEEN_LAYERS)

@@ -1,0 +1,92 @@
+"""What the strategies on an SPMD mesh share: one process a host, the state by name, and batches by shard."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from xlatune.backends.contract import Backend, Shard, StepMetrics, Update
+from xlatune.backends.hardware import Tpu
+from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
+from xlatune.backends.xla.runtime import startup
+from xlatune.backends.xla.spmd.graph import Tensors
+from xlatune.backends.xla.spmd.sharding import Sharding
+from xlatune.backends.xla.spmd.state import saved_shards
+from xlatune.backends.xla.spmd.step import ARRAY, NUMBERS, REPORT, SCALAR, Step, batch_inputs
+from xlatune.config import SFTConfig
+from xlatune.data.batches import MicroBatch
+from xlatune.distributed.mesh import fit_mesh
+from xlatune.errors import UserError
+from xlatune.objectives.contract import BatchFunction
+from xlatune.utils.console import speaking
+
+
+class SpmdBackend(Backend):
+    name = "xla"
+    profiling = staticmethod(startup.profiling)
+    four_bit_layer = XlaFourBitLinear
+    sharding_type = Sharding
+    step: Step
+    _kernel: str
+
+    def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
+        super().__init__(config)
+        self._tpu = tpu
+        count, self.host = startup.start_spmd(tpu)
+        if config.num_devices not in (None, count):
+            cure = "A run uses every chip; leave it unset." if tpu else f"The count is fixed once. {startup.RESTART}"
+            raise UserError(f"num_devices is {config.num_devices}, but XLA has {count} here. {cure}")
+        self.process_group = self.host.process_group()
+        speaking.set(self.process_group.is_first)
+        self.mesh = fit_mesh(config.mesh, count)
+        self.device_kind = f"TPU {tpu.generation}" if tpu else "CPU"
+        self.peak_flops, self.memory = (tpu.chip.peak_flops, tpu.chip.memory) if tpu else (None, None)
+        self.dtype = startup.choose_dtype(config, tpu)
+        self.sharding = self.sharding_type.of_this_host(self.mesh)
+        self.devices = self.sharding.devices
+        startup.check_fp32_survives(lambda value: self.sharding.shards_of(self.sharding.put_whole(value))[0])
+        self._counted_before = startup.counters()
+        self.state: Tensors = {}
+
+    @abstractmethod
+    def _run(self, name: str, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
+        """Start `function` on the state and `tensors`. Outputs that are named like the state replace it."""
+
+    def put(self, micro_batch: MicroBatch) -> Tensors:
+        return {name: self.sharding.put_batch(tensor) for name, tensor in batch_inputs(micro_batch).items()}
+
+    def train_step(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
+        numbers = {NUMBERS: self.sharding.put_whole(self.step.numbers(update))}
+        if not self.step.accumulates:
+            return self._run("train", self.step.train, micro_batches[0] | numbers)[REPORT]
+        for batch in micro_batches:
+            self._run("accumulate", self.step.accumulate, batch | numbers)
+        return self._run("update", self.step.update, numbers)[REPORT]
+
+    def read(self, tickets: Sequence[Tensor]) -> list[StepMetrics]:
+        return [StepMetrics.of(self.sharding.shards_of(ticket)[0], self.step.objective) for ticket in tickets]
+
+    def infer(self, name: str, function: BatchFunction, micro_batches: Iterator[Tensors]) -> list[Tensors]:
+        pending = [self._run(name, partial(self.step.infer, function), batch) for batch in micro_batches]
+        return [dict(self._on_host(*entry) for entry in outputs.items()) for outputs in pending]
+
+    def _on_host(self, name: str, output: Tensor) -> tuple[str, Tensor]:
+        if name.startswith(SCALAR):
+            return name.removeprefix(SCALAR), self.sharding.shards_of(output)[0][0]
+        return name.removeprefix(ARRAY), self.sharding.take_batch(output)
+
+    def weight_shards(self) -> Iterator[Shard]:
+        entries = self.step.layout.entries.values()
+        return saved_shards((e for e in entries if e.unit.first.trained and not e.moment), self.state, self.sharding)
+
+    def moment_shards(self) -> Iterator[Shard]:
+        return saved_shards((e for e in self.step.layout.entries.values() if e.moment), self.state, self.sharding)
+
+    def facts(self) -> dict[str, Any]:
+        chosen = {"xla_strategy": self.config.xla_strategy, "attention_kernel": self._kernel}
+        return startup.counters(since=self._counted_before) | chosen
+
+    def close(self) -> None:
+        self.state.clear()
