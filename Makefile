@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
-DATA ?= examples/pirate.jsonl
 
 .PHONY: setup demo test platforms gpu lint settings pins
 
@@ -24,11 +23,10 @@ test: setup
 platforms: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/platforms
 
-# The CUDA tests, then the benchmark against TRL: make gpu DATA=messages.jsonl
+# The CUDA tests and the benchmark against TRL, with no network. It writes gpu-report.md.
 gpu: setup
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
-	$(BIN)/python -m pytest tests/gpu_backend/test_cuda.py
-	$(BIN)/python -m benchmarks.torch_vs_trl $(DATA) --backend cuda --examples 400
+	$(BIN)/python -m benchmarks.gpu
 
 lint: setup
 	$(BIN)/ruff check .

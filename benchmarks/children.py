@@ -17,9 +17,14 @@ def in_child(function, *args, **kwargs):
         return pool.submit(function, *args, **kwargs).result()
 
 
-def print_table(header, rows):
+def table(header, rows):
     for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+        yield "| " + " | ".join(map(str, row)) + " |"
+
+
+def print_table(header, rows):
+    for line in table(header, rows):
+        print(line, flush=True)
 
 
 class PeakMemory:

@@ -12,12 +12,12 @@ def train(model_name, data, settings, lora, xla):
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    settings = settings | {
+    settings = {
         "report_to": "none",
         "save_strategy": "no",
         "disable_tqdm": True,
         "assistant_only_loss": True,
-    }
+    } | settings
     if xla:
         import torch_xla
         import torch_xla.runtime as xr

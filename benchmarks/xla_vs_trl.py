@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import trl_peer, xlatune_runs
 from benchmarks.children import in_child, print_table
 
-WARM_UP, TIMED = 3, 3  # steps; TRL compiles in each of its first three
+WARM_UP, TIMED = 3, 12  # steps; TRL compiles in each of its first three
 
 
 def trl(args, data, **settings):

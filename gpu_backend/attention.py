@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.attention import flex_attention as flex
 
 from xlatune.model.attention import Rule, beside_sinks, plain, visible, with_sink_keys
+from xlatune.utils import torch_private
 
 
 class ByExample:
@@ -69,7 +70,10 @@ class Flex:
         if rule.window not in self._masks:
             self._masks[rule.window] = _block_mask(segments, rule.window)
         given = query, key, value, _capping(rule.softcap), self._masks[rule.window], rule.scale
-        output = _compiled(flex.flex_attention)(*given, enable_gqa=True, return_lse=sinks is not None)
+        try:
+            output = _compiled(flex.flex_attention, True)(*given, enable_gqa=True, return_lse=sinks is not None)
+        except torch_private.recompile_limit_error():  # run eagerly, it would hold every score
+            return self._fallback(query, key, value, segments, rule, sinks)
         if sinks is not None:
             output = (output[0] * beside_sinks(output[1], sinks)[..., None]).to(query.dtype)
         return output.transpose(1, 2).contiguous()
@@ -92,5 +96,5 @@ def _capping(cap: float | None) -> Any:
 
 
 @functools.cache
-def _compiled(function: Any) -> Any:
-    return torch.compile(function, dynamic=False)
+def _compiled(function: Any, or_raise: bool = False) -> Any:
+    return torch.compile(function, dynamic=False, fullgraph=or_raise)

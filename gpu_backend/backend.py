@@ -1,6 +1,7 @@
 """The contract, kept with FSDP2 in one process a device."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from gpu_backend import checks, device, sharding
+from gpu_backend import checks, device, recompiles, sharding
 from gpu_backend.attention import ByExample, Flex
 from gpu_backend.codes import ShardedCodes
 from gpu_backend.update import FsdpShards
@@ -23,6 +24,7 @@ from xlatune.distributed.rank import Rank
 from xlatune.model import attention, experts, kernel_check
 from xlatune.model.four_bit import FourBitLinear
 from xlatune.model.grouped import ByExpert, GroupedMm
+from xlatune.model.hub import ModelFiles
 from xlatune.model.language_model import Call
 from xlatune.model.ops import DeviceOps, WholeLogitsOps
 from xlatune.objectives.contract import BatchFunction
@@ -30,6 +32,7 @@ from xlatune.optim import AdamW
 from xlatune.utils.console import say
 
 KERNELS: dict[str, Callable[[Tensor], attention.Kernel]] = {"flex": Flex, "sdpa": ByExample}
+CPU_CHUNK_DIVISOR = 8  # a CPU gains nothing from larger chunks of logits
 
 
 class FsdpBackend(EagerBackend):
@@ -45,10 +48,12 @@ class FsdpBackend(EagerBackend):
         self.device_kind = torch.cuda.get_device_name() if self._on_gpu else "CPU"
         self.memory = torch.cuda.get_device_properties(self._device).total_memory if self._on_gpu else None
         self.peak_flops = device.peak_flops(self.device_kind)
-        self.dtype = device.choose_dtype(
-            config.asked_dtype, torch.cuda.get_device_capability() if self._on_gpu else None
-        )
+        self._capability = torch.cuda.get_device_capability() if self._on_gpu else None
         self._owns_group = device.join_group(self._device, rank)
+        self._undo, self._limit = ExitStack(), recompiles.LimitWatch()
+
+    def meet(self, files: ModelFiles) -> None:
+        self.dtype = device.choose_dtype(self.config.asked_dtype, self._capability, files.config().model_type)
 
     def _place(self, job: Job) -> None:
         self._choose_fast_paths(job)
@@ -72,16 +77,11 @@ class FsdpBackend(EagerBackend):
         return [sharding.local(parameter) for parameter in self._parameters]
 
     def choose_attention(self, job: Job) -> str:
-        blueprint, asked = job.blueprint, self.config.attention_kernel
-        names = {
-            "auto": ["flex", "sdpa"] if self._on_gpu else ["sdpa"],
-            "flex": ["flex", "sdpa"],
-            "sdpa": ["sdpa"],
-            "plain": [],
-        }
-        self._kernel = (
-            "model" if blueprint.why_unpacked else next((n for n in names[asked] if self._trusts(n, job)), "plain")
-        )
+        names = device.attention_kernels(self.config.attention_kernel, self._capability)
+        if self._on_gpu or self.config.torch_compile:
+            self._limit = self._undo.enter_context(recompiles.room_for(len(job.blueprint.layers)))
+        trusted = (name for name in names if self._trusts(name, job))
+        self._kernel = "model" if job.blueprint.why_unpacked else next(trusted, "plain")
         return self._kernel
 
     def _choose_fast_paths(self, job: Job) -> None:
@@ -105,7 +105,7 @@ class FsdpBackend(EagerBackend):
         """torch's grouped matmul is no faster than a loop on a CPU, and an older GPU has none."""
         if not (mixtures := job.blueprint.capabilities.mixtures):
             return None
-        is_fast = self._on_gpu and torch.cuda.get_device_capability() >= (8, 0)
+        is_fast = (self._capability or (0, 0)) >= (8, 0)
         is_wanted = self.config.experts_kernel == "grouped_mm" or (self.config.experts_kernel == "auto" and is_fast)
         check = partial(kernel_check.trusted_grouped, "grouped_mm", GroupedMm, mixtures, self.dtype, self._on_device)
         return "grouped_mm" if self._all(is_wanted) and self._all(check()) else "plain"
@@ -125,7 +125,7 @@ class FsdpBackend(EagerBackend):
         kernel = KERNELS[self._kernel](torch.from_numpy(micro_batch.packing)) if is_ours else attention.plain
         ops = (DeviceOps if self._chunked else WholeLogitsOps)(kernel)
         if not self._on_gpu:
-            ops.chunk_logits //= 8  # a CPU gains nothing from larger chunks
+            ops.chunk_logits //= CPU_CHUNK_DIVISOR
         return ops
 
     def _prefetch(self, tensor: Tensor) -> Tensor:
@@ -163,10 +163,12 @@ class FsdpBackend(EagerBackend):
             "chunked_loss": self._chunked,
             "fused_optimizer": self._fused,
             "compiled_layers": self._compiled,
+            "recompile_limit_reached": self._limit.is_reached,
         }
 
     def close(self) -> None:
         super().close()
+        self._undo.close()
         if self._on_gpu:
             torch.cuda.empty_cache()
         if self._owns_group:

@@ -5,6 +5,11 @@ cd "$(dirname "$0")"
 job=$PWD
 chmod go-rwx .
 
+is_running() { ! flock --nonblock lock true; }
+
+# All workers' output arrives in one stream.
+labelled() { sed --unbuffered "s/^/[$HOSTNAME] /"; }
+
 case $1 in
     install)
         # The TPU images have Python 3.10, so uv fetches a newer one.
@@ -17,9 +22,12 @@ case $1 in
         uv pip install --quiet --python venv/bin/python --reinstall-package xlatune --requirement requirements.txt
         ;;
     start)
+        ! cmp --quiet request started || exit 0 # gcloud sends a command again if its connection breaks
         exec 9>lock
-        flock --nonblock 9 || { echo "A run is already going on here." >&2 && exit 1; }
+        flock --wait 5 9 || { echo "A run is already going on here." >&2 && exit 1; }
         rm -f status
+        cp request started
+        touch log
         setsid nohup bash "$job/worker.sh" train >>log 2>&1 </dev/null &
         ;;
     train)
@@ -34,8 +42,17 @@ case $1 in
         wait $! && status=0 || status=$?
         echo "$status" >status
         ;;
-    status) if ! flock --nonblock lock true; then echo running; else cat status 2>/dev/null || echo gone; fi ;;
-    stop) flock --nonblock lock true || { kill "$(cat pid)" && flock lock true; } ;;
-    logs) tail --lines=+1 --follow --pid="$(cat pid)" log ;;
-    tail) tail --lines=30 log ;;
+    status) # and for how many seconds its log has not grown
+        if is_running; then status=running; else status=$(cat status 2>/dev/null) || status=gone; fi
+        echo "xlatune-status $status $(($(date +%s) - $(stat --format=%Y log 2>/dev/null || echo 0)))"
+        ;;
+    stop)
+        is_running || exit 0
+        kill "$(cat pid)" 2>/dev/null || true # another worker's signal may have ended it
+        flock --wait "$2" lock true && exit
+        kill -KILL "$(cat pid)"
+        echo "The run did not stop in $2 s, and was killed. Its earlier checkpoints are unharmed." | labelled >&2
+        ;;
+    logs) tail --lines=+1 --follow --pid="$(cat pid)" log | labelled ;;
+    tail) tail --lines=30 log | labelled ;;
 esac

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -21,14 +23,23 @@ from xlatune.metrics.plot import loss_plot
 from xlatune.result import TrainResult, read_history
 from xlatune.utils.paths import child_environment
 
+# Settings for a first try, on 24 model-written chats in which a pirate answers.
+EXAMPLE = {"dataset_name": str(Path(__file__).parent / "data/pirate.jsonl"), "num_train_epochs": 20}
 
-def doctor(backend: str = "auto") -> None:
-    _command("doctor", "--backend", backend)
+
+def doctor(backend: str = "auto", thorough: bool = False) -> None:
+    _command("doctor", "--backend", backend, f"--thorough={thorough}")
 
 
 def inspect(settings: Mapping[str, Any], examples: int = 2) -> None:
     with _as_file(settings) as path:
         _command("inspect", path, "--examples", str(examples))
+
+
+def plan(settings: Mapping[str, Any]) -> None:
+    """Whether the run fits this machine, by arithmetic. It downloads no weights."""
+    with _as_file(settings) as path:
+        _command("plan", path, "--compile=false")
 
 
 def train(settings: Mapping[str, Any]) -> TrainResult:
@@ -57,7 +68,7 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
 def ask(output_dir: str, *questions: str) -> list[str]:
     """The trained model's answers. They are made on a GPU or on the CPU."""
     command = [sys.executable, "-P", "-m", "xlatune.generation.answers", os.path.expanduser(output_dir), *questions]
-    done = subprocess.run(command, env=child_environment(USE_TORCH_XLA="0"), capture_output=True, text=True)
+    done = subprocess.run(command, env=_environment(USE_TORCH_XLA="0"), capture_output=True, text=True)
     if done.returncode:
         raise RunError(f"The model in {output_dir} did not answer. Has its run finished?\n{done.stderr[-1500:]}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -67,6 +78,17 @@ def export(source: str, output_dir: str, **options: Any) -> None:
     """`options` are the flags of `xlatune export`, such as merge=True or gguf="q8_0". None leaves one unset."""
     given = {"output_dir": output_dir, **options}
     _command("export", str(source), *(f"--{name}={value}" for name, value in given.items() if value is not None))
+
+
+def _environment(**variables: str) -> dict[str, str]:
+    """Only the kernel can read the platform's secrets."""
+    for read in (
+        lambda: import_module("google.colab.userdata").get("HF_TOKEN"),
+        lambda: import_module("kaggle_secrets").UserSecretsClient().get_secret("HF_TOKEN"),
+    ):
+        with suppress(Exception):  # another platform, no such secret, or no leave to read it: each has its own kind
+            variables["HF_TOKEN"] = (os.environ.get("HF_TOKEN") or variables.get("HF_TOKEN") or read()).strip()
+    return child_environment(**variables)
 
 
 @contextmanager
@@ -80,7 +102,7 @@ def _as_file(settings: Mapping[str, Any]) -> Iterator[str]:
 def _command(*words: str, meanwhile: Callable[[], None] = lambda: None) -> None:
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "xlatune", *words],
-        env=child_environment(PYTHONUNBUFFERED="1", FORCE_COLOR="1", XLATUNE_END_WITH_STDIN="1"),
+        env=_environment(PYTHONUNBUFFERED="1", FORCE_COLOR="1", XLATUNE_END_WITH_STDIN="1"),
         stdin=subprocess.PIPE,  # closes if the kernel is restarted
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,7 +1,7 @@
 import pytest
 
 from xlatune import SFTConfig, UserError
-from xlatune.backends.choose import Machine, choose
+from xlatune.backends.choose import Machine, choose, expected_devices
 from xlatune.backends.hardware import Tpu, find_tpu
 from xlatune.backends.xla.runtime import environment
 
@@ -70,3 +70,11 @@ def test_chips_are_told_from_googles_other_devices(tmp_path):
         for name, value in zip(("vendor", "device"), ids.split(), strict=True):
             (tmp_path / str(number) / name).write_text(value + "\n")
     assert find_tpu(tmp_path) == Tpu("v5e", 2)
+
+
+@pytest.mark.parametrize(
+    ("generation", "chips", "hosts", "devices"), [("v5e", 8, 1, 8), ("v3", 4, 1, 8), ("v6e", 4, 4, 16)]
+)
+def test_steps_are_counted_for_every_device_of_the_tpu(monkeypatch, generation, chips, hosts, devices):
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", ",".join(f"w-{number}" for number in range(hosts)))
+    assert expected_devices(config(), Machine(Tpu(generation, chips), 0, XLA)) == devices

@@ -1,4 +1,6 @@
-"""These need a GPU: `make gpu` runs them."""
+"""These need a GPU: `make gpu` runs them. `python -m benchmarks.gpu --backend cpu` rehearses them."""
+
+import os
 
 import pytest
 import torch
@@ -7,25 +9,28 @@ from gpu_backend.attention import ByExample, Flex
 from tests.gpu_backend.test_codes import assert_sharded, train_watched
 from tests.model.test_attention import compare_with_sdpa
 from tests.support import oracle, runs, tiny
-from tests.support.children import Ranks
+from tests.support.children import Ranks, train_until
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+BACKEND = "cpu" if os.environ.get("XLATUNE_REHEARSE_CUDA") else "cuda"
+ON_GPU = BACKEND == "cuda" and torch.cuda.is_available()
+IS_RECENT = ON_GPU and torch.cuda.get_device_capability() >= (8, 0)
+pytestmark = pytest.mark.skipif(BACKEND == "cuda" and not ON_GPU, reason="needs a GPU")
 
 
 @pytest.fixture(scope="module")
 def gpus():
-    ranks = Ranks(min(2, torch.cuda.device_count()), "cuda")
+    ranks = Ranks(min(2, torch.cuda.device_count()) if ON_GPU else 2, BACKEND)
     yield ranks
     ranks.close()
 
 
-@pytest.mark.parametrize("kernel", [Flex, ByExample])
+@pytest.mark.parametrize("kernel", [Flex] * IS_RECENT + [ByExample])
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (50, 2.0)])
 def test_kernels_match_torch(kernel, window, softcap):
     def attend(query, key, value, segments, rule, sinks):
         return kernel(segments.cpu())(query, key, value, segments, rule, sinks)
 
-    assert compare_with_sdpa(attend, 512, [140, 1, 200, 130], window, softcap, bool(window), "cuda") < 1e-3
+    assert compare_with_sdpa(attend, 512, [140, 1, 200, 130], window, softcap, bool(window), BACKEND) < 1e-3
 
 
 @pytest.mark.parametrize("method", runs.METHODS)
@@ -34,7 +39,16 @@ def test_the_tuned_path_matches_transformers_on_a_cpu(gpus, settings, chat_files
     output = gpus.train(given)
     runs.assert_matches_oracle(output, oracle.train(given, chat_files["few"][1]), tolerance=1e-3)
     facts = runs.facts(output)
-    assert (facts["attention_kernel"], facts["compiled_layers"], facts["fused_optimizer"]) == ("flex", True, True)
+    assert (facts["attention_kernel"], facts["compiled_layers"]) == ("flex" if IS_RECENT else "sdpa", ON_GPU)
+    assert (facts["fused_optimizer"], facts["chunked_loss"], facts["recompile_limit_reached"]) == (True, True, False)
+
+
+@pytest.mark.parametrize("use_dora", [False, True], ids=["qlora", "qdora"])
+def test_a_4bit_run_resumes_along_the_cpus_curve(gpus, cpu, settings, use_dora):
+    shared = {"use_peft": True, "use_dora": use_dora, "load_in_4bit": True, "max_steps": 4}
+    given = settings(gpus.devices, backend=BACKEND, **shared)
+    gpus.call(train_until, given, 2)
+    assert runs.column(gpus.train(given)) == pytest.approx(runs.column(cpu(1).train(settings(**shared))), abs=2e-3)
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float16"])
@@ -44,7 +58,7 @@ def test_16_bits_stay_near_the_cpus_curve(gpus, cpu, settings, dtype, changes):
     assert on_gpu == pytest.approx(runs.column(cpu(1).train(settings(max_steps=10, **changes))), abs=0.1)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.skipif(not ON_GPU or torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_two_gpus_compute_with_the_stored_4bit_weights(gpus, cpu, settings, tmp_path, dtype, compiled):
@@ -63,5 +77,5 @@ def test_experts_hybrids_and_sinks_give_the_cpus_curve(gpus, cpu, settings, mini
     shared = {"model_name_or_path": miniature(name), "data": "long", "max_length": 272, "use_peft": True, **changes}
     on_gpu, on_cpu = gpus.train(settings(gpus.devices, dtype=dtype, **shared)), cpu(1).train(settings(**shared))
     assert runs.column(on_gpu) == pytest.approx(runs.column(on_cpu), abs=1e-3 if dtype == "float32" else 0.1)
-    if name != "lfm2" and dtype == "auto" and torch.cuda.get_device_capability() >= (8, 0):
+    if name != "lfm2" and dtype == "auto" and IS_RECENT:
         assert runs.facts(on_gpu)["experts_kernel"] == "grouped_mm"

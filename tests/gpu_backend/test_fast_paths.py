@@ -1,15 +1,16 @@
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
-from gpu_backend import device, update
+from gpu_backend import attention, device, recompiles, update
 from gpu_backend.attention import ByExample, Flex
 from tests.model.test_attention import compare_with_sdpa, random_case
 from tests.support import oracle, runs
 from tests.support.children import train
-from xlatune import UserError
+from xlatune import RunError, UserError
 from xlatune.backends.update import LossScale
 from xlatune.model.attention import Rule, plain
 from xlatune.model.loss import LossOps
@@ -28,7 +29,7 @@ def test_the_flex_mask_is_right(window, softcap):
     tensors = [torch.randn(2, heads, 300, 16) for heads in (4, 2, 2)]
     sinks = torch.randn(2, 4) if window else None
     segments = torch.arange(300).int() // torch.tensor([[70], [200]])
-    with patch("gpu_backend.attention._compiled", lambda function: function):
+    with patch("gpu_backend.attention._compiled", lambda function, *_: function):
         got = Flex(segments)(*tensors, segments, Rule(0.3, window, softcap), sinks)
     torch.testing.assert_close(got, plain(*tensors, segments, Rule(0.3, window, softcap), sinks))
 
@@ -82,3 +83,66 @@ def test_a_t4_gets_fp16_and_newer_gpus_bf16():
     ]
     with pytest.raises(UserError, match="no bfloat16"):
         device.choose_dtype("bfloat16", (7, 5))
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma3_text", "gemma3n", "gpt_oss", "qwen3_5_moe"])
+def test_a_model_that_overflows_fp16_computes_in_fp32_on_a_t4(model_type, capsys):
+    assert [device.choose_dtype("auto", gpu, model_type) for gpu in ((7, 5), (8, 0))] == [torch.float32, torch.bfloat16]
+    assert device.choose_dtype("float16", (7, 5), model_type) == torch.float16
+    assert "known to overflow" in capsys.readouterr().err
+
+
+def test_a_t4_gets_sdpa_unless_flex_is_asked_for():
+    asked = [("auto", (7, 5)), ("auto", (8, 0)), ("flex", (7, 5))]
+    assert [device.attention_kernels(*case)[0] for case in asked] == ["sdpa", "flex", "flex"]
+
+
+@pytest.mark.parametrize("steps", [3, 200])
+def test_a_run_that_skips_every_step_stops_with_the_cause(settings, steps):
+    given = settings(backend="cpu", dtype="float16", max_steps=steps, per_device_train_batch_size=1, use_peft=True)
+    entropy = LossOps.cross_entropy
+
+    def overflowing(self, logits, *rest, **named):
+        if logits.requires_grad:
+            logits.register_hook(lambda gradient: gradient * torch.inf)
+        return entropy(self, logits, *rest, **named)
+
+    with patch.object(LossOps, "cross_entropy", overflowing), pytest.raises(RunError, match="Set dtype=float32"):
+        train(given)
+    assert not list(Path(given["output_dir"]).glob("*.safetensors"))
+
+
+def test_there_is_room_for_every_layer_to_differ_and_the_end_of_it_is_announced(capsys):
+    """With dynamo alone, which keeps the count."""
+    graphs = []
+    compiled = torch.compile(
+        lambda values: values * 2, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False
+    )
+    with recompiles.room_for(8) as watch:
+        for size in range(1, 65):
+            compiled(torch.ones(size))
+        assert (len(graphs), watch.is_reached) == (64, False)
+        compiled(torch.ones(65))
+    assert (len(graphs), watch.is_reached) == (64, True)
+    assert "reached its limit of variants" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_at_the_limit_falls_to_sdpa_and_never_holds_every_score():
+    torch.manual_seed(0)
+    graphs, compile = [], torch.compile
+    counting = partial(compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    attention._compiled.cache_clear()
+    with (
+        patch(
+            "torch.compile", lambda function, **named: counting(function, **named) if named["fullgraph"] else function
+        ),
+        torch._dynamo.config.patch(recompile_limit=1),
+        patch.object(ByExample, "__call__", autospec=True, side_effect=ByExample.__call__) as sdpa,
+    ):
+        for length in (128, 256):
+            tensors, segments = torch.randn(3, 1, 2, length, 16), torch.arange(length).int()[None] // 70
+            rest = segments, Rule(0.3, None, None), None
+            torch.testing.assert_close(Flex(segments)(*tensors, *rest), plain(*tensors, *rest))
+    attention._compiled.cache_clear()
+    assert (len(graphs), sdpa.call_count) == (1, 1)

@@ -158,3 +158,9 @@ def test_sparse_attention_compiles_for_a_tpu(tmp_path):
     """Its indexer takes a running maximum of int64, which the CPU's compiler accepts in torch_xla's form."""
     model = any_model.model(tmp_path, "deepseek_v32", index_topk=128)
     assert plan(model_name_or_path=model, tpu="v5e-1", max_length=128, use_peft=True)["fits"]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_with_no_tpu_named_it_estimates_for_this_machine(tiny_model, backend):
+    found = plan(model_name_or_path=tiny_model, backend=backend, num_devices=2, use_peft=True)
+    assert (found["tpu"], found["fits"], "cycles" in found) == ("2 × CPU", True, False)

@@ -92,7 +92,16 @@ def test_the_notebook_trains_saves_and_reloads_and_leaves_torch_alone(colab, cha
     assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(merged, None, held_out)], abs=1e-3)
 
 
-def test_a_plan_says_whose_figures_it_gives(colab, tiny_model):
-    command = f"{colab.python} -m xlatune plan --model_name_or_path {tiny_model} --tpu v5e-1 --compile false 2>&1"
-    said = colab.run("-c", f"import os; os.system({command!r})")
-    assert "These are the xla backend's figures" in said and "It fits on v5e-1" in said
+def test_the_notebook_runs_on_the_example_with_the_steps_that_it_announces(colab, tiny_model, tmp_path):
+    given = {"SOURCE": str(colab.source), "MODEL": tiny_model, "BACKEND": "torchtpu", "SETTINGS": {}}
+    opened = "colab-tpu", colab.python, colab.variables, tmp_path
+    with notebooks.sitting(*opened, OUTPUT=str(tmp_path / "run"), **given) as sitting:
+        sitting.run_all(stop=sitting.index("train") + 1, skip=["doctor"])
+    assert "It fits on" in sitting.said("plan")
+    assert runs.facts(tmp_path / "run")["step"] == sitting.announced_steps() > 1
+
+
+def test_a_plan_is_for_the_backend_that_is_installed(colab, tiny_model):
+    words = f"-m xlatune plan --model_name_or_path {tiny_model} --tpu v5e-1 --compile false --json"
+    found = json.loads(colab.run(*words.split()))
+    assert (found["fits"], found["attention_kernel"]) == (True, "sdpa")

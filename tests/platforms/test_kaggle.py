@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from nbclient.exceptions import CellExecutionError
 
 from tests.support import notebooks, oracle, runs
 
@@ -18,8 +19,9 @@ def test_the_notebook_finishes_across_two_sittings(kaggle, cpu, settings, chat_f
     output, adapter = tmp_path / "working/run", tmp_path / "working/adapter"
     places = {"OUTPUT": str(output), "EXPORT": str(adapter), "INPUTS": str(tmp_path / "input")}
     shared = {"SOURCE": str(kaggle.source), "MODEL": tiny_model, "DATA": chat_files["many"][0], "BACKEND": "xla"}
-    small = SMALL | {"num_devices": 8, "eval_dataset_name": path}
-    opened = "kaggle-tpu", kaggle.python, kaggle.variables, tmp_path
+    epoch = SMALL | {"max_steps": None, "num_train_epochs": 1}
+    small = epoch | {"eval_dataset_name": path}
+    opened = "kaggle-tpu", kaggle.python, kaggle.variables | {"CPU_NUM_DEVICES": "8"}, tmp_path
 
     with notebooks.sitting(*opened, SETTINGS=small | {"max_minutes": 1e-6}, **shared, **places) as first:
         first.run_all()
@@ -27,11 +29,13 @@ def test_the_notebook_finishes_across_two_sittings(kaggle, cpu, settings, chat_f
     shutil.move(tmp_path / "working", tmp_path / "input/first-sitting")
     with notebooks.sitting(*opened, SETTINGS=small, **shared, **places) as second:
         second.run_all(skip=["doctor"])
-        assert "Resuming from" in notebooks.text(second.cells[second.index("train")].outputs)
+        assert "Resuming from" in second.said("train")
+    assert "It fits on 8 × CPU" in first.said("plan")
+    assert (runs.facts(output)["num_devices"], runs.facts(output)["step"]) == (8, first.announced_steps())
 
     assert kaggle.versions() == kaggle.pins
     assert runs.facts(output)["versions"]["torch_xla"] == "2.8.0"
-    unbroken = cpu(1).train(settings(use_peft=True, **SMALL))
+    unbroken = cpu(1).train(settings(use_peft=True, **epoch))
     assert runs.column(output) == pytest.approx(runs.column(unbroken), abs=1e-3)
     assert runs.column(output, "eval_loss") == pytest.approx(
         [oracle.saved_loss(adapter, tiny_model, held_out)], abs=1e-4
@@ -77,7 +81,7 @@ def test_the_gpu_notebook_survives_an_interrupt_and_a_second_run(chat_files, tin
     with notebooks.sitting("gpu", sys.executable, variables, tmp_path, **given) as sitting:
         train = sitting.index("train")
         sitting.run_all(stop=train)
-        assert "problem" not in (report := notebooks.text(sitting.cells[sitting.index("doctor")].outputs))
+        assert "problem" not in (report := sitting.said("doctor"))
         assert "Ran on 1 CPU device(s)" in report
 
         sitting.interrupt_when(output / "metrics.jsonl")
@@ -94,3 +98,13 @@ def test_the_gpu_notebook_survives_an_interrupt_and_a_second_run(chat_files, tin
         assert notebooks.text(sitting.run("print('torch' in sys.modules)")) == "False\n"
     assert runs.column(output, "step") == list(range(1, 151))
     assert oracle.saved_loss(merged, None, chat_files["held_out"][1]) < runs.column(output)[0] - 1
+
+
+@pytest.mark.parametrize("name", ["colab-tpu", "kaggle-tpu", "gpu"])
+def test_a_failed_install_shows_what_pip_said(name, tmp_path):
+    given = {"SOURCE": str(tmp_path / "absent"), "SETTINGS": {}}
+    with (
+        pytest.raises(CellExecutionError, match="(?s)Is SOURCE filled in.*ERROR: Invalid requirement"),
+        notebooks.sitting(name, sys.executable, os.environ, tmp_path, **given) as sitting,
+    ):
+        sitting.run_all()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 import time
@@ -37,6 +38,12 @@ class Sitting:
 
     def index(self, tag):
         return next(index for index, cell in enumerate(self.cells) if tag in cell.metadata.get("tags", []))
+
+    def said(self, tag):
+        return text(self.cells[self.index(tag)].outputs)
+
+    def announced_steps(self):
+        return int(re.search(r"(\d+) in all", self.said("inspect"))[1])
 
     def interrupt_when(self, path):
         """As the stop button does, once that file has something in it."""

@@ -67,6 +67,23 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
     return Choice(name, reason, asked or 1, None)
 
 
+def expected_devices(config: SFTConfig, machine: Machine) -> int:
+    """Those that a run would take here, without starting any. Settings for another machine give what they ask for."""
+    asked = devices_asked(config.num_devices, config.mesh)
+    try:
+        choice = choose(config, machine)
+    except UserError:
+        return asked or 1
+    if config.num_devices:
+        return config.num_devices
+    if choice.tpu:
+        hosts = len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))
+        return max(asked or 1, choice.tpu.devices * hosts)
+    if choice.name == "xla":
+        return asked or int(os.environ.get("CPU_NUM_DEVICES") or 1)
+    return int(os.environ.get("WORLD_SIZE") or choice.processes)
+
+
 def check_kernels(config: SFTConfig, name: str) -> None:
     if config.attention_kernel not in ("auto", "plain", *_KERNELS[name]):
         raise UserError(

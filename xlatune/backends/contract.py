@@ -20,6 +20,7 @@ from xlatune.distributed.process_group import ProcessGroup
 from xlatune.distributed.rank import Rank
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.four_bit import FourBitLinear
+from xlatune.model.hub import ModelFiles
 from xlatune.model.weights import Weight
 from xlatune.objectives.contract import BatchFunction, Objective
 from xlatune.optim import make_optimizer
@@ -104,6 +105,9 @@ class Backend(ABC):
     def __init__(self, config: SFTConfig) -> None:
         self.config = config
         self.optimizer = make_optimizer(config)
+
+    def meet(self, files: ModelFiles) -> None:  # noqa: B027
+        """Suit the compute type to the model, before anything is built in it."""
 
     def arrange(self, blueprint: Blueprint) -> None:  # noqa: B027
         """Suit the mesh to the model. Each device keeps its sequences."""

@@ -44,6 +44,10 @@ class Tpu:
     def chip(self) -> Chip:
         return CHIPS[self.generation]
 
+    @property
+    def devices(self) -> int:
+        return self.chips * (2 if self.generation == "v3" else 1)
+
 
 def find_tpu(pci: Path = Path("/sys/bus/pci/devices")) -> Tpu | None:
     found = []

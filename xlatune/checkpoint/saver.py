@@ -18,8 +18,8 @@ from xlatune.backends.contract import Backend, Shard
 from xlatune.checkpoint import format, retention
 from xlatune.checkpoint.lock import Claim
 from xlatune.errors import RunError
-from xlatune.utils import storage
-from xlatune.utils.console import say
+from xlatune.utils import drive, storage
+from xlatune.utils.console import say, warn
 from xlatune.utils.resources import free_memory
 
 _SLOW_STORAGE = 30e6  # bytes a second, assumed until a save has been timed
@@ -88,14 +88,26 @@ class Saver:
             with storage.writing_to(self._output):
                 if folder != final:
                     retention.publish(folder, final)
-                for name in retention.surplus(
-                    retention.entries(self._output), self._backend.config.save_total_limit, best_step
-                ):
-                    retention.discard(self._output / name)
+                saved = retention.entries(self._output)
+                arrived = self._newest_arrived(saved)
+                for name in retention.surplus(saved, self._backend.config.save_total_limit, best_step):
+                    if name != arrived:
+                        retention.discard(self._output / name)
 
         self._process_group.first(publish)
         self.seconds = time.perf_counter() - started
         say(f"Saved {final}.")
+
+    def _newest_arrived(self, saved: list[retention.Entry]) -> str | None:
+        """On a mounted drive, the one that a lost runtime would resume from."""
+        names = [entry.name for entry in reversed(saved) if entry.reason]
+        arrived = next((name for name in names if not drive.is_uploading(self._output / name)), None)
+        if len(names) > 1 and arrived not in names[:2]:
+            warn(
+                f"Drive has still not received {names[1]}. A lost runtime would go back to {arrived or 'the start'}. "
+                "Check that Drive has room, or save less often."
+            )
+        return arrived
 
     def _write(self, folder: UPath, progress: dict[str, Any], groups: Mapping[str, Iterable[Shard]]) -> None:
         process_group, contents = self._process_group, self._contents

@@ -6,12 +6,13 @@ import sys
 
 import numpy as np
 
+from xlatune.backends.choose import expected_devices, look_around
 from xlatune.config import SFTConfig
 from xlatune.data.batches import steps_per_epoch
 from xlatune.data.examples import Examples
 from xlatune.data.prepare import Data
 from xlatune.data.reading import global_batch
-from xlatune.distributed.mesh import devices_asked, fit_mesh
+from xlatune.distributed.mesh import fit_mesh
 from xlatune.training.inputs import RunInputs
 from xlatune.training.schedule import Schedule
 from xlatune.training.setup import Placement, set_up
@@ -21,7 +22,7 @@ _BINS, _BAR = 10, 40
 
 
 def inspect(config: SFTConfig, as_json: bool, shown: int) -> None:
-    mesh = fit_mesh(config.mesh, devices_asked(config.num_devices, config.mesh) or 1)
+    mesh = fit_mesh(config.mesh, expected_devices(config, look_around()))
     setup = set_up(config, Placement(mesh), RunInputs())
     config, data, devices = setup.config, setup.data, mesh.batch_shards
     if as_json:

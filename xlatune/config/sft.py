@@ -100,8 +100,8 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
     def remat(self) -> Remat:
         return True if self.gradient_checkpointing is None else self.gradient_checkpointing
 
-    def for_fsdpv2(self) -> "SFTConfig":
-        """There a layer that is not checkpointed may keep its gathered weights, which no estimate counts."""
+    def checkpointed_by_default(self) -> Self:
+        """For where a compiler may keep a layer's gathered or expanded weights, which no estimate counts."""
         return replace(self, gradient_checkpointing=self.remat)
 
     @property

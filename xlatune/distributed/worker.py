@@ -15,7 +15,7 @@ from xlatune.utils.console import starting
 
 def _end_with_supervisor() -> None:
     os.read(0, 1)
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(os.getpid(), signal.SIGKILL)  # it leads a group of its own
 
 
 def _leave(path: Path, content: object) -> None:

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from xlatune.backends.hardware import Tpu
 from xlatune.utils.resources import free_memory, size_text
 
+REPORT_IT = "Please report this."
 _LIBTPU_FOR = {"2.8": "0.0.17", "2.9": "0.0.21"}  # by torch_xla's version
 _NARROWS = "It would round the fp32 master weights, so xlatune clears it. Unset it before any other code uses XLA."
 _STRAY = {

@@ -1,12 +1,8 @@
 """Gather the findings into a report that is safe to paste."""
 
-import json
 import os
 import platform
 import re
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,17 +12,14 @@ from huggingface_hub import constants
 from xlatune.backends.choose import choose, look_around
 from xlatune.backends.hardware import find_tpu
 from xlatune.config import SFTConfig
-from xlatune.doctor import findings, self_test
+from xlatune.doctor import findings, trials
 from xlatune.doctor.findings import Finding
 from xlatune.errors import UserError, first_line
-from xlatune.utils.console import printable, say
-from xlatune.utils.paths import child_environment
+from xlatune.utils.console import printable
 from xlatune.utils.versions import installed
 
-_PATIENCE = 600  # seconds
 
-
-def examine(backend: Any, environ: Mapping[str, str]) -> tuple[str, bool]:
+def examine(backend: Any, environ: Mapping[str, str], thorough: bool = False) -> tuple[str, bool]:
     """The report, and whether it is free of problems. `environ` is as the user set it."""
     tpu = find_tpu()
     found = [*_about_hardware(backend), *findings.about_versions(installed(), tpu), *findings.about_variables(environ)]
@@ -34,8 +27,7 @@ def examine(backend: Any, environ: Mapping[str, str]) -> tuple[str, bool]:
     if any(finding.level == "problem" for finding in found):
         found.append(Finding("warning", "The self-test was not run.", "Mend the problems above first."))
     else:
-        say("Running the self-test. On a TPU it takes a minute or two.")
-        found += _self_test(backend)
+        found += trials.run_all(backend, thorough)
     lines = [f"{level:8}{text}" + (f"\n{'':8}-> {cure}" if level != "ok" else "") for level, text, cure in found]
     is_well = all(finding.level != "problem" for finding in found)
     return without_secrets(printable("\n".join(["xlatune doctor", *lines])), environ), is_well
@@ -55,24 +47,6 @@ def _about_hardware(backend: Any) -> Iterator[Finding]:
         yield Finding(
             "warning" if is_unused else "ok", f"Backend {choice.name}: {choice.reason}.", "Install a CUDA torch."
         )
-
-
-def _self_test(backend: str) -> list[Finding]:
-    """In a child, so that a crash or a hang is reported too."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-P", "-m", self_test.__name__, folder, backend]
-        try:
-            done = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=_PATIENCE)
-        except subprocess.TimeoutExpired:
-            return [Finding("problem", f"The self-test did not end in {_PATIENCE} s.", "Please report this.")]
-        if done.returncode:
-            words = "\n".join(done.stderr.splitlines()[-15:])
-            return [
-                Finding(
-                    "problem", f"The self-test ended with status {done.returncode}:\n{words}", "Please report this."
-                )
-            ]
-        return [Finding(*finding) for finding in json.loads(Path(folder, self_test.FINDINGS).read_text())]
 
 
 def without_secrets(text: str, environ: Mapping[str, str]) -> str:

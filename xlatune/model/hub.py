@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, list_repo_files, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from xlatune.config import SFTConfig
@@ -147,7 +148,12 @@ class ModelFiles:
             raise
         except (OSError, ValueError, KeyError) as error:
             cure = "Check model_name_or_path; for a private or gated model, set HF_TOKEN."
-            if "trust_remote_code" in str(error):
+            if "gated repo" in str(error) or isinstance(error, GatedRepoError):
+                cure = (
+                    f"Accept its licence at https://huggingface.co/{self.name}, and set HF_TOKEN to a token of that "
+                    "account. On Colab or Kaggle, add it to the notebook's secrets."
+                )
+            elif "trust_remote_code" in str(error):
                 cure = "If you trust that code, set trust_remote_code=true."
             raise UserError(f"Cannot load the {what} of {self.name}: {first_line(error)}\n{cure}") from None
 

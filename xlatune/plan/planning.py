@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
-from importlib import util
+from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from xlatune.optim import make_optimizer
 from xlatune.plan import compiler
 from xlatune.plan.compiler import Compiled
 from xlatune.plan.kernels import attention_block_share, megablox_flops
-from xlatune.plan.target import Target
+from xlatune.plan.target import OtherDevices, Target
 from xlatune.training.inputs import RunInputs
 from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils.console import say
@@ -40,14 +40,16 @@ from xlatune.utils.resources import size_text
 class Draft:
     """A run as training would set it up on the target, with no weight read."""
 
-    def __init__(self, setup: Setup, target: Target, kernel: str) -> None:
+    def __init__(self, setup: Setup, target: Target | OtherDevices, kernel: str) -> None:
         self.setup, self.target, self.kernel = setup, target, kernel
         self.config, self.blueprint = setup.config, setup.blueprint
-        self.is_tuned, self.mesh = self.config.xla_strategy == "spmd", setup.placement.mesh
+        self.is_tuned = self.config.backend == "xla" and self.config.xla_strategy == "spmd"
+        self.mesh = setup.placement.mesh
         if self.is_tuned:
             self.mesh = with_expert_axis(self.mesh, self.config, self.blueprint)
         has_experts = bool(self.blueprint.capabilities.mixtures)
-        self.experts = ("plain" if self.config.experts_kernel == "plain" else "megablox") if has_experts else None
+        fast = "megablox" if self.is_tuned else "grouped_mm"
+        self.experts = ("plain" if self.config.experts_kernel == "plain" else fast) if has_experts else None
         self.optimizer = make_optimizer(self.config)
 
     def changed(self, **settings: Any) -> "Draft":
@@ -75,40 +77,54 @@ class Draft:
 
     def fit(self, memory_gib: float | None = None) -> Fit:
         estimator = Estimator(
-            self.blueprint, self.optimizer, self.mesh, self.job(1).train_shape, self.kernel != "splash", self.is_tuned
+            self.blueprint,
+            self.optimizer,
+            self.mesh,
+            self.job(1).train_shape,
+            self.kernel in ("plain", "model"),
+            self.is_tuned,
         )
         config = replace(self.config, device_memory_gib=memory_gib) if memory_gib else self.config
-        return fit(config, estimator, self.target.tpu.chip.memory, estimator.allows_whole_base)
+        return fit(config, estimator, self.target.memory, estimator.allows_whole_base)
 
     @cached_property
     def fits_by_estimate(self) -> bool:
-        return self.fit().estimate.total <= self.target.tpu.chip.memory
+        return self.fit().estimate.total <= self.target.memory
 
 
-def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compiles: bool = True) -> dict[str, Any]:
-    if config.backend not in ("auto", "xla", "torchtpu") or config.xla_strategy == "classic":
-        raise UserError(
-            "A plan is for a TPU, and not for the classic strategy. Remove backend, use_cpu or xla_strategy."
-        )
-    if config.xla_strategy == "fsdpv2":
-        check_kernels(config, "xla")
-        config = replace(config.for_fsdpv2(), attention_kernel="plain", experts_kernel="plain")
+def plan(
+    config: SFTConfig,
+    target: Target | OtherDevices,
+    save_hlo: str | None = None,
+    compiles: bool = True,
+    reads_data: bool = True,
+) -> dict[str, Any]:
+    if config.xla_strategy == "classic" or (target.tpu and config.backend not in ("auto", "xla", "torchtpu")):
+        raise UserError("A TPU's plan is not for that backend or strategy. Remove backend, use_cpu or xla_strategy.")
+    if config.backend == "auto":
+        is_colabs = util.find_spec("torch_tpu") and target.devices == 1 and not util.find_spec("torch_xla")
+        config = replace(config, backend="torchtpu" if is_colabs else "xla")
+    check_kernels(config, config.backend)
+    if config.xla_strategy == "fsdpv2" or config.backend == "torchtpu":
+        config = config.checkpointed_by_default()
+    if config.xla_strategy == "fsdpv2" or (config.backend == "xla" and not target.tpu):
+        config = replace(config, attention_kernel="plain", experts_kernel="plain")
+    if compiles and config.backend == "torchtpu":
+        raise UserError("The torchtpu backend's step cannot be compiled without its chip. Set compile=false.")
     if save_hlo and not compiles:
         raise UserError("save_hlo would have no effect: with compile=false there is no module.")
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
-    dtype = getattr(torch, choose_dtype(config.asked_dtype, target.tpu))
     check_matmul_precision(config.matmul_precision, target.tpu)
-    placement = Placement(fit_mesh(config.mesh, target.devices), dtype, XlaFourBitLinear)
-    inputs = RunInputs(files=ModelFiles(config, config_only=True))
-    setup = set_up(config, placement, inputs, reads_data=bool(config.dataset_name))
-    if config.backend == "torchtpu" or not util.find_spec("torch_xla"):
-        say("These are the xla backend's figures. TorchTPU compiles each layer by itself, and its peak will differ.")
-    kernel = "model" if setup.blueprint.why_unpacked else "plain" if config.attention_kernel == "plain" else "splash"
+    files = ModelFiles(config, config_only=True)
+    placement = Placement(fit_mesh(config.mesh, target.devices), _dtype(config, target, files), XlaFourBitLinear)
+    setup = set_up(config, placement, RunInputs(files=files), reads_data=reads_data and bool(config.dataset_name))
+    fast = "splash" if config.backend == "xla" else "sdpa"
+    kernel = "model" if setup.blueprint.why_unpacked else "plain" if config.attention_kernel == "plain" else fast
     draft = Draft(setup, target, kernel)
-    chosen, memory = draft.fit(), target.tpu.chip.memory
+    chosen, memory = draft.fit(), target.memory
     verdict = "fits" if draft.fits_by_estimate else "does not fit"
-    say(f"By arithmetic it {verdict}: about {size_text(chosen.estimate.total)} of each chip's {size_text(memory)}.")
+    say(f"By arithmetic it {verdict}: about {size_text(chosen.estimate.total)} of each device's {size_text(memory)}.")
     report: dict[str, Any] = {
         "tpu": str(target),
         "fits": draft.fits_by_estimate,
@@ -117,8 +133,9 @@ def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compile
         "estimate": {"fits": draft.fits_by_estimate, "peak_hbm_gib": chosen.estimate.total / GIB},
     }
     if compiles:
-        chosen, compiled = _compile(draft, chosen)
-        report |= _from_compiler(draft, chosen, compiled)
+        assert isinstance(target, Target)
+        chosen, compiled = _compile(draft, target, chosen)
+        report |= _from_compiler(draft, target, chosen, compiled)
         if save_hlo:
             shutil.copyfile(
                 compiled[0].folder / ("given.pb" if save_hlo.endswith(".pb") else "given.txt"), Path(save_hlo)
@@ -128,7 +145,14 @@ def plan(config: SFTConfig, target: Target, save_hlo: str | None = None, compile
     return report | {"would_fit": [] if report["fits"] else _cures(draft, 0.9 * memory / shortfall)}
 
 
-def _compile(draft: Draft, chosen: Fit) -> tuple[Fit, list[Compiled]]:
+def _dtype(config: SFTConfig, target: Target | OtherDevices, files: ModelFiles) -> torch.dtype:
+    if config.backend in ("xla", "torchtpu"):
+        return getattr(torch, choose_dtype(config.asked_dtype, target.tpu))
+    capability = torch.cuda.get_device_capability() if config.backend == "cuda" else None
+    return import_module("gpu_backend.device").choose_dtype(config.asked_dtype, capability, files.config().model_type)
+
+
+def _compile(draft: Draft, target: Target, chosen: Fit) -> tuple[Fit, list[Compiled]]:
     """Steps down as training would, until the compiler accepts the step or nothing smaller is left."""
     compiler.check_installed()
     from xlatune.plan import tracing
@@ -137,15 +161,15 @@ def _compile(draft: Draft, chosen: Fit) -> tuple[Fit, list[Compiled]]:
     while True:
         say("Tracing the step.")
         job = replace(draft.job(chosen.config.per_device_train_batch_size), whole_base=chosen.whole_base)
-        modules = tracing.modules(chosen.config, job, draft.mesh, draft.kernel, draft.experts, draft.target.tpu)
-        compiled = [compiler.compile_module(module, draft.target) for module in modules]
+        modules = tracing.modules(chosen.config, job, draft.mesh, draft.kernel, draft.experts, target.tpu)
+        compiled = [compiler.compile_module(module, target) for module in modules]
         if all(graph.fits for graph in compiled) or chosen.is_last:
             return chosen, compiled
         say("The compiler needs more memory than that. Training would try again with less at a time.")
         chosen = draft.fit(chosen.less_memory_gib)
 
 
-def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[str, Any]:
+def _from_compiler(draft: Draft, target: Target, chosen: Fit, compiled: list[Compiled]) -> dict[str, Any]:
     report: dict[str, Any] = {
         "fits": all(graph.fits for graph in compiled),
         "peak_hbm_gib": max(graph.peak for graph in compiled) / GIB,
@@ -155,7 +179,7 @@ def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[
     }
     if not report["fits"]:
         return report
-    config, chip = chosen.config, draft.target.tpu.chip
+    config, chip = chosen.config, target.tpu.chip
     runs = [(graph.costs, config.gradient_accumulation_steps if graph is compiled[0] else 1) for graph in compiled]
     collectives: Counter[str] = Counter()
     cycles = flops = kernel_calls = 0
@@ -176,7 +200,7 @@ def _from_compiler(draft: Draft, chosen: Fit, compiled: list[Compiled]) -> dict[
     pairs = causal_blocks(config.max_length) * block_size(config.max_length) ** 2 * _block_share(draft, config)
     kernel_flops = useful.of(0, 0, round(batch_size * pairs)) * matmuls / 6 / sharing
     if draft.experts == "megablox":
-        per_token = megablox_flops(draft.blueprint, draft.mesh, draft.target.tpu)
+        per_token = megablox_flops(draft.blueprint, draft.mesh, target.tpu)
         kernel_flops += batch_size * config.max_length * per_token / sharing
     per_cycle = chip.peak_flops / chip.hertz
     return report | {
@@ -244,7 +268,8 @@ def _cures(draft: Draft, most: float) -> list[str]:
         + [{"use_peft": True, "load_in_4bit": True}] * (not config.load_in_4bit),
         [{"lora_experts_r": rank} for rank in (4, 0) if draft.blueprint.adapts_experts and rank < config.lora_r],
         [{"max_length": config.max_length // part} for part in halvings if config.max_length // part >= 128],
-        [{"mesh": f"context={size}"} for size in halvings if devices % size == 0 and size > draft.mesh.context],
+        [{"mesh": f"context={size}"} for size in halvings if devices % size == 0 and size > draft.mesh.context]
+        * (config.backend == "xla"),
     ]
     larger = (target for target in draft.target.larger() if draft.on(target).fit().estimate.total <= most)
     return [cure for options in lighter for cure in first_fitting(options)] + [

@@ -1,9 +1,13 @@
-"""From a TPU's name to its chips and their arrangement."""
+"""What a plan is for: a TPU's chips and their arrangement, or the devices of a machine that has no TPU."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from xlatune.backends.choose import choose, expected_devices, look_around
 from xlatune.backends.hardware import Tpu
+from xlatune.config import SFTConfig
 from xlatune.errors import UserError, did_you_mean
+from xlatune.utils.resources import free_memory
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 # These count cores in their names, two a chip.
@@ -27,6 +31,10 @@ class Target:
             )
         return target
 
+    @classmethod
+    def of(cls, generation: str, devices: int) -> "Target":
+        return cls.named(f"{generation}-{devices * 2 if _GRIDS.get(generation) is _CUBES else devices}")
+
     def __str__(self) -> str:
         return f"{self.generation}-{self.number}"
 
@@ -43,6 +51,10 @@ class Target:
         return Tpu(self.generation, self.devices // self.hosts)
 
     @property
+    def memory(self) -> int:
+        return self.tpu.chip.memory
+
+    @property
     def topology(self) -> str:
         return f"{self.generation}:{_GRIDS[self.generation][self.number]}"
 
@@ -52,3 +64,34 @@ class Target:
 
     def larger(self) -> list["Target"]:
         return [Target(self.generation, number) for number in _GRIDS[self.generation] if number > self.number]
+
+
+@dataclass(frozen=True)
+class OtherDevices:
+    """GPUs, or a CPU's processes or virtual devices. There is only an estimate for them."""
+
+    kind: str
+    devices: int
+    memory: int
+    hosts = 1
+    tpu = None
+
+    def __str__(self) -> str:
+        return f"{self.devices} × {self.kind}"
+
+    def larger(self) -> list[Target]:
+        return []
+
+
+def target_here(config: SFTConfig) -> tuple[Target | OtherDevices, Any]:
+    """And the backend that would run on it."""
+    import torch
+
+    machine = look_around()
+    choice, devices = choose(config, machine), expected_devices(config, machine)
+    if choice.tpu:
+        return Target.of(choice.tpu.generation, devices), choice.name
+    if choice.name == "cuda":
+        gpu = torch.cuda.get_device_properties(0)
+        return OtherDevices(gpu.name, devices, gpu.total_memory), choice.name
+    return OtherDevices("CPU", devices, free_memory() // devices), choice.name

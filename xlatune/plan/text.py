@@ -18,7 +18,7 @@ def as_text(plan: dict[str, Any]) -> str:
         plan["whole_base"],
     )
     lines = [
-        f"It {verdict} on {plan['tpu']}: {peak:.2f} of {plan['hbm_gib']:.2f} GiB a chip, {source}.",
+        f"It {verdict} on {plan['tpu']}: {peak:.2f} of {plan['hbm_gib']:.2f} GiB a device, {source}.",
         *(f"  {name.replace('_', ' '):18}{size:7.2f} GiB" for name, size in plan["hbm_gib_by_use"].items()),
         f"A step takes {describe(chosen)}.",
         f"A host needs {plan['host_ram_gib']:.1f} GiB of RAM beside Python's own. The model takes "

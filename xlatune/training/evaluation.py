@@ -32,7 +32,7 @@ def evaluate(backend: Backend, inputs: RunInputs) -> TrainResult:
     earlier = None
     if trained:
         earlier = find_earlier(replace(config, resume_from_checkpoint=None, overwrite_output_dir=False), trained)
-    setup = set_up(config, Placement.of(backend), inputs, earlier)
+    setup = set_up(config, Placement.of(backend, inputs), inputs, earlier)
     return TrainResult(config.output_dir, 0, None, [{"step": 0} | metrics_of(backend, setup, trained)])
 
 

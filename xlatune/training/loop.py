@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from xlatune.backends.contract import Backend, StepMetrics, Update
 from xlatune.checkpoint.saver import Saver
 from xlatune.distributed.signals import Stopper
@@ -33,6 +35,8 @@ class Loop:
     has_begun: bool = False  # a step is known to have run
     _tickets: list[Any] = field(default_factory=list)  # steps that nobody has read yet
     _timed: list[StepMetrics] = field(default_factory=list)
+    _read: int = 0  # steps of this sitting
+    _has_updated: bool = False  # in this sitting. float16 skips a step that overflows
     _saved_at: float = field(default_factory=time.monotonic)
     _step_seconds: float = 0.0
     _eval_seconds: float = 0.0
@@ -112,6 +116,10 @@ class Loop:
         if steps and steps[-1].first_bad_step:
             raise self._not_finite("The loss or its gradient", steps[-1].first_bad_step)
         self.has_begun |= bool(steps)
+        self._has_updated |= any(math.isfinite(step.grad_norm) for step in steps)
+        if steps and self.step == self.schedule.total == self._read + len(steps) and not self._has_updated:
+            raise self._not_finite("Every step was skipped: the gradient", self.step)
+        self._read += len(steps)
         self._timed += steps
         self.unlogged += [step.loss for step in steps]
 
@@ -134,7 +142,9 @@ class Loop:
 
     def _not_finite(self, what: str, step: int) -> RunError:
         self.saver.wait()
+        cure = "Lower learning_rate, add warmup_steps or use a wider dtype. At step 1, check the model's weights."
+        if self.backend.dtype == torch.float16:
+            cure = "This model overflows float16. Set dtype=float32, or take a GPU that has bfloat16."
         return RunError(
-            f"{what} is not finite at step {step}. The run has stopped, and has saved nothing from then on.\n"
-            "Lower learning_rate, add warmup_steps or use a wider dtype. At step 1, check the model's weights."
+            f"{what} is not finite at step {step}. The run has stopped, and has saved nothing from then on.\n{cure}"
         )

@@ -25,7 +25,7 @@ from xlatune.export.publish import small_files
 from xlatune.export.trained import from_checkpoint
 from xlatune.memory import host
 from xlatune.memory.estimate import Estimator
-from xlatune.memory.fitting import Fit, explaining_memory, fit
+from xlatune.memory.fitting import GIB, Fit, explaining_memory, fit
 from xlatune.metrics.hooks import AfterStep, Hook, hooks_for
 from xlatune.metrics.log import Log, rewrite_logs, write_run
 from xlatune.model.flops import Flops
@@ -36,7 +36,7 @@ from xlatune.training.announce import announce
 from xlatune.training.evaluation import metrics_of
 from xlatune.training.inputs import RunInputs
 from xlatune.training.loop import Loop
-from xlatune.training.output_folder import check_output, make_way
+from xlatune.training.output_folder import check_output, make_way, wait_for_drive
 from xlatune.training.prefetch import Prefetcher
 from xlatune.training.schedule import Schedule
 from xlatune.training.setup import Placement, Setup, set_up
@@ -47,7 +47,7 @@ from xlatune.utils.console import say, warn
 def run(backend: Backend, started: float, inputs: RunInputs) -> TrainResult:
     backend.config = backend.config.for_devices(backend.mesh.batch_shards)
     config, process_group, output = backend.config, backend.process_group, storage.locate(backend.config.output_dir)
-    inputs, placement = replace(inputs, files=inputs.files or ModelFiles(config)), Placement.of(backend)
+    inputs, placement = replace(inputs, files=inputs.files or ModelFiles(config)), Placement.of(backend, inputs)
     check_models(config, output)
     setup = set_up(config, placement, inputs, process_group.first(lambda: _same_run(config, output)))
     host.check_host_memory(setup.blueprint, backend)
@@ -114,12 +114,13 @@ def _train(
     process_group.first(lambda: host.check_output_disk(output, blueprint, backend, saves))
     chosen = _fit(backend, _job(setup, training, evaluation, start))
     backend.config, cures = chosen.config, host.experts_cure(blueprint)
+    sitting = contents.facts | {"estimated_memory_gib": chosen.estimate.total / GIB}
     training, evaluation = _prefetchers(setup, backend)
     with explaining_memory(chosen, lambda: False, cures):
         backend.load(replace(_job(setup, training, evaluation, start), whole_base=chosen.whole_base))
 
     process_group.first(lambda: make_way(output, start.discards))
-    write_run(output, backend, contents.facts | {"finished": False})
+    write_run(output, backend, sitting | {"finished": False})
     log = Log(output, backend, schedule, Flops(blueprint), saved.get("log_history", []), hooks)
     saver, stopper = Saver(backend, output, claim, contents), Stopper(started, config.max_minutes)
     has_new_eval = bool(saved) and saved["fingerprints"]["eval_data"] != identity.eval_data
@@ -132,7 +133,8 @@ def _train(
                 following.enter_context(hook.following(backend, schedule, loop.step, log.history))
             stop = loop.run(has_new_eval)
         outcome = {"finished": False} if stop else _export(loop, target, start)
-        write_run(output, backend, contents.facts | {"step": loop.step} | outcome)
+        write_run(output, backend, sitting | {"step": loop.step} | outcome)
+    process_group.first(lambda: wait_for_drive(output))
     say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
     return TrainResult(config.output_dir, loop.step, stop, log.history)
 

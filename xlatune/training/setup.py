@@ -40,7 +40,8 @@ class Placement:
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
 
     @classmethod
-    def of(cls, backend: Backend) -> "Placement":
+    def of(cls, backend: Backend, inputs: RunInputs) -> "Placement":
+        backend.meet(inputs.files or ModelFiles(backend.config))
         return cls(backend.mesh, backend.dtype, backend.four_bit_layer, backend.process_group)
 
 

@@ -11,6 +11,7 @@ import xxhash
 from upath import UPath
 
 from xlatune.errors import RunError, UserError, first_line
+from xlatune.utils import drive
 
 Blocks = Iterable[bytes | memoryview]
 _BLOCK = 2**24
@@ -157,6 +158,7 @@ def remove(path: UPath) -> None:
     """A file, or a folder with all that it holds."""
     with suppress(FileNotFoundError, NotADirectoryError):
         if is_local(path):
+            drive.empty(path)
             path.fs.rm(path.path, recursive=True)
             return
         # At a URL `rm` takes a name for a pattern, so that run[1] would mean run1.

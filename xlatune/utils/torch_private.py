@@ -1,6 +1,7 @@
 """Every use of torch's private names, each with its reason. A test fails when one moves."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -29,3 +30,23 @@ def outside_function_modes() -> AbstractContextManager[None]:
 def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """It is public only from torch 2.10."""
     return torch._grouped_mm(rows, matrices, offs=ends)
+
+
+RECOMPILE_LOGGER = "torch._dynamo.convert_frame"  # which alone tells that the limit was reached
+
+
+@contextmanager
+def recompile_limit(variants: int) -> Iterator[None]:
+    """At least that many for one function. The public `torch.compiler.config` has no such setting in torch 2.8."""
+    from torch._dynamo import config
+
+    names = ("recompile_limit", "accumulated_recompile_limit")
+    with config.patch({name: max(variants, getattr(config, name)) for name in names}):
+        yield
+
+
+def recompile_limit_error() -> type[Exception]:
+    """What a function that was compiled with `fullgraph` raises at the limit."""
+    from torch._dynamo import exc
+
+    return exc.FailOnRecompileLimitHit

@@ -1,7 +1,6 @@
 """The contract, kept on one chip with compiled layers, and deferred operations around them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,8 +28,7 @@ class TorchTpuBackend(EagerBackend):
     four_bit_layer = TorchTpuFourBitLinear
 
     def __init__(self, config: SFTConfig, chip: Tpu | None) -> None:
-        # Left to itself, the compiler may keep what it likes, expanded 4-bit weights too.
-        super().__init__(replace(config, gradient_checkpointing=config.remat))
+        super().__init__(config.checkpointed_by_default())
         if getattr(torch.accelerator.current_accelerator(), "type", None) != "tpu":
             raise UserError("backend is torchtpu, but TorchTPU sees no TPU. Choose a TPU runtime, or set backend=cpu.")
         self.mesh, self.devices, self.process_group = Mesh(1, 1), [0], ProcessGroup()

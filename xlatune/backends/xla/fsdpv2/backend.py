@@ -26,7 +26,7 @@ class Fsdpv2Backend(SpmdBackend):
     sharding_type = PublicSharding
 
     def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
-        super().__init__(config.for_fsdpv2(), tpu)
+        super().__init__(config.checkpointed_by_default(), tpu)
         self._graphs: list[str] = []
 
     def choose_attention(self, job: Job) -> str:
