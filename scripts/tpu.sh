@@ -231,7 +231,7 @@ check() {
     check_agent
     mkdir "$work" && { ((${#copies[@]} == 0)) || cp -- "${copies[@]}" "$work"; }
     for python in "$(command -v python3 || true)" "$clone/.venv/bin/python"; do
-        "$python" -c 'from importlib import metadata; metadata.version("xlatune")' 2>/dev/null || continue
+        (cd "$work" && "$python" -c 'from importlib import metadata; metadata.version("xlatune")' 2>/dev/null) || continue
         (cd "$work" && PYTHONPATH=$clone "$python" -m xlatune.plan.preflight "$type" "${words[@]}") && return
         fail "No TPU was asked for. --no-check leaves this check out."
     done

@@ -100,14 +100,15 @@ def test_a_t4_gets_sdpa_unless_flex_is_asked_for():
 @pytest.mark.parametrize("steps", [3, 200])
 def test_a_run_that_skips_every_step_stops_with_the_cause(settings, steps):
     given = settings(backend="cpu", dtype="float16", max_steps=steps, per_device_train_batch_size=1, use_peft=True)
-    entropy = LossOps.cross_entropy
 
-    def overflowing(self, logits, *rest, **named):
-        if logits.requires_grad:
-            logits.register_hook(lambda gradient: gradient * torch.inf)
-        return entropy(self, logits, *rest, **named)
+    def overflow(module, _, output):
+        if isinstance(module, torch.nn.Linear) and output.requires_grad:
+            output.register_hook(lambda gradient: gradient * torch.inf)
 
-    with patch.object(LossOps, "cross_entropy", overflowing), pytest.raises(RunError, match="Set dtype=float32"):
+    with (
+        torch.nn.modules.module.register_module_forward_hook(overflow),
+        pytest.raises(RunError, match="Set dtype=float32"),
+    ):
         train(given)
     assert not list(Path(given["output_dir"]).glob("*.safetensors"))
 
