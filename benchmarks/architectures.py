@@ -120,6 +120,8 @@ def attempt(model_type, backend):
             return "WRONG", f"{found} for {wanted}"
         if backend == "cpu" and (fault := differences(given, folder, output)):
             return "MISNAMED", fault
+        if runs.facts(output).get("xla_strategy") == "fsdpv2":
+            return "fsdpv2", ""
         reasons = [why for why in (path["why_unpacked"], path["why_whole_logits"]) if why]
         return ("plain path" if reasons else "fast path"), "; ".join(reasons)
 
