@@ -54,7 +54,7 @@ def train_watched(settings):
         gc.collect()
         before = live_bytes()
         load(self, job)
-        job.blueprint._last_quantised = None
+        job.blueprint._four_bit._last = None
         gc.collect()
         seen["held"] = sum(size for place, size in live_bytes().items() if place not in before)
         seen["whole"] = sum(weight.nbytes for weight in job.blueprint.weights if weight.is_packed)

@@ -10,6 +10,7 @@ import pytest
 
 import xlatune
 from tests.support.servers import free_port
+from xlatune.training import fallback
 
 # Tiny models spend their time in LLVM, not in the code that it makes.
 QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
@@ -80,7 +81,21 @@ class ThisProcess:
         pass
 
 
+_FALL_BACK = fallback.instead_of_tuned
+
+
+def _no_fallback(config, error):
+    """A fault of the tuned step must fail its test, which fsdpv2 would pass."""
+    raise error
+
+
+def falling_back(function, *args):
+    with patch.object(fallback, "instead_of_tuned", _FALL_BACK):
+        return function(*args)
+
+
 def _start(environment):
+    fallback.instead_of_tuned = _no_fallback
     os.environ.pop("USE_TORCH_XLA", None)
     os.environ.update({"XLA_FLAGS": QUICK_COMPILER} | environment)
     if "RANK" in environment:

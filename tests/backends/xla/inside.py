@@ -60,8 +60,8 @@ def watch(settings):
     return seen
 
 
-class _Traced(Exception):
-    pass
+class _Traced(BaseException):
+    """No fault of the step."""
 
 
 def step_module(settings):

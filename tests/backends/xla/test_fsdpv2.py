@@ -5,7 +5,7 @@ import pytest
 from tests.backends.xla import inside
 from tests.model.test_published_families import LONG, as_trained
 from tests.support import oracle, runs
-from tests.support.children import train_until
+from tests.support.children import falling_back, train_until
 from tests.support.commands import Command
 from tests.support.partition import partitioned
 from xlatune import RunError
@@ -97,15 +97,16 @@ def test_a_run_moves_between_the_two(xla, settings, tuned):
 )
 def test_a_fault_in_the_tuned_step_ends_in_a_finished_run(xla, settings, tuned, call, error):
     given = xla(4).settings(settings(4, max_steps=4))
-    said = xla(4).call(inside.with_a_fault, given, call, error)
+    said = xla(4).call(falling_back, inside.with_a_fault, given, call, error)
     assert str(error).rstrip(".") in said and "Going on with xla_strategy=fsdpv2" in said
     assert runs.column(given["output_dir"]) == pytest.approx(runs.column(tuned("full")), abs=1e-4)
     assert [runs.facts(given["output_dir"])[key] for key in ("finished", "xla_strategy")] == [True, "fsdpv2"]
 
 
 def test_int8_is_not_given_up_in_silence(xla, settings):
+    given = xla(4).settings(settings(4, matmul_precision="int8"))
     with pytest.raises(RunError, match="has no int8"):
-        xla(4).call(inside.with_a_fault, xla(4).settings(settings(4, matmul_precision="int8")), "from_shards", KeyError)
+        xla(4).call(falling_back, inside.with_a_fault, given, "from_shards", KeyError)
 
 
 def test_the_command_outlives_a_compiler_that_aborts(settings, tuned, tmp_path):

@@ -21,7 +21,7 @@ def test_a_run_compiles_once_reads_only_to_log_and_is_sharded(xla, settings, cha
 
     assert seen["compilations"] == [0] + [compilations] * 8
     assert seen["fallbacks"] == []
-    assert len(set(seen["reads"][:4])) == len(set(seen["reads"][4:])) == 1
+    assert len(set(seen["reads"][1:4])) == len(set(seen["reads"][4:])) == 1  # the first step is on trial
     assert seen["reads"][4] > seen["reads"][3]
     assert len(set(runs.column(given["output_dir"], "learning_rate"))) == 2
 

@@ -65,7 +65,7 @@ def test_training_is_rounded_and_evaluation_is_not(xla, settings, chat_files, wi
     xla(4).call(*[inside.with_tpu_matmuls] * for_tpu, inside.train, given | {"eval_dataset_name": path})
     expected, unrounded = oracle.train(given, records, rounded(wide)), oracle.train(given, records)
 
-    assert runs.column(output) == pytest.approx(expected[0], abs=1e-4)
+    assert runs.column(output) == pytest.approx(expected[0], abs=5e-4)  # a value at a tie may round either way
     assert distance(output, expected) < 2e-3 < 1e-2 < distance(output, unrounded)
     assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(output, wide, records)], abs=1e-4)
     with pytest.raises(UserError, match="matmul_precision was 'int8'"):
