@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from importlib import util
 from pathlib import Path
 from xml.etree import ElementTree
@@ -31,10 +32,12 @@ TRL = {
 
 def before(deadline, function, *args):
     """What it gives in a process of its own, or a sentence on why it gave nothing."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.apply_async(function, args).get(max(0, deadline - time.monotonic()))
-        except multiprocessing.TimeoutError:
+            return pool.submit(function, *args).result(max(0, deadline - time.monotonic()))
+        except TimeoutError:
+            for child in multiprocessing.active_children():
+                child.kill()
             return "not finished in time"
         except Exception as error:
             return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -103,5 +103,5 @@ def test_the_notebook_runs_on_the_example_with_the_steps_that_it_announces(colab
 
 def test_a_plan_is_for_the_backend_that_is_installed(colab, tiny_model):
     words = f"-m xlatune plan --model_name_or_path {tiny_model} --tpu v5e-1 --compile false --json"
-    found = json.loads(colab.run(*words.split()))
+    found = json.loads(colab.run(*words.split()).splitlines()[-1])  # torch_tpu prints that libtpu is missing
     assert (found["fits"], found["attention_kernel"]) == (True, "sdpa")

@@ -19,7 +19,7 @@ def test_the_notebook_finishes_across_two_sittings(kaggle, cpu, settings, chat_f
     output, adapter = tmp_path / "working/run", tmp_path / "working/adapter"
     places = {"OUTPUT": str(output), "EXPORT": str(adapter), "INPUTS": str(tmp_path / "input")}
     shared = {"SOURCE": str(kaggle.source), "MODEL": tiny_model, "DATA": chat_files["many"][0], "BACKEND": "xla"}
-    epoch = SMALL | {"max_steps": None, "num_train_epochs": 1}
+    epoch = SMALL | {"max_steps": -1, "num_train_epochs": 1}
     small = epoch | {"eval_dataset_name": path}
     opened = "kaggle-tpu", kaggle.python, kaggle.variables | {"CPU_NUM_DEVICES": "8"}, tmp_path
 
@@ -102,7 +102,7 @@ def test_the_gpu_notebook_survives_an_interrupt_and_a_second_run(chat_files, tin
 
 @pytest.mark.parametrize("name", ["colab-tpu", "kaggle-tpu", "gpu"])
 def test_a_failed_install_shows_what_pip_said(name, tmp_path):
-    given = {"SOURCE": str(tmp_path / "absent"), "SETTINGS": {}}
+    given = {"SOURCE": str(tmp_path / "absent"), "OUTPUT": str(tmp_path), "SETTINGS": {}}
     with (
         pytest.raises(CellExecutionError, match="(?s)Is SOURCE filled in.*ERROR: Invalid requirement"),
         notebooks.sitting(name, sys.executable, os.environ, tmp_path, **given) as sitting,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import signal
 import tempfile
+import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
@@ -26,6 +27,13 @@ if TYPE_CHECKING:
 # Whether xlatune is the program. Another program's run stays in its process, which may hold the TPU already.
 owns_process: ContextVar[bool] = ContextVar("owns_process", default=False)
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
+
+
+def forget_the_trace(error: BaseException | None) -> None:
+    """A notebook keeps its last error. A later sync would run the half-traced tensors in that error's frames."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 def instead_of_tuned(config: SFTConfig, error: TunedStepFailed) -> SFTConfig:

@@ -77,6 +77,7 @@ def run_given(config: SFTConfig, given: RunInputs) -> TrainResult:
             warn(f"{first_line(error)} Starting over with less on the device at a time.")
             config = replace(config, device_memory_gib=error.retry_gib)
         except TunedStepFailed as error:
+            fallback.forget_the_trace(error)
             config = fallback.instead_of_tuned(config, error)
         else:
             pass_on(result.stopped_for)

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.backends.xla import inside
-from tests.support import runs, tiny
+from tests.support import any_model, runs, tiny
 from tests.support.children import Child, falling_back
 from tests.support.compiler import needs_libtpu
 from xlatune import RunError, UserError
@@ -71,16 +71,23 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_nothing(xla, settings
     assert list(Path(given["output_dir"]).rglob("*.safetensors")) == []
 
 
-def test_a_model_that_reads_values_in_its_forward_pass_trains_with_fsdpv2(xla, cpu, settings, tmp_path):
-    rotary = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    shared = {"model_name_or_path": tiny.model(tmp_path, rope_parameters=rotary, max_position_embeddings=64)}
-    shared |= {"data": "long", "max_length": 272, "per_device_train_batch_size": 2}
+def test_a_model_that_reads_values_trains_with_fsdpv2_even_while_an_error_is_kept(xla, cpu, settings, tmp_path):
+    shared = {"model_name_or_path": any_model.model(tmp_path, "jetmoe"), "data": "few", "max_steps": 2}
     given = xla(1).settings(settings(**shared))
-    with pytest.raises(RunError, match=r"values that it reads from the device.*modeling_rope_utils.py, line \d+: if "):
+    with pytest.raises(RunError, match=r"values that it reads from the device.*modeling_jetmoe.py, line \d+: "):
         xla(1).train(given)
     xla(1).call(falling_back, inside.train, given)
     assert runs.facts(given["output_dir"])["xla_strategy"] == "fsdpv2"
     assert runs.column(given["output_dir"]) == pytest.approx(runs.column(cpu(1).train(settings(**shared))), abs=1e-4)
+
+
+@pytest.mark.parametrize("strategy", ["spmd", "fsdpv2"])
+def test_rotary_frequencies_that_grow_during_a_run_are_refused(xla, settings, tmp_path, strategy):
+    model = tiny.model(
+        tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, max_position_embeddings=64
+    )
+    with pytest.raises(UserError, match="Set max_length to 64 or less"):
+        xla(1).train(settings(model_name_or_path=model, xla_strategy=strategy))
 
 
 def test_the_device_count_cannot_change_in_a_process(xla, settings):

@@ -20,6 +20,7 @@ from xlatune.backends.xla.spmd.layout import FIRST_BAD_STEP, Layout, Unit
 from xlatune.backends.xla.spmd.sharding import BATCH, BETWEEN_LAYERS, Sharding
 from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
+from xlatune.errors import UserError
 from xlatune.model.experts import use_kernel
 from xlatune.model.language_model import Call, needing_grad
 from xlatune.model.linears import int8_layers
@@ -39,6 +40,17 @@ def batch_inputs(micro_batch: MicroBatch) -> Tensors:
     return {name: torch.from_numpy(a) for name, a in (arrays | {_DROPOUT_SEEDS: micro_batch.dropout_seeds}).items()}
 
 
+def _check_rotary(model: torch.nn.Module) -> None:
+    """Dynamic scaling keeps its frequencies from one call to the next, and a step is given its buffers anew."""
+    for module in model.modules():
+        if getattr(module, "rope_type", None) == "dynamic":
+            limit = module.config.max_position_embeddings  # type: ignore[union-attr]
+            raise UserError(
+                f"Past {limit:,} tokens this model's rotary frequencies change as it runs, which the xla backend "
+                f"cannot follow. Set max_length to {limit} or less."
+            )
+
+
 class Step:
     """What is traced, for a run and for its plan alike."""
 
@@ -48,6 +60,7 @@ class Step:
         self._config, self._optimizer, self._sharding, self._kernels = config, optimizer, sharding, kernels
         self._blueprint, self.objective = job.blueprint, job.objective
         self._model = job.blueprint.language_model()
+        _check_rotary(self._model)
         self._in_int8 = int8_layers(job.blueprint.layers) if config.matmul_precision == "int8" else []
         self.accumulates = config.gradient_accumulation_steps > 1
         repeats = find_repeats(job.blueprint, job.train_shape) if self.scans and config.scan_layers else []
