@@ -26,6 +26,7 @@ from xlatune.model.four_bit import FourBitLinear
 from xlatune.model.grouped import ByExpert, GroupedMm
 from xlatune.model.hub import ModelFiles
 from xlatune.model.language_model import Call
+from xlatune.model.layer_check import compiled_layers_work
 from xlatune.model.ops import DeviceOps, WholeLogitsOps
 from xlatune.objectives.contract import BatchFunction
 from xlatune.optim import AdamW
@@ -99,7 +100,9 @@ class FsdpBackend(EagerBackend):
             blueprint.move_buffers(self._device)
             batch, ops, _ = self.put(job.objective.filler(job.train_shape))
             call = Call(job.objective.sums, batch, ops)
-            self._compiled = self._all(checks.compiled_layers_work(blueprint, self._device, call))
+            self._compiled = self._all(
+                compiled_layers_work(blueprint, self._device, call, partial(torch.compile, dynamic=False))
+            )
 
     def _choose_experts(self, job: Job) -> str | None:
         """torch's grouped matmul is no faster than a loop on a CPU, and an older GPU has none."""

@@ -42,7 +42,7 @@ def test_the_curve_is_the_cpu_backends_and_nothing_compiles_after_the_second_ste
     assert runs.column(given["output_dir"]) == pytest.approx(expected, abs=1e-3)
     assert len(seen["compilations"]) == (4 if name == "resumed" else 7)
     assert len(set(seen["compilations"][1:])) == 1
-    assert seen["graphs"] == 1  # for all three layers
+    assert seen["graphs"] == 2  # one for the check, and one for all three layers
     assert runs.facts(given["output_dir"])["backend"] == "torchtpu"
 
 
@@ -53,6 +53,7 @@ def test_sparse_experts_packed_hybrids_and_sinks_give_the_cpu_backends_curve(wat
     for column in ("loss", "grad_norm"):
         assert runs.column(given["output_dir"], column) == pytest.approx(runs.column(expected, column), rel=1e-3)
     facts = runs.facts(given["output_dir"])
+    assert facts["compiled_layers"]
     assert (facts["path"]["why_unpacked"], facts["attention_kernel"], facts["experts_kernel"]) == (
         None,
         "sdpa",

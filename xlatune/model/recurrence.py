@@ -37,7 +37,8 @@ class Recurrence:
         def chunks(tensor: Tensor) -> Tensor:
             """[chunks, sequences, heads, tokens, width]"""
             padded = F.pad(tensor, (0, 0, 0, 0, 0, -length % self.chunk))
-            return padded.unflatten(1, (-1, self.chunk)).permute(1, 0, 3, 2, 4)
+            # With a view, a layer compiled by TorchTPU gets wrong gradients.
+            return padded.unflatten(1, (-1, self.chunk)).permute(1, 0, 3, 2, 4).contiguous()
 
         query, key, value, decay = (chunks(tensor).float() for tensor in (query, key, value, decay))
         examples = chunks(segments[:, :, None, None])

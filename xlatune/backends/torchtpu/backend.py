@@ -19,8 +19,10 @@ from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
 from xlatune.model import attention, experts, kernel_check
 from xlatune.model.grouped import GroupedMm, Tiles
-from xlatune.model.language_model import needing_grad
+from xlatune.model.language_model import Call, needing_grad
+from xlatune.model.layer_check import compiled_layers_work
 from xlatune.model.linears import wrap_layer
+from xlatune.utils.console import say
 
 
 class TorchTpuBackend(EagerBackend):
@@ -66,10 +68,20 @@ class TorchTpuBackend(EagerBackend):
         )
         return "grouped_mm" if is_trusted else "plain"
 
+    def _compiling_works(self, job: Job) -> bool:
+        say("Compiling one layer, to compare it with the eager one.")
+        batch, ops, _ = self.put(job.objective.filler(job.train_shape))
+        call = Call(job.objective.sums, {name: tensor.to(self._device) for name, tensor in batch.items()}, ops)
+        works = compiled_layers_work(job.blueprint, self._device, call, _compiled)
+        torch.compiler.reset()
+        return works
+
     def _place(self, job: Job) -> None:
         blueprint, masters, self._experts = job.blueprint, [], self._choose_experts(job)
         self._ops = TorchTpuOps(masked_sdpa if self._kernel == "sdpa" else attention.plain)
         blueprint.move_buffers(self._device)
+        experts.use_kernel(blueprint.base, experts.sorting(GroupedMm if self._experts == "grouped_mm" else Tiles))
+        self._is_compiled = self.config.torch_compile is not False and self._compiling_works(job)
         for weight in blueprint.weights:
             value = job.weight(weight)[self.mesh.region(0, weight.shape, None)].to(weight.dtype)
             value = value.contiguous().to(self._device)
@@ -82,10 +94,9 @@ class TorchTpuBackend(EagerBackend):
         # So that the first layer is compiled like the others.
         blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
         self._model = blueprint.language_model()
-        experts.use_kernel(self._model, experts.sorting(GroupedMm if self._experts == "grouped_mm" else Tiles))
         # Each layer's two passes are programs of their own. In one, the compiler would undo the checkpointing.
         # Dynamo lets no router's logits out of a checkpointed part.
-        compiled = None if self.config.torch_compile is False else _compiled
+        compiled = _compiled if self._is_compiled else None
         for layer in blueprint.layers:
             wrap_layer(layer, self.config.remat, compiled, remat_inside=not self._model.routers)
         torch.accelerator.synchronize()
@@ -125,7 +136,7 @@ class TorchTpuBackend(EagerBackend):
             "cpu_fallbacks": 0,  # TorchTPU raises where it has no operation
             "attention_kernel": self._kernel,
             "experts_kernel": self._experts,
-            "compiled_layers": self.config.torch_compile is not False,
+            "compiled_layers": self._is_compiled,
         }
 
     def close(self) -> None:
