@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 from transformers.models.auto import modeling_auto
 
 from tests.support import any_model, oracle, results, runs, tiny
-from tests.support.children import Child, falling_back, train
+from tests.support.children import Child, train
 from xlatune import UserError, cli
 from xlatune.errors import first_line
 from xlatune.export.exporting import export
@@ -120,8 +120,6 @@ def attempt(model_type, backend):
             return "WRONG", f"{found} for {wanted}"
         if backend == "cpu" and (fault := differences(given, folder, output)):
             return "MISNAMED", fault
-        if runs.facts(output).get("xla_strategy") == "fsdpv2":
-            return "fsdpv2", ""
         reasons = [why for why in (path["why_unpacked"], path["why_whole_logits"]) if why]
         return ("plain path" if reasons else "fast path"), "; ".join(reasons)
 
@@ -133,7 +131,7 @@ def main(backend, *types):
             child = child.close()
         child = child or Child(1)
         try:
-            outcome, why = child.submit(falling_back, attempt, model_type, backend).result(PATIENCE)
+            outcome, why = child.submit(attempt, model_type, backend).result(PATIENCE)
         except Exception as error:
             for process in multiprocessing.active_children():
                 process.kill()

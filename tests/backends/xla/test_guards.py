@@ -71,14 +71,10 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_nothing(xla, settings
     assert list(Path(given["output_dir"]).rglob("*.safetensors")) == []
 
 
-def test_a_model_that_reads_values_trains_with_fsdpv2_even_while_an_error_is_kept(xla, cpu, settings, tmp_path):
-    shared = {"model_name_or_path": any_model.model(tmp_path, "jetmoe"), "data": "few", "max_steps": 2}
-    given = xla(1).settings(settings(**shared))
-    with pytest.raises(RunError, match=r"values that it reads from the device.*modeling_jetmoe.py, line \d+: "):
-        xla(1).train(given)
-    xla(1).call(falling_back, inside.train, given)
-    assert runs.facts(given["output_dir"])["xla_strategy"] == "fsdpv2"
-    assert runs.column(given["output_dir"]) == pytest.approx(runs.column(cpu(1).train(settings(**shared))), abs=1e-4)
+def test_a_model_that_reads_values_in_its_forward_pass_is_refused(xla, settings, tmp_path):
+    given = xla(1).settings(settings(model_name_or_path=any_model.model(tmp_path, "jetmoe")))
+    with pytest.raises(UserError, match=r"values that it reads from the device.*modeling_jetmoe.py, line \d+: "):
+        xla(1).call(falling_back, inside.train, given)
 
 
 @pytest.mark.parametrize("strategy", ["spmd", "fsdpv2"])

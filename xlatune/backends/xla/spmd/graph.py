@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xlatune.backends.xla.lowering import missing_ops
 from xlatune.backends.xla.runtime import private
-from xlatune.errors import RunError, Untraceable
+from xlatune.errors import RunError, UserError
 from xlatune.model import transformers_private
 
 Tensors = dict[str, Tensor]
@@ -38,9 +38,10 @@ def tracing() -> Iterator[None]:
     except RuntimeError as error:
         if "unexpected execution" not in str(error).lower():
             raise
-        raise Untraceable(
+        raise UserError(  # with no fallback: fsdpv2 would compile for each new value, where it does not abort
             "This model's forward pass depends on values that it reads from the device, or on an operation that "
-            f"torch_xla lacks{_place_of(error)}, so XLA cannot compile it into one graph."
+            f"torch_xla lacks{_place_of(error)}, so XLA cannot compile it into one graph. It can train on another "
+            "backend."
         ) from error
 
 
