@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from tests.support import oracle, runs
+from tests.support import oracle, runs, tiny
 from tests.support.children import Ranks
 from xlatune import SFTConfig, UserError
 from xlatune.backends.choose import Choice
@@ -82,8 +82,9 @@ def replicas():
 
 
 @pytest.mark.parametrize("changes", [{}, {"use_peft": True, "gradient_accumulation_steps": 2}])
-def test_two_replicas_hold_half_each_and_match_transformers(replicas, settings, chat_files, changes):
-    given = settings(2, "few", backend="xla", xla_strategy="classic", adam_epsilon=1e-5, max_steps=2, **changes)
+def test_two_replicas_hold_half_each_and_match_transformers(replicas, settings, chat_files, tmp_path, changes):
+    shared = {"model_name_or_path": tiny.model(tmp_path, num_hidden_layers=1), "adam_epsilon": 1e-5, "max_steps": 2}
+    given = settings(2, "few", backend="xla", xla_strategy="classic", **shared, **changes)
     traced, _ = replicas.call(train_as_a_replica, given)
     runs.assert_matches_oracle(given["output_dir"], oracle.train(given, chat_files["few"][1]))
     up, half_of_trained = "256,128", "128,16" if changes else "128,128"  # an MLP's matrix, or its adapter's second
