@@ -1,7 +1,7 @@
 """The memory that a run takes on one device, by arithmetic alone.
 
 The counts of live tensors are fitted to the TPU compiler's peaks in `benchmarks/plan.py`. Those of
-sparse experts and of recurrences are counted from the code.
+sparse experts and of recurrences are counted from the code. `benchmarks/memory.py` checks the eager step's.
 """
 
 import math
@@ -161,7 +161,8 @@ class Estimator:
         is_trained = any(parameter.requires_grad for parameter in head.parameters())
         size = self.blueprint.dtype.itemsize
         weights = vocabulary * hidden * (size * self._is_gathered + size * is_trained)
-        logits = min(LossOps.chunk_logits, plan.batch_size * self.shape.targets * vocabulary) * (size + 4)
+        copies = 1 if self.is_one_graph else 2  # in fp32: the logits, and their softmax
+        logits = min(LossOps.chunk_logits, plan.batch_size * self.shape.targets * vocabulary) * (size + 4 * copies)
         if self.blueprint.capabilities.why_whole_logits:
             logits += 4 * plan.batch_size * self.shape.length * vocabulary * size // self.mesh.context
         return (weights + logits) // self.mesh.tensor + self._activations(plan, 4 * hidden)

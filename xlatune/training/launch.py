@@ -110,6 +110,7 @@ def _launch(config: SFTConfig, started: float, given: RunInputs) -> TrainResult:
     is_guarded = choice.name == "xla" and config.xla_strategy == "spmd" and fallback.owns_process.get()
     if choice.processes == 1 and not is_guarded:
         return job(Rank())
+    say(f"Starting {choice.processes} worker process(es).")
     heartbeat.stop()  # the first worker has its own
     if is_guarded:
         return fallback.in_a_worker(job, given)
