@@ -195,6 +195,9 @@ class OptimisationSettings:
     router_aux_loss_coef: float | None = setting(
         SHAPES, None, "The weight of a mixture of experts' balancing loss. Unset: the model's own.", least=0
     )
+    neftune_noise_alpha: float | None = setting(
+        SHAPES, None, "Add noise of this size to the embeddings while training (NEFTune). Usually 5 to 15.", least=0
+    )
     seed: int = setting(SHAPES, 42, "Decides the order of the data, new weights and dropout.", least=0, below=2**53)
 
 
@@ -213,7 +216,10 @@ class OutputSettings:
     eval_on_start: bool = setting(FREE, False, "Evaluate before the first step too.")
     report_to: list[Literal["tensorboard", "wandb", "all"]] | None = setting(FREE, None, "Where else the metrics go.")
     run_name: str | None = setting(FREE, None, "The run's name in Weights & Biases. Unset: that of output_dir.")
-    sample_prompts: list[str] | None = setting(FREE, None, "Questions for the trained model to answer at the end.")
+    sample_prompts: list[str] | None = setting(
+        FREE, None, "Questions for the model to answer before training, at each evaluation and at the end."
+    )
+    sample_max_tokens: int = setting(FREE, 200, "The most tokens in such an answer.", least=1)
     profile_steps: list[int] | None = setting(FREE, None, "The step to profile, or the first and the last.")
     push_to_hub: bool = setting(FREE, False, "Upload the result to the Hugging Face hub.")
     hub_model_id: str | None = setting(

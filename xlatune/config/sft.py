@@ -44,8 +44,6 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
         self._refuse_without_effect(lambda condition: not condition.holds(self))
         if (steps := self.profile_steps) and not (len(steps) <= 2 and 1 <= steps[0] <= steps[-1]):
             raise UserError(f"profile_steps is one step, or the first and the last, not {steps}.")
-        if self.sample_prompts and "://" in self.output_dir:
-            raise UserError("sample_prompts needs a local output_dir, to load the result from.")
 
     def _check_data(self) -> None:
         if any(weight <= 0 for weight in self.dataset_weights or ()):

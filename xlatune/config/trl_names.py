@@ -79,7 +79,6 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "lora_task_type": (("causal_lm",), "xlatune trains causal language models."),
     "loss_type": (("nll", "chunked_nll", "none"), "The loss is plain cross-entropy."),
     "metric_for_best_model": (("none", "loss", "eval_loss"), "The only metric is the evaluation loss."),
-    "neftune_noise_alpha": (_OFF, "No noise is added to embeddings."),
     "optim_args": (_OFF, "Use the adam_ settings."),
     "optim_target_modules": (_OFF, "The optimizer is AdamW or Adafactor."),
     "packing_strategy": (("bfd",), "An example is never split between sequences."),

@@ -33,6 +33,13 @@ class Hook:
 
     makes_requests = False
 
+    def meet(self, model: Any) -> None:
+        """Before `following`. `model` is a `training.live.LiveModel`, which every process must use alike."""
+
+    def evaluated(self, step: int) -> dict[str, float]:
+        """At each evaluation, before it is logged. Returns more metrics for its line."""
+        return {}
+
     @contextmanager
     def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
         """Around all the steps of a sitting. `history` grows meanwhile."""

@@ -5,6 +5,7 @@ import re
 from upath import UPath
 
 RUN, PLOT, SAMPLES, MANIFEST = "run.json", "loss.svg", "samples.jsonl", ".xlatune-files.json"
+REPORT, EVALUATION, ANSWERS = "report.html", "evaluation.json", "answers.jsonl"
 ADAPTER_CONFIG, MODEL_CONFIG, TEMPLATES = "adapter_config.json", "config.json", "additional_chat_templates"
 GENERATION = "generation_config.json"
 CARD, CARD_MARK = "README.md", "generated_from_xlatune"
