@@ -13,8 +13,8 @@ FLAGS = ["--model_name_or_path", "m", "--output-dir=o"]
     [
         (["--lerning_rate", "1"], "Did you mean learning_rate?"),
         (["--max_seq_length", "9", "--max_length", "8"], "another name for max_length"),
-        (["--neftune_noise_alpha", "5"], "cannot honour neftune_noise_alpha=5"),
-        (["--report_to", "mlflow"], "report_to must be"),
+        (["--label_smoothing_factor", "0.1"], "cannot honour label_smoothing_factor=0.1"),
+        (["--report_to", "comet_ml"], "report_to must be"),
         (["--max_steps", "1.5"], "max_steps must be a whole number"),
         (["--learning_rate", "nan"], "learning_rate must be a number"),
         (["--per_device_train_batch_size", "0"], "must be at least 1"),

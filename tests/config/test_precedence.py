@@ -88,7 +88,7 @@ def test_a_flag_overrides_the_file_however_either_spells_it(file, one, other):
         ({"bf16": True}, ["--dtype", "auto"], "asked_dtype", "auto"),
         ({"bf16": True, "dtype": "float32"}, ["--no_bf16"], "asked_dtype", "float32"),
         ({"do_train": False}, ["--do_train"], "max_steps", -1),
-        ({"neftune_noise_alpha": 5}, ["--neftune_noise_alpha", "0"], "max_steps", -1),
+        ({"label_smoothing_factor": 0.1}, ["--label_smoothing_factor", "0"], "max_steps", -1),
         ({"use_cpu": True, "backend": "auto"}, [], "backend", "cpu"),
         ({"use_cpu": False, "backend": "cpu"}, [], "backend", "cpu"),
         ({"model_init_kwargs": {"dtype": "auto"}, "dtype": "float16"}, [], "asked_dtype", "float16"),

@@ -278,7 +278,7 @@ class InsideTheStep(TrainerCallback):
         ({"data_collator": print}, "cannot honour data_collator"),
         ({"compute_metrics": print}, "cannot honour compute_metrics"),
         ({"optimizers": (object(), None)}, "cannot honour optimizers"),
-        ({"neftune_noise_alpha": 5}, "cannot honour neftune_noise_alpha"),
+        ({"label_smoothing_factor": 0.1}, "cannot honour label_smoothing_factor"),
         ({"max_seq_lenght": 5}, "no setting max_seq_lenght"),
         ({"peft_config": LoraConfig(lora_bias=True)}, "cannot honour lora_bias"),
         ({"callbacks": [InsideTheStep]}, "InsideTheStep has on_optimizer_step"),

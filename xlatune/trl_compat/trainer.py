@@ -22,7 +22,6 @@ from xlatune.export import exporting, hub
 from xlatune.result import TrainResult
 from xlatune.training.inputs import RunInputs
 from xlatune.training.launch import run_given
-from xlatune.training.samples import show_samples
 from xlatune.trl_compat import arguments, datasets, saving
 from xlatune.trl_compat.callbacks import Callbacks, checked
 from xlatune.trl_compat.loaded import bare
@@ -135,8 +134,6 @@ class SFTTrainer:
             result = self._run(config, replace(self._start, hooks=[hook]))
             if result.finished:
                 self._user_model.take_result(config)
-        if result.finished and config.sample_prompts and self._is_first:
-            show_samples(config, lambda: (self.model, self.processing_class))
         lines = [line for line in result.log_history if "loss" in line]
         ends = [0, *(line["step"] for line in lines)]
         total = sum(line["loss"] * (line["step"] - before) for line, before in zip(lines, ends, strict=False))
