@@ -18,7 +18,7 @@ def chunked_loss_works(device: torch.device, dtype: torch.dtype) -> bool:
     def both_ways(ops: DeviceOps) -> list[Tensor]:
         inputs = [hidden.clone().requires_grad_(), (weight / 8).requires_grad_()]
         ops.chunk_logits = 2 * 16 * 512
-        loss = ops.loss(inputs[0], targets, lambda part: part @ inputs[1].T, inputs[1:], 512)
+        loss = ops.loss(inputs[0], targets, lambda part: part @ inputs[1].T, inputs[1:], 512)[0]
         return [loss, *torch.autograd.grad(loss, inputs)]
 
     fast, plain = DeviceOps(attention.plain), WholeLogitsOps(attention.plain)

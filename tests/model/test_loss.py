@@ -6,26 +6,30 @@ from xlatune.model.loss import LossOps, chunk_length
 from xlatune.model.ops import DeviceOps, TpuOps, WholeLogitsOps
 
 
+@pytest.mark.parametrize("kind", [DeviceOps, TpuOps])
 @pytest.mark.parametrize("length", [1, 4, 11])
-def test_chunks_give_torchs_loss_and_gradients_and_never_the_full_logits(length):
+def test_chunks_give_torchs_loss_accuracy_and_gradients_and_never_the_full_logits(kind, length):
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(8, 30), torch.randn(3, 11, 8, requires_grad=True)
-    targets = torch.randint(30, (3, 11)).masked_fill(torch.rand(3, 11) < 0.4, -1)
-    widths = []
+    likeliest = head(hidden).argmax(-1)
+    targets = likeliest.where(torch.rand(3, 11) < 0.5, torch.randint(30, (3, 11)))
+    targets, widths = targets.masked_fill(torch.rand(3, 11) < 0.4, -1), []
 
     def capped(part):
         widths.append(part.shape[1])
         return torch.tanh(head(part)) * 9
 
     inputs = [hidden, *head.parameters()]
-    ops = LossOps()
+    ops = kind(None)
     ops.chunk_logits = 3 * length * 30
-    got = ops.loss(hidden, targets.int(), capped, inputs[1:], 30)
+    got, hits = ops.loss(hidden, targets.int(), capped, inputs[1:], 30)
     with torch.no_grad():
-        evaluated = ops.loss(hidden, targets.int(), capped, [], 30)
+        evaluated, evaluated_hits = ops.loss(hidden, targets.int(), capped, [], 30)
+    logs, predicted = ops.predict(hidden, targets.int(), capped, 30)
+    assert hits == evaluated_hits == (likeliest == targets).sum() > 0 and predicted.equal(likeliest.int())
     assert max(widths) == length
     want = F.cross_entropy(capped(hidden).flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum")
-    torch.testing.assert_close([got, evaluated], [want, want])
+    torch.testing.assert_close([got, evaluated, -logs.sum()], [want] * 3)
     torch.testing.assert_close(torch.autograd.grad(got / 7, inputs), torch.autograd.grad(want / 7, inputs))
 
 
@@ -50,3 +54,9 @@ def test_log_probabilities_and_their_gradients_are_torchs(kind, length):
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(torch.autograd.grad(got, inputs, weights), torch.autograd.grad(want, inputs, weights))
     assert max(widths) == (11 if kind is WholeLogitsOps else length)
+
+
+@pytest.mark.parametrize("kind", [DeviceOps, TpuOps])
+def test_of_equal_logits_the_first_is_the_likeliest(kind):
+    logits = torch.randint(3, (50, 7), generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert kind(None).likeliest(logits).tolist() == [row.index(max(row)) for row in logits.tolist()]

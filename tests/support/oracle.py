@@ -50,6 +50,25 @@ def saved_loss(output, base, records):
         return mean_loss(load_output(output, base), list(labelled(output, records))).item()
 
 
+@torch.no_grad()
+def scores(model, examples):
+    hits = [(model(input_ids=ids).logits[:, :-1].argmax(-1) == labels[:, 1:]).sum() for ids, labels in examples]
+    count = sum((labels[:, 1:] != -100).sum() for _, labels in examples)
+    return {"loss": mean_loss(model, examples).item(), "mean_token_accuracy": (sum(hits) / count).item()}
+
+
+def saved_scores(output, base, records):
+    return scores(load_output(output, base), list(labelled(output, records)))
+
+
+@torch.no_grad()
+def greedy(model, prompts, count, stops):
+    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": list(stops), "repetition_penalty": 1.0}
+    given = [torch.tensor([prompt]) for prompt in prompts]
+    made = [model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options) for ids in given]
+    return [tokens[0, len(prompt) :].tolist() for tokens, prompt in zip(made, prompts, strict=True)]
+
+
 def train(settings, records, model=None, loss_of=mean_loss, **adapter):
     """Every step takes all of `records`, at a rate that falls linearly. `adapter` is for peft's LoraConfig.
 

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
@@ -74,14 +74,15 @@ class Log:
         yield
         self._since += time.perf_counter() - started
 
-    def log_steps(self, step: int, steps: Sequence[StepMetrics], losses: Sequence[float]) -> None:
-        """`steps` were timed since the last line. `losses` are all since then, those before a resume too."""
+    def log_steps(self, step: int, steps: Sequence[StepMetrics], sums: Mapping[str, Sequence[float]]) -> None:
+        """`steps` were timed since the last line. `sums` are of all since then, those before a resume too."""
+        means = {name: sum(values) / len(values) for name, values in sums.items()}
         seconds, work, peak = time.perf_counter() - self._since, self._work, self._backend.peak_flops
         self._since, self._work = time.perf_counter(), Work(0, 0, 0)
         line: StepLine = {
             "step": step,
             "epoch": round(step / self._schedule.steps_per_epoch, 4),
-            "loss": sum(losses) / len(losses),
+            "loss": means["loss"],
             "grad_norm": steps[-1].grad_norm if math.isfinite(steps[-1].grad_norm) else None,  # fp16 skipped it
             "learning_rate": self._schedule.learning_rate(step),
             "seconds": seconds,
@@ -89,8 +90,7 @@ class Log:
             "trained_tokens_per_second": work.trained_tokens / seconds,
             "mfu": self._flops.of(*work) / seconds / (peak * self._backend.mesh.size) if peak else None,
         }
-        others = {name: sum(one.others[name] for one in steps) / len(steps) for name in steps[-1].others}
-        self._record({**line, **others})
+        self._record({**line, **means})
         text = f"loss {line['loss']:.4f}, {line['tokens_per_second']:,.0f} tokens/s"
         text += f", MFU {line['mfu']:.1%}" if peak else ""
         if self._bar is not None and can_redraw():

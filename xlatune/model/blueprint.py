@@ -56,6 +56,7 @@ class Blueprint:
         `rounds_experts` is whether load_in_4bit reaches the experts, as it does not in a run that began without.
         """
         self.files, self.dtype, self._seed = files, dtype, config.seed
+        self._noise_alpha = config.neftune_noise_alpha
         self.new_tokens = new_tokens or NewTokens()
         self.base = self.build_plain()  # the transformers model; an adapter's layers are put inside it
         self.token_layers = coverage.token_layers(self.base)
@@ -146,7 +147,8 @@ class Blueprint:
     def language_model(self) -> LanguageModel:
         head = set(self.base.get_output_embeddings().modules())
         slots = ([slot for slot in weight.slots if slot[0] in head] for weight in self.trained)
-        return LanguageModel(self.base, self.capabilities, [found[0] for found in slots if found], self.router_weight)
+        in_head = [found[0] for found in slots if found]
+        return LanguageModel(self.base, self.capabilities, in_head, self.router_weight, self._noise_alpha)
 
     def fingerprint(self) -> str:
         return model_fingerprint(self.files, self.stored)

@@ -4,6 +4,7 @@ The model's own forward pass makes them. A batch holds at least the arrays of `d
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -59,10 +60,11 @@ class LanguageModel(nn.Module):
         capabilities: Capabilities,
         trained_in_head: Sequence[tuple[nn.Module, str]] = (),
         router_weight: float = 0.0,
+        noise_alpha: float | None = None,
     ) -> None:
         super().__init__()
         self.model, self.capabilities, self.trained_in_head = model, capabilities, trained_in_head
-        self.routers = Routers(model, router_weight)
+        self.routers, self.noise_alpha = Routers(model, router_weight), noise_alpha
 
     def forward(self, call: Call[T]) -> T:
         return call.function(Forward(self, call.ops), call.batch)
@@ -78,6 +80,7 @@ class Forward:
     def __init__(self, language_model: LanguageModel, ops: DeviceOps) -> None:
         self._model, self._capabilities, self._ops = language_model.model, language_model.capabilities, ops
         self._routers, self._config = language_model.routers, self._model.config.get_text_config()
+        self._noise_alpha = language_model.noise_alpha if language_model.training else None
         self._trained_in_head = () if self._capabilities.why_whole_logits else language_model.trained_in_head
 
     def hidden(self, batch: Batch) -> Tensor:
@@ -104,7 +107,17 @@ class Forward:
 
     def cross_entropy(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Summed over the batch's targets. It is cheaper than a sum of `log_probs`, as it forms the logits once."""
+        return self.cross_entropy_and_hits(hidden, batch)[0]
+
+    def cross_entropy_and_hits(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The same, and from the same logits the count of targets that are the likeliest token."""
         return self._through_head(self._ops.loss, self._logits, hidden, batch)
+
+    def predict(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """In the shape of the targets, with no gradients: their log-probabilities, and the likeliest tokens."""
+        picked = self._ops.pick(hidden, batch["order"], batch["targets"])
+        logs, tokens = self._ops.predict(*picked, self._logits, self._config.vocab_size)
+        return logs.reshape(batch["targets"].shape), tokens.reshape(batch["targets"].shape)
 
     def log_probs(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Of each of the batch's targets, in their shape, and 0 where there is none."""
@@ -127,7 +140,7 @@ class Forward:
             return loss
         return loss + self._routers.loss(self._model, batch["shares"], partial(self.sum_by_example, batch=batch))
 
-    def _through_head(self, operation: Callable[..., Tensor], head: Head, hidden: Tensor, batch: Batch) -> Tensor:
+    def _through_head(self, operation: Callable[..., T], head: Head, hidden: Tensor, batch: Batch) -> T:
         hidden, targets = self._ops.pick(hidden, batch["order"], batch["targets"])
         trained = [getattr(*slot) for slot in self._trained_in_head]
         return operation(hidden, targets, head, trained, self._config.vocab_size)
@@ -139,8 +152,20 @@ class Forward:
             arguments["position_ids"] = batch["positions"].long()
         if self._capabilities.is_hybrid:
             arguments["seq_idx"] = Packing(batch["segments"], self._ops.recurrence)
-        with attention.packed(batch["segments"], self._ops.kernel):
+        with attention.packed(batch["segments"], self._ops.kernel), self._noisy(batch):
             return self._model(**arguments).logits
+
+    def _noisy(self, batch: Batch) -> AbstractContextManager[Any]:
+        """NEFTune. Its size follows each example's own length, so packing does not change it."""
+        if not (alpha := self._noise_alpha):
+            return nullcontext()
+
+        def add_noise(module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+            lengths = self.sum_by_example(torch.ones_like(batch["shares"]), batch)
+            sizes = alpha * (lengths * embedded.shape[-1]).rsqrt()[..., None]
+            return embedded + ((2 * torch.rand_like(embedded, dtype=torch.float32) - 1) * sizes).to(embedded.dtype)
+
+        return self._model.get_input_embeddings().register_forward_hook(add_noise)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self._capabilities.why_whole_logits:

@@ -17,25 +17,51 @@ class LossOps:
     chunk_logits = 2**27  # values on one device at a time: 512 MiB in fp32
     batch_shards = 1  # devices that the sequences of a tensor are spread over
 
-    def loss(self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int) -> Tensor:
-        """The summed loss of `targets` [sequences, tokens], which are negative where there is none.
+    def loss(
+        self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss of `targets`, and how many of them are the likeliest token.
 
-        `trained` are the tensors inside `head` that need gradients.
+        `targets` [sequences, tokens] are negative where there is none. `trained` are the tensors inside `head`
+        that need gradients.
         """
-        length = chunk_length(targets.shape[1], len(targets) // self.batch_shards, vocabulary, self.chunk_logits)
+        length = self._chunk_length(targets, vocabulary)
         if torch.is_grad_enabled():
             return _WithGradients.apply(targets, head, length, self, hidden, *trained)
-        total = hidden.new_zeros((), dtype=torch.float32)
+        total, hits = (hidden.new_zeros((), dtype=torch.float32) for _ in range(2))
         for part, wanted in zip(hidden.split(length, 1), targets.split(length, 1), strict=True):
-            total = total + self.cross_entropy(head(self.after(part, [total])), wanted, with_grad=False)[0]
-        return total
+            logits = head(self.after(part, [total, hits]))
+            total = total + self.cross_entropy(logits, wanted, with_grad=False)[0]
+            hits = hits + self.hits(logits, wanted)
+        return total, hits
+
+    @torch.no_grad()
+    def predict(self, hidden: Tensor, targets: Tensor, head: Head, vocabulary: int) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability, and the likeliest token in its place."""
+        length = self._chunk_length(targets, vocabulary)
+        logs: list[Tensor] = []
+        tokens: list[Tensor] = []
+        for part, wanted in zip(hidden.split(length, 1), targets.split(length, 1), strict=True):
+            logits = head(self.after(part, [*logs[-1:], *tokens[-1:]]))
+            logs.append(self.target_log_probs(logits, wanted))
+            tokens.append(self.likeliest(logits))
+        return torch.cat(logs, 1), torch.cat(tokens, 1)
+
+    def _chunk_length(self, targets: Tensor, vocabulary: int) -> int:
+        return chunk_length(targets.shape[1], len(targets) // self.batch_shards, vocabulary, self.chunk_logits)
+
+    def likeliest(self, logits: Tensor) -> Tensor:
+        """As int32. Of equals it takes the first."""
+        return logits.argmax(-1).int()
+
+    def hits(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return (self.likeliest(logits) == targets).float().sum()
 
     def log_probs(
         self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int
     ) -> Tensor:
         """Of each target, and 0 where there is none. The backward pass forms each chunk's logits again."""
-        length = chunk_length(targets.shape[1], len(targets) // self.batch_shards, vocabulary, self.chunk_logits)
-        return _LogProbs.apply(targets, head, length, self, hidden, *trained)
+        return _LogProbs.apply(targets, head, self._chunk_length(targets, vocabulary), self, hidden, *trained)
 
     def target_log_probs(self, logits: Tensor, targets: Tensor) -> Tensor:
         """One chunk's."""
@@ -76,6 +102,13 @@ def log_probs_by_comparing(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.where(_is_target(logits, targets), logits.float().log_softmax(-1), 0.0).sum(-1)
 
 
+def likeliest_by_comparing(logits: Tensor) -> Tensor:
+    """The maximum is the loss's own, so this adds one more reduction to a pass. argmax would be a pass in int64."""
+    exact, count = logits.float(), logits.shape[-1]
+    tokens = torch.arange(count, device=logits.device, dtype=torch.int32)
+    return torch.where(exact == exact.amax(-1, keepdim=True), tokens, tokens[-1]).amin(-1)
+
+
 def _is_target(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.arange(logits.shape[-1], device=logits.device, dtype=targets.dtype) == targets.unsqueeze(-1)
 
@@ -95,25 +128,27 @@ def _chunk_gradients(
     trained: Sequence[Tensor],
     length: int,
     weights: Tensor | None = None,
-) -> tuple[Tensor, list[Tensor]]:
-    """The summed loss, and the gradients of `hidden` and `trained`, in which each target counts by its weight."""
-    total = hidden.new_zeros((), dtype=torch.float32)
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """What `loss` gives, and the gradients of `hidden` and `trained`, in which each target counts by its weight."""
+    total, hits = (hidden.new_zeros((), dtype=torch.float32) for _ in range(2))
     hidden_grads: list[Tensor] = []
     sums: list[Tensor] = []
     for number, (part, wanted) in enumerate(zip(hidden.split(length, 1), targets.split(length, 1), strict=True)):
-        part = ops.after(part, [total, *hidden_grads[-1:], *sums]).detach().requires_grad_()
+        part = ops.after(part, [total, hits, *hidden_grads[-1:], *sums]).detach().requires_grad_()
         with torch.enable_grad():
             logits = head(part)
         loss, logits_grad = ops.cross_entropy(logits.detach(), wanted, with_grad=True)
         assert logits_grad is not None
-        if weights is not None:
+        if weights is None:
+            hits = hits + ops.hits(logits.detach(), wanted)
+        else:
             logits_grad = (logits_grad * weights.split(length, 1)[number].unsqueeze(-1)).to(logits.dtype)
         part_grad, *grads = torch.autograd.grad(logits, [part, *trained], logits_grad)
         del logits, logits_grad
         total = total + loss
         hidden_grads.append(part_grad)
         sums = [so_far + grad for so_far, grad in zip(sums, grads, strict=True)] if sums else [g.float() for g in grads]
-    return total, [torch.cat(hidden_grads, 1), *sums]
+    return total, hits, [torch.cat(hidden_grads, 1), *sums]
 
 
 class _WithGradients(torch.autograd.Function):
@@ -122,12 +157,13 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, targets: Tensor, head: Head, length: int, ops: LossOps, hidden: Tensor, *trained: Tensor
-    ) -> Tensor:
-        total, ctx.grads = _chunk_gradients(ops, head, hidden, targets, trained, length)
-        return total
+    ) -> tuple[Tensor, Tensor]:
+        total, hits, ctx.grads = _chunk_gradients(ops, head, hidden, targets, trained, length)
+        ctx.mark_non_differentiable(hits)
+        return total, hits
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return None, None, None, None, *((grad.float() * scale).to(grads[0].dtype) for grad in grads)
 
@@ -149,5 +185,5 @@ class _LogProbs(torch.autograd.Function):
         with ctx.ops.rematerialising():
             # Or a compiler would keep the forward pass's logits, to spare the work.
             hidden = ctx.ops.after(hidden.detach(), [weights])
-            _, grads = _chunk_gradients(ctx.ops, head, hidden, targets, trained, length, weights)
+            *_, grads = _chunk_gradients(ctx.ops, head, hidden, targets, trained, length, weights)
         return None, None, None, None, *(grad.to(hidden.dtype) for grad in grads)

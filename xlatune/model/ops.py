@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from xlatune.data.batches import NO_TARGET
 from xlatune.model import attention
-from xlatune.model.loss import Head, LossOps, cross_entropy_by_comparing, log_probs_by_comparing
+from xlatune.model.loss import Head, LossOps, cross_entropy_by_comparing, likeliest_by_comparing, log_probs_by_comparing
 from xlatune.model.recurrence import Recurrence, TpuRecurrence
 
 
@@ -40,9 +40,12 @@ class DeviceOps(LossOps):
 class WholeLogitsOps(DeviceOps):
     """The plain loss: for checks, and for a device on which the chunked one fails its own."""
 
-    def loss(self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int) -> Tensor:
-        logits = head(hidden).flatten(0, 1).float()
-        return F.cross_entropy(logits, targets.flatten().long(), ignore_index=NO_TARGET, reduction="sum")
+    def loss(
+        self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int
+    ) -> tuple[Tensor, Tensor]:
+        logits, targets = head(hidden).flatten(0, 1).float(), targets.flatten()
+        total = F.cross_entropy(logits, targets.long(), ignore_index=NO_TARGET, reduction="sum")
+        return total, self.hits(logits.detach(), targets)
 
     def log_probs(
         self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int
@@ -56,6 +59,7 @@ class TpuOps(DeviceOps):
     recurrence: Recurrence = TpuRecurrence()
     cross_entropy = staticmethod(cross_entropy_by_comparing)
     target_log_probs = staticmethod(log_probs_by_comparing)
+    likeliest = staticmethod(likeliest_by_comparing)
 
     def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
         return (segments[:, :, None] == segments[:, None, :]).to(values.dtype) @ values

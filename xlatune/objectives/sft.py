@@ -7,9 +7,18 @@ from xlatune.data.prepare import Data, DataRequest, prepare
 from xlatune.model.language_model import Batch, Forward
 from xlatune.objectives.contract import Objective
 
+ACCURACY = "mean_token_accuracy"
+
 
 class SFT(Objective):
     name = "sft"
+    metrics: tuple[str, ...] = (ACCURACY,)
+
+    def __init_subclass__(cls) -> None:
+        """A subclass may have other sums or another normaliser, so it has the accuracy only if it lists it."""
+        super().__init_subclass__()
+        if cls.metrics is SFT.metrics and "metrics" not in vars(cls):
+            cls.metrics = ()
 
     def read(self, request: DataRequest) -> Data:
         return prepare(request)
@@ -18,4 +27,5 @@ class SFT(Objective):
         return int(examples.table["trained"].sum())
 
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": model.with_router_loss(model.cross_entropy(model.hidden(batch), batch), batch)}
+        loss, hits = model.cross_entropy_and_hits(model.hidden(batch), batch)
+        return {"loss": model.with_router_loss(loss, batch)} | ({ACCURACY: hits} if ACCURACY in self.metrics else {})

@@ -1,5 +1,6 @@
 """The one training loop. It owns steps, the schedule, evaluation and when to save; a backend does the rest."""
 
+import copy
 import math
 import time
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class Loop:
     stopper: Stopper
     hooks: Sequence[Hook]
     step: int = 0  # the last one done
-    unlogged: list[float] = field(default_factory=list)  # losses since the last log line
+    unlogged: dict[str, list[float]] = field(default_factory=dict)  # the loss and each metric, since the last log line
     best: tuple[float, int] | None = None  # the lowest evaluation loss that was saved, and its step
     has_begun: bool = False  # a step is known to have run
     _tickets: list[Any] = field(default_factory=list)  # steps that nobody has read yet
@@ -75,7 +76,9 @@ class Loop:
 
     def progress(self, reason: str) -> dict[str, Any]:
         """What a checkpoint records. The data's position, the learning rate and all randomness follow from the step."""
-        lists = {"log_history": list(self.log.history), "unlogged_losses": list(self.unlogged)}
+        unlogged = copy.deepcopy(self.unlogged)
+        lists: dict[str, Any] = {"log_history": list(self.log.history), "unlogged_losses": unlogged.pop("loss", [])}
+        lists |= {"unlogged_metrics": unlogged}
         return {"step": self.step, "total_steps": self.schedule.total, "reason": reason, "best": self.best, **lists}
 
     def _requested(self, what: str) -> bool:
@@ -85,7 +88,7 @@ class Loop:
     def _log(self) -> None:
         self._catch_up()
         self.log.log_steps(self.step, self._timed, self.unlogged)
-        self._timed, self.unlogged = [], []
+        self._timed, self.unlogged = [], {}
 
     def _agree(self) -> tuple[str | None, bool]:
         """Signals and clocks differ between processes, and all must act at the same step."""
@@ -121,7 +124,8 @@ class Loop:
             raise self._not_finite("Every step was skipped: the gradient", self.step)
         self._read += len(steps)
         self._timed += steps
-        self.unlogged += [step.loss for step in steps]
+        for name, value in (entry for step in steps for entry in ({"loss": step.loss} | step.others).items()):
+            self.unlogged.setdefault(name, []).append(value)
 
     def _evaluate(self) -> bool:
         """Returns whether this step must be kept as the best so far."""
@@ -131,6 +135,8 @@ class Loop:
         started = time.monotonic()
         with self.log.paused():
             metrics = self.evaluation.evaluate()
+            for hook in self.hooks:
+                metrics |= hook.evaluated(self.step)
         loss, self._eval_seconds = metrics["eval_loss"], time.monotonic() - started
         if not math.isfinite(loss):
             raise self._not_finite("The evaluation loss", self.step)

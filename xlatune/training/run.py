@@ -125,7 +125,7 @@ def _train(
     saver, stopper = Saver(backend, output, claim, contents), Stopper(started, config.max_minutes)
     has_new_eval = bool(saved) and saved["fingerprints"]["eval_data"] != identity.eval_data
     best = None if has_new_eval else _best_so_far(output, saved, backend)
-    place = saved.get("step", 0), saved.get("unlogged_losses", []), best
+    place = saved.get("step", 0), {"loss": saved.get("unlogged_losses", []), **saved.get("unlogged_metrics", {})}, best
     loop = Loop(backend, schedule, training, evaluation, log, saver, stopper, hooks, *place)
     with closing(log), closing(saver), stopper.listening():
         with explaining_memory(chosen, lambda: loop.has_begun, cures), ExitStack() as following:

@@ -17,7 +17,8 @@ def test_losses_gradients_and_saved_model_match_transformers(xla, settings, chat
 
     runs.assert_matches_oracle(output, oracle.train(given, chat_files["few"][1]))
     last = runs.lines(output)[-1]
-    assert last == {"step": 3, "eval_loss": pytest.approx(oracle.saved_loss(output, tiny_model, held_out), abs=1e-4)}
+    expected = {f"eval_{name}": value for name, value in oracle.saved_scores(output, tiny_model, held_out).items()}
+    assert last == pytest.approx({"step": 3} | expected, abs=1e-4)
     assert (runs.facts(output)["compilations"], runs.facts(output)["cpu_fallbacks"]) == (2, 0)
 
 

@@ -83,6 +83,7 @@ class Rewrites(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replacements: dict[Any, Callable[..., Any]] = {F.linear: self._linear, F.dropout: self._dropout}
         replacements |= {torch.topk: _topk, Tensor.topk: _topk, torch.gather: _gather, Tensor.gather: _gather}
+        replacements[torch.rand_like] = self._rand_like
         return replacements.get(func, func)(*args, **(kwargs or {}))
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -104,9 +105,16 @@ class Rewrites(TorchFunctionMode):
         return output if bias is None else output + bias
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        """A mask hashed from each value's place. XLA's random bits are made whole on every device."""
         if not training or p == 0:
             return input
+        keep = self._random_bits(input) >= round(p * 2**24)
+        return torch.where(keep, input / (1 - p) if p < 1 else input, 0.0)
+
+    def _rand_like(self, input: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return (self._random_bits(input).float() / 2**24).to(dtype or input.dtype)
+
+    def _random_bits(self, input: Tensor) -> Tensor:
+        """24 for each value, hashed from its place. XLA's own are made whole on every device."""
         self._dropouts += 1
         batch_size = len(self._dropout_seeds)
         shape = input.shape[1:] if len(input) == batch_size else torch.Size([input.numel() // batch_size])
@@ -115,8 +123,7 @@ class Rewrites(TorchFunctionMode):
             places = places[..., None] * size + torch.arange(size, device=input.device, dtype=torch.int32)
         seeds = scramble(scramble(self._dropout_seeds ^ (derive_seed(self._dropouts) & 0x7FFFFFFF)) + self._layer)
         bits = scramble(places * _signed(0x9E3779B1) + seeds.view(batch_size, *[1] * len(shape)))
-        keep = (bits & 0xFFFFFF) >= round(p * 2**24)
-        return torch.where(keep.view(input.shape), input / (1 - p) if p < 1 else input, 0.0)
+        return (bits & 0xFFFFFF).view(input.shape)
 
 
 def _is_routing(scores: Tensor, dim: int) -> bool:
