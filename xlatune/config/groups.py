@@ -1,7 +1,7 @@
 """Every setting, in groups. One that TRL also has keeps TRL's name and meaning."""
 
 from dataclasses import MISSING, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from xlatune.config.setting import Condition, Role, setting
 
@@ -18,6 +18,10 @@ Scheduler = Literal[
 ]
 Strategy = Literal["no", "steps", "epoch"]
 Remat = bool | Literal["mlp"]
+if TYPE_CHECKING:  # typeshed's MaybeNone: a caller may give None, and what reads a run that is set up need not check
+    NoneUntilSetUp = Any
+else:
+    NoneUntilSetUp = None
 
 SHAPES, FREE, INDIRECT, LENGTH, READING = Role.SHAPES, Role.FREE, Role.INDIRECT, Role.LENGTH, Role.READING
 
@@ -107,12 +111,19 @@ class DataSettings:
     dataset_weights: list[float] | None = setting(
         SHAPES, None, "Each set's share of an epoch's examples. Unset: its size."
     )
+    dataset_fractions: list[float] | None = setting(
+        SHAPES, None, "For each set, the share of its training records to take, from its start. Unset: all."
+    )
     dataset_config: str | None = setting(INDIRECT, None, "The configuration of a hub data set.")
     dataset_train_split: str = setting(INDIRECT, "train", "The split to train on.")
     dataset_test_split: str = setting(INDIRECT, "test", "The split to evaluate on.")
     dataset_streaming: bool = setting(INDIRECT, False, "Read only as much as max_steps or max_examples needs.")
     max_examples: int | None = setting(SHAPES, None, "Read at most this many records of each set.", least=1)
-    eval_dataset_name: str | list[str] | None = setting(INDIRECT, None, "Evaluation data, given like dataset_name.")
+    eval_dataset_name: dict[str, str | list[str]] | str | list[str] | None = setting(
+        INDIRECT,
+        None,
+        "Evaluation data, given like dataset_name. A mapping names sets that each get their own metrics.",
+    )
     eval_fraction: float | None = setting(
         SHAPES, None, "Hold this share of the training data out for evaluation.", least=1e-9, below=1
     )
@@ -121,6 +132,7 @@ class DataSettings:
     dataset_prompt_field: list[str] | None = setting(READING, None, "The column of the question; several are joined.")
     dataset_completion_field: str | None = setting(READING, None, "The column of the answer.")
     dataset_system_field: str | None = setting(SHAPES, None, "The column of the system prompt.")
+    system_prompt: str | None = setting(SHAPES, None, "The system turn of each conversation that has none.")
     dataset_columns: list[str] | None = setting(INDIRECT, None, "The columns' names, for a table with no header row.")
     dataset_encoding: str | None = setting(
         INDIRECT, None, "The encoding of files that are not Unicode, such as cp1252."
@@ -129,6 +141,7 @@ class DataSettings:
     chat_template_path: str | None = setting(
         INDIRECT, None, "A Jinja file, a tokenizer to take the template from, or chatml."
     )
+    chat_template: str | None = setting(INDIRECT, None, "The template as Jinja text, in place of chat_template_path.")
     use_chat_template: bool | None = setting(
         SHAPES, None, "For a question and its answer. Unset: unless they are named prompt and completion."
     )
@@ -140,7 +153,9 @@ class DataSettings:
     split_long_text: bool = setting(
         SHAPES, True, "Spread a long plain text over sequences, where it would count as over-long."
     )
-    max_length: int = setting(SHAPES, 1024, "The sequence length, and so the most tokens in an example.", least=2)
+    max_length: int | NoneUntilSetUp = setting(
+        SHAPES, 1024, "The sequence length, and so the most tokens in an example. None fits the longest.", least=2
+    )
     packing: bool = setting(SHAPES, True, "Pack several examples into a sequence. They never see each other.")
     assistant_only_loss: bool = setting(SHAPES, True, "In a conversation, learn the assistant's turns only.")
     completion_only_loss: bool = setting(SHAPES, True, "Of a prompt and a completion, learn the completion only.")

@@ -8,6 +8,7 @@ from typing import Any, Self
 from xlatune.config import groups, trl_names
 from xlatune.config.groups import NEW_ADAPTER, Remat
 from xlatune.config.setting import Condition, Role, checked
+from xlatune.config.values import shown
 from xlatune.distributed.mesh import parse_mesh
 from xlatune.errors import UserError, did_you_mean
 
@@ -27,7 +28,7 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
     def __post_init__(self) -> None:
         for entry in fields(self):
             setattr(self, entry.name, checked(entry, getattr(self, entry.name)))
-        if self.max_length % parse_mesh(self.mesh).get("context", 1):
+        if (self.max_length or 0) % parse_mesh(self.mesh).get("context", 1):
             raise UserError(f"The context axis of mesh={self.mesh} must divide max_length={self.max_length}.")
         self._check_together()
         self._check_data()
@@ -48,6 +49,24 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
     def _check_data(self) -> None:
         if any(weight <= 0 for weight in self.dataset_weights or ()):
             raise UserError("dataset_weights must all be above 0. To leave a set out, remove it from dataset_name.")
+        if not all(0 < fraction <= 1 for fraction in self.dataset_fractions or ()):
+            raise UserError(
+                "dataset_fractions must all be above 0 and at most 1. To leave a set out, remove it from "
+                "dataset_name. To repeat one, use dataset_weights."
+            )
+        if self.dataset_streaming and min(self.dataset_fractions or [1]) < 1:
+            raise UserError("dataset_fractions needs each set's size, which a stream does not tell. Use max_examples.")
+        if isinstance(sets := self.eval_dataset_name, dict) and not all(name.strip() and sets[name] for name in sets):
+            raise UserError('Each set in eval_dataset_name needs a name and data, as in {"maths": "maths.jsonl"}.')
+        if self.system_prompt is not None and not self.system_prompt.strip():
+            raise UserError("system_prompt is empty. Write one, or leave it unset.")
+        if self.chat_template is not None and self.chat_template_path is not None:
+            raise UserError("The chat template is given twice: as chat_template and as chat_template_path. Keep one.")
+        if self.chat_template is not None and "{{" not in self.chat_template:
+            raise UserError(
+                f"chat_template is a template's Jinja text, and {shown(self.chat_template)} writes no turn. "
+                "Give a file, a tokenizer or chatml as chat_template_path."
+            )
         pair = self.dataset_prompt_field or self.dataset_completion_field
         if sum(map(bool, (self.dataset_text_field, self.dataset_messages_field, pair))) > 1:
             raise UserError("Name the columns of one shape only: a text, a conversation, or a prompt and a completion.")
@@ -101,6 +120,10 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
     def checkpointed_by_default(self) -> Self:
         """For where a compiler may keep a layer's gathered or expanded weights, which no estimate counts."""
         return replace(self, gradient_checkpointing=self.remat)
+
+    @property
+    def chooses_template(self) -> bool:
+        return bool(self.chat_template or self.chat_template_path)
 
     @property
     def wants_evaluation(self) -> bool:

@@ -5,6 +5,7 @@ import math
 import os
 import types
 from configparser import ConfigParser
+from contextlib import suppress
 from typing import Any, Literal, Union, get_args, get_origin
 
 from xlatune.errors import UserError, did_you_mean
@@ -19,11 +20,8 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
     if type(None) in options and (value is None or (isinstance(value, str) and value.lower() in ("none", "null"))):
         return None
     options = tuple(option for option in options if option is not type(None))
-    for option in options:
-        try:
-            return _convert(value, option)
-        except (TypeError, ValueError, KeyError, OverflowError, RecursionError):
-            continue
+    with suppress(ValueError):
+        return _first_fitting(value, options)
     words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
     wanted = " or ".join(map(describe, options))
     raise UserError(f"{name} must be {wanted}, not {shown(value)}.{did_you_mean(str(value), words)}")
@@ -56,6 +54,13 @@ def describe(kind: Any) -> str:
     return {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
 
 
+def _first_fitting(value: Any, kinds: tuple[Any, ...]) -> Any:
+    for kind in kinds:
+        with suppress(TypeError, ValueError, KeyError, OverflowError, RecursionError):
+            return _convert(value, kind)
+    raise ValueError
+
+
 def _convert(value: Any, kind: Any) -> Any:
     """pydantic refuses "1e3" as a whole number, and takes true for the number 1."""
     origin = get_origin(kind)
@@ -67,7 +72,10 @@ def _convert(value: Any, kind: Any) -> Any:
         items = value if isinstance(value, list | tuple | set) else [value]
         return [_convert(item, get_args(kind)[0]) for item in items]
     if origin is dict:
-        return {**(json.loads(value) if isinstance(value, str) else value)}
+        entries, inner = {**(json.loads(value) if isinstance(value, str) else value)}, get_args(kind)[1]
+        if inner is Any:
+            return entries
+        return {_convert(key, str): _first_fitting(entry, alternatives(inner)) for key, entry in entries.items()}
     if kind is bool:
         return ConfigParser.BOOLEAN_STATES[str(value).lower()]
     if isinstance(value, bool):

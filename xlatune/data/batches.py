@@ -74,6 +74,11 @@ def epoch(packed: PackedSequences, global_batch: int, seed: int | None, number: 
     return order.reshape(-1, global_batch)
 
 
+def filled_up(numbers: range, size: int) -> np.ndarray:
+    """[micro-batches, size] sequence numbers, in their order."""
+    return np.pad(np.array(numbers), (0, -len(numbers) % size), constant_values=EMPTY).reshape(-1, size)
+
+
 def shuffled(count: int, seed: int | None, *names: object) -> np.ndarray:
     if seed is None:
         return np.arange(count)

@@ -27,11 +27,13 @@ def opening_tokens(tokenizer: Any) -> list[int]:
 def chat_format(tokenizer: Any, config: SFTConfig) -> ChatFormat:
     """The given tokenizer is left as it is."""
     choice, was_base = config.chat_template_path, not tokenizer.chat_template
-    if choice is None and not was_base:
+    if choice is None and not (was_base or config.chat_template):
         return ChatFormat(tokenizer, ())
     tokenizer = copy.deepcopy(tokenizer)
     tokens: list[str] = []
-    if choice is None or (choice == CHATML and not os.path.exists(choice)):
+    if config.chat_template:
+        tokenizer.chat_template = config.chat_template
+    elif choice is None or (choice == CHATML and not os.path.exists(choice)):
         opening = "{{- bos_token }}\n" if opening_tokens(tokenizer) == [tokenizer.bos_token_id] else ""
         tokenizer.chat_template = opening + Path(__file__).with_name("chatml.jinja").read_text()
         tokens = list(_CHATML_TOKENS)

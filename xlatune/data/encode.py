@@ -30,8 +30,9 @@ _SETTINGS = (
     "completion_only_loss",
     "use_chat_template",
     "allow_dropped",
+    "system_prompt",
 )
-_BUT_NOT = ("dataset_name", "dataset_weights", "dataset_num_proc")
+_BUT_NOT = ("dataset_name", "dataset_weights", "dataset_fractions", "dataset_num_proc")
 TEXT, DOCUMENT, CHAT = range(3)  # a document may be split where the others may not
 Notes = dict[str, tuple[int, str]]  # a remark -> how many records it is about, and the first one's place
 

@@ -61,3 +61,4 @@ class ModelLimits:
     positions: int | None  # the longest example that it can take, if there is a limit
     vocabulary: int
     stop_tokens: tuple[int, ...] = ()  # that the model was published with
+    context: int | None = None  # the positions that it was made for, which rotary ones can go past

@@ -1,8 +1,11 @@
 """From the settings to the sequences of a run, saying on the way what became of the data."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +18,12 @@ from xlatune.data.corpus import Corpus, Tokeniser
 from xlatune.data.encode import CHAT, Encoder
 from xlatune.data.example import CORRECTED, ModelLimits
 from xlatune.data.examples import Examples, fit
+from xlatune.data.length import choose_length
 from xlatune.data.mixing import among, hold_out, mix
 from xlatune.data.reading import Reading, sequences_needed
 from xlatune.data.roles import find_sources
 from xlatune.data.sequences import PackedSequences
+from xlatune.data.shapes import PROMPTED
 from xlatune.data.stops import end_tokens
 from xlatune.errors import UserError, did_you_mean
 from xlatune.utils.console import say, warn
@@ -39,6 +44,11 @@ class Data:
     reading: Reading
     has_chats: bool
     paths: tuple[UPath, ...]  # of the files that were read
+
+    @property
+    def eval_sets(self) -> dict[str, range]:
+        """Each named set's sequences in `eval`. Empty if there are no names."""
+        return self.eval.sets if self.eval else {}
 
     def corrections(self) -> list[str]:
         """Why version 0.1 may have made other tokens of the same data."""
@@ -70,7 +80,7 @@ def order_seed(config: SFTConfig) -> int | None:
 def prepare(request: DataRequest) -> Data:
     config, tokenizer, limits, devices, train_dataset, eval_dataset, reading, caches = request
     reading = reading or Reading.anew(config, devices)
-    if limits.positions and config.max_length > limits.positions:
+    if limits.positions and (config.max_length or 0) > limits.positions:
         raise UserError(f"This model has {limits.positions} positions, so set max_length to that or less.")
     if config.eos_token:
         if config.eos_token not in tokenizer.get_vocab():
@@ -87,17 +97,28 @@ def prepare(request: DataRequest) -> Data:
         warn(f"Each example takes a sequence of its own: this model cannot be packed, as {limits.why_unpacked}.")
     packed = config.packing and not limits.why_unpacked
 
-    streams = [tokeniser.stages(source, reading.stream_tokens) for source in train_sources]
-    try:
-        as_read, sequences, evaluation = _training(streams, config, packed, sequences_needed(config, devices))
-    finally:
-        for stream in streams:
-            stream.close()
-    train = sequences.examples
-    if eval_sources:
-        evaluation = _fitted(
-            [whole for source in eval_sources for whole in tokeniser.stages(source)], config
-        ).with_loss()
+    @cache
+    def eval_corpora() -> dict[str | None, list[Corpus]]:
+        by_set: dict[str | None, list[Corpus]] = {}
+        for source in eval_sources:
+            by_set.setdefault(source.eval_set, []).extend(tokeniser.stages(source))
+        return by_set
+
+    needed, length = sequences_needed(config, devices), None if config.max_length else reading.length
+    with ExitStack() as reading_streams:
+        streams: list[Iterator[Corpus]] = [
+            reading_streams.enter_context(closing(tokeniser.stages(source, reading.stream_tokens)))
+            for source in train_sources
+        ]
+        if length:
+            say(f"max_length is None, so the sequence length stays {length:,}, as it was when this run began.")
+        elif not config.max_length:
+            evaluated = list(chain.from_iterable(eval_corpora().values()))
+            length, streams = choose_length(streams, evaluated, config, limits, needed)
+        config = replace(config, max_length=length) if length else config
+        as_read, sequences, held_out = _training(streams, config, packed, needed)
+    eval_sequences = _evaluation(eval_corpora(), held_out, config, packed)
+    train, evaluation = sequences.examples, eval_sequences.examples if eval_sequences else None
     if evaluation and (count := among(evaluation, train).sum()):
         warn(
             f"{count:,} of {len(evaluation):,} evaluation examples are also trained on, so eval_loss will flatter "
@@ -106,10 +127,17 @@ def prepare(request: DataRequest) -> Data:
 
     corpora = [*train.corpora, *(evaluation.corpora if evaluation else ())]
     has_chats = any((corpus.kinds == CHAT).any() for corpus in corpora)
-    if not (has_chats or config.chat_template_path or any(corpus.tokens.max() >= len(tokenizer) for corpus in corpora)):
+    if not (has_chats or config.chooses_template or any(corpus.tokens.max() >= len(tokenizer) for corpus in corpora)):
         chat = chat._replace(tokenizer=tokenizer, new_tokens=())  # a base model that learns plain text stays one
-    elif not (tokenizer.chat_template or config.chat_template_path):
+    elif not (tokenizer.chat_template or config.chooses_template):
         say("The model has no chat template, so it gets ChatML, which is saved with the result.")
+    if config.system_prompt and not any(PROMPTED in corpus.notes for corpus in train.corpora):
+        why = (
+            "each conversation has a system turn of its own"
+            if any((corpus.kinds == CHAT).any() for corpus in train.corpora)
+            else "none goes through the chat template. For a prompt and a completion, set use_chat_template=true"
+        )
+        warn(f"system_prompt reaches no training record, as {why}.")
     if chat.new_tokens:
         say(
             "Training the template's new tokens too: "
@@ -119,20 +147,20 @@ def prepare(request: DataRequest) -> Data:
         say(f"The chat template writes the date. For this run it is {encoder.date}, the day on which it began.")
     return Data(
         train=_announced("Training", sequences),
-        eval=_announced("Evaluation", _packed(evaluation, config, packed, None)) if evaluation else None,
+        eval=_announced("Evaluation", eval_sequences) if eval_sequences else None,
         as_read=as_read,
         tokenizer=chat.tokenizer,
         new_tokens=chat.new_tokens,
         end_tokens=end_tokens(train, encoder, config.assistant_only_loss) if has_chats else (),
         added_tokens=_added_tokens(train, chat.tokenizer),
-        reading=replace(reading, date=encoder.date),
+        reading=replace(reading, date=encoder.date, length=length),
         has_chats=has_chats,
         paths=tuple(path for source in (*train_sources, *eval_sources) for path in source.paths),
     )
 
 
 def _training(
-    streams: list[Generator[Corpus, None, None]], config: SFTConfig, packed: bool, needed: int | None
+    streams: list[Iterator[Corpus]], config: SFTConfig, packed: bool, needed: int | None
 ) -> tuple[Examples, PackedSequences, Examples | None]:
     """The examples as read, their sequences, and those held out. Streams are read on to fill `needed` of them."""
     latest = [next(stream) for stream in streams]
@@ -160,6 +188,15 @@ def _training(
         if len(train):
             sequences.extend(_packed(train, config, packed, order_seed(config)))
     return Examples.joined(as_read), sequences, held_out
+
+
+def _evaluation(
+    by_set: dict[str | None, list[Corpus]], held_out: Examples | None, config: SFTConfig, packed: bool
+) -> PackedSequences | None:
+    if not by_set:
+        return _packed(held_out, config, packed, None) if held_out else None
+    sets = {name: _packed(_fitted(own, config).with_loss(), config, packed, None) for name, own in by_set.items()}
+    return sets.get(None) or PackedSequences.of_sets({str(name): part for name, part in sets.items()})
 
 
 def _fitted(corpora: list[Corpus], config: SFTConfig, needs_loss: bool = True) -> Examples:

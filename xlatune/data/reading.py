@@ -23,19 +23,22 @@ def sequences_needed(config: SFTConfig, devices: int) -> int | None:
 class Reading:
     date: datetime.date | None  # that a chat template takes for today. None if it is not known, or not used
     stream_tokens: int | None  # in a stream's first stage. None reads it whole
+    length: int | None = None  # of a sequence, where max_length left it to the data
 
     @classmethod
     def anew(cls, config: SFTConfig, devices: int) -> "Reading":
         needed = sequences_needed(config, devices)
-        return cls(datetime.date.today(), needed and needed * config.max_length)
+        return cls(datetime.date.today(), needed and needed * (config.max_length or SFTConfig.max_length))
 
     @classmethod
     def read(cls, facts: Mapping[str, Any]) -> "Reading":
         if stored := facts.get("reading"):
-            return cls(stored["date"] and datetime.date.fromisoformat(stored["date"]), stored["stream_tokens"])
+            date = stored["date"] and datetime.date.fromisoformat(stored["date"])
+            return cls(date, stored["stream_tokens"], stored.get("length"))
         settings = facts["settings"]  # of version 0.1, which stored neither
         is_bounded = settings["max_steps"] > 0 and not settings["max_examples"]
         return cls(None, settings["max_steps"] * facts["global_batch"] * settings["max_length"] if is_bounded else None)
 
     def facts(self) -> dict[str, Any]:
-        return {"reading": {"date": self.date and self.date.isoformat(), "stream_tokens": self.stream_tokens}}
+        date = self.date and self.date.isoformat()
+        return {"reading": {"date": date, "stream_tokens": self.stream_tokens, "length": self.length}}

@@ -1,32 +1,40 @@
 """Which sources a run trains on, and which it evaluates on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xlatune.config import SFTConfig
 from xlatune.data import files, sources, splits
+from xlatune.data.columns import has_shape
+from xlatune.data.sources import Source
 from xlatune.errors import UserError
+from xlatune.utils.console import say
 
 
-def find_sources(
-    config: SFTConfig, train_dataset: Any, eval_dataset: Any
-) -> tuple[list[sources.Source], list[sources.Source]]:
-    def find(
-        role: str, setting: str, given: Any, split: str, trained: Sequence[sources.Source] = ()
-    ) -> list[sources.Source]:
+def find_sources(config: SFTConfig, train_dataset: Any, eval_dataset: Any) -> tuple[list[Source], list[Source]]:
+    def find(role: str, setting: str, given: Any, split: str, trained: Sequence[Source] = ()) -> list[Source]:
         names = getattr(config, setting) or []
         if given is not None and names:
             raise UserError(f"The {role} data is given twice: as an object and as {setting}. Keep one.")
+        if setting == "eval_dataset_name" and _names_sets(given, config):
+            return [
+                sources.from_memory(f"{role} data {label}", data, split).of_set(str(label))
+                for label, data in given.items()
+            ]
         if given is not None:
             return [sources.from_memory(f"{role} data", given, split)]
-        names = [names] if isinstance(names, str) else names
-        return [sources.from_name(name, split, config, trained) for name in names]
+        return [
+            sources.from_name(name, split, config, trained).of_set(label)
+            for label, group in (names if isinstance(names, dict) else {None: names}).items()
+            for name in ([group] if isinstance(group, str) else group)
+        ]
 
     train = find("training", "dataset_name", train_dataset, config.dataset_train_split)
     if not train:
         raise UserError("There is no training data. Set dataset_name to a file, a folder or a hub id.")
-    if config.dataset_weights and len(config.dataset_weights) != len(train):
-        raise UserError(f"dataset_weights has {len(config.dataset_weights)} entries for {len(train)} set(s).")
+    for setting in ("dataset_weights", "dataset_fractions"):
+        if (entries := getattr(config, setting)) and len(entries) != len(train):
+            raise UserError(f"{setting} has {len(entries)} entries for {len(train)} set(s). Give one for each.")
     evaluation = find("evaluation", "eval_dataset_name", eval_dataset, config.dataset_test_split, train)
     if evaluation and config.eval_fraction:
         raise UserError("eval_fraction would have no effect beside evaluation data. Keep one.")
@@ -41,9 +49,35 @@ def find_sources(
             raise UserError(
                 "The settings ask for evaluation, but there is no data for it. Set eval_dataset_name or eval_fraction."
             )
+    if config.dataset_fractions:
+        train = list(map(sources.first_share, train, config.dataset_fractions))
     return train, evaluation
 
 
 def _are_slices_of_one_split(config: SFTConfig) -> bool:
     parts = splits.parts(config.dataset_train_split) + splits.parts(config.dataset_test_split)
     return all(part.is_sliced and part.name == parts[0].name for part in parts)
+
+
+def _names_sets(given: Any, config: SFTConfig) -> bool:
+    """Whether evaluation data is a mapping of names to sets. One that has the test split stands for that split."""
+    if not (isinstance(given, Mapping) and given):
+        return False
+    split, labels = config.dataset_test_split, [str(label) for label in given]
+    asked = {split} if split in given else {part.name for part in splits.parts(split)}
+    if asked & given.keys():
+        if others := [label for label in labels if label not in (*asked, config.dataset_train_split)]:
+            say(
+                f"Evaluating on the split {split} only, and not on {', '.join(others)}. "
+                f"To evaluate on each by its name, give {split} another."
+            )
+        return False
+    holds_cells = all(isinstance(data, list) and data and not isinstance(data[0], Mapping) for data in given.values())
+    if holds_cells and has_shape(labels):
+        raise UserError(
+            f"The evaluation data has the columns {', '.join(labels)} where the names of sets belong. "
+            "Pass a list of records, or Dataset.from_dict of it."
+        )
+    if not all(label.strip() for label in labels):
+        raise UserError("An evaluation set has an empty name. Give it one, for its metrics to go by.")
+    return True

@@ -1,7 +1,9 @@
 """Examples laid out in sequences of one length."""
 
-from collections.abc import Iterable
-from itertools import chain
+import copy
+import json
+from collections.abc import Iterable, Mapping
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ class PackedSequences:
     def __init__(self, examples: Examples, length: int, packed: bool, order: np.ndarray) -> None:
         """`order` is the one in which examples are offered for packing."""
         self.length = length
+        self.sets: dict[str, range] = {}  # the sequences of each named set, if it was made of some
         if packed:
             sequences = pack(examples.table["length"], length, order)
             members = np.fromiter(chain.from_iterable(sequences), np.int64, len(examples))
@@ -31,6 +34,19 @@ class PackedSequences:
             digest.update(array.tobytes())
         self.stages = [Stage(len(self), digest.hexdigest())]
 
+    @staticmethod
+    def of_sets(sets: Mapping[str, "PackedSequences"]) -> "PackedSequences":
+        """One after another, so that no sequence holds examples of two."""
+        first, *others = sets.values()
+        whole = copy.copy(first)
+        for other in others:
+            whole.extend(other)
+        ends = accumulate(map(len, sets.values()))
+        whole.sets = {name: range(end - len(part), end) for (name, part), end in zip(sets.items(), ends, strict=True)}
+        prints = json.dumps({name: part.fingerprint for name, part in sets.items()}, sort_keys=True)
+        whole.stages = [Stage(len(whole), xxhash.xxh3_128_hexdigest(prints.encode()))]
+        return whole
+
     def extend(self, stage: "PackedSequences") -> None:
         """A stream's stages are packed and shuffled apart, so that reading on changes no earlier step."""
         count = len(self.examples)
@@ -39,7 +55,7 @@ class PackedSequences:
             np.concatenate([self.member_list, stage.member_list + count]),
             np.concatenate([self.edges, stage.edges[1:] + count]),
         )
-        self.stages += stage.stages
+        self.stages = [*self.stages, *stage.stages]
 
     def _lay_out(self, examples: Examples, members: np.ndarray, edges: np.ndarray) -> None:
         self.examples, self.member_list, self.edges = examples, members, edges

@@ -28,6 +28,8 @@ from xlatune.data.columns import (
 from xlatune.data.example import CORRECTED, BadRecord, Chat, Example, Message, Note, Text
 from xlatune.data.json_values import parsed
 
+PROMPTED = "given system_prompt as the system turn"
+
 
 def to_example(record: Any, config: SFTConfig, note: Note) -> Example | None:
     """None, with a note, if the record has nothing to learn."""
@@ -228,6 +230,9 @@ def _chat(columns: Columns, config: SFTConfig, prompt: list[Message], completion
     if prompt and (name := next(iter(columns.among(REASONING)), None)) and completion:
         completion[-1] |= {"reasoning_content": text} if (text := turns.cell_text(columns.take(name), name)) else {}
     messages = opening + history + prompt + completion
+    if config.system_prompt and messages and all(message["role"] != "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": config.system_prompt})
+        columns.note(PROMPTED)
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if messages and not answers and config.assistant_only_loss:
         return None

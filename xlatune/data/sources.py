@@ -31,6 +31,29 @@ class Source:
     items: Callable[[], Iterator[Item]]
     paths: tuple[UPath, ...] = ()  # the files that it reads
     files: tuple[DataFile, ...] = ()  # the same, down to an archive's members and a workbook's sheets
+    eval_set: str | None = None  # the named evaluation set that it is part of
+
+    def of_set(self, label: str | None) -> "Source":
+        return replace(self, eval_set=label)
+
+
+def first_share(source: Source, fraction: float) -> Source:
+    """Rounded down, as the alignment handbook's dataset_mixer does."""
+    if fraction == 1:
+        return source
+
+    def items() -> Iterator[Item]:
+        count = sum(1 for _ in source.items())
+        if count and not int(fraction * count):
+            raise UserError(
+                f"dataset_fractions takes {fraction:g} of the {count:,} record(s) of {source.name}, which is none. "
+                "Raise it. A plain text file is one record."
+            )
+        remark = f"taken by dataset_fractions, as the first {fraction:g} of {count:,}"
+        for item in itertools.islice(source.items(), int(fraction * count)):
+            yield item._replace(remarks=(*item.remarks, remark))
+
+    return replace(source, fingerprint=source.fingerprint and _digest([source.fingerprint, fraction]), items=items)
 
 
 def from_memory(name: str, data: Any, split: str) -> Source:

@@ -114,7 +114,7 @@ def _snippet(settings: dict[str, Any], is_adapter: bool, config: dict[str, Any],
 
 def _training(facts: dict[str, Any], is_adapter: bool) -> dict[str, Any]:
     settings = facts["settings"]
-    method = "full fine-tuning"
+    method, length = "full fine-tuning", settings["max_length"] or facts["reading"]["length"]
     if settings["use_peft"]:
         settings = settings | facts.get("adapter", {})
         kind = ("Q" if settings["load_in_4bit"] else "") + ("DoRA" if settings["use_dora"] else "LoRA")
@@ -127,7 +127,7 @@ def _training(facts: dict[str, Any], is_adapter: bool) -> dict[str, Any]:
     return {
         "Method": method,
         "Steps": facts["step"],
-        "Batch": f"{facts['global_batch']} sequence(s) of {settings['max_length']} tokens",
+        "Batch": f"{facts['global_batch']} sequence(s) of {length} tokens",
         "Optimizer": f"{settings['optim']}, peak rate {settings['learning_rate']}, {settings['lr_scheduler_type']}",
         "Compute type": facts["dtype"],
     }

@@ -30,7 +30,7 @@ class ModelFiles:
 
     def __init__(self, config: SFTConfig, config_only: bool = False) -> None:
         self.config_only = config_only  # no weight may be fetched
-        self.max_length = config.max_length
+        self.max_length = config.max_length or 0  # if it is left to the data, `set_up` gives it
         self.capabilities: Any = None  # once the model has been probed
         self.name = os.path.expanduser(config.model_name_or_path)
         self.lasting_name = lasting_name(self.name)

@@ -115,6 +115,10 @@ def plan(
         raise UserError("save_hlo would have no effect: with compile=false there is no module.")
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
+    if config.max_length is None and not (reads_data and config.dataset_name):
+        raise UserError(
+            "With max_length=None the sequence length follows from the data. Set dataset_name or max_length."
+        )
     check_matmul_precision(config.matmul_precision, target.tpu)
     files = ModelFiles(config, config_only=True)
     placement = Placement(fit_mesh(config.mesh, target.devices), _dtype(config, target, files), XlaFourBitLinear)

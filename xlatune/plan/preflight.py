@@ -37,7 +37,9 @@ def check(tpu: str, words: Sequence[str]) -> None:
     _check_fit(config, tpu, all(readable))
 
 
-def _names(value: str | Sequence[str] | None) -> list[str]:
+def _names(value: str | Sequence[str] | dict[str, str | list[str]] | None) -> list[str]:
+    if isinstance(value, dict):
+        return [name for names in value.values() for name in _names(names)]
     return [value] if isinstance(value, str) else list(value or ())
 
 
@@ -83,7 +85,8 @@ def _check_fit(config: SFTConfig, tpu: str, reads_data: bool) -> None:
     from xlatune.plan.planning import plan
     from xlatune.plan.text import as_text
 
-    if target is None or config.backend not in ("auto", "xla") or config.xla_strategy == "classic":
+    has_length = reads_data or config.max_length is not None
+    if target is None or not has_length or config.backend not in ("auto", "xla") or config.xla_strategy == "classic":
         from xlatune.distributed.mesh import Mesh
         from xlatune.training.inputs import RunInputs
         from xlatune.training.setup import Placement, set_up

@@ -1,7 +1,7 @@
 """Build each step's batches and move them to the devices ahead of the loop."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 from xlatune.backends.contract import Backend
 from xlatune.data import batches
 from xlatune.data.batches import Work
+from xlatune.data.examples import Examples
 from xlatune.data.prepare import order_seed
 from xlatune.data.sequences import PackedSequences
 from xlatune.objectives.contract import Objective
@@ -56,14 +57,25 @@ class Prefetcher:
 
     def in_order(self) -> Iterator[Any]:
         """Every sequence once, in micro-batches."""
-        return _ahead(lambda numbers: self._put(numbers, 0, 0), batches.epoch(self._data, self._micro_batch_size, None))
+        return self._each(batches.epoch(self._data, self._micro_batch_size, None))
 
     def evaluate(self) -> dict[str, float]:
-        """The objective's loss and metrics over all the data, under the names that the log gives them."""
-        objective = self._objective
-        sums = self._backend.infer("evaluate", objective.checked_sums, self.in_order())
-        normaliser = float(objective.normaliser(self._data.examples))
-        return {f"eval_{name}": sum(one[name].item() for one in sums) / normaliser for name in objective.sum_names}
+        """The objective's loss and metrics over all the data and each named set, under the names in the log."""
+        data, objective, size = self._data, self._objective, self._micro_batch_size
+        # A micro-batch gives one sum, so no two sets share one.
+        sets = [batches.filled_up(numbers, size) for numbers in data.sets.values() or [range(len(data))]]
+        sums = self._backend.infer("evaluate", objective.checked_sums, self._each(np.concatenate(sets)))
+        metrics, rest = self._means("eval", sums, data.examples), iter(sums)
+        for (name, numbers), own in zip(data.sets.items(), sets, strict=False):
+            metrics |= self._means(f"eval_{name}", list(itertools.islice(rest, len(own))), data.examples_in(numbers))
+        return metrics
+
+    def _means(self, prefix: str, sums: Sequence[Mapping[str, Any]], examples: Examples) -> dict[str, float]:
+        names, normaliser = self._objective.sum_names, float(self._objective.normaliser(examples))
+        return {f"{prefix}_{name}": sum(one[name].item() for one in sums) / normaliser for name in names}
+
+    def _each(self, micro_batches: np.ndarray) -> Iterator[Any]:
+        return _ahead(lambda numbers: self._put(numbers, 0, 0), micro_batches)
 
     def _step(self, step: int, numbers: np.ndarray) -> PrefetchedStep:
         data, real = self._data, numbers[numbers != batches.EMPTY]

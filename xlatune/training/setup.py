@@ -38,18 +38,19 @@ class Placement:
     dtype: torch.dtype = torch.float32
     four_bit_layer: type[FourBitLinear] | None = FourBitLinear
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
+    backend: Backend | None = None  # is told the sequence length, if that follows from the data
 
     @classmethod
     def of(cls, backend: Backend, inputs: RunInputs) -> "Placement":
         backend.meet(inputs.files or ModelFiles(backend.config))
-        return cls(backend.mesh, backend.dtype, backend.four_bit_layer, backend.process_group)
+        return cls(backend.mesh, backend.dtype, backend.four_bit_layer, backend.process_group, backend)
 
 
 @dataclass(frozen=True)
 class Setup:
     """A run's objective, its data and its weightless model."""
 
-    config: SFTConfig  # with batch sizes for one device
+    config: SFTConfig  # with batch sizes for one device, and a max_length once data is read
     placement: Placement
     inputs: RunInputs
     files: ModelFiles
@@ -99,7 +100,7 @@ class Setup:
     def identity(self) -> Identity:
         data, adapter = self.data, self.blueprint.initial_adapter
         return Identity(
-            settings=identity.settings_of(self.config),
+            settings=identity.settings_of(self.config) | ({"max_length": None} if data.reading.length else {}),
             model=self.blueprint.fingerprint(),
             adapter=adapter.fingerprint() if adapter else None,
             data=data.train.fingerprint,
@@ -125,9 +126,11 @@ def set_up(
     batch_shards, process_group = placement.mesh.batch_shards, placement.process_group
     config, files = config.for_devices(batch_shards), inputs.files or ModelFiles(config)
     setup, limits = Setup(config, placement, inputs, files, _checked(inputs.objective), earlier), limits_of(files)
+    is_open = config.max_length is None
     if not reads_data:
         return setup
-    limits = replace(limits, why_unpacked=setup.why_unpacked)
+    context = getattr(files.config().get_text_config(), "max_position_embeddings", None) if is_open else None
+    limits = replace(limits, why_unpacked=setup.why_unpacked, context=context)
 
     def read(reading: Reading, caches: bool = True, **changes: Any) -> Data:
         datasets = inputs.train_dataset, inputs.eval_dataset
@@ -140,7 +143,16 @@ def set_up(
     if earlier and identity.is_first_version(earlier) and not inputs.only_evaluates:
         data, corrections = first_version.read_as_then(earlier, config, reading, read, process_group)
         return replace(setup, data_if_read=data, corrections=corrections)
-    return replace(setup, data_if_read=read(reading))
+    # With no step to repeat, the sequences may grow for new evaluation data.
+    data = read(replace(reading, length=None) if inputs.only_evaluates else reading)
+    return replace(_with_length(setup, data.train.length) if is_open else setup, data_if_read=data)
+
+
+def _with_length(setup: Setup, length: int) -> Setup:
+    setup.files.max_length = length
+    if backend := setup.placement.backend:
+        backend.config = replace(backend.config, max_length=length)
+    return replace(setup, config=replace(setup.config, max_length=length))
 
 
 def _checked(objective: Objective | None) -> Objective:
