@@ -229,8 +229,10 @@ class OutputSettings:
         FREE, None, "Steps between evaluations; below 1, a share of the run.", least=1e-9, needs=[_EVAL_BY_STEPS]
     )
     eval_on_start: bool = setting(FREE, False, "Evaluate before the first step too.")
-    report_to: list[Literal["tensorboard", "wandb", "all"]] | None = setting(FREE, None, "Where else the metrics go.")
-    run_name: str | None = setting(FREE, None, "The run's name in Weights & Biases. Unset: that of output_dir.")
+    report_to: list[Literal["tensorboard", "wandb", "trackio", "mlflow", "all"]] | None = setting(
+        FREE, None, "Where else the metrics go. all takes those that are installed."
+    )
+    run_name: str | None = setting(FREE, None, "The run's name in those trackers. Unset: that of output_dir.")
     sample_prompts: list[str] | None = setting(
         FREE, None, "Questions for the model to answer before training, at each evaluation and at the end."
     )

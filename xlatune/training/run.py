@@ -26,7 +26,8 @@ from xlatune.export.trained import from_checkpoint
 from xlatune.memory import host
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import GIB, Fit, explaining_memory, fit
-from xlatune.metrics.hooks import AfterStep, Hook, hooks_for
+from xlatune.metrics.choice import hooks_for
+from xlatune.metrics.hooks import AfterStep, Hook
 from xlatune.metrics.log import Log, rewrite_logs, write_run
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
