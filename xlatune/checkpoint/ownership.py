@@ -21,6 +21,7 @@ from xlatune.utils.filenames import (
     MANIFEST,
     MODEL_CONFIG,
     PLOT,
+    REPORT,
     RUN,
     SAMPLES,
     TEMPLATES,
@@ -30,6 +31,7 @@ from xlatune.utils.filenames import (
 )
 
 LOGS = (RUN, METRICS, PLOT)
+REPORT_MARK = '<meta name="generator" content="xlatune">'
 _TOKENIZER = "tokenizer.json"
 _OTHER_WEIGHTS = re.compile(r"(adapter|pytorch)_model.*\.bin")
 
@@ -171,10 +173,12 @@ def _holds_run(folder: UPath) -> bool:
 
 
 def _inferred(folder: UPath) -> dict[str, dict[str, Any]]:
-    """Version 0.1 kept no list, and a copy may lack hidden files. A run's record and a model's card still tell."""
+    """Version 0.1 kept no list, and a copy may lack hidden files. A run's record, its report and a card still tell."""
     run, logs, model = read_run(folder), [], []
     if _holds_run(folder):
         logs = list(LOGS)
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        logs += [REPORT] * (REPORT_MARK.encode() in (folder / REPORT).read_bytes())
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         card = (folder / CARD).read_bytes()
         if is_our_card(card):

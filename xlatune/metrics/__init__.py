@@ -1,1 +1,1 @@
-"""Log lines, the loss plot, and hooks such as TensorBoard."""
+"""Log lines, the loss plot, the report, and hooks such as TensorBoard."""

@@ -17,7 +17,7 @@ from xlatune.metrics.plot import loss_plot
 from xlatune.model.flops import Flops
 from xlatune.result import METRICS
 from xlatune.utils import storage
-from xlatune.utils.console import can_redraw, heartbeat, progress, say
+from xlatune.utils.console import can_redraw, heartbeat, progress, say, warnings_so_far
 from xlatune.utils.filenames import PLOT, RUN
 from xlatune.utils.versions import installed
 
@@ -145,7 +145,9 @@ def write_run(output: UPath, backend: Backend, facts: dict[str, Any]) -> None:
         "mesh": backend.mesh.sizes,
         "pace": {name: getattr(backend.config, name) for name in _MICRO_BATCH_PLAN},
     }
-    content = json.dumps(hardware | backend.facts() | facts | {"versions": installed()}, indent=2)
+    content = json.dumps(
+        hardware | backend.facts() | facts | {"warnings": warnings_so_far(), "versions": installed()}, indent=2
+    )
 
     def write() -> None:
         with storage.writing_to(output):

@@ -17,6 +17,7 @@ from xlatune.checkpoint.record import read_run
 from xlatune.checkpoint.resume import Start, find_earlier, find_start, sound
 from xlatune.checkpoint.saver import Contents, Saver
 from xlatune.config import SFTConfig
+from xlatune.data.summary import summary_of
 from xlatune.distributed.signals import Stopper
 from xlatune.export import exporting, hub
 from xlatune.export.card import hub_datasets
@@ -29,6 +30,7 @@ from xlatune.memory.fitting import GIB, Fit, explaining_memory, fit
 from xlatune.metrics.choice import hooks_for
 from xlatune.metrics.hooks import AfterStep, Hook
 from xlatune.metrics.log import Log, rewrite_logs, write_run
+from xlatune.metrics.report import write_report
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
 from xlatune.result import TrainResult, read_history
@@ -42,10 +44,11 @@ from xlatune.training.prefetch import Prefetcher
 from xlatune.training.schedule import Schedule
 from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils import storage
-from xlatune.utils.console import say, warn
+from xlatune.utils.console import forget_warnings, say, warn
 
 
 def run(backend: Backend, started: float, inputs: RunInputs) -> TrainResult:
+    forget_warnings()
     backend.config = backend.config.for_devices(backend.mesh.batch_shards)
     config, process_group, output = backend.config, backend.process_group, storage.locate(backend.config.output_dir)
     inputs, placement = replace(inputs, files=inputs.files or ModelFiles(config)), Placement.of(backend, inputs)
@@ -68,6 +71,7 @@ def run(backend: Backend, started: float, inputs: RunInputs) -> TrainResult:
             recorded = process_group.first(lambda: read_run(output))
             first_version.warn_of_faults(identity, start.earlier, recorded, setup.data.train.stages)
         elif setup.earlier:  # it proved to be another run, which is to be overwritten
+            forget_warnings()
             setup = set_up(config, placement, inputs)
         if start.finished:
             say(f"{output} already holds this run, finished. To train it again, set overwrite_output_dir=true.")
@@ -115,7 +119,7 @@ def _train(
     process_group.first(lambda: host.check_output_disk(output, blueprint, backend, saves))
     chosen = _fit(backend, _job(setup, training, evaluation, start))
     backend.config, cures = chosen.config, host.experts_cure(blueprint)
-    sitting = contents.facts | {"estimated_memory_gib": chosen.estimate.total / GIB}
+    sitting = contents.facts | {"estimated_memory_gib": chosen.estimate.total / GIB, "data_summary": summary_of(data)}
     training, evaluation = _prefetchers(setup, backend)
     with explaining_memory(chosen, lambda: False, cures):
         backend.load(replace(_job(setup, training, evaluation, start), whole_base=chosen.whole_base))
@@ -135,6 +139,7 @@ def _train(
             stop = loop.run(has_new_eval)
         outcome = {"finished": False} if stop else _export(loop, target, start)
         write_run(output, backend, sitting | {"step": loop.step} | outcome)
+    process_group.first(lambda: write_report(output))
     process_group.first(lambda: wait_for_drive(output))
     say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
     return TrainResult(config.output_dir, loop.step, stop, log.history)
@@ -148,7 +153,9 @@ def _finished(backend: Backend, setup: Setup, run: dict[str, Any], output: UPath
         say(f"On the new evaluation data, step {run['exported_step']} has eval_loss {metrics['eval_loss']:.4f}.")
         history.append({"step": run["exported_step"]} | metrics)
         run = run | {"fingerprints": run["fingerprints"] | {"eval_data": identity.eval_data}}
+        run["data_summary"] = summary_of(setup.data)
         backend.process_group.first(lambda: rewrite_logs(output, history, run))
+        backend.process_group.first(lambda: write_report(output))
     return TrainResult(backend.config.output_dir, run["step"], None, history)
 
 

@@ -15,6 +15,8 @@ from xlatune.utils.heartbeat import Heartbeat
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 speaking: ContextVar[bool] = ContextVar("speaking", default=True)
 heartbeat = Heartbeat()
+_MOST_WARNINGS = 100
+_warnings: list[str] = []
 
 
 def printable(text: str) -> str:
@@ -29,7 +31,18 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    if speaking.get() and message not in _warnings and len(_warnings) < _MOST_WARNINGS:
+        _warnings.append(message)
     say(f"warning: {message}")
+
+
+def forget_warnings() -> None:
+    """A process may hold one run after another."""
+    _warnings.clear()
+
+
+def warnings_so_far() -> list[str]:
+    return list(_warnings)
 
 
 def quieten_libraries() -> None:

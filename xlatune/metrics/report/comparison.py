@@ -1,0 +1,48 @@
+"""evaluation.json as tables of the base model beside the tuned one."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+# Each with the count that it is taken over. All but the loss are shares, of which more is better.
+_METRICS = {
+    "loss": ("Loss", "examples"),
+    "mean_token_accuracy": ("Token accuracy", "examples"),
+    "exact_match": ("Exact match", "answers"),
+    "stopped": ("Answers that stop", "answers"),
+    "tool_calls_parsed": ("Tool calls that parse", "tool_calls"),
+    "tool_calls_matched": ("Tool calls that match", "tool_calls"),
+}
+
+
+class Row(NamedTuple):
+    label: str
+    over: str
+    base: str
+    tuned: str
+    difference: str
+    interval: str
+    verdict: str  # better, worse or unclear. Empty if there is no interval to tell by
+
+
+def tables_of(evaluation: Mapping[str, Any]) -> list[tuple[str | None, list[Row]]]:
+    """That of all the data, then each named set's."""
+    base, tuned = evaluation["base"], evaluation["tuned"]
+    named = [(name, _rows(base["sets"][name], scores)) for name, scores in (tuned.get("sets") or {}).items()]
+    return [(None, _rows(base, tuned)), *named]
+
+
+def _rows(base: Mapping[str, Any], tuned: Mapping[str, Any]) -> list[Row]:
+    return [_row(name, base, tuned) for name in _METRICS if None not in (base.get(name), tuned.get(name))]
+
+
+def _row(name: str, base: Mapping[str, Any], tuned: Mapping[str, Any]) -> Row:
+    (label, counted), is_loss = _METRICS[name], name == "loss"
+    over = f"{tuned[counted]:,} {counted.replace('_', ' ')}" if counted in tuned else ""
+    level, change = ("{:.4f}", "{:+.4f}") if is_loss else ("{:.1%}", "{:+.1%}")
+    difference = (tuned.get("difference") or {}).get(name) or {"value": tuned[name] - base[name]}
+    low, high, interval, verdict = difference.get("low"), difference.get("high"), "", ""
+    if low is not None and high is not None:
+        interval = f"{change.format(low)} to {change.format(high)}"
+        verdict = "unclear" if not (low > 0 or high < 0) else "better" if (high < 0) == is_loss else "worse"
+    levels = level.format(base[name]), level.format(tuned[name])
+    return Row(label, over, *levels, change.format(difference["value"]), interval, verdict)

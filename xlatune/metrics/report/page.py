@@ -1,0 +1,125 @@
+"""Read a run's folder into the sections of its report. Jinja escapes all that they hold."""
+
+import itertools
+import json
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment
+from markupsafe import Markup
+from upath import UPath
+
+from xlatune.checkpoint.ownership import REPORT_MARK
+from xlatune.checkpoint.record import read_run
+from xlatune.config import SFTConfig, reference
+from xlatune.errors import UserError
+from xlatune.metrics.report import charts
+from xlatune.metrics.report.comparison import tables_of
+from xlatune.result import METRICS
+from xlatune.utils.console import printable
+from xlatune.utils.filenames import ANSWERS, EVALUATION, RUN, SAMPLES
+
+_MOST_ANSWERS, _MOST_CHARACTERS = 36, 4000
+
+
+def page(output: UPath) -> str:
+    if not (run := read_run(output)):
+        raise UserError(f"{output} holds no {RUN} of xlatune's.")
+    parts, unread = _template(), []
+
+    def section(name: str, render: Callable[[UPath], str]) -> str:
+        """A file of that name may be cut short, or the user's own."""
+        try:
+            return render(output / name)
+        except FileNotFoundError:
+            return ""
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            unread.append(name)
+            return ""
+
+    def curves(path: UPath) -> str:
+        history = list(_lines(path))
+        return parts.curves(_headlines(run, history), charts.charts_of(history))
+
+    def answers(path: UPath) -> str:
+        with closing(_lines(path)) as lines:
+            first = list(itertools.islice(lines, _MOST_ANSWERS + 1))
+        shown = [(line["prompt"], line["reference"], line["base"], line["tuned"]) for line in first[:_MOST_ANSWERS]]
+        return parts.answers(shown, len(first) > _MOST_ANSWERS)
+
+    sections = {
+        "comparison": section(EVALUATION, lambda path: parts.comparison(tables_of(json.loads(path.read_bytes())))),
+        "curves": section(METRICS, curves),
+        "samples": section(SAMPLES, lambda path: parts.samples(list(map(_sample, _lines(path))), run.get("finished"))),
+        "answers": section(ANSWERS, answers),
+    }
+    title = run["settings"].get("run_name") or output.name
+    return str(parts.page(title, run, sections, unread, _settings(run["settings"])))
+
+
+@cache
+def _template() -> Any:
+    environment = Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"count": "{:,}".format, "share": "{:.0%}".format, "figure": "{:.4g}".format}
+    environment.filters["points"] = lambda points: Markup(" ".join(f"{x:g},{y:g}" for x, y in points))
+    text = Path(__file__).with_name("page.html.jinja").read_text("utf-8")
+    style = Markup(Path(__file__).with_name("page.css").read_text("utf-8"))
+    return environment.from_string(text, {"style": style, "mark": Markup(REPORT_MARK), "box": charts}).module
+
+
+def _as_text(value: Any) -> Any:
+    """Half a character cannot be encoded, and a mark that turns text backwards would disguise what follows it."""
+    if isinstance(value, Markup):
+        return value
+    text = str(value).replace("\r\n", "\n")
+    rest = len(text) - _MOST_CHARACTERS
+    return printable(text[:_MOST_CHARACTERS]) + (f" … and {rest:,} more characters" if rest > 0 else "")
+
+
+def _lines(path: UPath) -> Generator[dict[str, Any], None, None]:
+    with path.open("rb") as file:
+        for line in filter(bytes.strip, file):
+            try:
+                yield json.loads(line)
+            except ValueError:
+                if line.endswith(b"\n"):  # a killed run leaves its last line unfinished
+                    raise
+
+
+def _headlines(run: Mapping[str, Any], history: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
+    """Each a label, the figure at the step that the result is from, and the first one."""
+    labels = {
+        "loss": ("Training loss", "{:.4f}"),
+        "eval_loss": ("Evaluation loss", "{:.4f}"),
+        "mean_token_accuracy": ("Training token accuracy", "{:.1%}"),
+        "eval_mean_token_accuracy": ("Evaluation token accuracy", "{:.1%}"),
+    }
+    kept, found = [line for line in history if line["step"] <= run.get("exported_step", line["step"])], []
+    for key, (label, form) in labels.items():
+        if lines := [line for line in kept if line.get(key) is not None]:
+            first, last = lines[0], lines[-1]
+            start = f"from {form.format(first[key])} at step {first['step']:,}"
+            found.append(
+                (label, form.format(last[key]), start if first["step"] < last["step"] else f"at step {last['step']:,}")
+            )
+    return found
+
+
+def _sample(line: Mapping[str, Any]) -> dict[str, Any]:
+    earlier = {entry["step"]: entry["answer"] for entry in line.get("earlier") or ()}
+    return {"prompt": line["prompt"], "before": earlier.pop(0, None), "between": earlier, "after": line["answer"]}
+
+
+def _settings(settings: Mapping[str, Any]) -> dict[str, list[tuple[str, str, bool]]]:
+    """By group: each name, its value, and whether that is not the default."""
+    defaults = {entry.name: entry.default for entry in fields(SFTConfig)}
+    group_of = {entry.name: title for title, entries in reference.by_group().items() for entry in entries}
+    groups: dict[str, list[tuple[str, str, bool]]] = {}
+    for name, value in settings.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        groups.setdefault(group_of.get(name, "Other"), []).append((name, text, value != defaults.get(name)))
+    return groups
