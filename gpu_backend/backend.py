@@ -1,6 +1,6 @@
 """The contract, kept with FSDP2 in one process a device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from gpu_backend.attention import ByExample, Flex
 from gpu_backend.codes import ShardedCodes
 from gpu_backend.update import FsdpShards
 from xlatune.backends.contract import Job
-from xlatune.backends.eager import EagerBackend, Prepared
+from xlatune.backends.eager import EagerBackend
 from xlatune.backends.update import LossScale, Numbers
 from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
@@ -28,7 +28,6 @@ from xlatune.model.hub import ModelFiles
 from xlatune.model.language_model import Call
 from xlatune.model.layer_check import compiled_layers_work
 from xlatune.model.ops import DeviceOps, WholeLogitsOps
-from xlatune.objectives.contract import BatchFunction
 from xlatune.optim import AdamW
 from xlatune.utils.console import say
 
@@ -148,10 +147,9 @@ class FsdpBackend(EagerBackend):
         self._shards.values = self._local_values()  # FSDP moves an uneven shard to padded storage at its first use
         return [sharding.local(grad) for grad in super()._take_gradients()]
 
-    def infer(self, name: str, function: BatchFunction, micro_batches: Iterator[Prepared]) -> list[dict[str, Tensor]]:
-        results = super().infer(name, function, micro_batches)
+    def _after_inference(self) -> None:
         self._model.reshard()  # type: ignore[operator]  # no backward pass follows to do it
-        return results
+        self._shards.values = self._local_values()
 
     def numbers_to_save(self) -> dict[str, Any]:
         scale = self._scale

@@ -103,6 +103,13 @@ class Adafactor:
         return weight - change, state
 
 
+class NoState(Adafactor):
+    """For weights that take no step."""
+
+    def moments(self, rank: int) -> dict[str, tuple[int, ...]]:
+        return {}
+
+
 def make_optimizer(config: SFTConfig) -> Optimizer:
     if config.optim == "adafactor":
         return Adafactor(config.weight_decay)

@@ -6,7 +6,7 @@ what is trained on, what the loss is, or when to log, evaluate or save.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +18,9 @@ from xlatune.data.batches import BatchShape, MicroBatch, Padding
 from xlatune.distributed.mesh import Mesh, Region
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.distributed.rank import Rank
+from xlatune.generation.on_device import Decode
 from xlatune.model.blueprint import Blueprint
+from xlatune.model.cache import CacheShape
 from xlatune.model.four_bit import FourBitLinear
 from xlatune.model.hub import ModelFiles
 from xlatune.model.weights import Weight
@@ -138,6 +140,14 @@ class Backend(ABC):
         A scalar is summed over all devices. Any other array has an entry for each of this process's sequences.
         One `name` stands for one function, which may be compiled.
         """
+
+    @abstractmethod
+    def decoding(self, shape: CacheShape) -> AbstractContextManager[Decode]:
+        """Meanwhile a cache of that shape is on the devices. One shape takes two programs at most."""
+
+    @abstractmethod
+    def put_weights(self, job: Job) -> None:
+        """Replace the trained weights with this job's, which is otherwise the loaded one. No step may follow."""
 
     @abstractmethod
     def weight_shards(self) -> Iterator[Shard]:

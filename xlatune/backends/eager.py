@@ -3,6 +3,8 @@
 import gc
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,8 +14,10 @@ from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.local_shards import LocalShards
 from xlatune.backends.update import LossScale, Numbers, apply_gradients, numbers_of
 from xlatune.data.batches import MicroBatch
-from xlatune.model import kernel_check
-from xlatune.model.language_model import Call, LanguageModel
+from xlatune.generation.on_device import Decode
+from xlatune.model import attention, kernel_check
+from xlatune.model.cache import Cache, CacheShape, write_in_place
+from xlatune.model.language_model import Call, LanguageModel, next_token
 from xlatune.model.ops import DeviceOps
 from xlatune.objectives.contract import BatchFunction, Objective
 
@@ -33,14 +37,14 @@ class EagerBackend(Backend):
     _model: LanguageModel
     _shards: LocalShards
     _parameters: list[Tensor]  # that get the trained weights' gradients
-    _ops: DeviceOps
+    _ops = DeviceOps(attention.plain)
     _objective: Objective
     _first_bad_step: Tensor
     _scale: LossScale | None = None
 
     @abstractmethod
     def _place(self, job: Job) -> None:
-        """Set `_model`, `_shards` and `_parameters`; and `_ops`, unless `_ops_for` makes them for each micro-batch."""
+        """Set `_model`, `_shards` and `_parameters`; and `_ops`, if the device has its own."""
 
     def _take_gradients(self) -> list[Tensor]:
         """Of this device's shards, in fp32 and summed over the step."""
@@ -68,6 +72,9 @@ class EagerBackend(Backend):
 
     def _after_forward(self) -> None:
         """Of a micro-batch that has no backward pass."""
+
+    def _after_inference(self) -> None:
+        """Of all those micro-batches."""
 
     def _after_backward(self) -> None: ...
 
@@ -124,12 +131,37 @@ class EagerBackend(Backend):
         for micro_batch in micro_batches:
             results.append(self._run(function, micro_batch))
             self._after_forward()
+        self._after_inference()
         results = [{key: tensor.cpu() for key, tensor in result.items()} for result in results]
         scalars = [(result, key) for result in results for key in result if not result[key].dim()]
         everyones = self.process_group.gather([result[key].item() for result, key in scalars])
         for (result, key), values in zip(scalars, zip(*everyones, strict=True), strict=True):
             result[key] = torch.tensor(sum(values), dtype=torch.float64)
         return results
+
+    @contextmanager
+    def decoding(self, shape: CacheShape) -> Iterator[Decode]:
+        sizes = shape.sequences_per_device, shape.capacity
+        held = [torch.zeros(s.shape(*sizes), dtype=s.dtype(self.dtype)).to(self._device) for s in shape.slots]
+
+        @torch.no_grad()
+        def decode(batch: dict[str, Tensor], start: int, wanted: str) -> Tensor:
+            cache = Cache(held, torch.tensor([start], dtype=torch.int32).to(self._device)[0])
+            results = self._run(partial(next_token, cache), Prepared(batch, self._ops, 0))
+            write_in_place(held, shape.slots, cache)
+            cache.updates.clear()  # or deferred work would keep them as results
+            self._after_forward()
+            return results[wanted].cpu()
+
+        self._model.eval()
+        with torch.compiler.set_stance("force_eager"):  # a compiled layer would be traced anew for each cache tensor
+            yield decode
+        self._after_inference()
+
+    @torch.no_grad()
+    def put_weights(self, job: Job) -> None:
+        self._shards.put_weights(job)
+        self._after_update()
 
     def weight_shards(self) -> Iterator[Shard]:
         return self._shards.weight_shards()

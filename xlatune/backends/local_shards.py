@@ -42,6 +42,13 @@ class LocalShards(TrainedState):
         for moment, dims in self.optimizer.moments(len(weight.shape)).items():
             yield moment, tuple(weight.shape[dim] for dim in dims), 0 if dims[0] == 0 else None
 
+    def put_weights(self, job: Job) -> None:
+        for weight, value in zip(self.weights, self.values, strict=True):
+            rows = job.weight(weight)[self._mesh.region(self._device, weight.shape, 0)]
+            padded = torch.zeros(value.shape)
+            padded[: len(rows)] = rows
+            value.copy_(padded.to(value.device))
+
     def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
         return self._add_shards(super().squared_norm(grads))
 

@@ -4,14 +4,22 @@ import os
 import sys
 from collections.abc import Sequence
 
-from xlatune.cli import doctor, export, inspect, plan, sft
+from xlatune.cli import chat, doctor, evaluate, export, inspect, plan, sft
 from xlatune.distributed.signals import stop_with_stdin
 from xlatune.errors import RunError, UserError, did_you_mean
 from xlatune.training import fallback
 from xlatune.utils.console import printable, quieten_libraries
 from xlatune.utils.versions import VERSION
 
-COMMANDS = {"sft": sft, "inspect": inspect, "plan": plan, "export": export, "doctor": doctor}
+COMMANDS = {
+    "sft": sft,
+    "inspect": inspect,
+    "plan": plan,
+    "eval": evaluate,
+    "chat": chat,
+    "export": export,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from upath import UPath
 
 from xlatune.config import SFTConfig
 from xlatune.data.batches import shuffled
-from xlatune.data.chat_format import chat_format
+from xlatune.data.chat_format import ChatFormat, chat_format
 from xlatune.data.corpus import Corpus, Tokeniser
 from xlatune.data.encode import CHAT, Encoder
 from xlatune.data.example import CORRECTED, ModelLimits
@@ -21,9 +21,10 @@ from xlatune.data.examples import Examples, fit
 from xlatune.data.length import choose_length
 from xlatune.data.mixing import among, hold_out, mix
 from xlatune.data.reading import Reading, sequences_needed
-from xlatune.data.roles import find_sources
+from xlatune.data.roles import find_sources, named_for_evaluation
 from xlatune.data.sequences import PackedSequences
 from xlatune.data.shapes import PROMPTED
+from xlatune.data.sources import Source
 from xlatune.data.stops import end_tokens
 from xlatune.errors import UserError, did_you_mean
 from xlatune.utils.console import say, warn
@@ -78,7 +79,7 @@ def order_seed(config: SFTConfig) -> int | None:
 
 
 def prepare(request: DataRequest) -> Data:
-    config, tokenizer, limits, devices, train_dataset, eval_dataset, reading, caches = request
+    config, tokenizer, limits, devices, train_dataset, eval_dataset, reading, _ = request
     reading = reading or Reading.anew(config, devices)
     if limits.positions and (config.max_length or 0) > limits.positions:
         raise UserError(f"This model has {limits.positions} positions, so set max_length to that or less.")
@@ -87,23 +88,12 @@ def prepare(request: DataRequest) -> Data:
             near = did_you_mean(config.eos_token, tokenizer.get_added_vocab())
             raise UserError(f"eos_token {config.eos_token} is not in the model's vocabulary.{near}")
         tokenizer.eos_token = config.eos_token
-    chat = chat_format(tokenizer, config)
-    vocabulary = max([limits.vocabulary, *(token + 1 for token in chat.new_tokens)])
-    encoder = Encoder(chat.tokenizer, config, vocabulary, reading.date, limits.stop_tokens)
-    workers = config.dataset_num_proc or min(os.cpu_count() or 1, _MOST_WORKERS)
-    tokeniser = Tokeniser(encoder, workers, config.max_examples, caches)
-    train_sources, eval_sources = find_sources(config, train_dataset, eval_dataset)
+    chat, tokeniser = _tokenising(request, reading)
+    encoder, (train_sources, eval_sources) = tokeniser.encoder, find_sources(config, train_dataset, eval_dataset)
     if config.packing and limits.why_unpacked:
         warn(f"Each example takes a sequence of its own: this model cannot be packed, as {limits.why_unpacked}.")
     packed = config.packing and not limits.why_unpacked
-
-    @cache
-    def eval_corpora() -> dict[str | None, list[Corpus]]:
-        by_set: dict[str | None, list[Corpus]] = {}
-        for source in eval_sources:
-            by_set.setdefault(source.eval_set, []).extend(tokeniser.stages(source))
-        return by_set
-
+    eval_corpora = cache(lambda: _by_set(eval_sources, tokeniser))
     needed, length = sequences_needed(config, devices), None if config.max_length else reading.length
     with ExitStack() as reading_streams:
         streams: list[Iterator[Corpus]] = [
@@ -157,6 +147,34 @@ def prepare(request: DataRequest) -> Data:
         has_chats=has_chats,
         paths=tuple(path for source in (*train_sources, *eval_sources) for path in source.paths),
     )
+
+
+def prepare_evaluation(request: DataRequest) -> PackedSequences:
+    """The sets of eval_dataset_name alone, for a run whose training data may be gone."""
+    config, limits = request.config, request.limits
+    _, tokeniser = _tokenising(request, request.reading or Reading.anew(config, request.batch_shards))
+    corpora = _by_set(named_for_evaluation(config), tokeniser)
+    if not config.max_length:
+        evaluated = list(chain.from_iterable(corpora.values()))
+        config = replace(config, max_length=choose_length([], evaluated, config, limits, None)[0])
+    sequences = _evaluation(corpora, None, config, config.packing and not limits.why_unpacked)
+    assert sequences
+    return _announced("Evaluation", sequences)
+
+
+def _tokenising(request: DataRequest, reading: Reading) -> tuple[ChatFormat, Tokeniser]:
+    config, limits, chat = request.config, request.limits, chat_format(request.tokenizer, request.config)
+    vocabulary = max([limits.vocabulary, *(token + 1 for token in chat.new_tokens)])
+    encoder = Encoder(chat.tokenizer, config, vocabulary, reading.date, limits.stop_tokens)
+    workers = config.dataset_num_proc or min(os.cpu_count() or 1, _MOST_WORKERS)
+    return chat, Tokeniser(encoder, workers, config.max_examples, request.caches)
+
+
+def _by_set(sources: list[Source], tokeniser: Tokeniser) -> dict[str | None, list[Corpus]]:
+    by_set: dict[str | None, list[Corpus]] = {}
+    for source in sources:
+        by_set.setdefault(source.eval_set, []).extend(tokeniser.stages(source))
+    return by_set
 
 
 def _training(

@@ -1,9 +1,12 @@
 """Which sources a run trains on, and which it evaluates on."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from glob import glob
 from typing import Any
 
 from xlatune.config import SFTConfig
+from xlatune.config.values import coerce
 from xlatune.data import files, sources, splits
 from xlatune.data.columns import has_shape
 from xlatune.data.sources import Source
@@ -23,11 +26,7 @@ def find_sources(config: SFTConfig, train_dataset: Any, eval_dataset: Any) -> tu
             ]
         if given is not None:
             return [sources.from_memory(f"{role} data", given, split)]
-        return [
-            sources.from_name(name, split, config, trained).of_set(label)
-            for label, group in (names if isinstance(names, dict) else {None: names}).items()
-            for name in ([group] if isinstance(group, str) else group)
-        ]
+        return _named(names, split, config, trained)
 
     train = find("training", "dataset_name", train_dataset, config.dataset_train_split)
     if not train:
@@ -52,6 +51,23 @@ def find_sources(config: SFTConfig, train_dataset: Any, eval_dataset: Any) -> tu
     if config.dataset_fractions:
         train = list(map(sources.first_share, train, config.dataset_fractions))
     return train, evaluation
+
+
+def named_for_evaluation(config: SFTConfig) -> list[Source]:
+    """Files that were trained on are told from the others, as long as they are still there."""
+    trained: list[Source] = []
+    with suppress(UserError):
+        local = [name for name in coerce("dataset_name", config.dataset_name or [], list[str]) if glob(name)]
+        trained = _named(local, config.dataset_train_split, config, ())
+    return _named(config.eval_dataset_name, config.dataset_test_split, config, trained)
+
+
+def _named(names: Any, split: str, config: SFTConfig, trained: Sequence[Source]) -> list[Source]:
+    return [
+        sources.from_name(name, split, config, trained).of_set(label)
+        for label, group in (names if isinstance(names, dict) else {None: names}).items()
+        for name in ([group] if isinstance(group, str) else group)
+    ]
 
 
 def _are_slices_of_one_split(config: SFTConfig) -> bool:

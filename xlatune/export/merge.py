@@ -7,34 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xlatune.checkpoint.identity import rounds_experts
 from xlatune.checkpoint.model_files import config_file
 from xlatune.checkpoint.tensorfile import Promise, promised
 from xlatune.config import SFTConfig
 from xlatune.errors import UserError
+from xlatune.export import rebuilt
 from xlatune.export.trained import Trained
-from xlatune.model import biases, naming
+from xlatune.model import biases
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.empty import empty_model, other_parts
-from xlatune.model.hub import ModelFiles
-from xlatune.model.initial_adapter import InitialAdapter, config_json
+from xlatune.model.empty import other_parts
 from xlatune.model.peft_private import LoraLayer, ParamWrapper, TrainableTokensWrapper
-from xlatune.model.vocabulary import NewTokens
 from xlatune.model.weights import Weight, plain_name
 from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
 
 Promises = dict[str, Promise]
-
-
-class _AsLoaded(ModelFiles):
-    """With what a script changed in the config of the model that it loaded."""
-
-    changes: Mapping[str, Any] = {}
-
-    def config(self) -> Any:
-        config = super().config()
-        config.get_text_config().update(self.changes)
-        return config
 
 
 def merged(trained: Trained, trust_remote_code: bool) -> Trained:
@@ -54,22 +40,7 @@ def merged(trained: Trained, trust_remote_code: bool) -> Trained:
         trust_remote_code=trust_remote_code,
         **kept,
     )
-    files, dtype, tokens = _AsLoaded(config), getattr(torch, facts["dtype"]), NewTokens.read(facts)
-    files.changes, adapter = loaded.get("config", {}), {**trained.weights, **trained.buffers}
-    settings = InitialAdapter.of_config(trained.files[ADAPTER_CONFIG]).config
-    settings, keys = naming.for_model(settings, adapter, empty_model(files, dtype), files)
-    settings.base_model_name_or_path, adapter = None, {keys[key]: tensor for key, tensor in adapter.items()}
-    # The files have no rows for the tokens that a script added. The adapter's then take the place of drawn ones.
-    tokens = NewTokens((*tokens.ids, *tokens.added), (), tokens.untrained)
-    blueprint = Blueprint(
-        config, files, dtype, tokens, layers=config_json(settings), rounds_experts=rounds_experts(facts)
-    )
-    if blueprint.fingerprint() != loaded.get("fingerprint", facts["fingerprints"]["model"]):
-        of_old = " Version 0.1 kept no record of a loaded model's files: merge such an adapter with peft."
-        raise UserError(
-            f"{files.name} is not the model that this adapter was trained on. "
-            "Give that one as model_name_or_path." + of_old * ("loaded" not in facts)
-        )
+    blueprint, adapter = rebuilt.with_adapter(trained, config, getattr(torch, facts["dtype"]))
     merger, plain = _Merger(blueprint, adapter), biases.with_room(blueprint.base, blueprint.build_plain)
     if plain is None:
         raise UserError(f"{biases.NO_ROOM} Use the adapter as it is, without --merge.")

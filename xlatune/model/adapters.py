@@ -111,7 +111,7 @@ def saved_names(model: Any) -> dict[int, list[str]]:
 
 def first_value(model: Any, name: str, seed: int, base_weight: Callable[[nn.Module], Tensor]) -> Tensor:
     """peft's initial value for an adapter's tensor, drawn from the seed and the name alone."""
-    path, kind = re.fullmatch(r"(.*)\.(lora_\w+)\.default(?:\.weight)?", name).groups()  # type: ignore[union-attr]
+    path, kind = re.fullmatch(r"(.*)\.(lora_\w+)\.default(?:\.weight|\.bias)?", name).groups()  # type: ignore[union-attr]
     shape = model.get_parameter(name).shape
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
     if kind == "lora_A" and model.peft_config["default"].init_lora_weights == "gaussian":

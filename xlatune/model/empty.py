@@ -57,11 +57,19 @@ def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0
 def _settle_rotary(model: nn.Module, length: int) -> None:
     """Some rotary layers read the positions back, to rescale past a limit. No sequence gets there, so they need not."""
     for module in model.modules():
-        kind, config = getattr(module, "rope_type", None), getattr(module, "config", None)
-        if config and kind in ("dynamic", "longrope"):
-            original = config.rope_parameters.get("original_max_position_embeddings") if kind == "longrope" else None
-            if length <= (original or config.max_position_embeddings):
-                module.rope_type = "default"  # type: ignore[assignment]
+        if (limit := steady_positions(module)) and length <= limit:
+            module.rope_type = "default"  # type: ignore[assignment]
+
+
+def steady_positions(module: nn.Module) -> int | None:
+    """For a rotary layer that rescales past a limit, that limit."""
+    is_rotary = isinstance(getattr(module, "rope_type", None), str)
+    config: Any = getattr(module, "config", None)
+    rope = (is_rotary and getattr(config, "rope_parameters", None)) or {}
+    if rope.get("rope_type") not in ("dynamic", "longrope"):
+        return None
+    original = rope.get("original_max_position_embeddings") if rope["rope_type"] == "longrope" else None
+    return original or config.max_position_embeddings
 
 
 def other_parts(model: Any) -> list[str]:

@@ -16,7 +16,6 @@ from torch.nn import functional as F
 from transformers.activations import ACT2FN
 
 from xlatune.model.empty import text_modules
-from xlatune.model.recurrence import Recurrence
 
 LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
 
@@ -24,7 +23,8 @@ LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
 @dataclass(frozen=True)
 class Packing:
     segments: Tensor
-    recurrence: Recurrence
+    recurrence: Callable[..., Tensor]  # as a `Recurrence` is called
+    with_earlier: Callable[[Tensor, int], Tensor] | None = None  # a cache's, while generating
 
 
 def _convolution(
@@ -37,12 +37,16 @@ def _convolution(
     **_: Any,
 ) -> Tensor:
     """Causal and depthwise, of [sequences, channels, length]: a sum of shifted copies, each masked by example."""
-    tokens, segments, length = hidden_states.mT, packing.segments, hidden_states.shape[-1]
-    taps = weight.float().unbind(1)[::-1]
+    tokens, segments, taps = hidden_states.mT, packing.segments, weight.float().unbind(1)[::-1]
+    if packing.with_earlier:
+        tokens = packing.with_earlier(tokens, (len(taps) - 1) * dilation)
+        segments = segments.new_ones(tokens.shape[:2])
+    length = tokens.shape[1]
     total = tokens.float() * taps[0]
     for back, tap in zip(range(dilation, length, dilation), taps[1:], strict=False):
         is_same = segments == F.pad(segments[:, :-back], (back, 0), value=-1)
         total = total + torch.where(is_same[..., None], F.pad(tokens[:, :-back], (0, 0, back, 0)), 0.0).float() * tap
+    total = total[:, -hidden_states.shape[-1] :] if packing.with_earlier else total
     total = total if bias is None else total + bias
     return (ACT2FN[activation](total) if activation else total).to(tokens.dtype).mT
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from xlatune.errors import UserError
 from xlatune.model import attention
+from xlatune.model.cache import Cache
 from xlatune.model.experts import Mixture
 from xlatune.model.hybrids import Packing
 from xlatune.model.loss import Head
@@ -83,7 +84,7 @@ class Forward:
         self._noise_alpha = language_model.noise_alpha if language_model.training else None
         self._trained_in_head = () if self._capabilities.why_whole_logits else language_model.trained_in_head
 
-    def hidden(self, batch: Batch) -> Tensor:
+    def hidden(self, batch: Batch, cache: Cache | None = None) -> Tensor:
         """[sequences, length, width]: what the model gives its output layer. With whole logits, those.
 
         That layer answers with a few known numbers in place of logits. What the model then makes
@@ -91,7 +92,7 @@ class Forward:
         """
         self._routers.clear(self._model)
         if self._capabilities.why_whole_logits:
-            return self._run(batch)
+            return self._run(batch, cache)
         seen: list[Tensor] = []
         known = torch.linspace(-50, 50, 8).view(1, 1, 8)
 
@@ -100,7 +101,7 @@ class Forward:
             return known.clone()
 
         with replaced(self._model.get_output_embeddings(), "forward", stand_in):
-            logits = self._run(batch)
+            logits = self._run(batch, cache)
         if len(seen) != 1 or logits.shape != known.shape or not torch.allclose(logits.float(), self._finish(known)):
             raise UserError(f"{type(self._model).__name__} forms its logits in a way that xlatune cannot reproduce.")
         return seen[0]
@@ -124,6 +125,11 @@ class Forward:
         found = self._through_head(self._ops.log_probs, self._logits_without_dropout, hidden, batch)
         return found.reshape(batch["targets"].shape)
 
+    def following(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits of the token after each sequence's last, and the likeliest one."""
+        logits = self._logits(hidden[:, -1:])[:, 0].float()
+        return logits, self._ops.likeliest(logits)
+
     def by_token(self, values: Tensor, batch: Batch) -> Tensor:
         """From the shape of the targets to [sequences, length]: each value at the token that predicts its target."""
         return self._ops.spread(values, batch["order"])
@@ -145,14 +151,18 @@ class Forward:
         trained = [getattr(*slot) for slot in self._trained_in_head]
         return operation(hidden, targets, head, trained, self._config.vocab_size)
 
-    def _run(self, batch: Batch) -> Tensor:
+    def _run(self, batch: Batch, cache: Cache | None) -> Tensor:
         # With a mask present, transformers does not read the positions back to look for packing.
         arguments = plain_arguments(self._model, batch["tokens"].long())
         if not self._capabilities.why_unpacked:
             arguments["position_ids"] = batch["positions"].long()
+        kernel, packing = self._ops.kernel, Packing(batch["segments"], self._ops.recurrence)
+        if cache:
+            cache.begin(batch["positions"], batch["segments"], self._ops.recurrence)
+            kernel, packing = cache.attend, Packing(batch["segments"], cache.recur, cache.with_earlier)
         if self._capabilities.is_hybrid:
-            arguments["seq_idx"] = Packing(batch["segments"], self._ops.recurrence)
-        with attention.packed(batch["segments"], self._ops.kernel), self._noisy(batch):
+            arguments["seq_idx"] = packing
+        with attention.packed(batch["segments"], kernel), self._noisy(batch):
             return self._model(**arguments).logits
 
     def _noisy(self, batch: Batch) -> AbstractContextManager[Any]:
@@ -189,6 +199,10 @@ class Forward:
         if cap := getattr(self._config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
         return logits
+
+
+def next_token(cache: Cache, model: Forward, batch: Batch) -> dict[str, Tensor]:
+    return dict(zip(("logits", "tokens"), model.following(model.hidden(batch, cache)), strict=True))
 
 
 def plain_arguments(model: Any, tokens: Tensor) -> dict[str, Any]:

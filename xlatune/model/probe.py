@@ -51,12 +51,28 @@ def limits_of(files: ModelFiles) -> ModelLimits:
 
 def capabilities_of(files: ModelFiles) -> Capabilities:
     if files.capabilities is None:
-        with _quietly(), torch.random.fork_rng([]), _LowRank():
-            mixtures: dict[Tensor, experts.Mixture] = {}
-            model = _with_noise(empty_model(files, torch.float32))
-            experts.use_kernel(model, partial(_blind, mixtures))
+        mixtures: dict[Tensor, experts.Mixture] = {}
+        with noise_model(files, mixtures) as model:
             files.capabilities = _try(model)._replace(mixtures=tuple(mixtures.values()))
     return files.capabilities
+
+
+@contextmanager
+def noise_model(files: ModelFiles, mixtures: dict[Tensor, experts.Mixture]) -> Iterator[Any]:
+    """`mixtures` gets the sizes of the experts that are then run."""
+    with _quietly(), torch.random.fork_rng([]), _LowRank():
+        model = _with_noise(empty_model(files, torch.float32))
+        experts.use_kernel(model, partial(_blind, mixtures))
+        config = model.config.get_text_config()
+        if isinstance(getattr(config, "sliding_window", None), int):
+            config.sliding_window = min(config.sliding_window, 5)  # so that short examples meet it
+        yield model
+
+
+def plain_words(model: Any) -> list[int]:
+    config = model.config.get_text_config()
+    special = [getattr(config, f"{kind}_token_id", None) for kind in ("pad", "bos", "mask")]
+    return [word for word in range(min(config.vocab_size, 100)) if word not in special]
 
 
 def _blind(
@@ -90,11 +106,7 @@ class _Noting(WholeLogitsOps, Recurrence):
 
 
 def _try(model: Any) -> Capabilities:
-    name, config = type(model).__name__, model.config.get_text_config()
-    if isinstance(getattr(config, "sliding_window", None), int):
-        config.sliding_window = min(config.sliding_window, 5)  # so that these short examples meet it
-    special = {getattr(config, f"{kind}_token_id", None) for kind in ("pad", "bos", "mask")} - {None}
-    words = [word for word in range(min(config.vocab_size, 100)) if word not in list(special)]
+    name, words = type(model).__name__, plain_words(model)
     first, second, other = (torch.tensor(np.random.RandomState(n).choice(words, n)) for n in (*_LENGTHS, 7))
 
     def own(tokens: Tensor, **options: Any) -> Any:

@@ -27,6 +27,7 @@ class Recurrence:
     """As it suits eager torch. It computes in fp32."""
 
     chunk = 64  # tokens; a power of two
+    continues = False  # the first example began before these tokens
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None, segments: Tensor
@@ -44,7 +45,7 @@ class Recurrence:
         examples = chunks(segments[:, :, None, None])
         places = torch.arange(self.chunk, device=segments.device, dtype=torch.int32)
         sees = ((examples == examples.mT) & (places[:, None] >= places))[..., None]
-        last_before = torch.cat([examples[:1] - 1, examples[:-1]])[..., -1:, :]
+        last_before = torch.cat([examples[:1] - int(not self.continues), examples[:-1]])[..., -1:, :]
 
         so_far = torch.where(sees, decay[..., None, :, :], 0.0).sum(-2)  # since the example or the chunk began
         between = torch.where(sees, so_far[..., None, :] - so_far[..., None, :, :], -torch.inf).exp()
@@ -76,7 +77,7 @@ class Recurrence:
 
     def inverse(self, lower: Tensor, dtype: torch.dtype) -> Tensor:
         """Of the identity plus `lower`, which is 0 on and above its diagonal. The run computes in `dtype`."""
-        identity = torch.eye(self.chunk, device=lower.device).expand_as(lower)
+        identity = torch.eye(lower.shape[-1], device=lower.device).expand_as(lower)
         return torch.linalg.solve_triangular(lower, identity, upper=False, unitriangular=True)
 
 

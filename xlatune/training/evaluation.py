@@ -7,12 +7,14 @@ from functools import partial
 import torch
 from upath import UPath
 
-from xlatune.backends.contract import Backend, Job, Sliceable, moment_name
+from xlatune.backends.contract import Backend, Job, Sliceable
 from xlatune.checkpoint.resume import find_earlier
 from xlatune.distributed.mesh import Region
 from xlatune.export.trained import open_trained
+from xlatune.optim import NoState
 from xlatune.result import TrainResult
 from xlatune.training.inputs import RunInputs
+from xlatune.training.live import LiveModel
 from xlatune.training.prefetch import Prefetcher
 from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils import storage
@@ -33,27 +35,30 @@ def evaluate(backend: Backend, inputs: RunInputs) -> TrainResult:
     if trained:
         earlier = find_earlier(replace(config, resume_from_checkpoint=None, overwrite_output_dir=False), trained)
     setup = set_up(config, Placement.of(backend, inputs), inputs, earlier)
-    return TrainResult(config.output_dir, 0, None, [{"step": 0} | metrics_of(backend, setup, trained)])
+    metrics = load_trained(backend, setup, trained).evaluate()
+    for hook in inputs.hooks:
+        hook.meet(LiveModel(backend, setup))
+        metrics |= hook.evaluated(0)
+    return TrainResult(config.output_dir, 0, None, [{"step": 0} | metrics])
 
 
-def metrics_of(backend: Backend, setup: Setup, trained: UPath | None) -> dict[str, float]:
-    """On the evaluation data. `trained` is a finished run, whose weights then stand in for the first ones."""
-    config = backend.config = replace(backend.config, gradient_accumulation_steps=1)
-    blueprint = setup.blueprint
+def load_trained(backend: Backend, setup: Setup, trained: UPath | None) -> Prefetcher:
+    """`trained` is a finished run, whose weights then stand in for the first ones. Returns the evaluation's feed."""
+    config, blueprint = backend.config, setup.blueprint
     backend.arrange(blueprint)
-    assert setup.data.eval
     size = config.per_device_eval_batch_size or config.per_device_train_batch_size
-    prefetcher = Prefetcher(setup.data.eval, setup.objective, backend, size)
+    prefetcher = Prefetcher(setup.data.eval or setup.data.train, setup.objective, backend, size)
     saved: dict[str, Sliceable] = {}
     if trained:
         result = open_trained(trained)
         read = (lambda name: result.weights[name].make()) if result.is_adapter else result.reader(blueprint.base).read
-        for weight in blueprint.trained:
-            saved[weight.name] = _Later(partial(read, weight.name))
-            for moment, dims in backend.optimizer.moments(len(weight.shape)).items():
-                saved[moment_name(weight, moment)] = torch.zeros(()).expand([weight.shape[dim] for dim in dims])
-    job = Job(blueprint, setup.objective, prefetcher.shape, None, saved)
-    blueprint.load_buffers()
+        saved = {weight.name: _Later(partial(read, weight.name)) for weight in blueprint.trained}
+    load_for_inference(backend, Job(blueprint, setup.objective, prefetcher.shape, None, saved))
+    return prefetcher
+
+
+def load_for_inference(backend: Backend, job: Job) -> None:
+    backend.config, backend.optimizer = replace(backend.config, gradient_accumulation_steps=1), NoState(0.0)
+    job.blueprint.load_buffers()
     backend.choose_attention(job)
     backend.load(job)
-    return prefetcher.evaluate()

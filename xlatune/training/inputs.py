@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from xlatune.backends.contract import Backend
     from xlatune.metrics.hooks import Hook
     from xlatune.model.hub import ModelFiles
     from xlatune.model.initial_adapter import InitialAdapter
@@ -18,6 +19,7 @@ class RunInputs:
     train_dataset: Any = None
     eval_dataset: Any = None
     objective: Objective | None = None  # SFT, if None
+    task: Callable[[Backend], Any] | None = None  # what to do on the started backend, in place of a run
     # These stay in the caller's process.
     files: ModelFiles | None = None
     origin: dict[str, Any] | None = None  # of a loaded model: how it stands to its files

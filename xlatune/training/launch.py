@@ -9,9 +9,10 @@ from __future__ import annotations
 import gc
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from xlatune.backends.choose import Choice, choose, look_around, start
 from xlatune.backends.hardware import keep_off_metadata_server
@@ -24,8 +25,11 @@ from xlatune.training.inputs import RunInputs
 from xlatune.utils.console import heartbeat, quieten_libraries, say, speaking, starting, warn
 
 if TYPE_CHECKING:
+    from xlatune.backends.contract import Backend
     from xlatune.distributed.rank import Rank
     from xlatune.objectives.contract import Objective
+
+T = TypeVar("T")
 
 
 def train(
@@ -54,13 +58,24 @@ def train(
             return train(config, train_dataset, eval_dataset, objective=objective)
     from xlatune.data.replay import replayable
 
-    result = run_given(config, RunInputs(replayable(train_dataset), replayable(eval_dataset), objective))
-    if result.finished and config.sample_prompts and speaking.get():
-        from xlatune.generation.answers import load_result
-        from xlatune.training.samples import show_samples
+    return run_given(config, RunInputs(replayable(train_dataset), replayable(eval_dataset), objective))
 
-        show_samples(config, partial(load_result, os.path.expanduser(config.output_dir), config.trust_remote_code))
-    return result
+
+def run_task(config: SFTConfig, task: Callable[[Backend], T], reads_input: bool = False) -> T:
+    """What `task` gives in the first process of the backend that `config` chooses. It is pickled for workers.
+
+    A worker has no standard input, so a task that reads it gets one process.
+    """
+    keep_off_metadata_server()
+    if reads_input:
+        from xlatune.distributed.rank import launcher_variables
+
+        fallback.owns_process.set(False)
+        if not launcher_variables(os.environ) and (choice := choose(config, look_around())).processes > 1:
+            if config.num_devices or config.mesh or choice.name != "cuda":
+                raise UserError("This command runs in one process. Remove num_devices, mesh and xla_strategy.")
+            config = replace(config, num_devices=1)
+    return run_given(config, RunInputs(task=task)).log_history[0]["result"]
 
 
 def run_given(config: SFTConfig, given: RunInputs) -> TrainResult:
@@ -140,7 +155,10 @@ def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, given:
 
     try:
         with watched(backend.host):
-            result = evaluate(backend, given) if given.only_evaluates else run(backend, started, given)
+            if given.task:
+                result = TrainResult(config.output_dir, 0, None, [{"result": given.task(backend)}])
+            else:
+                result = evaluate(backend, given) if given.only_evaluates else run(backend, started, given)
     except BaseException:
         if rank.count == 1:  # FSDP2's orderly close could wait for ever
             backend.close()

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -20,6 +20,12 @@ from xlatune.training.schedule import Schedule
 from xlatune.utils.console import say
 
 
+class Samples(Protocol):
+    answers: Any  # so far, for a checkpoint
+
+    def take(self, step: int) -> None: ...
+
+
 @dataclass
 class Loop:
     backend: Backend
@@ -30,6 +36,7 @@ class Loop:
     saver: Saver
     stopper: Stopper
     hooks: Sequence[Hook]
+    samples: Samples
     step: int = 0  # the last one done
     unlogged: dict[str, list[float]] = field(default_factory=dict)  # the loss and each metric, since the last log line
     best: tuple[float, int] | None = None  # the lowest evaluation loss that was saved, and its step
@@ -44,6 +51,9 @@ class Loop:
 
     def run(self, has_new_eval: bool = False) -> str | None:
         """Returns why it stopped early, if it did. Every save is then complete."""
+        if self.step == 0:
+            with self.log.paused():
+                self.samples.take(0)
         if self.step == 0 and self.backend.config.eval_on_start or self.step == self.schedule.total and has_new_eval:
             self._evaluate()
         stop, first = None, self.step + 1
@@ -72,13 +82,15 @@ class Loop:
             if stop or ends:
                 break
         self.saver.wait()
+        if not stop:
+            self.samples.take(self.step)
         return stop
 
     def progress(self, reason: str) -> dict[str, Any]:
         """What a checkpoint records. The data's position, the learning rate and all randomness follow from the step."""
         unlogged = copy.deepcopy(self.unlogged)
         lists: dict[str, Any] = {"log_history": list(self.log.history), "unlogged_losses": unlogged.pop("loss", [])}
-        lists |= {"unlogged_metrics": unlogged}
+        lists |= {"unlogged_metrics": unlogged, "samples": self.samples.answers}
         return {"step": self.step, "total_steps": self.schedule.total, "reason": reason, "best": self.best, **lists}
 
     def _requested(self, what: str) -> bool:
@@ -137,6 +149,7 @@ class Loop:
             metrics = self.evaluation.evaluate()
             for hook in self.hooks:
                 metrics |= hook.evaluated(self.step)
+            self.samples.take(self.step)
         loss, self._eval_seconds = metrics["eval_loss"], time.monotonic() - started
         if not math.isfinite(loss):
             raise self._not_finite("The evaluation loss", self.step)

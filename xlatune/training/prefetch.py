@@ -53,7 +53,7 @@ class Prefetcher:
     def steps(self, done: int, total: int) -> Iterator[PrefetchedStep]:
         config, seed = self._backend.config, order_seed(self._backend.config)
         numbers = batches.steps_from(self._data, self.global_batch, seed, done, config.dataloader_drop_last)
-        return _ahead(lambda item: self._step(*item), zip(range(done + 1, total + 1), numbers, strict=False))
+        return ahead(lambda item: self._step(*item), zip(range(done + 1, total + 1), numbers, strict=False))
 
     def in_order(self) -> Iterator[Any]:
         """Every sequence once, in micro-batches."""
@@ -75,7 +75,7 @@ class Prefetcher:
         return {f"{prefix}_{name}": sum(one[name].item() for one in sums) / normaliser for name in names}
 
     def _each(self, micro_batches: np.ndarray) -> Iterator[Any]:
-        return _ahead(lambda numbers: self._put(numbers, 0, 0), micro_batches)
+        return ahead(lambda numbers: self._put(numbers, 0, 0), micro_batches)
 
     def _step(self, step: int, numbers: np.ndarray) -> PrefetchedStep:
         data, real = self._data, numbers[numbers != batches.EMPTY]
@@ -93,7 +93,7 @@ class Prefetcher:
         )
 
 
-def _ahead(make: Callable[[T], R], items: Iterable[T], depth: int = 2) -> Iterator[R]:
+def ahead(make: Callable[[T], R], items: Iterable[T], depth: int = 2) -> Iterator[R]:
     with ThreadPoolExecutor(1, "xlatune-prefetch") as thread:
         futures = (thread.submit(make, item) for item in items)
         waiting = list(itertools.islice(futures, depth))

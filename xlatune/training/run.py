@@ -1,5 +1,6 @@
 """One run on a started backend, top to bottom."""
 
+import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -36,11 +37,13 @@ from xlatune.model.hub import ModelFiles
 from xlatune.result import TrainResult, read_history
 from xlatune.training import first_version
 from xlatune.training.announce import announce
-from xlatune.training.evaluation import metrics_of
+from xlatune.training.evaluation import load_trained
 from xlatune.training.inputs import RunInputs
+from xlatune.training.live import LiveModel
 from xlatune.training.loop import Loop
 from xlatune.training.output_folder import check_output, make_way, wait_for_drive
 from xlatune.training.prefetch import Prefetcher
+from xlatune.training.samples import Samples, are_written
 from xlatune.training.schedule import Schedule
 from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils import storage
@@ -131,14 +134,19 @@ def _train(
     has_new_eval = bool(saved) and saved["fingerprints"]["eval_data"] != identity.eval_data
     best = None if has_new_eval else _best_so_far(output, saved, backend)
     place = saved.get("step", 0), {"loss": saved.get("unlogged_losses", []), **saved.get("unlogged_metrics", {})}, best
-    loop = Loop(backend, schedule, training, evaluation, log, saver, stopper, hooks, *place)
+    model = LiveModel(backend, setup)
+    samples = Samples(model, saved.get("samples", {}))
+    loop = Loop(backend, schedule, training, evaluation, log, saver, stopper, hooks, samples, *place)
     with closing(log), closing(saver), stopper.listening():
         with explaining_memory(chosen, lambda: loop.has_begun, cures), ExitStack() as following:
             for hook in hooks:
+                hook.meet(model)
                 following.enter_context(hook.following(backend, schedule, loop.step, log.history))
             stop = loop.run(has_new_eval)
         outcome = {"finished": False} if stop else _export(loop, target, start)
         write_run(output, backend, sitting | {"step": loop.step} | outcome)
+        if not stop:
+            process_group.first(lambda: samples.write(output, outcome["exported_step"]))
     process_group.first(lambda: write_report(output))
     process_group.first(lambda: wait_for_drive(output))
     say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
@@ -146,10 +154,20 @@ def _train(
 
 
 def _finished(backend: Backend, setup: Setup, run: dict[str, Any], output: UPath) -> TrainResult:
-    """Evaluation data that the result has not met is evaluated."""
+    """Evaluation data and sample prompts that the result has not met are given to it."""
     identity, history = setup.identity, backend.process_group.first(lambda: read_history(output))
-    if identity.eval_data not in (None, run["fingerprints"]["eval_data"]):
-        metrics = metrics_of(backend, setup, output)
+    has_new_eval, asked = (
+        identity.eval_data not in (None, run["fingerprints"]["eval_data"]),
+        setup.config.sample_prompts,
+    )
+    has_new_prompts = asked and not backend.process_group.first(lambda: are_written(output, asked))
+    evaluation = load_trained(backend, setup, output) if has_new_eval or has_new_prompts else None
+    if has_new_prompts:
+        samples = Samples(LiveModel(backend, setup), {})
+        samples.take(run["exported_step"])
+        backend.process_group.first(lambda: samples.write(output, run["exported_step"]))
+    if evaluation and has_new_eval:
+        metrics = evaluation.evaluate()
         say(f"On the new evaluation data, step {run['exported_step']} has eval_loss {metrics['eval_loss']:.4f}.")
         history.append({"step": run["exported_step"]} | metrics)
         run = run | {"fingerprints": run["fingerprints"] | {"eval_data": identity.eval_data}}
@@ -194,6 +212,9 @@ def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
         | {"why_unpacked": setup.why_unpacked},
         "base_model": blueprint.files.lasting_name,
         "loaded": setup.inputs.origin,
+        "working_directory": os.getcwd(),
+        "eval_was_an_object": setup.inputs.eval_dataset is not None,
+        "has_chats": data.has_chats,
         "hub_datasets": hub_datasets(backend.config.dataset_name),
         "dtype": str(backend.dtype).removeprefix("torch."),
         "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},

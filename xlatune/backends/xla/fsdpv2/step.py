@@ -15,13 +15,15 @@ from xlatune.backends.contract import Job
 from xlatune.backends.xla.kernels.choice import Kernels, make_attention
 from xlatune.backends.xla.layers.checkpointing import checkpoint_part
 from xlatune.backends.xla.lowering.rewrite import Rewrites
+from xlatune.backends.xla.spmd.decoding import CacheLayout
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import Unit
 from xlatune.backends.xla.spmd.sharding import BETWEEN_LAYERS, Sharding
-from xlatune.backends.xla.spmd.step import Step
+from xlatune.backends.xla.spmd.step import Installed, Step
 from xlatune.config import SFTConfig
 from xlatune.distributed.mesh import AXES
 from xlatune.model import experts
+from xlatune.model.cache import Cache
 from xlatune.model.grouped import Stack, Tiles
 from xlatune.model.linears import remat_part
 from xlatune.model.recurrence import TpuRecurrence
@@ -71,6 +73,9 @@ class WrappedStep(Step):
     def _shard_output(self, output: Any, mesh: Any) -> None:
         hidden = pytree.tree_leaves(output)[0]
         xs.mark_sharding(hidden, mesh, self._sharding.partition(BETWEEN_LAYERS, hidden.dim()))
+
+    def _decoding_layers(self, layout: CacheLayout, cache: Cache, rewrites: Rewrites, inputs: Tensors) -> Installed:
+        return self._layers(rewrites, inputs)
 
     @contextmanager
     def _layers(self, rewrites: Rewrites, inputs: Tensors) -> Iterator[dict[Unit, Tensor]]:

@@ -94,9 +94,7 @@ class Layers:
         for unit, value in unit_values.items():
             if unit.first.trained:  # cast first, so that less is gathered
                 value = leaves[unit] = value.to(self.blueprint.dtype, copy=True).requires_grad_(torch.is_grad_enabled())
-            values[unit] = self.sharding.constrain(value, unit.spec)
-            if unit.first.is_packed:  # gather the codes, not the four times larger weight
-                values[unit] = self.sharding.constrain(values[unit], _never_gathered(unit.spec))
+            values[unit] = self._placed(unit, value)
         before = [parameters_of(module)[name] for module, name in slots]
         try:
             for module, name in slots:
@@ -105,6 +103,11 @@ class Layers:
         finally:
             for (module, name), parameter in zip(slots, before, strict=True):
                 parameters_of(module)[name] = parameter
+
+    def _placed(self, unit: Unit, value: Tensor) -> Tensor:
+        value = self.sharding.constrain(value, unit.spec)
+        # Gather the codes, not the four times larger weight.
+        return self.sharding.constrain(value, _never_gathered(unit.spec)) if unit.first.is_packed else value
 
     @contextmanager
     def _buffers_in_iteration(self, call: Call) -> Iterator[None]:
@@ -151,10 +154,12 @@ class Layers:
         ]
         varies = [any(tensor is not place[0] for tensor in place) for place in places]
         given = [torch.stack(place) if differs else place[0] for place, differs in zip(places, varies, strict=True)]
-        iteration = _Iteration(run, calls[: run.period], varies)
-        hidden, *routed = _Scanned.apply(self, iteration, torch.is_grad_enabled(), calls[0].tensors[0], *given)
+        return run.shaped(self._scanned(Iteration(run, calls[: run.period], varies), calls[0].tensors[0], given))
+
+    def _scanned(self, first: "Iteration", hidden: Tensor, arguments: Sequence[Tensor]) -> Tensor:
+        hidden, *routed = _Scanned.apply(self, first, torch.is_grad_enabled(), hidden, *arguments)
         self._routers.give([logits for stack in routed for logits in stack.unbind()])
-        return run.shaped(hidden)
+        return hidden
 
     def forward(
         self, call: Call, unit_values: Mapping[Unit, Tensor], activations: SavedActivations | None
@@ -229,7 +234,7 @@ class _Remat(torch.autograd.Function):
         return None, None, None, *given
 
 
-class _Iteration(NamedTuple):
+class Iteration(NamedTuple):
     """The first of a scan. A later one differs in its weights, its numbers, and the arguments that vary."""
 
     run: Repeats
@@ -252,7 +257,7 @@ class _Iteration(NamedTuple):
 class _Scanned(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, layers: Layers, first: _Iteration, learns: bool, hidden: Tensor, *arguments: Tensor
+        ctx: Any, layers: Layers, first: Iteration, learns: bool, hidden: Tensor, *arguments: Tensor
     ) -> tuple[Tensor, ...]:
         """Gives the hidden state, and a stack of logits for each router in an iteration."""
         ctx.layers, ctx.first, ctx.arguments = layers, first, arguments

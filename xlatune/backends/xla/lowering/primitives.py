@@ -30,6 +30,14 @@ def put_at(stack: Tensor, value: Tensor, index: Tensor) -> Tensor:
     return _apply(write, stack, value, index)
 
 
+def put_along(tensor: Tensor, part: Tensor, start: Tensor, dim: int) -> Tensor:
+    def write_part(whole: Any, part: Any, start: Any) -> Any:
+        corner = [start if other == dim % tensor.dim() else number(start, 0) for other in range(tensor.dim())]
+        return whole.dynamic_update_slice(part, corner)
+
+    return _apply(write_part, tensor, part, start)
+
+
 def take_rows(matrix: Tensor, start: Tensor, count: int) -> Tensor:
     """They must all be there: XLA would move the start back."""
 
@@ -37,13 +45,6 @@ def take_rows(matrix: Tensor, start: Tensor, count: int) -> Tensor:
         return rows.dynamic_slice(_corner(start, 1), [count, matrix.shape[1]])
 
     return _apply(cut_rows, matrix, start)
-
-
-def put_rows(matrix: Tensor, rows: Tensor, start: Tensor) -> Tensor:
-    def write_rows(matrix: Any, rows: Any, start: Any) -> Any:
-        return matrix.dynamic_update_slice(rows, _corner(start, 1))
-
-    return _apply(write_rows, matrix, rows, start)
 
 
 def divided(numbers: Tensor, divisor: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from xlatune.backends.xla.lowering import int8
 from xlatune.backends.xla.lowering.matmul import einsum
-from xlatune.backends.xla.spmd.sharding import PARTS, TOKENS, Sharding, Spec
+from xlatune.backends.xla.spmd.sharding import BATCH, PARTS, TOKENS, Sharding, Spec
 from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle
 from xlatune.utils.seeds import derive_seed
 
@@ -37,6 +37,11 @@ class Rewrites(TorchFunctionMode):
         self._settled: tuple[Any, Any] = None, None  # the last wide matmul's input, and the same behind a barrier
         self._layer: int | Tensor = -1
         self._dropouts = 0  # so far in that layer
+        self._places: dict[Tensor, Spec] = {}  # of the weights, while generating
+
+    def note_place(self, weight: Tensor, spec: Spec) -> Tensor:
+        self._places[weight] = spec
+        return weight
 
     @contextmanager
     def in_layer(self, number: int | Tensor, dropouts: int = 0) -> Iterator[None]:
@@ -91,6 +96,9 @@ class Rewrites(TorchFunctionMode):
         batch_size = len(self._dropout_seeds)
         if input.dim() != 3 or len(input) not in (batch_size, batch_size * self._sharding.mesh.context):
             return F.linear(input, weight, bias)
+        if self._places and input.shape[0] * input.shape[1] * sum(weight.shape) < weight.numel():
+            output = self._where_it_lies(input, weight)
+            return output if bias is None else output + bias
         # With both sides constrained, the compiler gathers the weight and leaves activations in place.
         spec = self._spec(input, self._style, is_output=False)
         # The compiler would fuse the work that makes the input into the matmul, and repeat it for each of its tiles.
@@ -103,6 +111,13 @@ class Rewrites(TorchFunctionMode):
         output = _Linear.apply(constrained, weight, same, self._rounds)
         output = self._sharding.constrain(output, self._spec(output, self._style, is_output=True))
         return output if bias is None else output + bias
+
+    def _where_it_lies(self, input: Tensor, weight: Tensor) -> Tensor:
+        """A few tokens take fewer bytes to move than the weight. One expanded from 4 bits lies by its outputs."""
+        spec = self._places.get(weight, {0: ("fsdp", "expert", "context", "tensor")})
+        input = self._sharding.constrain(input, {0: ("data",), 2: spec.get(1, ())})
+        output = self._sharding.constrain(einsum("bsi,oi->bso", input, weight), {0: ("data",), 2: spec.get(0, ())})
+        return self._sharding.constrain(output, BATCH)
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not training or p == 0:

@@ -23,7 +23,9 @@ from xlatune.backends.xla.spmd.step import Step
 from xlatune.config import SFTConfig
 from xlatune.distributed.mesh import Mesh
 from xlatune.errors import TunedStepFailed, Untraceable, UserError, first_line, is_out_of_memory
+from xlatune.generation.on_device import Decode
 from xlatune.model.blueprint import Blueprint
+from xlatune.model.cache import CacheShape
 from xlatune.objectives.contract import BatchFunction
 from xlatune.utils.console import say
 
@@ -102,6 +104,11 @@ class XlaBackend(SpmdBackend):
     def infer(self, name: str, function: BatchFunction, micro_batches: Iterator[Tensors]) -> list[Tensors]:
         with self._on_trial():
             return super().infer(name, function, micro_batches)
+
+    @contextmanager
+    def decoding(self, shape: CacheShape) -> Iterator[Decode]:
+        with self._on_trial(), super().decoding(shape) as decode:
+            yield decode
 
     def _run(self, name: str, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
         inputs = ChainMap(tensors, self.state)

@@ -2,23 +2,28 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from xlatune.backends.contract import Backend, Shard, StepMetrics, Update
+from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
 from xlatune.backends.xla.runtime import startup
+from xlatune.backends.xla.spmd.decoding import START
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.sharding import Sharding
-from xlatune.backends.xla.spmd.state import saved_shards
-from xlatune.backends.xla.spmd.step import ARRAY, NUMBERS, REPORT, SCALAR, Step, batch_inputs
+from xlatune.backends.xla.spmd.state import load_entries, saved_shards
+from xlatune.backends.xla.spmd.step import ARRAY, NUMBERS, REPORT, SCALAR, Step, batch_inputs, decoding_inputs
 from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.errors import UserError
+from xlatune.generation.on_device import Decode
+from xlatune.model.cache import CacheShape
 from xlatune.objectives.contract import BatchFunction
 from xlatune.utils.console import speaking
 
@@ -76,6 +81,31 @@ class SpmdBackend(Backend):
         if name.startswith(SCALAR):
             return name.removeprefix(SCALAR), self.sharding.shards_of(output)[0][0]
         return name.removeprefix(ARRAY), self.sharding.take_batch(output)
+
+    @contextmanager
+    def decoding(self, shape: CacheShape) -> Iterator[Decode]:
+        layout = self.step.cache_layout(shape)
+
+        def decode(batch: Tensors, start: int, wanted: str) -> Tensor:
+            count, length = shape.sequences_per_device * self.mesh.batch_shards, batch["tokens"].shape[1]
+            name = f"{'prompt' if length > 1 else 'token'} ({count} × {length} of {shape.capacity})"
+            inputs = {key: self.sharding.put_batch(tensor) for key, tensor in decoding_inputs(batch).items()}
+            inputs[START] = self.sharding.put_whole(torch.tensor([start], dtype=torch.int32))
+            return self.sharding.take_batch(self._run(name, partial(self.step.decode, layout), inputs)[ARRAY + wanted])
+
+        try:
+            for name, place in layout.places.items():
+                self.state[name] = self.sharding.put(torch.zeros(()).expand(place.shape), place)
+            yield decode
+        finally:
+            for name in layout.places:
+                self.state.pop(name, None)
+
+    def put_weights(self, job: Job) -> None:
+        entries = {name: e for name, e in self.step.layout.entries.items() if e.unit.first.trained and not e.moment}
+        for name in entries:
+            del self.state[name]  # there may be no room for both
+        self.state |= load_entries(job, entries, self.sharding)
 
     def weight_shards(self) -> Iterator[Shard]:
         entries = self.step.layout.entries.values()

@@ -21,21 +21,26 @@ _ITERATION = "/iteration"
 
 
 def load_state(job: Job, layout: Layout, sharding: Sharding) -> Tensors:
-    stacks = {name: entry for name, entry in layout.entries.items() if entry.unit.is_stack}
+    state = load_entries(job, layout.entries, sharding)
+    state |= {name: sharding.put_whole(buffer) for name, (*_, buffer) in layout.buffers.items()}
+    return state | {
+        name: sharding.put(torch.zeros(()).expand(place.shape), place) for name, place in layout.sums.items()
+    }
+
+
+def load_entries(job: Job, entries: dict[str, Entry], sharding: Sharding) -> Tensors:
+    stacks = {name: entry for name, entry in entries.items() if entry.unit.is_stack}
     if all(_nbytes(entry.place) <= SMALL_STACK for entry in stacks.values()):
         stacks = {}
     state = {}
-    for name, entry in layout.entries.items():
+    for name, entry in entries.items():
         if name not in stacks:
             state[name] = sharding.put(
                 _Stacked(job, entry) if entry.unit.is_stack else _source(job, entry, 0), entry.place
             )
     for count in sorted({len(entry.names) for entry in stacks.values()}):
         state |= _fill(job, {name: entry for name, entry in stacks.items() if len(entry.names) == count}, sharding)
-    state |= {name: sharding.put_whole(buffer) for name, (*_, buffer) in layout.buffers.items()}
-    return state | {
-        name: sharding.put(torch.zeros(()).expand(place.shape), place) for name, place in layout.sums.items()
-    }
+    return state
 
 
 def _nbytes(place: Place) -> int:

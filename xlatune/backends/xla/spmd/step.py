@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,14 +16,16 @@ from xlatune.backends.xla.layers.repeats import find_repeats
 from xlatune.backends.xla.lowering.ops import XlaOps
 from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.lowering.rotary import rotating_by_matmul
+from xlatune.backends.xla.spmd.decoding import CacheLayout, DecodingLayers
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import FIRST_BAD_STEP, Layout, Unit
 from xlatune.backends.xla.spmd.sharding import BATCH, BETWEEN_LAYERS, Sharding
 from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
 from xlatune.errors import UserError
+from xlatune.model.cache import Cache, CacheShape
 from xlatune.model.experts import use_kernel
-from xlatune.model.language_model import Call, needing_grad
+from xlatune.model.language_model import Call, needing_grad, next_token
 from xlatune.model.linears import int8_layers
 from xlatune.objectives.contract import BatchFunction
 from xlatune.optim import Coefficients, Optimizer, Whole
@@ -32,12 +35,19 @@ REPORT = "/report"
 NUMBERS = "/numbers"
 SCALAR, ARRAY = "/scalar/", "/array/"  # before the names of what `infer` gives
 _DROPOUT_SEEDS, _OF_BATCH = "/dropout_seeds", "/batch/"
+Installed = AbstractContextManager[dict[Unit, Tensor]]
 
 
 def batch_inputs(micro_batch: MicroBatch) -> Tensors:
     """On the host, under their names in the step."""
     arrays = {_OF_BATCH + name: array for name, array in micro_batch.arrays.items()}
     return {name: torch.from_numpy(a) for name, a in (arrays | {_DROPOUT_SEEDS: micro_batch.dropout_seeds}).items()}
+
+
+def decoding_inputs(batch: Tensors) -> Tensors:
+    """The same, for `Step.decode`."""
+    seeds = torch.zeros(len(batch["tokens"]), dtype=torch.int32)
+    return {_OF_BATCH + name: tensor for name, tensor in batch.items()} | {_DROPOUT_SEEDS: seeds}
 
 
 def _check_rotary(model: torch.nn.Module) -> None:
@@ -101,6 +111,18 @@ class Step:
             arrays = {ARRAY + name: self._sharding.constrain(t, BATCH) for name, t in results.items() if t.dim()}
             return self._constrained(scalars) | arrays
 
+    def cache_layout(self, shape: CacheShape) -> CacheLayout:
+        return CacheLayout(shape, self.layout.repeats, self._sharding.mesh, self._blueprint.dtype)
+
+    def decode(self, layout: CacheLayout, inputs: Tensors) -> Tensors:
+        """A few more tokens of each sequence. Gives `next_token`'s arrays, and the cache with those tokens in it."""
+        self._model.eval()
+        cache = layout.cache(inputs)
+        layers = partial(self._decoding_layers, layout, cache)
+        with torch.no_grad(), self._forward(partial(next_token, cache), inputs, layers) as (results, _):
+            arrays = {ARRAY + name: self._sharding.constrain(t, BATCH) for name, t in results.items()}
+            return arrays | layout.written(inputs, cache, self._sharding)
+
     def _gradients(self, inputs: Tensors) -> tuple[list[Tensor], dict[Unit, Tensor]]:
         self._model.train()
         with torch.enable_grad(), self._forward(self.objective.checked_sums, inputs) as (sums, grads):
@@ -112,7 +134,9 @@ class Step:
         }
 
     @contextmanager
-    def _forward(self, function: BatchFunction, inputs: Tensors) -> Iterator[tuple[Tensors, dict[Unit, Tensor]]]:
+    def _forward(
+        self, function: BatchFunction, inputs: Tensors, layers: Callable[..., Installed] | None = None
+    ) -> Iterator[tuple[Tensors, dict[Unit, Tensor]]]:
         """The model is as it was afterwards, so it holds on to nothing of the device's."""
         in_int8 = self._in_int8 if self._model.training else []  # the result is evaluated as it will be served
         rewrites = Rewrites(self._sharding, inputs[_DROPOUT_SEEDS], self.layout.styles, in_int8)
@@ -123,17 +147,24 @@ class Step:
             undo.enter_context(self._blueprint.base.get_input_embeddings().register_forward_hook(self._after_embedding))
             undo.enter_context(rotating_by_matmul(self._blueprint.base))
             undo.enter_context(rewrites.following_linears())
-            grads = undo.enter_context(self._layers(rewrites, inputs))
+            grads = undo.enter_context((layers or self._layers)(rewrites, inputs))
             batch = {name.removeprefix(_OF_BATCH): t for name, t in inputs.items() if name.startswith(_OF_BATCH)}
             ops = XlaOps(self._kernels.attention, self._sharding, rewrites, self._kernels.recurrence)
             with rewrites:
                 results = self._model(Call(function, batch, ops))
             yield results, grads
 
-    def _layers(self, rewrites: Rewrites, inputs: Tensors) -> AbstractContextManager[dict[Unit, Tensor]]:
+    def _layers(self, rewrites: Rewrites, inputs: Tensors) -> Installed:
         """Meanwhile the model computes on `inputs`. Afterwards, what it yields holds the gradients."""
         remat, routers = self._config.remat, self._model.routers
         return Layers(self._blueprint, self.layout, self._sharding, rewrites, inputs, remat, routers).installed()
+
+    def _decoding_layers(self, layout: CacheLayout, cache: Cache, rewrites: Rewrites, inputs: Tensors) -> Installed:
+        layers = DecodingLayers(
+            self._blueprint, self.layout, self._sharding, rewrites, inputs, True, self._model.routers
+        )
+        layers.cache, layers.specs = cache, [held.member.spec for held in layout.held.values()]
+        return layers.installed()
 
     def _after_embedding(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self._sharding.constrain(needing_grad(output), BETWEEN_LAYERS)

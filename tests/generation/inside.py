@@ -1,0 +1,58 @@
+"""Generation from a model as it is published, in whichever process has the backend."""
+
+import random
+from dataclasses import dataclass, field
+from functools import partial
+
+from xlatune import SFTConfig
+from xlatune.generation.sampling import Sampling
+from xlatune.training.launch import run_task
+
+# Shorter than a chunk, at its edge, and over two.
+LENGTHS = (1, 5, 128, 131, 37, 260, 17)
+
+
+def prompts(lengths=LENGTHS, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(10, 250) for _ in range(length)] for length in lengths]
+
+
+@dataclass(frozen=True)
+class Dictated(Sampling):
+    """A random model's greedy answer may be one token over and over, which would hide a wrong cache."""
+
+    temperature: float = 1.0
+    seen: dict = field(default_factory=dict)
+
+    def choose(self, logits, so_far, prompt_number):
+        self.seen.setdefault(prompt_number, []).append(logits.tolist())
+        return 10 + (7 * len(so_far) + so_far[0]) % 200
+
+
+def _answers(backend, calls):
+    from xlatune.backends.contract import Job
+    from xlatune.data.batches import BatchShape
+    from xlatune.generation import on_device
+    from xlatune.model.blueprint import Blueprint
+    from xlatune.model.cache_probe import caching_of
+    from xlatune.model.hub import ModelFiles
+    from xlatune.objectives.sft import SFT
+    from xlatune.training.evaluation import load_for_inference
+
+    backend.meet(files := ModelFiles(backend.config))
+    blueprint = Blueprint(backend.config, files, backend.dtype, four_bit_layer=backend.four_bit_layer)
+    backend.arrange(blueprint)
+    load_for_inference(backend, Job(blueprint, SFT(), BatchShape(128, 32, 128, 1, backend.mesh.context), None))
+    caching, before = caching_of(files), backend.facts()["compilations"]
+    assert caching.why_not is None, caching.why_not
+    generator = on_device.DeviceGenerator(backend, caching, ())
+    made = [generator.generate(*call) for call in calls]
+    noted = [list(sampling.seen.items()) for _, sampling in calls if isinstance(sampling, Dictated)]
+    logits = dict(entry for part in backend.process_group.gather(sum(noted, [])) for entry in part)
+    facts = backend.facts()
+    return {"answers": made, "logits": logits, **facts, "compilations": facts["compilations"] - before}
+
+
+def answers(settings, *calls):
+    """Each call is prompts and a Sampling."""
+    return run_task(SFTConfig(output_dir="unused", dtype="float32", **settings), partial(_answers, calls=calls))

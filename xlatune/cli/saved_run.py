@@ -1,0 +1,49 @@
+"""The flags that `xlatune eval` and `xlatune chat` share."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, get_origin
+
+from xlatune.config import SFTConfig
+from xlatune.config.parsing import Parser
+from xlatune.config.values import alternatives
+
+_OF_LOADING = ("model_name_or_path", "trust_remote_code", "dtype", "backend", "num_devices", "mesh", "xla_strategy")
+_SAMPLING = {
+    "max_new_tokens": (int, "The most tokens in an answer."),
+    "temperature": (float, "Sample at this temperature. Unset: greedy."),
+    "top_k": (int, "Sample among this many tokens."),
+    "top_p": (float, "Sample among the likeliest tokens that have this share together."),
+    "repetition_penalty": (float, "As in transformers."),
+    "seed": (int, "Of the sampling; default 0."),
+}
+
+
+class SavedRunParser(Parser):
+    def __init__(self, prog: str, description: str, settings: Sequence[str]) -> None:
+        super().__init__(prog, description)
+        self.usage, self._settings = "%(prog)s RUN [options]", (*settings, *_OF_LOADING)
+        self.add_argument("source", metavar="RUN", help="A run's output_dir, or one of its checkpoints.")
+        answering = self.add_argument_group("Answers")
+        for name, (kind, text) in _SAMPLING.items():
+            answering.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, metavar="X", help=text)
+        group = self.add_argument_group("Settings. Unset: those of the run, on the best hardware here")
+        for entry in (entry for entry in fields(SFTConfig) if entry.name in self._settings):
+            kinds, options = alternatives(entry.type), dict[str, Any]()
+            if bool in kinds:
+                options = {"nargs": "?", "const": True}
+            elif any(get_origin(kind) is list for kind in kinds):
+                options = {"nargs": "+"}
+            text = entry.metadata["help"].replace("%", "%%").removesuffix(" Required.")
+            group.add_argument(f"--{entry.name}", default=argparse.SUPPRESS, metavar="X", help=text, **options)
+
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        """With the settings that were given under "changes", and the fields of a `Sampling` under "sampling"."""
+        given = super().read(argv)
+        changes = {name: given.pop(name) for name in self._settings if name in given}
+        changes = {name: v[0] if isinstance(v, list) and len(v) == 1 else v for name, v in changes.items()}
+        sampling = {name: given.pop(name) for name in _SAMPLING if name in given}
+        if (idle := sampling.keys() & {"top_k", "top_p", "seed"}) and not sampling.get("temperature"):
+            self.error(f"--{min(idle)} would have no effect on a greedy answer. Add --temperature")
+        return given | {"changes": changes, "sampling": sampling}

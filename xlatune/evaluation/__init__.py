@@ -1,0 +1,1 @@
+"""The base model beside the tuned one: `xlatune eval` and `xlatune chat`."""

@@ -1,0 +1,107 @@
+"""`xlatune chat`: a conversation with a saved run. Answers go to standard output, and all else to standard error."""
+
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from xlatune.backends.contract import Backend
+from xlatune.data.example import Message
+from xlatune.errors import UserError
+from xlatune.evaluation.pair import Pair
+from xlatune.generation.prompts import prompt_tokens
+from xlatune.generation.replies import Reader
+from xlatune.generation.sampling import Sampling
+from xlatune.utils.console import heartbeat, printable, say, warn
+
+HELP = "/base and /tuned switch the model, /system TEXT sets the system prompt, /clear forgets, and /exit ends."
+_USUAL_HISTORY = 1024  # tokens. A longer one needs a larger cache, and so is compiled for anew
+
+
+class _Printer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        heartbeat.stop()
+        print(printable(text), end="\n" if stream_end else "", flush=True)
+
+
+def chat(backend: Backend, starts_with_base: bool, sampling: dict[str, Any]) -> None:
+    conversation = _Conversation(Pair(backend), replace(Sampling(512), **sampling))
+    conversation.pair.side = "base" if starts_with_base else "tuned"
+    heartbeat.stop()
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import_module("readline")  # which gives `input` its editing keys
+        say(HELP)
+    while (line := backend.process_group.first(lambda: _read(conversation.pair.side))) not in (None, "/exit", "/quit"):
+        try:
+            conversation.take(line)
+        except UserError as error:
+            if not sys.stdin.isatty():
+                raise
+            warn(str(error))
+
+
+def _read(side: str) -> Any:
+    try:
+        return input(f"{side}> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None
+    except UnicodeDecodeError as error:
+        raise UserError(f"The input is not {error.encoding} text.") from None
+
+
+class _Conversation:
+    def __init__(self, pair: Pair, sampling: Sampling) -> None:
+        self.pair, self._sampling, self._system = pair, sampling, pair.backend.config.system_prompt
+        self._reader, self._generator = Reader(pair.tokenizer, pair.stop_tokens), pair.generator(_USUAL_HISTORY)
+        self._turns: list[Message] = []
+        self._asked = 0  # moves the seed, so that asking again draws another answer
+
+    def take(self, line: str) -> None:
+        command, _, rest = line.partition(" ")
+        if line in ("/base", "/tuned"):
+            self.pair.side = "base" if line == "/base" else "tuned"
+        elif line == "/clear":
+            self._turns = []
+        elif command == "/system":
+            self._system = rest.strip() or None
+        elif line.startswith("/") and line[1:].isalpha():
+            say(HELP)
+        elif line:
+            self._answer([*self._turns, {"role": "user", "content": line}])
+
+    def _answer(self, turns: list[Message]) -> None:
+        pair, prompt, printer = self.pair, self._fitting(turns), _Printer(self.pair.tokenizer, skip_special_tokens=True)
+        sampling, self._asked = replace(self._sampling, seed=self._sampling.seed + self._asked), self._asked + 1
+        answer: list[int] = []
+
+        def show(_: int, token: int) -> None:
+            answer.append(token)
+            if token not in pair.stop_tokens:
+                printer.put(torch.tensor([token]))
+
+        try:
+            (answer,) = pair.generate([prompt], sampling, show)
+        except KeyboardInterrupt:  # at a terminal, that ends only the answer
+            if not (sys.stdin.isatty() and answer):
+                raise
+        printer.end()
+        if not self._generator.has_stopped(answer):
+            say(f"The answer was cut after {len(answer):,} tokens.")
+        text = self._reader.read(prompt, answer).text if pair.tokenizer.chat_template else ""
+        self._turns = [*turns, {"role": "assistant", "content": text or self._generator.text(pair.tokenizer, answer)}]
+
+    def _fitting(self, turns: list[Message]) -> list[int]:
+        """Drops the oldest turns, until the model has room for an answer."""
+        config = self.pair.blueprint.base.config.get_text_config()
+        limit = self._generator.positions or getattr(config, "max_position_embeddings", None)
+        while True:
+            prompt = prompt_tokens(self.pair.tokenizer, turns, self._system)
+            if not limit or len(turns) == 1 or len(prompt) + min(self._sampling.max_new_tokens, limit // 2) <= limit:
+                return prompt
+            say(f"Forgetting the oldest question and its answer, since the model takes {limit:,} tokens.")
+            del turns[:2]

@@ -1,0 +1,56 @@
+"""95% intervals for the difference between two models that were given the same examples."""
+
+import math
+from statistics import NormalDist
+from typing import TypedDict
+
+import numpy as np
+
+_UPPER = 0.975
+
+
+class Difference(TypedDict):
+    value: float
+    low: float | None  # None if one example is all there is
+    high: float | None
+
+
+def of_means(before: np.ndarray, after: np.ndarray, counts: np.ndarray) -> Difference:
+    """Of a mean over tokens, from each example's sum and count. Examples are the draws, since their tokens are not.
+
+    It is Student's interval around a ratio, with the error of its first-order expansion.
+    """
+    value, size = float((after - before).sum() / counts.sum()), len(counts)
+    if size < 2:
+        return {"value": value, "low": None, "high": None}
+    error = math.sqrt(size * np.var(after - before - value * counts, ddof=1)) / counts.sum()
+    margin = float(_student(size - 1) * error)
+    return {"value": value, "low": value - margin, "high": value + margin}
+
+
+def of_shares(before: np.ndarray, after: np.ndarray, examples: np.ndarray) -> Difference:
+    """Of a share of successes, by Bonett and Price's interval for pairs.
+
+    It adds a gain and a loss, so that a few answers that all agree do not give it the width 0. Answers of one
+    example are taken as one draw, with their mean change.
+    """
+    change = after.astype(float) - before
+    groups = np.unique(examples, return_inverse=True)[1]
+    counts = np.bincount(groups)
+    sums, weights = np.bincount(groups, change) / counts.mean(), counts / counts.mean()
+    sums, weights = np.append(sums, [1, -1]), np.append(weights, [1, 1])
+    centre = sums.sum() / weights.sum()
+    margin = NormalDist().inv_cdf(_UPPER) * math.sqrt(((sums - centre * weights) ** 2).sum()) / weights.sum()
+    value = float(change.mean())
+    return {
+        "value": value,
+        "low": max(-1.0, min(value, centre - margin)),
+        "high": min(1.0, max(value, centre + margin)),
+    }
+
+
+def _student(degrees: int) -> float:
+    """The upper quantile. With t = sqrt(degrees) tan(angle), the angle's density is cos(angle) ** (degrees - 1)."""
+    angles = np.linspace(0, math.atan(1e7 / degrees**6 + 12 / math.sqrt(degrees)), 20001)
+    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(2 * _UPPER - 1, mass / mass[-1], angles[1:]))

@@ -1,0 +1,28 @@
+"""What `xlatune eval` and `xlatune chat` are asked, beside the settings of the run."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from xlatune.errors import UserError
+
+
+@dataclass(frozen=True)
+class EvalOptions:
+    is_the_runs_own: bool = True  # the data, and how it is read
+    generate: bool = False
+    answer_pattern: str | None = None
+    num_answers: int | None = None
+    output_dir: str | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)  # the fields of a `Sampling` that were given
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("answer_pattern", "num_answers") if getattr(self, name) is not None]
+        if not self.generate and (given := [*given, *self.sampling]):
+            raise UserError(f"{', '.join(given)} would have no effect without --generate.")
+        if self.num_answers is not None and self.num_answers < 1:
+            raise UserError(f"num_answers must be at least 1, not {self.num_answers}.")
+        try:
+            re.compile(self.answer_pattern or "")
+        except re.error as error:
+            raise UserError(f"answer_pattern is no regular expression: {error}.") from None

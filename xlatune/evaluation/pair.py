@@ -1,0 +1,115 @@
+"""A saved run on a backend, as its tuned model or as its base. The two share one copy and all compiled programs."""
+
+import json
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from xlatune.backends.contract import Backend, Job, Sliceable
+from xlatune.checkpoint.model_files import stop_tokens
+from xlatune.data.batches import BatchShape
+from xlatune.export import rebuilt
+from xlatune.export.trained import open_trained
+from xlatune.generation.generator import Generator, OnToken
+from xlatune.generation.on_device import DeviceGenerator
+from xlatune.generation.sampling import Sampling
+from xlatune.model.blueprint import Blueprint
+from xlatune.model.cache_probe import caching_of
+from xlatune.model.hub import ModelFiles
+from xlatune.model.weights import Weight
+from xlatune.objectives.sft import SFT
+from xlatune.training.evaluation import load_for_inference
+from xlatune.training.on_host import HostModels, Side
+from xlatune.utils import storage
+from xlatune.utils.console import say
+from xlatune.utils.filenames import GENERATION, is_weights, kind_of
+
+
+@dataclass(frozen=True)
+class _Tuned(Job):
+    tensors: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
+
+    def weight(self, weight: Weight) -> Sliceable:
+        """An adapter may carry a frozen layer too."""
+        if weight.trained:
+            return self.tensors[weight.name]()
+        carried = next((self.tensors[path] for path in weight.paths if path in self.tensors), None)
+        return carried() if carried else self.blueprint.read(weight)
+
+
+class Pair:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.source = backend, storage.locate(backend.config.output_dir)
+        with storage.reading_from(self.source):
+            self.trained = open_trained(self.source)
+        self.files, self.tokenizer = ModelFiles(backend.config), self._saved_tokenizer()
+        saved = json.loads(self.trained.files.get(GENERATION, "{}")).get("eos_token_id")
+        published = saved or self.files.generation_config(self.files.config()).eos_token_id
+        self.stop_tokens = stop_tokens((), published, self.tokenizer)
+        self.side: Side = "tuned"
+        self._jobs: dict[Side, Job] = {}
+        self._on_device: Side | None = None
+        self._generator: Generator | None = None
+
+    def _saved_tokenizer(self) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in self.trained.files.items():
+                if not is_weights(name) and (not kind_of(name) or not self.trained.is_adapter):
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(folder, name).write_bytes(content)
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=self.backend.config.trust_remote_code)
+
+    @cached_property
+    def _built(self) -> tuple[Blueprint, dict[str, Callable[[], Tensor]]]:
+        backend, trained = self.backend, self.trained
+        backend.meet(self.files)
+        if trained.is_adapter:
+            blueprint, adapter = rebuilt.with_adapter(trained, backend.config, backend.dtype, backend.four_bit_layer)
+            return blueprint, {name: tensor.make for name, tensor in adapter.items()}
+        blueprint = rebuilt.whole(trained, backend.config, backend.dtype)
+        stored = trained.reader(blueprint.base)
+        names = {weight.name: next(path for path in weight.paths if path in stored) for weight in blueprint.trained}
+        return blueprint, {name: partial(stored.read, path) for name, path in names.items()}
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self._built[0]
+
+    def put(self, shape: BatchShape) -> None:
+        """Have the present side's weights on the devices. `shape` is that of the batches to be scored."""
+        if not self._jobs:
+            self.backend.arrange(self.blueprint)
+            base = Job(self.blueprint, SFT(), shape, None)
+            self._jobs = {"base": base, "tuned": _Tuned(**vars(base), tensors=self._built[1])}
+            load_for_inference(self.backend, self._jobs["tuned"])  # with what the adapter carries
+            self._on_device = "tuned"
+        if self._on_device != self.side:
+            self.backend.put_weights(self._jobs[self.side])
+            self._on_device = self.side
+
+    def generator(self, longest_prompt: int = 1) -> Generator:
+        if self._generator is None:
+            caching = caching_of(self.blueprint.files)
+            if caching.why_not:
+                say(f"transformers answers on the host, as {caching.why_not}.")
+                config = replace(self.backend.config, model_name_or_path=self.files.lasting_name)
+                self._generator = HostModels(self.source, config, self.stop_tokens, caching.positions)
+            else:
+                self._generator = DeviceGenerator(self.backend, caching, self.stop_tokens, longest_prompt)
+        return self._generator
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, on_token: OnToken = lambda number, token: None
+    ) -> list[list[int]]:
+        generator, parts = self.generator(), self.backend.mesh.context
+        if isinstance(generator, HostModels):
+            generator.use(self.side)
+            return self.backend.process_group.first(lambda: generator.generate(prompts, sampling, on_token))
+        self.put(BatchShape(128 * parts, 128, 128, 1, parts))
+        return generator.generate(prompts, sampling, on_token)

@@ -1,0 +1,50 @@
+"""An evaluation as a person reads it."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_ENDING = 160  # characters of an answer
+
+
+def table(result: Mapping[str, Any], title: str = "") -> list[str]:
+    base, tuned = result["base"], result["tuned"]
+    counts = (
+        f"{tuned[name]:,} {name.replace('_', ' ')}" for name in ("examples", "answers", "tool_calls") if name in tuned
+    )
+    lines = [f"{title}{', '.join(counts)}", f"{'':20}{'base':>9}{'tuned':>9}{'change':>9}   95% interval"]
+    for name, difference in tuned["difference"].items():
+        form, (value, low, high) = ".4f" if name == "loss" else ".1%", map(difference.get, ("value", "low", "high"))
+        span = "none from one example" if low is None else f"{low:+{form}} to {high:+{form}}"
+        verdict = "better" if (value < 0) == (name == "loss") else "worse"
+        verdict = "could be chance" if low is None or low <= 0 <= high else verdict
+        lines.append(f"{name:20}{base[name]:>9{form}}{tuned[name]:>9{form}}{value:>+9{form}}   {span:22}{verdict}")
+    for name, own in tuned.get("sets", {}).items():
+        lines += ["", *table({"base": base["sets"][name], "tuned": own}, f"{name}: ")]
+    return lines
+
+
+def endings(answers: Sequence[Mapping[str, Any]]) -> list[str]:
+    def ending(text: str) -> str:
+        return "..." * (len(text) > _ENDING) + text[-_ENDING:].replace("\n", "\\n")
+
+    lines = []
+    for line in answers:
+        texts = {"reference": line["reference"], "base": line["base"]["answer"], "tuned": line["tuned"]["answer"]}
+        lines += ["", *(f"{name:11}{ending(text)}" for name, text in texts.items())]
+    return lines
+
+
+def harness_command(source: str, record: Mapping[str, Any], base: str) -> str:
+    """lm-evaluation-harness gives an adapter to peft on the unrounded model's text class, with no new tokens."""
+    settings, merged = record["settings"], f"{source.rstrip('/')}-merged"
+    is_loadable = record.get("finished") and "://" not in source
+    is_plain = not any(map(record.get, ("as_trained", "new_tokens", "resized_tokens"))) and not settings["load_in_4bit"]
+    export, model = [], f"pretrained={source}"
+    if not is_loadable or (settings["use_peft"] and not is_plain):
+        export, model = ["xlatune", "export", source, "--merge", "--output_dir", merged], f"pretrained={merged}"
+    elif settings["use_peft"]:
+        model = f"pretrained={base},peft={source},tokenizer={source}"
+    chat = ["--apply_chat_template"] * record.get("has_chats", True)
+    harness = ["lm_eval", "--model", "hf", "--model_args", model, *chat, "--tasks", "gsm8k"]
+    return " && ".join(shlex.join(words) for words in (export, harness) if words)

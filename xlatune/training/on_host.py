@@ -1,0 +1,60 @@
+"""A run's two models in plain transformers, for those that cannot generate on the training device."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import torch
+from upath import UPath
+
+from xlatune.checkpoint.record import read_run
+from xlatune.config import SFTConfig
+from xlatune.export import exporting
+from xlatune.generation.answers import load_plain, load_result
+from xlatune.generation.generator import Generator, OnToken
+from xlatune.generation.on_host import generate_with
+from xlatune.generation.sampling import Sampling
+from xlatune.utils import storage
+
+Side = Literal["base", "tuned"]
+
+
+class HostModels(Generator):
+    """It holds one model at a time, and loads that when it is first asked."""
+
+    def __init__(self, source: UPath, config: SFTConfig, stop_tokens: Sequence[int], positions: int | None) -> None:
+        super().__init__(stop_tokens, positions)
+        self._source, self._config = source, config
+        self._side: Side = "tuned"
+        self._model: Any = None
+
+    def use(self, side: Side) -> None:
+        if side != self._side and not self._config.use_peft:
+            self._model = None
+        self._side = side
+
+    def _generate(self, prompts: list[list[int]], sampling: Sampling, on_token: OnToken) -> list[list[int]]:
+        self._model = self._model or self._load()
+        with self._model.disable_adapter() if self._side == "base" and self._config.use_peft else nullcontext():
+            return [
+                generate_with(self._model, prompt, number, sampling, self._ends, on_token)
+                for number, prompt in enumerate(prompts)
+            ]
+
+    def _load(self) -> Any:
+        config, trusts = self._config, self._config.trust_remote_code
+        if self._side == "base" and not config.use_peft:
+            options = {"revision": config.model_revision, "trust_remote_code": trusts}
+            model = load_plain(config.model_name_or_path, "auto" if torch.cuda.is_available() else "cpu", **options)
+            with_tokens = max(self.stop_tokens, default=0) + 1  # a template's new ones end with its stop token
+            if with_tokens > model.get_input_embeddings().num_embeddings:
+                model.resize_token_embeddings(with_tokens)
+            return model
+        run = read_run(self._source) or {}
+        if storage.is_local(self._source) and run.get("finished") and run["base_model"] == config.model_name_or_path:
+            return load_result(self._source.path, trusts)[0]
+        with tempfile.TemporaryDirectory() as folder:
+            flags = {"model_name_or_path": config.model_name_or_path, "trust_remote_code": trusts}
+            exporting.export(str(self._source), folder, is_scratch=True, **flags)
+            return load_result(folder, trusts)[0]
