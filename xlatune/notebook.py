@@ -1,5 +1,6 @@
 """xlatune from a notebook. All work runs in child processes, so the kernel never holds the TPU or imports torch."""
 
+import html
 import json
 import os
 import signal
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
@@ -21,6 +22,7 @@ from xlatune.config.parsing import build_config
 from xlatune.errors import RunError, UserError
 from xlatune.metrics.plot import loss_plot
 from xlatune.result import TrainResult, read_history
+from xlatune.utils.filenames import REPORT, RUN
 from xlatune.utils.paths import child_environment
 
 # Settings for a first try, on 24 model-written chats in which a pirate answers.
@@ -65,19 +67,64 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
     return TrainResult(name, facts["step"], None if facts["finished"] else "max_minutes", read_history(output))
 
 
-def ask(output_dir: str, *questions: str) -> list[str]:
-    """The trained model's answers. They are made on a GPU or on the CPU."""
-    command = [sys.executable, "-P", "-m", "xlatune.generation.answers", os.path.expanduser(output_dir), *questions]
+def evaluate(output_dir: str, **options: Any) -> dict[str, Any]:
+    """Show the base model beside the tuned one, and return what `xlatune eval --json` prints.
+
+    `options` are its flags, such as generate=True. None leaves one unset.
+    """
+    with tempfile.NamedTemporaryFile("r") as file:
+        _command("eval", str(output_dir), f"--json_file={file.name}", *_flags(options))
+        return json.load(file)
+
+
+def report(output_dir: str) -> None:
+    """Show the run's report.html."""
+    from IPython.display import HTML, display
+
+    path = UPath(os.path.expanduser(output_dir)) / REPORT
+    if not path.exists():
+        raise UserError(f"There is no {path} yet. A run writes it when it ends or stops.")
+    page = html.escape(path.read_text("utf-8"))  # in a frame, so that its style stays its own
+    display(HTML(f'<div><iframe sandbox srcdoc="{page}" style="width:100%;height:700px;border:0"></iframe></div>'))
+
+
+def ask(output_dir: str, *questions: str, **options: Any) -> list[str]:
+    """The model's answer to each question by itself. `options` are flags of `xlatune chat`, such as base=True."""
+    if not questions:
+        return []
+    if not (UPath(os.path.expanduser(output_dir)) / RUN).exists() and not options:
+        return _ask_exported(output_dir, questions)
+    with tempfile.NamedTemporaryFile("r") as file:
+        flags = _flags({"max_new_tokens": 200} | options)
+        try:
+            _command("chat", str(output_dir), f"--json_file={file.name}", *flags, *(f"--ask={q}" for q in questions))
+        except UserError as error:
+            raise RunError(f"The model in {output_dir} did not answer. {error}") from None
+        return json.load(file)
+
+
+def _ask_exported(folder: str, questions: Sequence[str]) -> list[str]:
+    """It has no record of a run, so plain transformers answers, on a GPU or on the CPU."""
+    command = [sys.executable, "-P", "-m", "xlatune.generation.answers", os.path.expanduser(folder), *questions]
     done = subprocess.run(command, env=_environment(USE_TORCH_XLA="0"), capture_output=True, text=True)
     if done.returncode:
-        raise RunError(f"The model in {output_dir} did not answer. Has its run finished?\n{done.stderr[-1500:]}")
+        raise RunError(f"The model in {folder} did not answer. Has its run finished?\n{done.stderr[-1500:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def export(source: str, output_dir: str, **options: Any) -> None:
     """`options` are the flags of `xlatune export`, such as merge=True or gguf="q8_0". None leaves one unset."""
-    given = {"output_dir": output_dir, **options}
-    _command("export", str(source), *(f"--{name}={value}" for name, value in given.items() if value is not None))
+    _command("export", str(source), *_flags({"output_dir": output_dir, **options}))
+
+
+def _flags(options: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in options.items():
+        if isinstance(value, list | tuple):
+            words += [f"--{name}", *map(str, value)]
+        elif value is not None:
+            words.append(f"--{name}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
+    return words
 
 
 def _environment(**variables: str) -> dict[str, str]:

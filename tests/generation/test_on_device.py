@@ -99,13 +99,13 @@ def test_draws_follow_the_distribution(options, shares):
 
 
 def test_an_answer_ends_with_the_table_of_positions(tmp_path):
-    given = {"model_name_or_path": tiny.model(tmp_path, "gpt2", max_position_embeddings=20), "max_length": 16} | CPU
-    prompts = inside.prompts((17, 3))
+    given = {"model_name_or_path": tiny.model(tmp_path, "gpt2", max_position_embeddings=40), "max_length": 16} | CPU
+    prompts = inside.prompts((37, 3))
     long, short = inside.answers(given, (prompts, Sampling(8)))["answers"][0]
     model = oracle.load(tmp_path)
     assert [long, short] == [oracle.greedy(model, [p], n, [10**6])[0] for p, n in zip(prompts, (4, 8), strict=True)]
-    with pytest.raises(UserError, match="A prompt has 21 tokens, and this model can go on from 20"):
-        inside.answers(given, (inside.prompts([21]), Sampling()))
+    with pytest.raises(UserError, match="A prompt has 41 tokens, and this model can go on from 40"):
+        inside.answers(given, (inside.prompts([41]), Sampling()))
 
 
 def test_a_model_that_our_cache_would_get_wrong_is_found_out(tiny_model):

@@ -1,12 +1,15 @@
 """`xlatune chat`."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from xlatune.cli.saved_run import SavedRunParser
 from xlatune.evaluation.settings import config_of, read_record
 from xlatune.training.launch import run_task
+from xlatune.utils.console import printable
 
 SUMMARY = "Talk to a run's model, or to its base. Each line of the input is a turn."
 
@@ -14,15 +17,23 @@ SUMMARY = "Talk to a run's model, or to its base. Each line of the input is a tu
 def run(argv: Sequence[str]) -> int:
     parser = SavedRunParser("xlatune chat", SUMMARY, ["system_prompt"])
     parser.add_switch("--base", "Begin with the base model. /base and /tuned switch later.")
+    parser.add_argument(
+        "--ask", action="append", metavar="TEXT", help="Answer this by itself, and end. May be repeated."
+    )
     given = parser.read(argv)
     record = read_record(given["source"])
     length = record["settings"]["max_length"] or record["reading"]["length"]
     config = config_of(given["source"], record, {"max_length": length} | given["changes"])
-    run_task(config, partial(_chat, starts_with_base=given["base"], sampling=given["sampling"]), reads_input=True)
+    options = {"starts_with_base": given["base"], "sampling": given["sampling"], "questions": given["ask"]}
+    answers = run_task(config, partial(_chat, **options), reads_input=not given["ask"])
+    if given["json_file"]:
+        Path(given["json_file"]).write_text(json.dumps(answers))
+    elif answers:
+        print(*map(printable, answers), sep="\n")
     return 0
 
 
-def _chat(backend: Any, **options: Any) -> None:
+def _chat(backend: Any, **options: Any) -> list[str]:
     from xlatune.evaluation.chat import chat  # transformers comes after the backend has started
 
-    chat(backend, **options)
+    return chat(backend, **options)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from xlatune.cli.saved_run import SavedRunParser
@@ -29,6 +30,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_switch("--json", "Print JSON.")
     given = parser.read(argv)
     source, changes, as_json = given.pop("source"), given.pop("changes"), given.pop("json")
+    json_file = given.pop("json_file")
     options, record = EvalOptions(changes.keys().isdisjoint(_OF_DATA), **given), read_record(source)
     if changes.get("eval_dataset_name"):
         changes = {"eval_fraction": None, "max_examples": None} | changes
@@ -36,6 +38,8 @@ def run(argv: Sequence[str]) -> int:
         _check_own_data(record)
     config = config_of(source, record, changes)
     found = run_task(config, partial(_compare, options=options))
+    if json_file:
+        Path(json_file).write_text(json.dumps(found["result"]))
     if as_json:
         print(json.dumps(found["result"], indent=2))
         return 0

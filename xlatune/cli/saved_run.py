@@ -25,6 +25,7 @@ class SavedRunParser(Parser):
         super().__init__(prog, description)
         self.usage, self._settings = "%(prog)s RUN [options]", (*settings, *_OF_LOADING)
         self.add_argument("source", metavar="RUN", help="A run's output_dir, or one of its checkpoints.")
+        self.add_argument("--json_file", help=argparse.SUPPRESS)  # for a notebook, which shows what is printed
         answering = self.add_argument_group("Answers")
         for name, (kind, text) in _SAMPLING.items():
             answering.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, metavar="X", help=text)

@@ -28,21 +28,28 @@ class _Printer(TextStreamer):
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
-def chat(backend: Backend, starts_with_base: bool, sampling: dict[str, Any]) -> None:
-    conversation = _Conversation(Pair(backend), replace(Sampling(512), **sampling))
-    conversation.pair.side = "base" if starts_with_base else "tuned"
+def chat(backend: Backend, starts_with_base: bool, sampling: dict[str, Any], questions: list[str] | None) -> list[str]:
+    """`questions` are answered together, in place of a conversation. Returns their answers."""
+    pair, chosen = Pair(backend), replace(Sampling(512), **sampling)
+    pair.side = "base" if starts_with_base else "tuned"
+    if questions:
+        turns = ([{"role": "user", "content": question}] for question in questions)
+        prompts = [prompt_tokens(pair.tokenizer, turn, backend.config.system_prompt) for turn in turns]
+        return [pair.generator().text(pair.tokenizer, answer) for answer in pair.generate(prompts, chosen)]
+    conversation = _Conversation(pair, chosen)
     heartbeat.stop()
     if sys.stdin.isatty():
         with suppress(ImportError):
             import_module("readline")  # which gives `input` its editing keys
         say(HELP)
-    while (line := backend.process_group.first(lambda: _read(conversation.pair.side))) not in (None, "/exit", "/quit"):
+    while (line := backend.process_group.first(lambda: _read(pair.side))) not in (None, "/exit", "/quit"):
         try:
             conversation.take(line)
         except UserError as error:
             if not sys.stdin.isatty():
                 raise
             warn(str(error))
+    return []
 
 
 def _read(side: str) -> Any:
