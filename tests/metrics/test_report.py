@@ -140,14 +140,14 @@ def test_damaged_files_cost_only_their_own_section(tmp_path):
     reports.full_folder(tmp_path, steps=6)
     (tmp_path / "evaluation.json").write_text("[1]")
     tiny.write_jsonl(tmp_path / "answers.jsonl", [{"answer": "the user's own file"}])
-    tiny.write_jsonl(tmp_path / "samples.jsonl", [{"prompt": "half \ud83d \u202e", "answer": "a" * 5000}])
+    tiny.write_jsonl(tmp_path / "samples.jsonl", [{"prompt": "half \ud83d \u202e", "answer": "a" * 4998 + "42"}])
     losses = [1.5, float("nan"), float("inf"), 1.5]
     lines = [json.dumps({"step": step, "loss": loss, "learning_rate": 0}) for step, loss in enumerate(losses, 1)]
     (tmp_path / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 5, "lo']))
     page = written(tmp_path)
     assert re.findall(r"(\S+) is left out of this report", page.text) == ["evaluation.json", "answers.jsonl"]
     assert page.curves()["loss"] == pytest.approx(np.array([(1, 1.5), (4, 1.5)]), abs=1e-3)
-    assert r"half \ud83d \u202e" in page.text and "and 1,000 more characters" in page.text
+    assert r"half \ud83d \u202e" in page.text and "1,000 more characters" in page.text and "a42" in page.text
 
 
 def test_a_long_run_makes_a_small_file_that_keeps_a_spike(tmp_path):

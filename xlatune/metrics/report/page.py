@@ -76,8 +76,9 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, Markup):
         return value
     text = str(value).replace("\r\n", "\n")
-    rest = len(text) - _MOST_CHARACTERS
-    return printable(text[:_MOST_CHARACTERS]) + (f" … and {rest:,} more characters" if rest > 0 else "")
+    if (rest := len(text) - _MOST_CHARACTERS) > 0:  # a prompt's question and an answer's result are at the end
+        text = f"{text[: _MOST_CHARACTERS // 2]} [… {rest:,} more characters …] {text[-_MOST_CHARACTERS // 2 :]}"
+    return printable(text)
 
 
 def _lines(path: UPath) -> Generator[dict[str, Any], None, None]:
