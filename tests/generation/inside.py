@@ -10,6 +10,7 @@ from xlatune.training.launch import run_task
 
 # Shorter than a chunk, at its edge, and over two.
 LENGTHS = (1, 5, 128, 131, 37, 260, 17)
+NEW = 6
 
 
 def prompts(lengths=LENGTHS, seed=0):
@@ -27,6 +28,11 @@ class Dictated(Sampling):
     def choose(self, logits, so_far, prompt_number):
         self.seen.setdefault(prompt_number, []).append(logits.tolist())
         return 10 + (7 * len(so_far) + so_far[0]) % 200
+
+
+def calls():
+    """The second has other lengths and another count, and finds the first one's keys and states in the cache."""
+    return (prompts(), Sampling(NEW)), (prompts((140, 3, 64), seed=1), Dictated(NEW))
 
 
 def _answers(backend, calls):

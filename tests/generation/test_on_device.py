@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.generation import inside
+from tests.generation.inside import NEW, calls
 from tests.model.test_published_families import as_trained
 from tests.support import miniatures, oracle, tiny
 from xlatune import UserError
@@ -17,7 +18,6 @@ from xlatune.model.cache import Slot
 from xlatune.model.cache_probe import caching_of
 from xlatune.model.hub import files_of
 
-NEW = 6
 CPU = {"backend": "cpu"}
 ON_XLA = {
     "qwen3-moe": {"mesh": "fsdp=2,expert=2", "experts_kernel": "megablox"},
@@ -25,11 +25,6 @@ ON_XLA = {
     "qwen3.5-moe": {"mesh": "expert=4"},
     "qwen3": {"mesh": "data=2,tensor=2"},
 }
-
-
-def calls():
-    """The second has other lengths and another count, and finds the first one's keys and states in the cache."""
-    return (inside.prompts(), Sampling(NEW)), (inside.prompts((140, 3, 64), seed=1), inside.Dictated(NEW))
 
 
 def assert_as_transformers(found, model, tolerance=1e-4):

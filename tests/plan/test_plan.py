@@ -11,6 +11,7 @@ from tests.support import any_model, tiny
 from tests.support.children import QUICK_COMPILER, Child
 from tests.support.commands import Command
 from tests.support.compiler import needs_libtpu
+from tests.support.partition import partitioned
 from xlatune import UserError
 from xlatune.plan import costs
 from xlatune.plan.target import Target
@@ -151,6 +152,25 @@ ENTRY %main (p: s32[]) -> s32[] {
 def test_a_loop_counts_for_each_iteration_and_a_collective_once_however_it_is_fused():
     collectives = {"all-gather": 7 * 128 * 3 // 4, "all-reduce": 2 * 400 * 3 // 4}
     assert costs.read(MODULE) == (1000 + 7 * 15, 7 * 2 * 16 * 4 * 8, 7, collectives)
+
+
+ANSWERING = "--use_peft --max_length 128 --per_device_train_batch_size 1 --sample_prompts Hello --json"
+
+
+def test_for_one_more_token_the_weights_stay_where_they_are(tmp_path):
+    """Through the CPU's partitioner. The base is made too large to be held whole."""
+    tiny.model(tmp_path, hidden_size=1024, intermediate_size=2048, head_dim=128, vocab_size=2048)
+    words = f"plan --model_name_or_path {tmp_path} --tpu v5e-8 --auto_fit false {ANSWERING}"
+    report, text = partitioned(words.split(), graph=-1)
+    assert not report["whole_base"] and report["generation"]["cache_gib"] == 2 * 2 * 2 * 384 * 128 * 2 / 2**30
+    assert sum(costs.read(text).collectives.values()) < (tmp_path / "model.safetensors").stat().st_size / 2 / 10
+
+
+@needs_libtpu
+@pytest.mark.parametrize("flags", [{"tpu": "v5e-8"}, {"tpu": "v5e-1", "load_in_4bit": True}])
+def test_generation_compiles_for_a_tpu(tiny_model, flags):
+    found = plan(model_name_or_path=tiny_model, max_length=128, use_peft=True, sample_prompts="Hello", **flags)
+    assert found["generation"]["fits"] and "Beside the training state they peak" in as_text(found)
 
 
 @needs_libtpu

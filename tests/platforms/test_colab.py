@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.generation.test_on_device import assert_as_transformers
+from tests.model.test_published_families import as_trained
 from tests.support import notebooks, oracle, runs, tiny
 from tests.support.children import train_until
 
@@ -91,6 +93,24 @@ def test_the_notebook_trains_saves_and_reloads_and_leaves_torch_alone(colab, cha
     assert colab.versions() == colab.pins
     assert runs.facts(output)["backend"] == "torchtpu"
     assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(merged, None, held_out)], abs=1e-3)
+    assert "mean_token_accuracy" in sitting.said("evaluate") and "Backend torchtpu" in sitting.said("evaluate")
+    scores = json.loads((output / "evaluation.json").read_text())
+    assert scores["tuned"]["loss"] == pytest.approx(runs.column(output, "eval_loss")[0], abs=1e-4)
+    assert scores["tuned"]["answers"] == 16 and scores["base"]["loss"] > scores["tuned"]["loss"]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5-moe"])
+def test_it_answers_as_transformers_does_and_compiles_no_more_for_longer_answers(colab, miniature, name):
+    program = (
+        f"import sys; sys.path.append({str(colab.source)!r}); import json\n"
+        "from tests.generation import inside\n"
+        f"given = {{'model_name_or_path': {miniature(name)!r}, 'backend': 'torchtpu', 'torch_compile': False}}\n"
+        "print(json.dumps(inside.answers(given, *inside.calls())))"
+    )
+    found = json.loads(colab.run("-c", program).splitlines()[-1])
+    found["logits"] = {int(number): logits for number, logits in found["logits"].items()}
+    assert_as_transformers(found, as_trained(miniature(name), name), 1e-3)
+    assert found["compilations"] <= 3
 
 
 def test_the_notebook_runs_on_the_example_with_the_steps_that_it_announces(colab, tiny_model, tmp_path):

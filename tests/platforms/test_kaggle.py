@@ -30,6 +30,7 @@ def test_the_notebook_finishes_across_two_sittings(kaggle, cpu, settings, chat_f
     with notebooks.sitting(*opened, SETTINGS=small, **shared, **places) as second:
         second.run_all(skip=["doctor"])
         assert "Resuming from" in second.said("train")
+        assert "16 answers" in second.said("evaluate") and "Backend xla" in second.said("evaluate")
     assert "It fits on 8 × CPU" in first.said("plan")
     assert (runs.facts(output)["num_devices"], runs.facts(output)["step"]) == (8, first.announced_steps())
 

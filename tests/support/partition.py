@@ -15,11 +15,11 @@ KAGGLES_LIBTPU = datetime.date(2025, 6, 1)  # its kernels are of the oldest form
 _LATER_PASS = "algsimp"
 
 
-def partitioned(words):
-    """For the words of `xlatune plan`: its report by arithmetic, and the text of its first graph on one chip."""
+def partitioned(words, graph=0):
+    """For the words of `xlatune plan`: its report by arithmetic, and the text of one of its graphs on one chip."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as pool:
-        report, devices, proto = pool.submit(_traced, words).result(timeout=900)
+        report, devices, proto = pool.submit(_traced, words, graph).result(timeout=900)
     with tempfile.TemporaryDirectory() as folder:
         compiling = spawn.Process(target=_compile, args=(devices, proto, folder))
         compiling.start()
@@ -31,7 +31,7 @@ def partitioned(words):
         return report, dump.read_text()
 
 
-def _traced(words):
+def _traced(words, graph):
     from xlatune import cli
     from xlatune.backends.xla.runtime import environment
     from xlatune.plan.target import Target
@@ -50,11 +50,11 @@ def _traced(words):
         redirect_stdout(StringIO()) as printed,
     ):
         assert cli.main(words) == 0
-    return json.loads(printed.getvalue()), devices, protos[0]
+    return json.loads(printed.getvalue()), devices, protos[graph]
 
 
 class _Accepted:
-    fits = True
+    fits, peak = True, 0
 
 
 def _compile(devices, proto, folder):

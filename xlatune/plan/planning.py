@@ -20,9 +20,11 @@ from xlatune.config import SFTConfig
 from xlatune.data.batches import BatchShape, shape_of
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.errors import UserError
+from xlatune.generation.on_device import cache_shape
 from xlatune.memory import host
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import GIB, Fit, fit
+from xlatune.model.cache_probe import caching_of
 from xlatune.model.flops import Flops
 from xlatune.model.hub import ModelFiles
 from xlatune.model.quantised import BITSANDBYTES, FP8, MXFP4
@@ -35,6 +37,8 @@ from xlatune.training.inputs import RunInputs
 from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils.console import say
 from xlatune.utils.resources import size_text
+
+_TEMPLATE_TOKENS = 64
 
 
 class Draft:
@@ -145,6 +149,8 @@ def plan(
                 compiled[0].folder / ("given.pb" if save_hlo.endswith(".pb") else "given.txt"), Path(save_hlo)
             )
     report |= _from_settings(draft, chosen, report.get("peak_hbm_gib"))
+    if config.sample_prompts:
+        report["generation"] = _generation(draft, chosen, compiles and report["fits"])
     shortfall = max(1.0, report.get("peak_hbm_gib", 0) * GIB / chosen.estimate.total)
     return report | {"would_fit": [] if report["fits"] else _cures(draft, 0.9 * memory / shortfall)}
 
@@ -171,6 +177,29 @@ def _compile(draft: Draft, target: Target, chosen: Fit) -> tuple[Fit, list[Compi
             return chosen, compiled
         say("The compiler needs more memory than that. Training would try again with less at a time.")
         chosen = draft.fit(chosen.less_memory_gib)
+
+
+def _generation(draft: Draft, chosen: Fit, compiles: bool) -> dict[str, Any]:
+    """Of the answers to sample_prompts, beside the training state. A token is taken to be one byte of a prompt."""
+    config, blueprint, target, caching = chosen.config, draft.blueprint, draft.target, caching_of(draft.blueprint.files)
+    if caching.why_not:
+        return {"why_on_host": caching.why_not}
+    lengths = [len(f"{config.system_prompt or ''}{prompt}".encode()) for prompt in config.sample_prompts or ()]
+    sizes = len(lengths), max(lengths) + _TEMPLATE_TOKENS, config.sample_max_tokens
+    cache = cache_shape(caching.slots, *sizes, draft.mesh, blueprint.dtype, target.memory)
+    report: dict[str, Any] = {"sequences_per_device": cache.sequences_per_device, "capacity": cache.capacity}
+    report["cache_gib"] = cache.bytes_per_device(blueprint.dtype) / GIB
+    if compiles:
+        from xlatune.plan import tracing
+
+        assert isinstance(target, Target)
+        say("Tracing generation.")
+        job = replace(draft.job(config.per_device_train_batch_size), whole_base=chosen.whole_base)
+        modules = tracing.modules(config, job, draft.mesh, draft.kernel, draft.experts, target.tpu, cache)
+        compiled = [compiler.compile_module(module, target) for module in modules]
+        report["fits"] = all(graph.fits for graph in compiled)
+        report["peak_hbm_gib"] = max(graph.peak for graph in compiled) / GIB
+    return report
 
 
 def _from_compiler(draft: Draft, target: Target, chosen: Fit, compiled: list[Compiled]) -> dict[str, Any]:

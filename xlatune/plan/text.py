@@ -34,8 +34,20 @@ def as_text(plan: dict[str, Any]) -> str:
             f"Estimate, not a measurement: {plan['estimated_step_seconds']:.2f} s a step, "
             "with the kernels at the chip's peak and no wait for other chips.",
         ]
+    if generation := plan.get("generation"):
+        lines.append(_of_generation(generation))
     if not plan["fits"]:
         lines.append(
             "By arithmetic, any one of these would fit:" if plan["would_fit"] else "No one change makes it fit."
         )
     return "\n".join(lines + [f"  {cure}" for cure in plan["would_fit"]])
+
+
+def _of_generation(generation: dict[str, Any]) -> str:
+    if why := generation.get("why_on_host"):
+        return f"The host answers sample_prompts, as {why}."
+    line = f"The answers to sample_prompts take a cache of {generation['cache_gib']:.2f} GiB a device."
+    if "fits" not in generation:
+        return line
+    verdict = "fit" if generation["fits"] else "do not fit, so the host would make them"
+    return f"{line} Beside the training state they peak at {generation['peak_hbm_gib']:.2f} GiB, and {verdict}."

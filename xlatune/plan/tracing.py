@@ -1,6 +1,7 @@
-"""The graphs of a run's training step, traced for a TPU on inputs that hold no data."""
+"""The graphs of a run's training step, and of its generation, traced for a TPU on inputs that hold no data."""
 
 import math
+from functools import partial
 
 import torch
 import torch_xla.runtime as xr
@@ -11,12 +12,14 @@ from xlatune.backends.xla.fsdpv2.step import WrappedStep
 from xlatune.backends.xla.kernels.choice import make_kernels
 from xlatune.backends.xla.lowering import matmul
 from xlatune.backends.xla.runtime import private, startup
+from xlatune.backends.xla.spmd.decoding import START
 from xlatune.backends.xla.spmd.graph import trace
 from xlatune.backends.xla.spmd.sharding import BATCH, Place, Sharding
-from xlatune.backends.xla.spmd.step import NUMBERS, Step, batch_inputs
+from xlatune.backends.xla.spmd.step import NUMBERS, Step, batch_inputs, decoding_inputs
 from xlatune.config import SFTConfig
 from xlatune.distributed.mesh import Mesh
 from xlatune.errors import UserError
+from xlatune.model.cache import CacheShape, left_padded
 from xlatune.optim import make_optimizer
 from xlatune.plan.compiler import Module
 
@@ -28,7 +31,10 @@ def start(devices: int) -> None:
         raise UserError(f"XLA has already started in this process, on other devices. {startup.RESTART}")
 
 
-def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, experts: str | None, tpu: Tpu) -> list[Module]:
+def modules(
+    config: SFTConfig, job: Job, mesh: Mesh, kernel: str, experts: str | None, tpu: Tpu, cache: CacheShape | None = None
+) -> list[Module]:
+    """Those of a training step, or with `cache` the two that generate beside its state."""
     startup.set_precision(job.blueprint.dtype)
     sharding = Sharding(mesh, range(mesh.size))
     building = job, config, make_optimizer(config), sharding
@@ -38,23 +44,37 @@ def modules(config: SFTConfig, job: Job, mesh: Mesh, kernel: str, experts: str |
         if is_tuned
         else WrappedStep(*building)
     )
-    batch = {
-        name: Place((len(tensor) * mesh.batch_shards, *tensor.shape[1:]), tensor.dtype, BATCH)
-        for name, tensor in batch_inputs(job.objective.filler(job.train_shape)).items()
-    }
-    numbers = {NUMBERS: Place(tuple(step.numbers(Update(1, 0.0, 1)).shape), torch.float32, {})}
-    inputs = sharding.pretend(step.layout.places | batch | numbers)
+    places = step.layout.places
+    if cache:
+        layout = step.cache_layout(cache)
+        places, whole = places | layout.places, {START: Place((1,), torch.int32, {})}
+        graphs = {
+            name: (
+                partial(step.decode, layout),
+                decoding_inputs(left_padded([[0]] * cache.sequences_per_device, length)),
+            )
+            for name, length in (("prompt", cache.chunk), ("token", 1))
+        }
+    else:
+        whole = {NUMBERS: Place(tuple(step.numbers(Update(1, 0.0, 1)).shape), torch.float32, {})}
+        filler = batch_inputs(job.objective.filler(job.train_shape))
+        graphs = {function.__name__: (partial(function), filler) for function in step.functions}
+    state = sharding.pretend(places | whole)
     if isinstance(step, WrappedStep):
-        step.wrap(inputs)
+        step.wrap(state)
     found = []
-    for function in step.functions:
+    for title, (function, one_device) in graphs.items():
+        batch = {
+            name: Place((len(tensor) * mesh.batch_shards, *tensor.shape[1:]), tensor.dtype, BATCH)
+            for name, tensor in one_device.items()
+        }
         with matmul.as_on_tpu():
-            outputs, parameters = trace(function, inputs)
+            outputs, parameters = trace(function, state | sharding.pretend(batch))
         names = [parameter if isinstance(parameter, str) else None for parameter in parameters]
-        beside = [place for name, place in step.layout.places.items() if name not in names]
+        beside = [place for name, place in places.items() if name not in names]
         found.append(
             Module(
-                function.__name__,
+                title,
                 private.module_of(list(outputs.values())),
                 [number for number, name in enumerate(names) if name in outputs],
                 sum(math.prod(sharding.local_shape(shape, spec)) * dtype.itemsize for shape, dtype, spec in beside),
