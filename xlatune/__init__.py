@@ -19,6 +19,23 @@ _LATE = {
     "Objective": "xlatune.objectives.contract",
     "SFT": "xlatune.objectives.sft",
     "SFTTrainer": "xlatune.trl_compat.trainer",
+    # What a script imports from trl beside its trainer.
+    "ModelConfig": "xlatune.trl_compat.parser",
+    "TrlParser": "xlatune.trl_compat.parser",
+    "get_kbit_device_map": "xlatune.trl_compat.dropped",
+    "setup_chat_format": "xlatune.trl_compat.dropped",
+    "DatasetMixtureConfig": "trl",
+    "ScriptArguments": "trl",
+    "apply_chat_template": "trl",
+    "clone_chat_template": "trl",
+    "get_dataset": "trl",
+    "get_peft_config": "trl",
+    "get_quantization_config": "trl",
+    "get_training_chat_template": "trl",
+    "init_zero_verbose": "trl",
+    "is_conversational": "trl",
+    "maybe_apply_chat_template": "trl",
+    "maybe_convert_to_chatml": "trl",
 }
 __all__ = ["SFT", "Objective", "RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
 

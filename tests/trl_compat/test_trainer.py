@@ -106,11 +106,11 @@ def test_a_loaded_model_trains_from_its_own_weights_and_is_evaluated_before_and_
         ),
     )
     before = oracle.mean_loss(model, examples).item()
-    assert trainer.evaluate() == {"eval_loss": pytest.approx(before, abs=1e-4)}
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(before, abs=1e-4)
     trainer.train()
     after = oracle.mean_loss(trainer.model, examples).item()
     assert after < before - 0.1
-    assert trainer.evaluate(held_out, "test") == {"test_loss": pytest.approx(after, abs=1e-4)}
+    assert trainer.evaluate(held_out, "test")["test_loss"] == pytest.approx(after, abs=1e-4)
     trainer.save_model(tmp_path / "copy")
     assert json.loads((tmp_path / "copy/adapter_config.json").read_text())["r"] == 4
 
@@ -118,12 +118,10 @@ def test_a_loaded_model_trains_from_its_own_weights_and_is_evaluated_before_and_
     trainer.model.model.norm.weight.data *= 0.5
     trainer.processing_class.model_max_length = 77
     changed = oracle.mean_loss(trainer.model, examples[:5]).item()
-    assert trainer.evaluate() == {"eval_loss": pytest.approx(changed, abs=1e-4)}
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(changed, abs=1e-4)
     trainer.save_model(tmp_path / "merged")
     assert oracle.saved_loss(tmp_path / "merged", None, held_out[:5]) == pytest.approx(changed, abs=1e-4)
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").model_max_length == 77
-    with pytest.raises(UserError, match="has finished its run"):
-        trainer.train()
 
 
 def test_what_a_script_does_around_its_trainer(tiny_model, chat_files, tmp_path):
@@ -265,7 +263,7 @@ def test_a_tpu_notebook_of_2024_runs(tiny_model, chat_files, tmp_path):
 
 class Peeking(TrainerCallback):
     def on_step_end(self, args, state, control, model=None, **others):
-        model.generate(TOKENS)
+        model(TOKENS)
 
 
 class InsideTheStep(TrainerCallback):
@@ -276,13 +274,12 @@ class InsideTheStep(TrainerCallback):
     ("given", "message"),
     [
         ({"data_collator": print}, "cannot honour data_collator"),
-        ({"compute_metrics": print}, "cannot honour compute_metrics"),
         ({"optimizers": (object(), None)}, "cannot honour optimizers"),
         ({"label_smoothing_factor": 0.1}, "cannot honour label_smoothing_factor"),
         ({"max_seq_lenght": 5}, "no setting max_seq_lenght"),
         ({"peft_config": LoraConfig(lora_bias=True)}, "cannot honour lora_bias"),
         ({"callbacks": [InsideTheStep]}, "InsideTheStep has on_optimizer_step"),
-        ({"callbacks": [Peeking]}, r"uses model\.generate"),
+        ({"callbacks": [Peeking]}, r"uses model\.forward"),
         ({"formatting_func": print}, "must return a record's text"),
         ({"processing_class": "name"}, "must be a tokenizer"),
         ({"peft_config": LoraConfig(), "lora_r": 4}, "lora_r would have no effect"),

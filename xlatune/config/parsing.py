@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
 import yaml
 
 from xlatune.config import SFTConfig, reference, trl_names
+from xlatune.config.refusals import all_at_once, has_refused, noted
 from xlatune.config.sft import check_name
 from xlatune.config.values import alternatives, coerce
 from xlatune.errors import UserError, did_you_mean
@@ -60,8 +62,22 @@ class SettingsParser(Parser):
             check_name(word[2:].partition("=")[0])
         super().refuse(word)
 
+    def _known(self, argv: Sequence[str]) -> list[str]:
+        """Without the unknown flags, which are refused, and their values, which would pass for the file."""
+        words, skips = [], False
+        for word in map(_with_underscores, argv):
+            if word.startswith("--"):
+                skips = word != "--" and word.partition("=")[0] not in self._option_string_actions
+                if skips:
+                    with noted():
+                        self.refuse(word)
+            if not skips or (word.endswith((".yaml", ".yml")) and not word.startswith("--")):
+                words.append(word)
+        return words
+
+    @all_at_once()
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
-        given = super().read(argv)
+        given = super().read(self._known(argv))
         files = [name for name in dict.fromkeys((given.pop("yaml_file"), *given.pop("config"))) if name]
         if len(files) > 1:
             self.error("give one settings file, not two")
@@ -70,7 +86,13 @@ class SettingsParser(Parser):
         }
         if self.prog in ("xlatune inspect", "xlatune plan"):  # they never train, whatever the file says
             given["do_train"] = None
-        return trl_names.combine({}, read_yaml(files[0]) if files else {}, given)
+        written = read_yaml(files[0]) if files else {}
+        settings = trl_names.combine({}, written, given)
+        if has_refused():  # the caller will not come to build them
+            names = {*written, *(entry.name for entry in fields(SFTConfig))}
+            own = {name: value for name, value in settings.items() if name in names}
+            SFTConfig(output_dir=own.pop("output_dir", "unused"), **own)
+        return settings
 
 
 def _switch(word: str) -> bool:
@@ -145,5 +167,6 @@ def read_yaml(path: str) -> dict[str, Any]:
     return {str(name).replace("-", "_"): value for name, value in content.items()}
 
 
+@all_at_once()
 def build_config(settings: dict[str, Any]) -> SFTConfig:
     return SFTConfig(**settings).with_model()

@@ -7,8 +7,8 @@ each spells the setting. Within one layer, two spellings must agree.
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from xlatune.config.refusals import refuse
 from xlatune.config.values import plain, shown
-from xlatune.errors import UserError
 from xlatune.utils.console import say
 
 UNSET: Any = object()
@@ -38,7 +38,11 @@ def settle(layers: Sequence[Iterable[Choice]]) -> dict[str, tuple[int, Choice]]:
         standing |= {name: (number, choices) for name, choices in by_name.items()}
     settled = {name: (number, _agreed(choices)) for name, (number, choices) in standing.items()}
     settled = {name: entry for name, entry in settled.items() if entry[1].value is not UNSET}
-    if _is_mixed_precision({name: choice for name, (_, choice) in settled.items()}):
+    chosen = {name: choice for name, (_, choice) in settled.items()}
+    if clash := _clash_of_types(chosen):
+        refuse(clash)
+        return {name: entry for name, entry in settled.items() if name not in _SWITCHES}
+    if _is_mixed_precision(chosen):
         del settled["dtype"]
     return settled
 
@@ -57,21 +61,30 @@ def _agreed(choices: list[Choice]) -> Choice:
     first, *others = sorted(choices, key=lambda choice: (choice.yields, choice.is_implied))
     for other in others:
         if not other.yields and plain(other.value) != plain(first.value):
-            raise UserError(
+            refuse(
                 f"{first.spelling} and {other.spelling} ask for different values of {first.name}: "
                 f"{shown(first.value)} and {shown(other.value)}. Keep one."
             )
     return first
 
 
+def _types(choices: dict[str, Choice]) -> tuple[list[str], Any]:
+    """The switches that are on, and dtype."""
+    on = [name for name in _SWITCHES if name in choices and plain(choices[name].value) == 1]
+    return on, plain(choices["dtype"].value) if "dtype" in choices else None
+
+
+def _clash_of_types(choices: dict[str, Choice]) -> str | None:
+    on, dtype = _types(choices)
+    if len(on) > 1 or (on and dtype in _SWITCHES.values() and dtype != _SWITCHES[on[0]]):
+        other = on[1] if len(on) > 1 else f"{choices['dtype'].spelling}={dtype}"
+        return f"{on[0]} and {other} ask for different types. Set only one of them."
+    return None
+
+
 def _is_mixed_precision(choices: dict[str, Choice]) -> bool:
     """TRL's dtype is that of the weights, so float32 beside a 16-bit switch is its usual recipe."""
-    on = [name for name in _SWITCHES if name in choices and plain(choices[name].value) == 1]
-    dtype = plain(choices["dtype"].value) if "dtype" in choices else None
-    for name in on:
-        if len(on) > 1 or (dtype in _SWITCHES.values() and dtype != _SWITCHES[name]):
-            other = on[1] if len(on) > 1 else f"{choices['dtype'].spelling}={dtype}"
-            raise UserError(f"{name} and {other} ask for different types. Set only one of them.")
+    on, dtype = _types(choices)
     if on and dtype == "float32":
         say(
             f"{choices['dtype'].spelling}=float32 beside {on[0]} is mixed precision, as in TRL: the run computes in "

@@ -1,13 +1,15 @@
 """TRL's settings that are not ours, today's and those of 2024. Each is translated, noted as idle, or refused."""
 
-import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
+from xlatune.config import handbook
+from xlatune.config.mappings import four_bit_settings, mapping, only
+from xlatune.config.moot import is_default, moot_settings
 from xlatune.config.precedence import Choice, settle
+from xlatune.config.refusals import all_at_once, noted, refuse
 from xlatune.config.values import coerce, plain
-from xlatune.errors import UserError, first_line
+from xlatune.errors import UserError
 from xlatune.utils.console import say, warn
 
 RENAMED = {
@@ -19,10 +21,14 @@ RENAMED = {
     "activation_checkpointing": "gradient_checkpointing",
     "streaming": "dataset_streaming",
     "test_split_size": "eval_fraction",
+    "preprocessing_num_workers": "dataset_num_proc",
 }
 
 _OFF = ("none", "false", "0", "0.0", "", "[]", "{}")
 _REMAT_KEYS = {"xla_fsdp_grad_ckpt", "activation_checkpointing"}  # in fsdp_config
+_ADAMW = ("paged_adamw_32bit", "adamw_apex_fused", "adamw_torch_npu_fused", "adamw_hf")
+_LOW_BIT_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
+_BY_LENGTH = ("group_by_length", "batch_rebalance")  # values of train_sampling_strategy
 
 # In TRL these change what a user gets, though not what is learned. The values that ask for what
 # xlatune does, and what to say of any other.
@@ -59,6 +65,7 @@ IDLE = frozenset(OTHERWISE) | frozenset(
     liger_kernel_config local_rank log_level log_level_replica log_on_each_node logging_nan_inf_filter
     pad_to_multiple_of padding_free prediction_loss_only project remove_unused_columns skip_memory_metrics
     torch_empty_cache_steps trackio_bucket_id trackio_space_id trackio_static_space_id use_cache use_liger_kernel
+    chars_per_token num_of_sequences use_flash_attention_2 use_liger use_mps_device
     """.split()  # noqa: SIM905
 )
 
@@ -69,7 +76,6 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "env": (_OFF, "Export those variables before the command."),
     "eval_delay": (_OFF, "Use eval_steps."),
     "greater_is_better": (_OFF, "The best step is the one with the lowest evaluation loss."),
-    "group_by_length": (_OFF, "Packing leaves no padding to save."),
     "hub_revision": (_OFF, "Uploads go to the main branch."),
     "hub_token": (_OFF, "Settings are saved with the run, so set HF_TOKEN."),
     "ignore_data_skip": (_OFF, "A resumed run always goes on where it was."),
@@ -81,24 +87,10 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "metric_for_best_model": (("none", "loss", "eval_loss"), "The only metric is the evaluation loss."),
     "optim_args": (_OFF, "Use the adam_ settings."),
     "optim_target_modules": (_OFF, "The optimizer is AdamW or Adafactor."),
-    "packing_strategy": (("bfd",), "An example is never split between sequences."),
+    "packing_strategy": (("bfd", "ffd"), "An example is never split between sequences."),
     "parallelism_config": (_OFF, "Use mesh."),
     "truncation_mode": (("keep_start",), "A long example keeps its start, or goes with overlong_examples=drop."),
 }
-
-
-def mapping(name: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, str) and value.endswith(".json"):
-        try:
-            value = json.loads(Path(value).read_text())
-        except (OSError, ValueError) as error:
-            raise UserError(f"{name}: cannot read {value}: {first_line(error)}") from None
-    return coerce(name, value, dict[str, Any] | None) or {}
-
-
-def _only(name: str, given: Mapping[str, Any], known: str) -> None:
-    if unknown := sorted(key for key, value in given.items() if key not in known.split() and value is not None):
-        raise UserError(f"xlatune cannot honour {unknown[0]} in {name}. Remove it.")
 
 
 def _note_idle(names: Iterable[str]) -> None:
@@ -137,13 +129,17 @@ def _accelerator(value: Any) -> Iterator[Choice]:
 
 def _model_options(value: Any) -> Iterator[Choice]:
     options = mapping("model_init_kwargs", value)
+    if (quantisation := options.pop("quantization_config", None)) is not None:
+        with noted():
+            for name, entry in four_bit_settings(quantisation).items():
+                yield Choice(name, entry, "model_init_kwargs.quantization_config")
     ours = {
         "dtype": "dtype",
         "torch_dtype": "dtype",
         "revision": "model_revision",
         "trust_remote_code": "trust_remote_code",
     }
-    _only(
+    only(
         "model_init_kwargs",
         options,
         " ".join(ours) + " attn_implementation use_cache device_map low_cpu_mem_usage use_kernels",
@@ -157,7 +153,7 @@ def _model_options(value: Any) -> Iterator[Choice]:
 def _dataset_options(value: Any) -> Iterable[Choice]:
     """Tokenised records are recognised, and no special token is added to a text that has it."""
     options = mapping("dataset_kwargs", value)
-    _only("dataset_kwargs", options, "skip_prepare_dataset add_special_tokens append_concat_token")
+    only("dataset_kwargs", options, "skip_prepare_dataset add_special_tokens append_concat_token")
     if unused := sorted(options.keys() & {"add_special_tokens", "append_concat_token"}):
         warn(f"dataset_kwargs has {' and '.join(unused)}, which is not used. `xlatune inspect` shows the tokens.")
     return ()
@@ -170,7 +166,7 @@ def _mixture(value: Any) -> Iterator[Choice]:
         raise UserError("datasets must be a list of mappings, each with a path.")
     names: list[str] = []
     for entry in value:
-        _only("datasets", entry, "path name split data_files")
+        only("datasets", entry, "path name split data_files")
         is_files = entry["path"] in ("json", "csv", "parquet", "text", "arrow")
         if is_files != bool(entry.get("data_files")):
             raise UserError("In datasets, data_files goes with a path such as json. Or use dataset_name.")
@@ -192,6 +188,18 @@ def _training(value: Any) -> Iterable[Choice]:
     return ()
 
 
+def _grouping(value: Any) -> Iterable[Choice]:
+    return [_shuffled("group_by_length")] if coerce("group_by_length", value, bool | None) else []
+
+
+def _shuffled(spelling: str) -> Choice:
+    say(
+        f"{spelling} shuffles the examples here, and does not group them: a TPU's sequences all have one length, "
+        "and other devices pad none. What saves padding is packing=true."
+    )
+    return Choice("train_sampling_strategy", "random", spelling)
+
+
 def _switch(spelling: str, name: str, meaning: Any) -> Callable[[Any], Iterable[Choice]]:
     return lambda value: [Choice(name, meaning, spelling)] if coerce(spelling, value, bool | None) else []
 
@@ -203,36 +211,57 @@ TRANSLATED: dict[str, Callable[[Any], Iterable[Choice]]] = {
     "dataset_kwargs": _dataset_options,
     "datasets": _mixture,
     "do_train": _training,
+    "group_by_length": _grouping,
     "use_cpu": _switch("use_cpu", "backend", "cpu"),
     "shuffle_dataset": _switch("shuffle_dataset", "train_sampling_strategy", "random"),
     "auto_find_batch_size": _switch("auto_find_batch_size", "auto_fit", True),
+    **handbook.TRANSLATED,
 }
 NAMES = {*RENAMED, *IDLE, *LIMITED, *TRANSLATED}
 
 
 def _choices(given: Mapping[str, Any]) -> list[Choice]:
-    choices, idle = [], []
+    choices: list[Choice] = []
+    idle = []
     for name, value in given.items():
         word = str(getattr(value, "value", value))[:200]
         if name in LIMITED and word.lower() not in LIMITED[name][0]:
             written = "" if name in ("hub_token", "env") else f"={word}"
-            raise UserError(f"xlatune cannot honour {name}{written}. {LIMITED[name][1]}")
-        if name in OTHERWISE and value is not None and word.lower() not in OTHERWISE[name][0]:
+            refuse(f"xlatune cannot honour {name}{written}. {LIMITED[name][1]}")
+        elif name in OTHERWISE and value is not None and word.lower() not in OTHERWISE[name][0]:
             warn(f"{name}={word} is not used. {OTHERWISE[name][1]}")
         elif name in IDLE and _is_on(value):
             idle.append(name)
-        elif name in RENAMED and value is not None:
-            if name == "warmup_ratio" and coerce(name, value, float) >= 1:
-                raise UserError("warmup_ratio is a share of the run, below 1. For a count, use warmup_steps.")
-            choices.append(Choice(RENAMED[name], value, f"{name} (another name for {RENAMED[name]})"))
-        elif name in TRANSLATED:
-            choices += TRANSLATED[name](value)
-        elif name not in NAMES:
-            is_adamw = name == "optim" and value in ("paged_adamw_32bit", "adamw_apex_fused")
-            choices.append(Choice(name, "adamw_torch" if is_adamw else value, name))
+        else:
+            with noted():
+                choices += _meaning(name, value, word)
     _note_idle(idle)
+    if any(choice.name == "save_steps" and plain(choice.value) == 0 for choice in choices):
+        choices = _never_saving(choices)
     spellings = {choice.spelling for choice in choices}
     return [choice for choice in choices if not _is_formality(choice, spellings)]
+
+
+def _meaning(name: str, value: Any, word: str) -> Iterable[Choice]:
+    if name in RENAMED and value is not None:
+        if name == "warmup_ratio" and coerce(name, value, float) >= 1:
+            raise UserError("warmup_ratio is a share of the run, below 1. For a count, use warmup_steps.")
+        return [Choice(RENAMED[name], value, f"{name} (another name for {RENAMED[name]})")]
+    if name in TRANSLATED:
+        return TRANSLATED[name](value)
+    if name == "train_sampling_strategy" and word in _BY_LENGTH:
+        return [_shuffled(f"{name}={word}")]
+    if name == "optim" and word in _LOW_BIT_ADAMW:
+        say(f"optim={word} is taken as AdamW with float32 state, 8 bytes a trained weight. adafactor needs less.")
+    if name == "optim" and word in (*_ADAMW, *_LOW_BIT_ADAMW):
+        value = "adamw_torch"
+    return [] if name in NAMES else [Choice(name, value, name)]
+
+
+def _never_saving(choices: list[Choice]) -> list[Choice]:
+    """To transformers, save_steps=0 means that no count of steps leads to a checkpoint."""
+    by_steps = [c for c in choices if c.name == "save_steps" or (c.name, plain(c.value)) == ("save_strategy", "steps")]
+    return [*(c for c in choices if c not in by_steps), Choice("save_strategy", "no", "save_steps=0", is_implied=True)]
 
 
 def _is_formality(choice: Choice, spellings: Collection[str]) -> bool:
@@ -248,34 +277,36 @@ def _is_formality(choice: Choice, spellings: Collection[str]) -> bool:
     return False
 
 
+def _note_moot(names: Collection[str]) -> None:
+    if names:
+        say(f"With no effect beside the other settings, as in TRL: {', '.join(names)}.")
+
+
+@all_at_once()
 def translate(given: Mapping[str, Any]) -> dict[str, Any]:
     """The same settings under our names."""
-    return {name: choice.value for name, (_, choice) in settle([_choices(given)]).items()}
+    settings = {name: choice.value for name, (_, choice) in settle([_choices(given)]).items()}
+    # The hub's settings stay, since a script may call trainer.push_to_hub.
+    moot = [
+        name for name in moot_settings(settings) if not (name.startswith("hub_") or is_default(name, settings[name]))
+    ]
+    _note_moot(moot)
+    return {name: value for name, value in settings.items() if name not in moot}
 
 
+@all_at_once()
 def combine(defaults: Mapping[str, Any], written: Mapping[str, Any], overriding: Mapping[str, Any]) -> dict[str, Any]:
     """Under our names. Flags override a file and keywords an object, and all of them what the object merely holds."""
     written = {name: value for name, value in written.items() if name not in overriding}
     settled = settle([_choices(layer) for layer in (defaults, written, overriding)])
     settings = {name: choice.value for name, (_, choice) in settled.items()}
     in_writing, last = ([name for name in settled if settled[name][0] == layer] for layer in (1, 2))
-    # TRL passes over a setting that another makes moot, and its files and objects are full of them.
-    moot = _moot(settings)
-    if noted := [name for name in in_writing if name.startswith(moot)]:
-        say(f"With no effect beside the other settings, as in TRL: {', '.join(noted)}.")
+    moot = moot_settings(settings)
+    _note_moot([name for name in in_writing if name in moot])
+    for name in last:
+        if name in moot and not is_default(name, settings[name]):
+            refuse(f"{name} would have no effect: {moot[name]}.")
     steps = plain(settings.get("max_steps"))
     if "num_train_epochs" in in_writing + last and isinstance(steps, float) and steps > 0:
         say("max_steps overrides num_train_epochs, as in TRL. To go by epochs, set max_steps=-1.")
-    return {name: value for name, value in settings.items() if name in last or not name.startswith(moot)}
-
-
-def _moot(settings: Mapping[str, Any]) -> tuple[str, ...]:
-    """How the names of the moot settings begin."""
-    moot = {
-        "adam_": plain(settings.get("optim")) == "adafactor",
-        "eval_steps": plain(settings.get("eval_strategy")) in (False, "epoch"),
-        "save_steps": plain(settings.get("save_strategy")) in (False, "epoch"),
-        "hub_": not plain(settings.get("push_to_hub")),
-        "warmup_steps": plain(settings.get("lr_scheduler_type")) == "constant",
-    }
-    return tuple(start for start, holds in moot.items() if holds)
+    return {name: value for name, value in settings.items() if name not in moot}

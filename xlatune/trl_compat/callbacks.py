@@ -1,37 +1,27 @@
 """transformers' TrainerCallbacks, told of the loop's events."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import PrinterCallback, ProgressCallback
 
 from xlatune.backends.contract import Backend
+from xlatune.config.refusals import refuse
 from xlatune.errors import UserError
 from xlatune.metrics.hooks import Hook, Line, Schedule
+from xlatune.training.live import LiveModel
+from xlatune.trl_compat.loaded import bare
+from xlatune.trl_compat.running import Absent, RunningModel
+from xlatune.utils.patching import replaced
 
 # They fall inside one compiled step.
 _NEVER = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_prediction_step")
 _FLAGS = {"log": "should_log", "evaluate": "should_evaluate", "save": "should_save", "end": "should_training_stop"}
-
-
-class _Absent:
-    """The caller's model is not the one that is being trained, and must not pass for it."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        raise UserError(
-            f"A callback uses {self._name}.{attribute}, but during a run that lives in shards on the devices. "
-            "Read the checkpoint in on_save, or use trainer.model afterwards."
-        )
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward
 
 
 class _Arguments:
@@ -53,38 +43,68 @@ def checked(callback: Any) -> Any:
     callback = callback() if isinstance(callback, type) else callback
     for event in () if isinstance(callback, ProgressCallback | PrinterCallback) else _NEVER:
         if getattr(type(callback), event, None) not in (None, getattr(TrainerCallback, event)):
-            raise UserError(f"{type(callback).__name__} has {event}, an event that xlatune's step does not have.")
+            refuse(f"{type(callback).__name__} has {event}, an event that xlatune's step does not have.")
     return callback
+
+
+def with_epoch(line: Line, steps_per_epoch: int | None) -> Line:
+    """In transformers every line has one, and scripts plot by it."""
+    return {"epoch": round(line["step"] / steps_per_epoch, 4)} | line if steps_per_epoch else line
 
 
 class Callbacks(Hook):
     def __init__(self, callbacks: list[Any], args: Any, state: TrainerState, tokenizer: Any) -> None:
         self._callbacks, self._args, self._state, self._control = callbacks, args, state, TrainerControl()
         self.makes_requests = bool(callbacks)
-        self._context = {name: _Absent(name) for name in ("model", "optimizer", "lr_scheduler", "train_dataloader")}
-        self._context |= {"eval_dataloader": _Absent("eval_dataloader"), "processing_class": tokenizer}
+        absent = ("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
+        self._context: dict[str, Any] = {name: Absent(name) for name in absent} | {"processing_class": tokenizer}
+        self._held: list[Any] = []
+        self._redirections: ExitStack | None = None
+
+    def redirect(self, model: Any) -> None:
+        """A callback often uses the script's own model, whose weights are those from before the run."""
+        for held in () if model is None else {model, bare(model)} - {*self._held}:
+            self._held.append(held)
+            if self._redirections:
+                self._redirections.enter_context(replaced(held, "generate", self._model.generate))
+
+    def meet(self, model: LiveModel) -> None:
+        self._model = RunningModel(model)
+        self._context["model"] = self._model
+        if self._context["processing_class"] is None:
+            self._context["processing_class"] = copy.deepcopy(model.tokenizer)
 
     def _tell(self, event: str, **more: Any) -> None:
+        self._model.step = self._state.global_step
         for callback in self._callbacks:
             changed = getattr(callback, event)(self._args, self._state, self._control, **self._context, **more)
             self._control = changed or self._control
+        if self._callbacks:
+            self._model.serve_the_others()
 
     @contextmanager
     def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
         if not isinstance(self._args, TrainingArguments):
             self._args = _Arguments(backend.config)
+        elif self._args.output_dir != backend.config.output_dir:  # a callback looks there for the checkpoints
+            self._args = copy.copy(self._args)
+            self._args.output_dir = backend.config.output_dir
         state, self._per_epoch = self._state, schedule.steps_per_epoch
         state.max_steps, state.num_train_epochs = schedule.total, math.ceil(schedule.total / self._per_epoch)
         state.global_step, state.epoch, state.log_history = done, done / self._per_epoch, list(history)
         state.is_world_process_zero = state.is_local_process_zero = backend.process_group.is_first
         state.best_metric = min((line["eval_loss"] for line in history if "eval_loss" in line), default=None)
         self._in_epoch = False
-        self._tell("on_init_end")
-        self._tell("on_train_begin")
-        yield
-        if self._in_epoch:
-            self._tell("on_epoch_end")
-        self._tell("on_train_end")
+        held, self._held = self._held, []
+        with ExitStack() as self._redirections:
+            for model in held:
+                self.redirect(model)
+            self._tell("on_init_end")
+            self._tell("on_train_begin")
+            yield
+            if self._in_epoch:
+                self._tell("on_epoch_end")
+            self._tell("on_train_end")
 
     def before_step(self, step: int) -> None:
         if not self._in_epoch:
@@ -102,6 +122,7 @@ class Callbacks(Hook):
             self._tell("on_epoch_end")
 
     def recorded(self, line: Line) -> None:
+        line = with_epoch(line, self._per_epoch)
         state, logs = self._state, {name: value for name, value in line.items() if name != "step"}
         state.log_history.append(line)
         self._tell("on_log", logs=logs)

@@ -22,6 +22,7 @@ from xlatune.export.trained import Trained, open_trained
 from xlatune.model import transformers_private
 from xlatune.model.hub import ModelFiles, lasting_name
 from xlatune.model.initial_adapter import InitialAdapter
+from xlatune.trl_compat import rounds
 from xlatune.trl_compat.loaded import bare
 from xlatune.trl_compat.user_model import UserModel
 from xlatune.utils import storage
@@ -30,7 +31,11 @@ from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG, is
 
 
 def save(user_model: UserModel, config: SFTConfig, tokenizer: Any, folder: UPath, overwrite: bool) -> None:
-    is_own_run = storage.is_same(folder, storage.locate((user_model.finished or config).output_dir))
+    own = rounds.result_of(user_model.finished.output_dir) if user_model.finished else config.output_dir
+    is_own_run = storage.is_same(folder, storage.locate(own))
+    is_first_run = storage.is_same(folder, storage.locate(config.output_dir)) and user_model.has_run_in(
+        config.output_dir
+    )
     trained: Trained | None
     if user_model.finished and user_model.is_on_disk:
         trained = _with_tokenizer(open_trained(storage.locate(user_model.output_dir())), tokenizer, config)
@@ -45,7 +50,7 @@ def save(user_model: UserModel, config: SFTConfig, tokenizer: Any, folder: UPath
     is_adapter = bool(trained and trained.is_adapter)
     with storage.reading_from(folder):
         bases = config.model_name_or_path, config.adapter_name_or_path
-        inputs = exporting.check_destination(folder, bases, config.model_revision, is_own_run)
+        inputs = exporting.check_destination(folder, bases, config.model_revision, is_own_run or is_first_run)
         has_other_kind = (folder / (MODEL_CONFIG if is_adapter else ADAPTER_CONFIG)).exists()
     if has_other_kind and not overwrite:
         if is_adapter:
@@ -54,6 +59,8 @@ def save(user_model: UserModel, config: SFTConfig, tokenizer: Any, folder: UPath
                 "overwrite=True to replace that model."
             )
         warn(f"{folder} holds an adapter too, which transformers will load. A folder of its own is safer.")
+    if is_first_run and not is_own_run:
+        rounds.keep_first_result(folder)
     target = Target(folder, overwrite, "overwrite=True", inputs, keeps_other_kind=not overwrite)
     if trained:
         exporting.write_trained(trained, target, trust_remote_code=config.trust_remote_code)

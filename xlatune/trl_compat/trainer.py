@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,29 +15,33 @@ from transformers.trainer_utils import TrainOutput
 from xlatune.checkpoint.ownership import write_own
 from xlatune.checkpoint.record import read_run
 from xlatune.config import SFTConfig
+from xlatune.config.groups import AdapterSettings
+from xlatune.config.refusals import all_at_once, noted, refuse
 from xlatune.data.replay import replayable
 from xlatune.distributed.rank import is_first_process
 from xlatune.errors import UserError
 from xlatune.export import exporting, hub
+from xlatune.metrics.hooks import Hook
 from xlatune.result import TrainResult
 from xlatune.training.inputs import RunInputs
 from xlatune.training.launch import run_given
 from xlatune.trl_compat import arguments, datasets, saving
-from xlatune.trl_compat.callbacks import Callbacks, checked
+from xlatune.trl_compat.callbacks import Callbacks, checked, with_epoch
 from xlatune.trl_compat.loaded import bare
+from xlatune.trl_compat.predictions import ComputedMetrics
 from xlatune.trl_compat.user_model import UserModel
 from xlatune.utils import storage
 from xlatune.utils.console import say, speaking
+from xlatune.utils.patching import replaced
 
 _REFUSED = {
     "data_collator": "xlatune builds its own sequences. To learn answers only, set assistant_only_loss or give labels.",
     "compute_loss_func": "The loss is cross-entropy, taken inside the compiled step.",
-    "compute_metrics": "An evaluation never holds the logits. Compute other metrics on trainer.model afterwards.",
-    "preprocess_logits_for_metrics": "An evaluation never holds the logits.",
     "optimizers": "Set optim and lr_scheduler_type.",
     "optimizer_cls_and_kwargs": "Set optim.",
     "model_init": "Pass the model itself.",
 }
+_OF_CARD = {"dataset", "dataset_args", "dataset_tags", "finetuned_from", "language", "license", "model_name", "tags"}
 
 
 class SFTTrainer:
@@ -45,6 +49,7 @@ class SFTTrainer:
 
     is_fsdp_enabled = False  # scripts ask, in order to gather the weights. `model` is always whole
 
+    @all_at_once()
     def __init__(
         self,
         model: Any = None,
@@ -54,7 +59,9 @@ class SFTTrainer:
         eval_dataset: Any = None,
         processing_class: Any = None,
         *,
+        compute_metrics: Callable[..., Any] | None = None,
         callbacks: Sequence[Any] | None = None,
+        preprocess_logits_for_metrics: Callable[..., Any] | None = None,
         peft_config: Any = None,
         quantization_config: Any = None,
         formatting_func: Callable[[Any], Any] | None = None,
@@ -65,15 +72,15 @@ class SFTTrainer:
         settings["data_collator"] = data_collator
         for name, cure in _REFUSED.items():
             if settings.pop(name, None) not in (None, (None, None)):
-                raise UserError(f"xlatune cannot honour {name}. {cure}")
+                refuse(f"xlatune cannot honour {name}. {cure}")
         is_named = model is None or isinstance(model, str | os.PathLike)
         self._user_model = UserModel(
             None if is_named else model, processing_class if tokenizer is None else tokenizer, peft_config
         )
         if tokenizer is not None and processing_class is not None and tokenizer is not processing_class:
-            raise UserError("tokenizer is another name for processing_class, and the two differ. Keep one.")
+            refuse("tokenizer is another name for processing_class, and the two differ. Keep one.")
         if self._user_model.is_adapted and settings.get("use_peft") is False:
-            raise UserError("use_peft is false, but peft_config or the model has an adapter. Keep one.")
+            refuse("use_peft is false, but peft_config or the model has an adapter. Keep one.")
         named = model if is_named else bare(model).name_or_path or "unnamed"
         self._settings, self._format = arguments.keyword_settings(settings, named, quantization_config), formatting_func
         self._own_dtype = "float32" if is_named else bare(model).dtype
@@ -82,7 +89,14 @@ class SFTTrainer:
         self.train_dataset, self.eval_dataset, self.state = train_dataset, eval_dataset, TrainerState()
         self.state.is_world_process_zero = self._is_first
         self._read: tuple[str, dict[str, Any]] = "", {}
-        self._config()  # so that what must be refused is refused now
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
+        self._is_stopped = False
+        self._tried: tuple[Any, Any] = None, None
+        self._running: Callbacks | None = None
+        with noted():
+            self._metrics()
+        with noted():
+            self._config()  # so that what must be refused is refused now
         self._user_model.adapter()
 
     def _config(self) -> SFTConfig:
@@ -91,7 +105,12 @@ class SFTTrainer:
         if self._read[0] != (now := repr(getattr(self.args, "__dict__", None))):
             self._read = now, arguments.settings_of(self.args, self._settings)
         values = dict(self._read[1])
+        if self.eval_dataset is None:
+            values = arguments.without_idle_evaluation(values)
         values["use_peft"] = self._user_model.is_adapted or values.get("use_peft", False)
+        if finished := self._user_model.finished:
+            has_adapter = finished.use_peft if self._user_model.loaded is None else self._user_model.has_adapter
+            values = arguments.after_a_run(values | {"use_peft": has_adapter or values["use_peft"]}, has_adapter)
         if "dtype" not in values and not (values.get("bf16") or values.get("fp16")):
             values["dtype"] = self._own_dtype
         field = datasets.text_field(self._split(self.train_dataset, "train"), values.get("dataset_text_field"))
@@ -100,6 +119,16 @@ class SFTTrainer:
         if self._user_model.is_adapted:
             config.check_adapter_is_left_alone()
         return config
+
+    def _metrics(self) -> list[Hook]:
+        if self.compute_metrics is None:
+            return []
+        functions = self.compute_metrics, self.preprocess_logits_for_metrics
+        hook = ComputedMetrics(*functions, self.args)
+        if functions != self._tried:
+            hook.check()
+            self._tried = functions
+        return [hook]
 
     @property
     def processing_class(self) -> Any:
@@ -116,36 +145,70 @@ class SFTTrainer:
     @property
     def model(self) -> Any:
         """After `train`, the trained model. One that was given by name is loaded when it is first asked for."""
-        return self._user_model.model(self._config())
+        model = self._user_model.model(self._config())
+        if self._running:
+            self._running.redirect(model)
+        return model
 
     @model.setter
     def model(self, model: Any) -> None:
         self._user_model.loaded = model
 
     def train(self, resume_from_checkpoint: bool | str | None = None) -> TrainOutput:
-        started, config = time.monotonic(), self._config()
-        if self._user_model.finished:
-            raise UserError("This trainer has finished its run. To train on, give trainer.model to a new one.")
-        if resume_from_checkpoint is not None:
-            config = replace(config, resume_from_checkpoint=resume_from_checkpoint)
-        self._start = self._inputs(config, trains=True)
-        hook = Callbacks(self._callbacks, self.args, self.state, self._user_model.tokenizer)
+        """Once a run has finished, the next call starts a new schedule from the model as it is then."""
+        started = time.monotonic()
+        config, self._start = self._next_run(resume_from_checkpoint)
+        callbacks = Callbacks(self._callbacks, self.args, self.state, self._user_model.tokenizer)
+        callbacks.redirect(self._user_model.loaded)
+        self._is_stopped = True
         with self._user_model.off_the_device():
-            result = self._run(config, replace(self._start, hooks=[hook]))
+            with replaced(self, "_running", callbacks):
+                result = self._run(config, replace(self._start, hooks=[*self._metrics(), callbacks]))
             if result.finished:
                 self._user_model.take_result(config)
+        self._is_stopped = not result.finished
         lines = [line for line in result.log_history if "loss" in line]
         ends = [0, *(line["step"] for line in lines)]
         total = sum(line["loss"] * (line["step"] - before) for line, before in zip(lines, ends, strict=False))
         metrics = {"train_loss": total / max(ends[-1], 1), "train_runtime": time.monotonic() - started}
-        self.state.log_history, self.state.global_step = (
-            [*result.log_history, {"step": result.step} | metrics],
-            result.step,
-        )
+        history = [*result.log_history, {"step": result.step} | metrics]
+        per_epoch = max(1, round(lines[-1]["step"] / lines[-1]["epoch"])) if lines and lines[-1]["epoch"] else None
+        self.state.log_history = [with_epoch(line, per_epoch) for line in history]
+        self.state.global_step = result.step
         if result.finished and config.load_best_model_at_end:
             best = (read_run(storage.locate(config.output_dir)) or {})["exported_step"]
             self.state.best_model_checkpoint = f"{config.output_dir}/checkpoint-{best}"
         return TrainOutput(result.step, metrics["train_loss"], metrics)
+
+    def _next_run(self, resume: bool | str | None) -> tuple[SFTConfig, RunInputs]:
+        user_model = self._user_model
+        if user_model.finished and resume and not self._is_stopped:
+            if self._start.origin == {}:
+                raise UserError(
+                    "The finished run began from weights that it has since changed, so this trainer cannot resume it. "
+                    "Call train() for a new schedule, or make the run longer and start the script again."
+                )
+            config = replace(self._as_finished(), output_dir=user_model.finished.output_dir)
+            data = self._inputs(config, trains=False)
+            inputs = replace(self._start, train_dataset=data.train_dataset, eval_dataset=data.eval_dataset)
+            return replace(config, resume_from_checkpoint=resume), inputs
+        if user_model.finished:
+            user_model.model(self._config())
+        config = self._config()
+        if (folder := user_model.next_folder(config.output_dir)) != config.output_dir:
+            say(f"This train() starts a new schedule from the trained weights, in {folder}.")
+            name = config.hub_model_id or (storage.locate(config.output_dir).name if config.push_to_hub else None)
+            config = replace(config, output_dir=folder, resume_from_checkpoint=None, hub_model_id=name)
+        if not config.eval_steps and self._read[1].get("eval_steps"):
+            say("eval_steps has no effect, as in TRL: there is no evaluation data.")
+        if resume is not None:
+            config = replace(config, resume_from_checkpoint=resume)
+        return config, self._inputs(config, trains=True)
+
+    def _as_finished(self) -> SFTConfig:
+        """The settings as they are now, for the model that the last run began from."""
+        then = {entry.name: getattr(self._user_model.finished, entry.name) for entry in fields(AdapterSettings)}
+        return replace(self._config(), **then)
 
     def _run(self, config: SFTConfig, inputs: RunInputs) -> TrainResult:
         try:
@@ -159,22 +222,26 @@ class SFTTrainer:
         return result
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
-        """The loss of the model as it is now: before `train`, or after it."""
-        config, user_model = replace(self._config(), eval_on_start=True), self._user_model
+        """The metrics of the model as it is now: before `train`, or after it."""
+        config, user_model = self._config(), self._user_model
+        if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, Mapping):
+            if eval_dataset not in self.eval_dataset:
+                raise UserError(f"There is no evaluation set {eval_dataset}. Name one of {list(self.eval_dataset)}.")
+            eval_dataset = self.eval_dataset[eval_dataset]
         if user_model.finished and user_model.is_on_disk:
-            inputs = replace(self._start, trained=user_model.output_dir())
-            config = replace(config, use_peft=user_model.finished.use_peft)
+            config, inputs = self._as_finished(), replace(self._start, trained=user_model.output_dir())
         else:
             inputs = self._inputs(config, trains=False)
+        config = replace(config, eval_on_start=True)
         if eval_dataset is not None:
             config = replace(config, eval_dataset_name=None, eval_fraction=None)
         data = self._as_read(
             self.eval_dataset if eval_dataset is None else replayable(eval_dataset), config.dataset_test_split
         )
+        inputs = replace(inputs, eval_dataset=data, hooks=self._metrics(), only_evaluates=True)
         with user_model.off_the_device():
-            loss = self._run(config, replace(inputs, eval_dataset=data, only_evaluates=True)).eval_loss
-        assert loss is not None
-        metrics = {f"{metric_key_prefix}_loss": loss}
+            line = self._run(config, inputs).log_history[-1]
+        metrics = {f"{metric_key_prefix}_{name.removeprefix('eval_')}": line[name] for name in line if name != "step"}
         self.state.log_history.append({"step": self.state.global_step} | metrics)
         return metrics
 
@@ -188,14 +255,21 @@ class SFTTrainer:
             folder = storage.locate(str(output_dir or config.output_dir))
             saving.save(self._user_model, config, self.processing_class, folder, overwrite)
 
-    def push_to_hub(self, commit_message: str | None = None, dataset_name: str | None = None) -> None:
+    def push_to_hub(self, commit_message: str | None = None, dataset_name: str | None = None, **card: Any) -> None:
         """The run's result, with the model card that it ended with."""
+        if unknown := sorted(card.keys() - _OF_CARD - {"blocking"}):
+            raise UserError(
+                f"xlatune cannot honour {', '.join(unknown)} in push_to_hub. Set HF_TOKEN and hub_model_id."
+            )
+        if unused := sorted(card.keys() - {"blocking"}):
+            say(f"Not used, since the run has written its own model card: {', '.join(unused)}.")
         output = storage.locate(self._user_model.output_dir())
         if not self._user_model.is_on_disk:
             raise UserError("The model has changed since its run. Upload it with trainer.model.push_to_hub.")
         if self._is_first:
             self.save_model(str(output))
-            self.hub_model_id = hub.open_repository(self.args.hub_model_id, output, bool(self.args.hub_private_repo))
+            named, is_private = storage.locate(self._config().output_dir), bool(self.args.hub_private_repo)
+            self.hub_model_id = hub.open_repository(self.args.hub_model_id, named, is_private)
             exporting.push_result(output, self.hub_model_id, commit_message)
 
     def add_callback(self, callback: Any) -> None:
@@ -222,7 +296,7 @@ class SFTTrainer:
     def save_state(self) -> None:
         self._write("trainer_state.json", asdict(self.state))
 
-    def create_model_card(self, **facts: Any) -> None:
+    def create_model_card(self, *args: Any, **facts: Any) -> None:
         say(f"The run has written its own model card into {self._user_model.output_dir()}.")
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
@@ -236,7 +310,11 @@ class SFTTrainer:
 
     def _as_read(self, dataset: Any, split: str) -> Any:
         dataset = self._split(dataset, split)
-        return datasets.formatted(dataset, self._format) if self._format and dataset is not None else dataset
+        if not self._format or dataset is None:
+            return dataset
+        if isinstance(dataset, Mapping):
+            return {name: datasets.formatted(part, self._format) for name, part in dataset.items()}
+        return datasets.formatted(dataset, self._format)
 
     def _inputs(self, config: SFTConfig, trains: bool) -> RunInputs:
         training = self._as_read(self.train_dataset, config.dataset_train_split)

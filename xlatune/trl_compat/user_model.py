@@ -1,6 +1,7 @@
 """The model and the tokenizer that a trainer holds for its script, kept in step with the run."""
 
 import copy
+import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +11,15 @@ import torch
 from peft import PeftModel, get_peft_model, set_peft_model_state_dict
 from transformers import AutoTokenizer
 
-from xlatune.checkpoint.record import read_run
 from xlatune.config import SFTConfig
+from xlatune.config.refusals import refuse
 from xlatune.errors import UserError
 from xlatune.export import exporting
 from xlatune.export.trained import Trained, open_trained
 from xlatune.generation import answers
 from xlatune.model.initial_adapter import InitialAdapter, active_name, adapter_of, check_lora
 from xlatune.model.stored import sampled_digest
+from xlatune.trl_compat import rounds
 from xlatune.trl_compat.adapted import take_adapter_off, untie_for_merging
 from xlatune.trl_compat.loaded import GivenFiles, bare, check_loaded
 from xlatune.utils import storage
@@ -28,15 +30,15 @@ class UserModel:
     def __init__(self, model: Any, tokenizer: Any, peft_config: Any) -> None:
         """`model` is None if the script gave a name."""
         if isinstance(tokenizer, str):
-            raise UserError("processing_class must be a tokenizer, not its name. Leave it out to take the model's.")
+            refuse("processing_class must be a tokenizer, not its name. Leave it out to take the model's.")
         self.loaded, self.tokenizer, self._peft_config = model, tokenizer, copy.deepcopy(peft_config)
         self.finished: SFTConfig | None = None  # the settings of the run that has ended
-        self._run: Any = None  # its run.json
+        self._runs: dict[str, Any] = {}  # the run.json of each that has ended, by its output_dir
         self._as_on_disk: str | None = None  # the loaded model's digest while it equals the files that it came from
         if model is not None:
             check_loaded(model)
         if self.has_adapter and peft_config is not None:
-            raise UserError("The model has an adapter already, so leave peft_config out.")
+            refuse("The model has an adapter already, so leave peft_config out.")
 
     @property
     def has_adapter(self) -> bool:
@@ -87,12 +89,19 @@ class UserModel:
         return given
 
     def output_dir(self) -> str:
-        """Of the finished run."""
+        """The folder with the result of the last finished run."""
         if self.finished is None:
             raise UserError("There is no result yet. Call train(); a stopped run goes on when it is called again.")
-        if read_run(storage.locate(self.finished.output_dir)) != self._run:
+        if rounds.record_of(self.finished.output_dir) != self._runs[self.finished.output_dir]:
             raise UserError(f"Another run has since replaced this trainer's result in {self.finished.output_dir}.")
-        return self.finished.output_dir
+        return rounds.result_of(self.finished.output_dir)
+
+    def has_run_in(self, output_dir: str) -> bool:
+        return output_dir in self._runs and rounds.record_of(output_dir) == self._runs[output_dir]
+
+    def next_folder(self, output_dir: str) -> str:
+        folders = (rounds.folder_of(output_dir, number) for number in itertools.count(1))
+        return next(folder for folder in folders if folder not in self._runs)
 
     @contextmanager
     def off_the_device(self) -> Iterator[None]:
@@ -119,7 +128,7 @@ class UserModel:
 
     def take_result(self, config: SFTConfig) -> None:
         """Bring the script's own objects up to date, as training them in place would have."""
-        self.finished, self._run = config, read_run(storage.locate(config.output_dir))
+        self.finished, self._runs[config.output_dir] = config, rounds.record_of(config.output_dir)
         with self._result() as folder:
             saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
             self.tokenizer = saved if self.tokenizer is None else self.tokenizer
