@@ -1,6 +1,8 @@
 """Every causal or multimodal type in transformers, built tiny, trained for a step and held to its own code.
 
-python -m benchmarks.architectures cpu|xla|v5e [TYPE ...]    (v5e only compiles a step of LoRA, for four chips)
+python -m benchmarks.architectures cpu|xla|v5e|generate [TYPE ...]
+
+v5e only compiles a step of LoRA, for four chips. generate takes no step, and checks the cache of generation.
 """
 
 import contextlib
@@ -19,11 +21,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 from transformers.models.auto import modeling_auto
 
+from tests.generation import inside
 from tests.support import any_model, oracle, results, runs, tiny
 from tests.support.children import Child, train
 from xlatune import UserError, cli
 from xlatune.errors import first_line
 from xlatune.export.exporting import export
+from xlatune.model.cache_probe import caching_of
+from xlatune.model.hub import files_of
 
 PATIENCE = 240  # seconds for one type
 RECORDS = tiny.chats(4, seed=5)
@@ -75,6 +80,23 @@ def compiled(folder):
     )
 
 
+def generated(model, folder):
+    """On the cpu backend: each new token's logits, against those of the whole text."""
+    prompts = inside.prompts((70, 3, 21))
+    try:
+        if why := caching_of(files_of(folder, None, False)).why_not:
+            return "on the host", why
+        found = inside.answers({"model_name_or_path": folder, "backend": "cpu"}, (prompts, inside.Dictated(4)))
+    except Exception as error:
+        return "refused" if isinstance(error, UserError) else "FAILED", first_line(error)
+    for number, (prompt, answer) in enumerate(zip(prompts, found["answers"][0], strict=True)):
+        ids = torch.tensor([prompt + answer])
+        wanted = model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0, -5:-1]
+        if not (error := (torch.tensor(found["logits"][number]) - wanted).abs().max() / wanted.abs().max()) < 1e-3:
+            return "WRONG", f"by {error:.2g}"
+    return "on the device", ""
+
+
 def differences(given, folder, output):
     """Of the full result from its base, and of a merged adapter, whose other tensors must keep their bits."""
     base, adapter, merged = results.tensors(folder), f"{output}-adapter", f"{output}-merged"
@@ -101,6 +123,8 @@ def attempt(model_type, backend):
             return "not built", first_line(error)
         if backend == "v5e":
             return compiled(folder)
+        if backend == "generate":
+            return generated(model, folder)
         data = tiny.write_jsonl(Path(name, "data.jsonl"), RECORDS)
         given = {"model_name_or_path": folder, "dataset_name": data, "eval_dataset_name": data, "output_dir": output}
         given |= {"max_length": 128, "max_steps": 1, "learning_rate": 1e-3, "save_strategy": "no", "backend": backend}

@@ -22,7 +22,7 @@ def row(folder, tpu):
     found = plan(folder, "8B", tpu, 2048, f"{flags} --compile {HAS_LIBTPU}")
     _, text = partitioned(arguments(models.write(folder, "8B"), tpu, 2048, flags), graph=-1)
     own, uses = found["generation"], found["hbm_gib_by_use"]
-    held = sum(size for name, size in uses.items() if name not in ("working", "activations"))
+    held = sum(size for name, size in uses.items() if name not in ("working", "kept_activations"))
     peak = f"{own['peak_hbm_gib']:.2f}" + ("" if own["fits"] else ", no fit") if HAS_LIBTPU else "not run"
     received = sum(costs.read(text).collectives.values()) / 2**20
     sizes = (f"{size:.2f}" for size in (own["cache_gib"], held + own["cache_gib"]))
