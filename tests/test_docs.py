@@ -20,14 +20,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.parametrize(
     ("page", "count"),
-    [("README.md", 5), ("docs/data.md", 1), ("docs/settings.md", 2), ("docs/trl.md", 1), ("docs/plan.md", 1)],
+    [("README.md", 6), ("docs/evaluation.md", 3), ("docs/data.md", 1), ("docs/settings.md", 2), ("docs/trl.md", 1), ("docs/plan.md", 1)],
 )
 def test_the_examples_run(page, count, tiny_model, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     Path("examples/lora.yaml").write_text(Path("examples/lora.yaml").read_text().replace(MODEL, tiny_model))
     text = (ROOT / page).read_text().replace(MODEL, tiny_model).replace("\\\n", "")
-    commands = re.findall(r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export|plan) .*)", text, re.M)
+    commands = re.findall(r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export|plan|eval|chat) .*)", text, re.M)
     programs = re.findall(r"```python\n(.*?)```", text, re.S)
     assert len(commands) + len(programs) == count
     for command in commands:
