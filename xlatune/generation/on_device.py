@@ -73,13 +73,20 @@ class DeviceGenerator(Generator):
         own = sorted({row for one in device.devices for row in device.mesh.sequences(one, shape.sequences_per_device)})
         order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))  # so that there is less padding
         answers: dict[int, list[int]] = {}
-        with device.decoding(shape) as decode, progress("Answering", len(prompts), delay=2, unit=" answers") as bar:
-            for first in range(0, len(order), size):
+        firsts, steps = range(0, len(order), size), sampling.max_new_tokens
+        bar = progress("Answering", len(firsts) * steps, delay=2 if len(prompts) > 1 else math.inf)  # one is streamed
+        with device.decoding(shape) as decode, bar:
+
+            def counted(batch: dict[str, Tensor], start: int, wanted: str) -> Tensor:
+                bar.update(batch["tokens"].shape[1] == 1)
+                return decode(batch, start, wanted)
+
+            for done, first in enumerate(firsts, 1):
                 numbers = order[first : first + size]
                 rows = [numbers[row] if row < len(numbers) else None for row in own]
                 length = _round_up(len(prompts[numbers[-1]]), shape.chunk)
-                answers |= self._batch(decode, prompts, rows, length, shape.chunk, sampling, on_token)
-                bar.update(len(numbers) if len(order) > size else 0)  # one batch may be streamed to the terminal
+                answers |= self._batch(counted, prompts, rows, length, shape.chunk, sampling, on_token)
+                bar.update(done * steps - bar.n)
         everyones = dict(entry for part in device.process_group.gather(list(answers.items())) for entry in part)
         return [everyones[number] for number in range(len(prompts))]
 
