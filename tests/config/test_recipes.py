@@ -54,7 +54,7 @@ def test_a_recipe_of_2024_trains_on_each_sets_share_and_evaluates_on_all(recipe,
     [
         ([entry("a", "x", weight=0.25), entry("b", "x")], ["a", "b"], [0.25, 1], "x"),
         ([entry("a", "x", weight=0.25), entry("a", "y"), entry("a", "z", weight=0)], "a", None, "x[:25%]+y"),
-        ([entry(name, split, config="default") for name in "ab" for split in "xy"], ["a", "b"], None, "x+y"),
+        ([entry(name, part, config="default", weight=0.5) for name in "ab" for part in "xy"], "ab", [0.5] * 2, "x+y"),
     ],
 )
 def test_a_mixture_of_today(recipe, entries, names, fractions, split):

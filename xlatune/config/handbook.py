@@ -69,8 +69,13 @@ def _mixture(value: Any) -> Iterator[Choice]:
         name, weight = coerce("an id in dataset_mixture", entry["id"], str), entry.get("weight")
         if share := _share(f"The weight of {name} in dataset_mixture", 1 if weight is None else weight):
             parts.setdefault(name, []).append((str(entry.get("split") or "train"), share))
-    yield from _sets({name: 1 if own[1:] else own[0][1] for name, own in parts.items()}, "dataset_mixture")
-    splits = {"+".join(_sliced(*part) for part in own) if own[1:] else own[0][0] for own in parts.values()}
+    # dataset_fractions has one share a set. Where a set's splits have different weights, each is sliced.
+    shares = {name: own[0][1] if len({share for _, share in own}) == 1 else None for name, own in parts.items()}
+    yield from _sets({name: share or 1 for name, share in shares.items()}, "dataset_mixture")
+    splits = {
+        "+".join(split if shares[name] else _sliced(split, share) for split, share in own)
+        for name, own in parts.items()
+    }
     configs = {str(entry.get("config") or "default") for entry in entries}
     if len(splits) > 1 or len(configs) > 1:
         raise UserError(
@@ -78,7 +83,7 @@ def _mixture(value: Any) -> Iterator[Choice]:
             "Save the sets as files, and name those in dataset_name, with dataset_fractions."
         )
     if any(share < 1 for own in parts.values() for _, share in own):
-        say("A weight in dataset_mixture takes that share from a split's start, where the handbook draws it at random.")
+        say("A weight in dataset_mixture takes that share from the start, where the handbook draws it at random.")
     yield Choice("dataset_train_split", splits.pop(), "the split in dataset_mixture")
     yield Choice("dataset_config", None if "default" in configs else configs.pop(), "the config in dataset_mixture")
     yield from _columns([coerce("columns", entry.get("columns"), list[str] | None) or [] for entry in entries])
@@ -89,7 +94,7 @@ def _mixture(value: Any) -> Iterator[Choice]:
 
 def _sliced(split: str, share: float) -> str:
     if abs(100 * share - round(100 * share)) > 1e-6:
-        raise UserError(f"Where a set has several splits, a weight is a whole percentage. Round that of {split}.")
+        raise UserError(f"Where a set's splits differ in weight, each is a whole percentage. Round that of {split}.")
     return split if share == 1 else f"{split}[:{round(100 * share)}%]"
 
 
