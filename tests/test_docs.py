@@ -20,7 +20,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.parametrize(
     ("page", "count"),
-    [("README.md", 6), ("docs/evaluation.md", 3), ("docs/data.md", 1), ("docs/settings.md", 2), ("docs/trl.md", 1), ("docs/plan.md", 1)],
+    [
+        ("README.md", 6),
+        ("docs/evaluation.md", 3),
+        ("docs/data.md", 1),
+        ("docs/settings.md", 2),
+        ("docs/trl.md", 1),
+        ("docs/plan.md", 1),
+    ],
 )
 def test_the_examples_run(page, count, tiny_model, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

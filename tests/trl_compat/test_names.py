@@ -81,3 +81,9 @@ def test_a_trainer_names_all_that_it_refuses():
         )
     names = ("label_smoothing_factor", "compute_loss_func", "on_substep_end", "lora_bias", "compute_metrics", "pakcing")
     assert all(name in str(raised.value) for name in names)
+
+
+@pytest.mark.parametrize(("kind", "layers"), [("llama", 2), ("smollm3", 7)])
+def test_an_adapter_with_no_layers_named_gets_pefts_or_else_all(tmp_path, kind, layers):
+    model = SFTTrainer(oracle.load(tiny.model(tmp_path, kind)), peft_config=LoraConfig()).model
+    assert sum("lora_A" in name for name, _ in model.named_parameters()) == 2 * layers

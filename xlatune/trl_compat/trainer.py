@@ -320,6 +320,7 @@ class SFTTrainer:
         training = self._as_read(self.train_dataset, config.dataset_train_split)
         evaluation = self._as_read(self.eval_dataset, config.dataset_test_split)
         files = self._user_model.files(config, trains)
+        self._user_model.choose_layers(files.config)
         return RunInputs(
             training,
             evaluation,

@@ -3,12 +3,12 @@
 import copy
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import LoraModel, PeftModel, get_peft_model, set_peft_model_state_dict
 from transformers import AutoTokenizer
 
 from xlatune.config import SFTConfig
@@ -23,6 +23,7 @@ from xlatune.trl_compat import rounds
 from xlatune.trl_compat.adapted import take_adapter_off, untie_for_merging
 from xlatune.trl_compat.loaded import GivenFiles, bare, check_loaded
 from xlatune.utils import storage
+from xlatune.utils.console import say
 from xlatune.utils.filenames import ADAPTER_CONFIG
 
 
@@ -65,6 +66,7 @@ class UserModel:
             options = {"revision": config.model_revision, "trust_remote_code": config.trust_remote_code}
             self.loaded = answers.load_plain(config.model_name_or_path, "cpu", **options)
         if self.is_adapted and not self.has_adapter:
+            self.choose_layers(lambda: self.loaded.config)
             self.loaded = get_peft_model(self.loaded, copy.deepcopy(self._peft_config))
         if is_read and self.finished:
             untie_for_merging(self.loaded)
@@ -75,6 +77,17 @@ class UserModel:
     def files(self, config: SFTConfig, trains: bool = False) -> GivenFiles:
         is_named = self.loaded is None or (not self.finished and self.is_on_disk)
         return GivenFiles(config, None if is_named else self.loaded, self.tokenizer, trains)
+
+    def choose_layers(self, read_config: Callable[[], Any]) -> None:
+        """For a peft_config that leaves them to peft, whose table lacks many models."""
+        given = self._peft_config
+        if given is None or given.target_modules is not None or given.target_parameters:
+            return
+        config = read_config()
+        kinds = {config.model_type, config.get_text_config().model_type}
+        if kinds.isdisjoint(LoraModel.target_module_mapping):
+            say(f"peft has no default target_modules for {config.model_type}, so the adapter takes all-linear.")
+            given.target_modules = "all-linear"
 
     def adapter(self) -> InitialAdapter | None:
         if not self.is_adapted:
