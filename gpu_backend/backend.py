@@ -167,11 +167,14 @@ class FsdpBackend(EagerBackend):
             "recompile_limit_reached": self._limit.is_reached,
         }
 
-    def close(self) -> None:
-        super().close()
+    def unload(self) -> None:
+        super().unload()
         self._undo.close()
         if self._on_gpu:
             torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        super().close()
         if self._owns_group:
             dist.destroy_process_group()
 

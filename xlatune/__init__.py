@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from xlatune.backends.xla.runtime.environment import prepare_early
-from xlatune.config import SFTConfig
+from xlatune.config import DPOConfig, SFTConfig
 from xlatune.errors import RunError, UserError
 from xlatune.training.launch import train
 from xlatune.utils.versions import VERSION
@@ -12,12 +12,14 @@ from xlatune.utils.versions import VERSION
 if TYPE_CHECKING:
     from xlatune.objectives.contract import Objective
     from xlatune.objectives.sft import SFT
+    from xlatune.trl_compat.dpo_trainer import DPOTrainer
     from xlatune.trl_compat.trainer import SFTTrainer
 
 __version__ = VERSION
 _LATE = {
     "Objective": "xlatune.objectives.contract",
     "SFT": "xlatune.objectives.sft",
+    "DPOTrainer": "xlatune.trl_compat.dpo_trainer",
     "SFTTrainer": "xlatune.trl_compat.trainer",
     # What a script imports from trl beside its trainer.
     "ModelConfig": "xlatune.trl_compat.parser",
@@ -37,7 +39,7 @@ _LATE = {
     "maybe_apply_chat_template": "trl",
     "maybe_convert_to_chatml": "trl",
 }
-__all__ = ["SFT", "Objective", "RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
+__all__ = ["SFT", "DPOConfig", "DPOTrainer", "Objective", "RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ from typing import Any
 import yaml
 from upath import UPath
 
+from xlatune.config.dpo import KINDS
 from xlatune.config.parsing import build_config
 from xlatune.errors import RunError, UserError
 from xlatune.metrics.plot import loss_plot
@@ -33,22 +34,24 @@ def doctor(backend: str = "auto", thorough: bool = False) -> None:
     _command("doctor", "--backend", backend, f"--thorough={thorough}")
 
 
-def inspect(settings: Mapping[str, Any], examples: int = 2) -> None:
+def inspect(settings: Mapping[str, Any], examples: int = 2, objective: str = "sft") -> None:
     with _as_file(settings) as path:
-        _command("inspect", path, "--examples", str(examples))
+        _command("inspect", path, "--examples", str(examples), "--objective", objective)
 
 
-def plan(settings: Mapping[str, Any]) -> None:
+def plan(settings: Mapping[str, Any], objective: str = "sft") -> None:
     """Whether the run fits this machine, by arithmetic. It downloads no weights."""
     with _as_file(settings) as path:
-        _command("plan", path, "--compile=false")
+        _command("plan", path, "--compile=false", "--objective", objective)
 
 
-def train(settings: Mapping[str, Any]) -> TrainResult:
+def train(settings: Mapping[str, Any], objective: str = "sft") -> TrainResult:
     """Train, with a live plot. An interrupt saves and stops; running it again goes on from there."""
     from IPython.display import SVG, display
 
-    name = build_config(dict(settings)).output_dir
+    if objective not in KINDS:
+        raise UserError(f"objective is {' or '.join(KINDS)}, not {objective!r}.")
+    name = build_config(dict(settings), KINDS[objective]).output_dir
     output, shown = UPath(os.path.expanduser(name)), display(SVG(loss_plot([])), display_id=True)
     drawn: list[dict[str, Any]] = []
 
@@ -60,7 +63,7 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
 
     with _as_file(settings) as path:
         try:
-            _command("sft", path, meanwhile=redraw)
+            _command(objective, path, meanwhile=redraw)
         finally:
             redraw()
     facts = json.loads((output / "run.json").read_text())

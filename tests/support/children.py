@@ -10,6 +10,7 @@ import pytest
 
 import xlatune
 from tests.support.servers import free_port
+from xlatune.config.dpo import KINDS
 from xlatune.training import fallback
 
 # Tiny models spend their time in LLVM, not in the code that it makes.
@@ -105,7 +106,9 @@ def _start(environment):
 
 
 def train(settings):
-    return xlatune.train(xlatune.SFTConfig(**settings))
+    """The key "objective" chooses the class of the settings."""
+    settings = dict(settings)
+    return xlatune.train(KINDS[settings.pop("objective", "sft")](**settings))
 
 
 def train_until(settings, step):

@@ -147,7 +147,11 @@ class Backend(ABC):
 
     @abstractmethod
     def put_weights(self, job: Job) -> None:
-        """Replace the trained weights with this job's, which is otherwise the loaded one. No step may follow."""
+        """Replace the trained weights with this job's, which is otherwise the loaded one. Their moments stay."""
+
+    @abstractmethod
+    def unload(self) -> None:
+        """Give the devices' memory back. Another job may then be loaded, from `choose_attention` on."""
 
     @abstractmethod
     def weight_shards(self) -> Iterator[Shard]:
@@ -171,6 +175,6 @@ class Backend(ABC):
     def facts(self) -> dict[str, Any]:
         """For run.json: `compilations`, `cpu_fallbacks` and what the backend chose."""
 
-    @abstractmethod
     def close(self) -> None:
-        """Give the devices' memory back."""
+        """For good."""
+        self.unload()

@@ -169,7 +169,7 @@ class EagerBackend(Backend):
     def moment_shards(self) -> Iterator[Shard]:
         return self._shards.moment_shards()
 
-    def close(self) -> None:
+    def unload(self) -> None:
         for name in ("_model", "_shards", "_parameters"):
             vars(self).pop(name, None)
         gc.collect()

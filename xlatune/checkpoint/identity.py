@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from xlatune.config import SFTConfig
+from xlatune.config.dpo import names_with
 from xlatune.config.setting import Role
-from xlatune.config.sft import names_with
 from xlatune.errors import UserError
 
 LENGTH, CURES = names_with(Role.LENGTH), names_with(Role.READING)

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from xlatune.cli import chat, doctor, evaluate, export, inspect, plan, sft
+from xlatune.cli import chat, doctor, dpo, evaluate, export, inspect, plan, sft
 from xlatune.distributed.signals import stop_with_stdin
 from xlatune.errors import RunError, UserError, did_you_mean
 from xlatune.training import fallback
@@ -13,6 +13,7 @@ from xlatune.utils.versions import VERSION
 
 COMMANDS = {
     "sft": sft,
+    "dpo": dpo,
     "inspect": inspect,
     "plan": plan,
     "eval": evaluate,

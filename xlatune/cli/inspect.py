@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from xlatune.backends.xla.runtime import environment
-from xlatune.config.parsing import SettingsParser, build_config
+from xlatune.config.parsing import build_config, for_any_objective
 
 SUMMARY = "Show what a run would learn from its data."
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = SettingsParser("xlatune inspect", SUMMARY)
+    parser = for_any_objective("xlatune inspect", SUMMARY, argv)
     parser.add_switch("--json", "Print every example as a line of JSON, and nothing else.")
     parser.add_argument("--examples", type=int, default=3, help="How many examples to show; default 3.")
     given = parser.read(argv)
     as_json, shown = given.pop("json"), given.pop("examples")
-    config = build_config({"output_dir": "unused"} | given)
+    config = build_config({"output_dir": "unused"} | given, parser.kind)
     environment.hide_torch_xla()
     from xlatune.cli.inspection import inspect
 

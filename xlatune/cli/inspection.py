@@ -9,7 +9,6 @@ import numpy as np
 from xlatune.backends.choose import expected_devices, look_around
 from xlatune.config import SFTConfig
 from xlatune.data.batches import steps_per_epoch
-from xlatune.data.examples import Examples
 from xlatune.data.prepare import Data
 from xlatune.data.reading import global_batch
 from xlatune.distributed.mesh import fit_mesh
@@ -27,26 +26,36 @@ def inspect(config: SFTConfig, as_json: bool, shown: int) -> None:
     config, data, devices = setup.config, setup.data, mesh.batch_shards
     if as_json:
         for index in range(len(data.as_read)):
-            parts = _parts(data, data.as_read, index)
-            trained = [text for text, is_trained in parts if is_trained]
-            print(json.dumps({"text": "".join(text for text, _ in parts), "trained": trained}))
+            sides = {
+                name: {
+                    "text": "".join(text for text, _ in parts),
+                    "trained": [text for text, counts in parts if counts],
+                }
+                for name, parts in _sides(data, index).items()
+            }
+            print(json.dumps(sides.get("", sides)))
         return
     _show_examples(data, shown)
     _show_lengths(np.concatenate([corpus.lengths for corpus in data.as_read.corpora]), config.max_length)
-    batch = global_batch(config, devices)
+    batch, noun = global_batch(config, devices), "pairs" if config.sides == 2 else "examples"
     schedule = Schedule(config, steps_per_epoch(data.train, batch, config.dataloader_drop_last))
-    print(
-        f"\n{len(data.train.examples):,} examples make {len(data.train):,} sequences, {data.train.fullness:.1%} full."
-    )
+    print(f"\n{len(data.train.examples):,} {noun} make {len(data.train):,} sequences, {data.train.fullness:.1%} full.")
     print(
         f"On {devices} device(s) a step takes {batch} sequences: {schedule.steps_per_epoch:,} steps an epoch, "
         f"{schedule.total:,} in all."
     )
 
 
-def _parts(data: Data, examples: Examples, index: int) -> list[tuple[str, bool]]:
+def _sides(data: Data, index: int) -> dict[str, list[tuple[str, bool]]]:
+    """By "chosen" and "rejected", of which a labelled answer has one. An example of a fine-tune has no name."""
+    sides, names = list(data.as_read.where(np.array([index]))), ["chosen", "rejected"]
+    if len(sides) == 1:
+        names = [{None: "", True: "chosen", False: "rejected"}[getattr(sides[0], "is_good", None)]]
+    return {name: _parts(data, *side) for name, side in zip(names, sides, strict=True)}
+
+
+def _parts(data: Data, tokens: np.ndarray, trained: np.ndarray) -> list[tuple[str, bool]]:
     """An example's text in stretches, each with whether it carries loss. It is decoded from the very tokens."""
-    tokens, trained = examples[index]
     edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)]
     # Each stretch is cut from a longer decoding, since a tokenizer may drop a text's first space.
     texts = [data.tokenizer.decode(tokens[:edge].tolist(), clean_up_tokenization_spaces=False) for edge in edges]
@@ -63,8 +72,9 @@ def _show_examples(data: Data, count: int) -> None:
     for index in range(min(count, len(data.as_read))):
         entry = data.as_read.table[index]
         print(f"\n--- Example {index + 1}: {entry['length']:,} tokens, {entry['trained']:,} with a loss ---")
-        parts = ((printable(text), is_trained) for text, is_trained in _parts(data, data.as_read, index))
-        print("".join(f"{before}{text}{after}" if is_trained else text for text, is_trained in parts))
+        for name, parts in _sides(data, index).items():
+            marked = (f"{before}{printable(text)}{after}" if counts else printable(text) for text, counts in parts)
+            print(f"{name}:\n" * bool(name) + "".join(marked))
 
 
 def _show_lengths(lengths: np.ndarray, max_length: int) -> None:

@@ -1,5 +1,6 @@
 """The settings: their types, how they are parsed, and TRL's names for them."""
 
+from xlatune.config.dpo import DPOConfig
 from xlatune.config.sft import SFTConfig
 
-__all__ = ["SFTConfig"]
+__all__ = ["DPOConfig", "SFTConfig"]

@@ -8,7 +8,8 @@ from typing import Any, NoReturn, get_origin
 
 import yaml
 
-from xlatune.config import SFTConfig, reference, trl_names
+from xlatune.config import SFTConfig, reference
+from xlatune.config.dpo import KINDS
 from xlatune.config.refusals import all_at_once, has_refused, noted
 from xlatune.config.sft import check_name
 from xlatune.config.values import alternatives, coerce
@@ -18,8 +19,8 @@ from xlatune.errors import UserError, did_you_mean
 class Parser(argparse.ArgumentParser):
     """Takes `_` or `-` in a flag's name, and raises UserError where argparse would exit."""
 
-    def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog=prog, usage="%(prog)s [options]", description=description, allow_abbrev=False)
+    def __init__(self, prog: str, description: str, add_help: bool = True) -> None:
+        super().__init__(prog, "%(prog)s [options]", description, allow_abbrev=False, add_help=add_help)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
@@ -38,28 +39,29 @@ class Parser(argparse.ArgumentParser):
 
 
 class SettingsParser(Parser):
-    def __init__(self, prog: str, description: str) -> None:
+    def __init__(self, prog: str, description: str, kind: type[SFTConfig] = SFTConfig) -> None:
         super().__init__(prog, description)
+        self.kind = kind
         self.usage = "%(prog)s [run.yaml] [--setting value ...]"
         self.add_argument("yaml_file", nargs="?", metavar="run.yaml", help="A YAML file of settings.")
         self.add_argument("--config", action="append", default=[], metavar="FILE", help="The same, as TRL spells it.")
-        for title, entries in reference.by_group().items():
+        for title, entries in reference.by_group(kind).items():
             group = self.add_argument_group(title)
             for entry in entries:
                 kinds, options = alternatives(entry.type), dict[str, Any]()
                 if bool in kinds:
                     options = {"nargs": "?", "const": True}
-                elif any(get_origin(kind) is list for kind in kinds):
+                elif any(get_origin(one) is list for one in kinds):
                     options = {"nargs": "+"}
                 default = f"; default {shown}" if (shown := reference.default_of(entry)) else ""
                 text = f"{entry.metadata['help']} [{reference.type_of(entry)}{default}]".replace("%", "%%")
                 group.add_argument(f"--{entry.name}", default=argparse.SUPPRESS, metavar="X", help=text, **options)
-        for name in sorted(trl_names.NAMES):
+        for name in sorted(kind.other_names - {entry.name for entry in fields(kind)}):
             self.add_argument(f"--{name}", nargs="?", const=True, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
     def refuse(self, word: str) -> None:
         if word.startswith("--"):
-            check_name(word[2:].partition("=")[0])
+            check_name(word[2:].partition("=")[0], self.kind)
         super().refuse(word)
 
     def _known(self, argv: Sequence[str]) -> list[str]:
@@ -78,6 +80,7 @@ class SettingsParser(Parser):
     @all_at_once()
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         given = super().read(self._known(argv))
+        given.pop("objective", None)
         files = [name for name in dict.fromkeys((given.pop("yaml_file"), *given.pop("config"))) if name]
         if len(files) > 1:
             self.error("give one settings file, not two")
@@ -87,12 +90,26 @@ class SettingsParser(Parser):
         if self.prog in ("xlatune inspect", "xlatune plan"):  # they never train, whatever the file says
             given["do_train"] = None
         written = read_yaml(files[0]) if files else {}
-        settings = trl_names.combine({}, written, given)
+        settings = self.kind.combine({}, written, given)
         if has_refused():  # the caller will not come to build them
-            names = {*written, *(entry.name for entry in fields(SFTConfig))}
+            names = {*written, *(entry.name for entry in fields(self.kind))}
             own = {name: value for name, value in settings.items() if name in names}
-            SFTConfig(output_dir=own.pop("output_dir", "unused"), **own)
+            self.kind(output_dir=own.pop("output_dir", "unused"), **own)
         return settings
+
+
+def for_any_objective(prog: str, description: str, argv: Sequence[str]) -> SettingsParser:
+    """For a command that takes the settings of `sft`, or with --objective those of another."""
+    first = Parser(prog, description, add_help=False)
+    option: dict[str, Any] = {
+        "choices": list(KINDS),
+        "default": "sft",
+        "help": "Whose settings these are; default sft.",
+    }
+    first.add_argument("--objective", **option)
+    parser = SettingsParser(prog, description, KINDS[first.parse_known_args(argv)[0].objective])
+    parser.add_argument("--objective", **option)
+    return parser
 
 
 def _switch(word: str) -> bool:
@@ -168,5 +185,5 @@ def read_yaml(path: str) -> dict[str, Any]:
 
 
 @all_at_once()
-def build_config(settings: dict[str, Any]) -> SFTConfig:
-    return SFTConfig(**settings).with_model()
+def build_config(settings: dict[str, Any], kind: type[SFTConfig] = SFTConfig) -> SFTConfig:
+    return kind(**settings).with_model()

@@ -8,14 +8,16 @@ from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any
 
+from xlatune.config.dpo import DPOConfig, PreferenceSettings
 from xlatune.config.sft import SFTConfig
 from xlatune.config.values import alternatives, describe
 
 MARK = "<!-- `make settings` writes the rest of this page from xlatune/config/groups.py. -->\n"
 
 
-def by_group() -> dict[str, tuple[Field[Any], ...]]:
-    return {str(group.__doc__).rstrip("."): fields(group) for group in reversed(SFTConfig.__bases__)}
+def by_group(kind: type[SFTConfig] = DPOConfig) -> dict[str, tuple[Field[Any], ...]]:
+    groups = [*reversed(SFTConfig.__bases__), *[PreferenceSettings] * issubclass(kind, DPOConfig)]
+    return {str(group.__doc__).rstrip("."): fields(group) for group in groups}
 
 
 def type_of(entry: Field[Any]) -> str:
@@ -23,7 +25,8 @@ def type_of(entry: Field[Any]) -> str:
 
 
 def default_of(entry: Field[Any]) -> str:
-    return "" if entry.default in (MISSING, None, "") else str(entry.default).lower()
+    default = " ".join(entry.default) if isinstance(entry.default, tuple) else entry.default
+    return "" if default in (MISSING, None, "") else str(default).lower()
 
 
 def with_tables(page: str) -> str:

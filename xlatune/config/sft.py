@@ -1,13 +1,13 @@
 """The settings of a run: all groups as one flat object, checked when it is built."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from xlatune.config import groups, trl_names
 from xlatune.config.groups import NEW_ADAPTER, Remat
-from xlatune.config.setting import Condition, Role, checked
+from xlatune.config.setting import Condition, checked
 from xlatune.config.values import shown
 from xlatune.distributed.mesh import parse_mesh
 from xlatune.errors import UserError, did_you_mean
@@ -24,6 +24,18 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
     groups.ModelSettings,
 ):
     """Every setting of a fine-tune, as a keyword. `xlatune sft --help` lists them."""
+
+    objective: ClassVar[str] = "sft"
+    other_names: ClassVar[frozenset[str]] = frozenset(trl_names.NAMES)
+
+    @classmethod
+    def translate(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return trl_names.translate(given)
+
+    @classmethod
+    def combine(cls, *layers: Mapping[str, Any]) -> dict[str, Any]:
+        """Of defaults, what is written, and what overrides that."""
+        return trl_names.combine(*layers)
 
     def __post_init__(self) -> None:
         for entry in fields(self):
@@ -114,6 +126,15 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
         return "bfloat16" if self.bf16 else "float16" if self.fp16 else self.dtype
 
     @property
+    def sides(self) -> int:
+        """Of an example. Each may have max_length tokens."""
+        return 1
+
+    @property
+    def sequence_length(self) -> int:
+        return self.sides * self.max_length
+
+    @property
     def remat(self) -> Remat:
         return True if self.gradient_checkpointing is None else self.gradient_checkpointing
 
@@ -141,24 +162,21 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
         return 2e-4 if self.use_peft else 2e-5
 
 
-def names_with(*roles: Role) -> tuple[str, ...]:
-    return tuple(entry.name for entry in fields(SFTConfig) if entry.metadata["role"] in roles)
+def check_name(name: str, kind: type[SFTConfig] = SFTConfig) -> None:
+    known = [entry.name for entry in fields(kind)]
+    if name not in known and name not in kind.other_names:
+        cure = did_you_mean(name, known) or f" `xlatune {kind.objective} --help` lists all."
+        raise UserError(f"There is no setting {name}.{cure}")
 
 
-def check_name(name: str) -> None:
-    known = [entry.name for entry in fields(SFTConfig)]
-    if name not in known and name not in trl_names.NAMES:
-        raise UserError(f"There is no setting {name}.{did_you_mean(name, known) or ' `xlatune sft --help` lists all.'}")
-
-
-def _taking_trls_names(initialise: Callable[..., None]) -> Callable[..., None]:
+def taking_trls_names(initialise: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialise)
     def translating(self: SFTConfig, output_dir: str | None = None, **given: Any) -> None:
         for name in given:
-            check_name(name)
+            check_name(name, type(self))
         if not output_dir:
             raise UserError("Set output_dir: a run needs a folder to save to.")
-        given = trl_names.translate(given)
+        given = self.translate(given)
         if given.get("report_to") in ([], ["none"]):
             del given["report_to"]
         initialise(self, output_dir=output_dir, **given)
@@ -166,4 +184,4 @@ def _taking_trls_names(initialise: Callable[..., None]) -> Callable[..., None]:
     return translating
 
 
-SFTConfig.__init__ = _taking_trls_names(SFTConfig.__init__)  # type: ignore[method-assign]
+SFTConfig.__init__ = taking_trls_names(SFTConfig.__init__)  # type: ignore[method-assign]

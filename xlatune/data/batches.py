@@ -31,6 +31,7 @@ class BatchShape(NamedTuple):
     longest_example: int
     sequences_per_device: int
     parts: int = 1  # of a sequence, each on its own device: the mesh's context axis
+    examples: int = 1  # the most in a sequence
 
 
 class MicroBatch(NamedTuple):
@@ -52,7 +53,8 @@ class Work(NamedTuple):
 def shape_of(packed: PackedSequences, sequences_per_device: int, parts: int = 1) -> BatchShape:
     tile = 128 if packed.length > 1024 else 32
     targets = min(packed.length // parts, math.ceil(packed.trained_tokens.max() / tile) * tile)
-    return BatchShape(packed.length, targets, int(packed.examples.table["length"].max()), sequences_per_device, parts)
+    longest, most = int(packed.examples.side_lengths().max()), int(np.diff(packed.edges).max())
+    return BatchShape(packed.length, targets, longest, sequences_per_device, parts, most)
 
 
 def steps_per_epoch(packed: PackedSequences, global_batch: int, drop_last: bool = False) -> int:

@@ -36,6 +36,14 @@ MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 TOOLS = ("tools", "functions", "toolconfig")
 REASONING = ("reasoning", "reasoning_content", "thinking")
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_answer", "preferred_output", "preferred_response")
+REJECTED = (
+    "rejected",
+    "rejected_response",
+    "response_rejected",
+    "rejected_answer",
+    "non_preferred_output",
+    "non_preferred_response",
+)
 NAME_THE_COLUMNS = (
     "say which columns to use, with dataset_prompt_field and dataset_completion_field, "
     "dataset_messages_field or dataset_text_field."
@@ -54,8 +62,11 @@ def asked_for(config: SFTConfig) -> list[str]:
 
 def has_shape(columns: Iterable[str], config: SFTConfig | None = None) -> bool:
     names = {column_name(name) for name in columns}
-    if config and (asked := asked_for(config)):
+    sides = (getattr(config, f"dataset_{side}_field", None) for side in ("chosen", "rejected", "label"))
+    if config and (asked := [*asked_for(config), *map(column_name, filter(None, sides))]):
         return not names.isdisjoint(asked)
+    if not names.isdisjoint(CHOSEN) and not names.isdisjoint(REJECTED):
+        return True
     is_pair = not names.isdisjoint(PROMPTS + SECOND_PROMPTS) and not names.isdisjoint(ANSWERS + CHOSEN)
     return is_pair or not names.isdisjoint((*CONVERSATIONS, *TEXTS, "input_ids", "segments"))
 

@@ -27,7 +27,7 @@ from xlatune.utils.console import can_redraw, progress, say
 from xlatune.utils.flock import flocked
 from xlatune.utils.paths import cache_folder
 
-_ARRAYS = {"tokens": np.int32, "trained": np.bool_, "lengths": np.int64, "kinds": np.int8}
+_ARRAYS = {"tokens": np.int32, "trained": np.bool_, "lengths": np.int64, "kinds": np.int8, "labels": np.bool_}
 _TASK_RECORDS, _TASK_CHARACTERS = 500, 2**19
 _TASKS_BEFORE_WORKERS = 2  # a small set is done before a pool would have started
 Result = tuple[dict[str, np.ndarray], Notes]
@@ -40,7 +40,8 @@ class Corpus:
     trained: np.ndarray
     lengths: np.ndarray  # of each record
     kinds: np.ndarray
-    digest: str  # of all four
+    labels: np.ndarray  # of each record in preference data. Other data has none
+    digest: str  # of all five
     notes: Notes
 
 
@@ -153,7 +154,10 @@ def _open(folder: Path, name: str) -> Corpus | None:
             return None
     except (FileNotFoundError, ValueError, KeyError):
         return None
-    arrays = {key: np.asarray(np.memmap(folder / key, dtype, mode="r")) for key, dtype in _ARRAYS.items()}
+    arrays: dict[str, np.ndarray] = {
+        key: np.asarray(np.memmap(folder / key, dtype, mode="r") if (folder / key).stat().st_size else [], dtype)
+        for key, dtype in _ARRAYS.items()
+    }
     return Corpus(name, digest=done["digest"], notes=done["notes"], **arrays)
 
 
@@ -203,5 +207,6 @@ def _encode(task: list[Item], encoder: Encoder | None = None) -> Result:
         "trained": np.concatenate([np.zeros(0, bool), *(example.trained for example in examples)]),
         "lengths": np.array([len(example.tokens) for example in examples], np.int64),
         "kinds": np.array([example.kind for example in examples], np.int8),
+        "labels": np.array([example.label for example in examples if example.label is not None], bool),
     }
     return arrays, notes

@@ -41,6 +41,7 @@ class Encoded(NamedTuple):
     tokens: np.ndarray  # int32
     trained: np.ndarray  # bool; never the first token, which nothing predicts
     kind: int
+    label: bool | None = None  # in preference data, whether it is a good answer
 
 
 def add_note(notes: Notes, place: str, remark: str, count: int = 1) -> None:
@@ -85,6 +86,7 @@ class Encoder:
             self._opening,
             self._vocabulary,
             settings,
+            (self._config.objective, self._config.sides),
             str(self.date),
             self.stop_tokens,
             code,
@@ -94,29 +96,44 @@ class Encoder:
     def encode(self, items: Sequence[Item]) -> tuple[list[Encoded], Notes]:
         notes: Notes = {}
         rendered = []
-        for place, record, _, remarks in items:
+        for number, (place, record, _, remarks) in enumerate(items):
             note = partial(add_note, notes, place)
             for remark in remarks:
                 note(remark)
+            said: dict[str, None] = {}  # once for a record, however many sides it has
             try:
-                if (example := to_example(record, self._config, note)) is not None:
-                    rendered.append((place, example, *self._render(example, note)))
+                for example, label in self._examples(record, note):
+                    rendered.append((number, example, label, *self._render(example, said.setdefault)))
             except BadRecord as problem:
                 raise UserError(f"{place}: {problem}") from None
+            for remark in said:
+                note(remark)
         if not rendered:
             return [], notes
-        texts = [text for _, _, text, _ in rendered]
+        texts = [text for *_, text, _ in rendered]
         batch = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        results = []
-        encodings = batch.encodings or [None] * len(texts)
-        for (place, example, text, spans), ids, encoding in zip(rendered, batch["input_ids"], encodings, strict=True):
+        results: dict[int, list[Encoded]] = {}
+        tokenised = zip(batch["input_ids"], batch.encodings or [None] * len(texts), strict=True)
+        for (number, example, label, text, spans), (ids, encoding) in zip(rendered, tokenised, strict=True):
             ids = example.ids if isinstance(example, Tokens) else ids
             if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
                 raise UserError(
-                    f"{place}: it has a token outside the model's {self._vocabulary:,}. Use the model's own tokenizer."
+                    f"{items[number].place}: it has a token outside the model's {self._vocabulary:,}. "
+                    "Use the model's own tokenizer."
                 )
-            results.append(self._finish(example, ids, [self._tokens_of(span, text, ids, encoding) for span in spans]))
-        return [result for result in results if len(result.tokens)], notes
+            encoded = self._finish(example, ids, [self._tokens_of(span, text, ids, encoding) for span in spans])
+            results.setdefault(number, []).append(encoded._replace(label=label))
+        kept = (self._kept(own, partial(add_note, notes, items[number].place)) for number, own in results.items())
+        return [encoded for own in kept for encoded in own], notes
+
+    def _examples(self, record: Any, note: Note) -> list[tuple[Example, bool | None]]:
+        """What a record becomes, each with its label."""
+        example = to_example(record, self._config, note)
+        return [] if example is None else [(example, None)]
+
+    def _kept(self, sides: Sequence[Encoded], note: Note) -> Sequence[Encoded]:
+        """Of one record."""
+        return [side for side in sides if len(side.tokens)]
 
     def _render(self, example: Example, note: Note) -> tuple[str, list[Span]]:
         if isinstance(example, Tokens):

@@ -16,14 +16,14 @@ class Examples:
     corpora: Sequence[Corpus]
     table: np.ndarray  # of ENTRY
 
-    @classmethod
-    def joined(cls, parts: Sequence["Examples"]) -> "Examples":
+    @staticmethod
+    def joined(parts: Sequence["Examples"]) -> "Examples":
         corpora: list[Corpus] = []
         tables = [part.table.copy() for part in parts]
         for part, table in zip(parts, tables, strict=True):
             table["corpus"] += len(corpora)
             corpora += part.corpora
-        return cls(corpora, np.concatenate(tables))
+        return type(parts[0])(corpora, np.concatenate(tables))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -32,14 +32,22 @@ class Examples:
         return map(self.__getitem__, range(len(self)))
 
     def where(self, chosen: np.ndarray) -> "Examples":
-        return Examples(self.corpora, self.table[chosen])
+        return type(self)(self.corpora, self.table[chosen])
+
+    def sides(self) -> "Examples":
+        """The stretches that attend within themselves: as many for each example, in its order."""
+        return self
+
+    def side_lengths(self) -> np.ndarray:
+        """[examples, sides]"""
+        return self.sides().table["length"].reshape(len(self), -1)
 
     def with_loss(self) -> "Examples":
         return self.where(self.table["trained"] > 0)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """An example's tokens, and which of them carry loss."""
-        number, start, length, _ = self.table[index].item()
+        number, start, length, *_ = self.table[index].item()
         corpus = self.corpora[number]
         trained = corpus.trained[start : start + length].copy()
         trained[0] = False

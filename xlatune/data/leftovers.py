@@ -55,6 +55,12 @@ def marks_as_bad(columns: Columns, example: Example) -> bool:
     return False
 
 
+def verdict_of(label: Any) -> bool | None:
+    """Of a column that is known to say whether an answer is good."""
+    words = {"good": True, "bad": False, "desirable": True, "undesirable": False, "-1": False, "-1.0": False}
+    return (_TRUTH | words).get(str(label).strip().lower())
+
+
 def _has_answer(example: Example) -> bool:
     return isinstance(example, Chat) or (isinstance(example, Text) and example.spans is not None)
 

@@ -28,7 +28,7 @@ def choose_length(
     while True:
         training = list(itertools.chain.from_iterable(stages))
         length, longest, reason = _fitting([*training, *evaluation], config, limits)
-        if needed and sum(len(corpus.tokens) for corpus in training) >= needed * length:
+        if needed and sum(len(corpus.tokens) for corpus in training) >= needed * length * config.sides:
             break
         further = [list(itertools.islice(stream, 1)) for stream in streams]
         if not any(further):

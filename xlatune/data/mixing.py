@@ -12,7 +12,7 @@ from xlatune.errors import UserError
 
 def _hashes(examples: Examples, seed: int = 0) -> np.ndarray:
     stretches = (
-        examples.corpora[number].tokens[start : start + size] for number, start, size, _ in examples.table.tolist()
+        examples.corpora[number].tokens[start : start + size] for number, start, size, *_ in examples.table.tolist()
     )
     return np.fromiter((xxhash.xxh3_64_intdigest(tokens.data, seed) for tokens in stretches), np.uint64, len(examples))
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from upath import UPath
 
-from xlatune.config import SFTConfig
+from xlatune.config import DPOConfig, SFTConfig
 from xlatune.data.batches import shuffled
 from xlatune.data.chat_format import ChatFormat, chat_format
 from xlatune.data.corpus import Corpus, Tokeniser
@@ -24,6 +24,7 @@ from xlatune.data.reading import Reading, sequences_needed
 from xlatune.data.roles import find_sources, named_for_evaluation
 from xlatune.data.sequences import PackedSequences
 from xlatune.data.shapes import PROMPTED
+from xlatune.data.sides import SideEncoder, fit_sides
 from xlatune.data.sources import Source
 from xlatune.data.stops import end_tokens
 from xlatune.errors import UserError, did_you_mean
@@ -136,12 +137,12 @@ def prepare(request: DataRequest) -> Data:
     if encoder.date and has_chats:
         say(f"The chat template writes the date. For this run it is {encoder.date}, the day on which it began.")
     return Data(
-        train=_announced("Training", sequences),
-        eval=_announced("Evaluation", eval_sequences) if eval_sequences else None,
+        train=_announced("Training", sequences, config),
+        eval=_announced("Evaluation", eval_sequences, config) if eval_sequences else None,
         as_read=as_read,
         tokenizer=chat.tokenizer,
         new_tokens=chat.new_tokens,
-        end_tokens=end_tokens(train, encoder, config.assistant_only_loss) if has_chats else (),
+        end_tokens=end_tokens(train.sides(), encoder, config.assistant_only_loss) if has_chats else (),
         added_tokens=_added_tokens(train, chat.tokenizer),
         reading=replace(reading, date=encoder.date, length=length),
         has_chats=has_chats,
@@ -159,13 +160,15 @@ def prepare_evaluation(request: DataRequest) -> PackedSequences:
         config = replace(config, max_length=choose_length([], evaluated, config, limits, None)[0])
     sequences = _evaluation(corpora, None, config, config.packing and not limits.why_unpacked)
     assert sequences
-    return _announced("Evaluation", sequences)
+    return _announced("Evaluation", sequences, config)
 
 
 def _tokenising(request: DataRequest, reading: Reading) -> tuple[ChatFormat, Tokeniser]:
     config, limits, chat = request.config, request.limits, chat_format(request.tokenizer, request.config)
     vocabulary = max([limits.vocabulary, *(token + 1 for token in chat.new_tokens)])
-    encoder = Encoder(chat.tokenizer, config, vocabulary, reading.date, limits.stop_tokens)
+    encoder = (SideEncoder if isinstance(config, DPOConfig) else Encoder)(
+        chat.tokenizer, config, vocabulary, reading.date, limits.stop_tokens
+    )
     workers = config.dataset_num_proc or min(os.cpu_count() or 1, _MOST_WORKERS)
     return chat, Tokeniser(encoder, workers, config.max_examples, request.caches)
 
@@ -227,7 +230,11 @@ def _fitted(corpora: list[Corpus], config: SFTConfig, needs_loss: bool = True) -
                 warn(f"{count:,} record(s), the first at {place}: {remark.removeprefix('warning: ')}.")
             else:
                 say(f"{corpus.name}, {count:,} record(s): {remark}.")
-        examples, fitting = fit(corpus, config.max_length, config.overlong_examples == "drop", config.split_long_text)
+        drops = config.overlong_examples == "drop"
+        if isinstance(config, DPOConfig):
+            examples, fitting = fit_sides(corpus, config.max_length, drops, config.is_unpaired)
+        else:
+            examples, fitting = fit(corpus, config.max_length, drops, config.split_long_text)
         longest = f"The longest has {fitting.longest:,} tokens"
         if needs_loss and fitting.untrained == len(examples):
             cure = (
@@ -236,7 +243,7 @@ def _fitted(corpora: list[Corpus], config: SFTConfig, needs_loss: bool = True) -
                 else "Check its answers and their weights."
             )
             raise UserError(f"No token of {corpus.name} carries loss within {limit}. {cure}")
-        of_all = f"of {fitting.records:,} examples in {corpus.name}"
+        of_all = f"of {fitting.records:,} {_noun(config)} in {corpus.name}"
         if fitting.cut:
             warn(
                 f"{fitting.cut:,} {of_all} are cut to {limit}, losing {fitting.cut_tokens:,} tokens and their "
@@ -247,20 +254,25 @@ def _fitted(corpora: list[Corpus], config: SFTConfig, needs_loss: bool = True) -
         if fitting.split:
             say(f"Long text in {corpus.name} is split to fit {limit}, with nothing lost.")
         if fitting.untrained:
-            warn(f"{fitting.untrained:,} {of_all} have no token with a loss within {limit}, and are left out.")
+            lack = "two different answers" if config.sides == 2 else "token with a loss"
+            warn(f"{fitting.untrained:,} {of_all} have no {lack} within {limit}, and are left out.")
         parts.append(examples)
     return Examples.joined(parts)
 
 
+def _noun(config: SFTConfig) -> str:
+    return "pairs" if config.sides == 2 else "examples"
+
+
 def _packed(examples: Examples, config: SFTConfig, packed: bool, seed: int | None) -> PackedSequences:
-    return PackedSequences(examples, config.max_length, packed, shuffled(len(examples), seed, "packing"))
+    return PackedSequences(examples, config.sequence_length, packed, shuffled(len(examples), seed, "packing"))
 
 
-def _announced(role: str, sequences: PackedSequences) -> PackedSequences:
-    share = sequences.trained_tokens.sum() / sequences.tokens.sum()
+def _announced(role: str, sequences: PackedSequences, config: SFTConfig) -> PackedSequences:
+    share = sequences.trained_tokens.sum() / (tokens := sequences.tokens.sum())
     say(
-        f"{role} data: {len(sequences.examples):,} examples in {len(sequences):,} sequences of {sequences.length}, "
-        f"{sequences.fullness:.1%} full; {share:.0%} of {sequences.tokens.sum():,} tokens carry loss."
+        f"{role} data: {len(sequences.examples):,} {_noun(config)} in {len(sequences):,} sequences of "
+        f"{sequences.length}, {sequences.fullness:.1%} full; {share:.0%} of {tokens:,} tokens carry loss."
     )
     return sequences
 

@@ -28,7 +28,9 @@ class Reading:
     @classmethod
     def anew(cls, config: SFTConfig, devices: int) -> "Reading":
         needed = sequences_needed(config, devices)
-        return cls(datetime.date.today(), needed and needed * (config.max_length or SFTConfig.max_length))
+        return cls(
+            datetime.date.today(), needed and needed * config.sides * (config.max_length or SFTConfig.max_length)
+        )
 
     @classmethod
     def read(cls, facts: Mapping[str, Any]) -> "Reading":

@@ -59,10 +59,10 @@ class PackedSequences:
 
     def _lay_out(self, examples: Examples, members: np.ndarray, edges: np.ndarray) -> None:
         self.examples, self.member_list, self.edges = examples, members, edges
-        lengths = examples.table["length"]
-        self.tokens = self._per_sequence(lengths)
+        lengths = examples.side_lengths()
+        self.tokens = self._per_sequence(lengths.sum(1))
         self.trained_tokens = self._per_sequence(examples.table["trained"])
-        self.attended_pairs = self._per_sequence(lengths * (lengths + 1) // 2)
+        self.attended_pairs = self._per_sequence((lengths * (lengths + 1) // 2).sum(1))
 
     def _per_sequence(self, values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values[self.member_list], self.edges[:-1])
@@ -73,10 +73,12 @@ class PackedSequences:
     def members(self, sequence: int) -> np.ndarray:
         return self.member_list[self.edges[sequence] : self.edges[sequence + 1]]
 
-    def examples_in(self, numbers: Iterable[int]) -> Examples:
+    def members_of(self, numbers: Iterable[int]) -> np.ndarray:
         """Those of these sequences. A negative number stands for an empty one."""
-        members = [self.members(number) for number in numbers if number >= 0]
-        return self.examples.where(np.concatenate([np.empty(0, np.int64), *members]))
+        return np.concatenate([np.empty(0, np.int64), *(self.members(number) for number in numbers if number >= 0)])
+
+    def examples_in(self, numbers: Iterable[int]) -> Examples:
+        return self.examples.where(self.members_of(numbers))
 
     @property
     def fullness(self) -> float:

@@ -49,7 +49,7 @@ def to_example(record: Any, config: SFTConfig, note: Note) -> Example | None:
         raise BadRecord(
             f"it has {media[0]}, and xlatune trains on text only. To train without them, {NAME_THE_COLUMNS}"
         )
-    kind, example = _convert(columns, config)
+    kind, example = convert(columns, config)
     remark = f"read as {kind}, from {', '.join(columns.used)}"
     if unused := columns.unused:
         remark += f". Not used: {', '.join(unused)}"
@@ -67,7 +67,7 @@ def to_example(record: Any, config: SFTConfig, note: Note) -> Example | None:
     return example
 
 
-def _convert(columns: Columns, config: SFTConfig) -> tuple[str, Example | None]:
+def convert(columns: Columns, config: SFTConfig) -> tuple[str, Example | None]:
     if config.dataset_text_field:
         if columns.among(["input_ids"]) and column_name(config.dataset_text_field) not in columns.all:
             return "tokens", masked.tokens(columns)  # as in TRL, one of a script's sets may be tokenised already
@@ -108,7 +108,8 @@ def _convert(columns: Columns, config: SFTConfig) -> tuple[str, Example | None]:
 def _refuse_preferences(columns: Columns) -> None:
     if chosen := [name for name in columns.among(CHOSEN) if isinstance(columns.cells[name], str | list | Mapping)]:
         raise BadRecord(
-            f"it is preference data. To learn the chosen answers, set dataset_completion_field={chosen[0]}."
+            "it is preference data, which `xlatune dpo` trains on. To learn the chosen answers alone, set "
+            f"dataset_completion_field={chosen[0]}."
         )
 
 
@@ -143,15 +144,15 @@ def _pair(columns: Columns, config: SFTConfig) -> tuple[str, Example | None] | N
             return None
         asked = [prompt, *(name for name in columns.among(CONTEXTS) if name not in (prompt, answer))] if prompt else []
     if answer and not asked:  # a preference pair with no prompt holds whole conversations
-        _parse_turns(columns, answer)
+        parse_turns(columns, answer)
         if turns.is_whole(columns.cells.get(answer)):
             return _conversation(columns, config, answer)
     if not asked or answer is None:
         missing = "dataset_prompt_field" if answer else "dataset_completion_field"
         raise BadRecord(f"set {missing} too; its columns are {', '.join(columns.all)}.")
 
-    if _parse_turns(columns, asked[0]) or answer in CHOSEN:  # any other answer may be JSON that is to be learned
-        _parse_turns(columns, answer)
+    if parse_turns(columns, asked[0]) or answer in CHOSEN:  # any other answer may be JSON that is to be learned
+        parse_turns(columns, answer)
     cells = [columns.cells.get(name, "") for name in (asked[0], answer)]
     is_raw = (asked, answer) == (["prompt"], "completion") and not columns.among((*SYSTEMS, "tools", "history"))
     if not (not is_raw if config.use_chat_template is None else config.use_chat_template) and not any(
@@ -169,7 +170,7 @@ def _pair(columns: Columns, config: SFTConfig) -> tuple[str, Example | None] | N
     return "a question and its answer", _chat(columns, config, question, _as_turns(columns, answer, "assistant"))
 
 
-def _parse_turns(columns: Columns, name: str) -> bool:
+def parse_turns(columns: Columns, name: str) -> bool:
     """A CSV can hold turns only as JSON text."""
     cell = columns.cells.get(name)
     if isinstance(cell, str) and cell.startswith(("[", "{")):

@@ -39,7 +39,7 @@ def _sources(data: Data) -> list[dict[str, Any]]:
     sources: dict[str, dict[str, Any]] = {}
     for corpus in {(corpus.name, corpus.digest): corpus for corpus in data.as_read.corpora}.values():
         source = sources.setdefault(corpus.name, {"name": corpus.name, "records": 0, "remarks": {}})
-        source["records"] += len(corpus.lengths)
+        source["records"] += len(corpus.lengths) // data.as_read.side_lengths().shape[1]
         shown = [remark for remark in corpus.notes if not remark.startswith((CORRECTED, "warning: "))]
         for remark in shown[:_MOST_REMARKS]:
             source["remarks"][remark] = source["remarks"].get(remark, 0) + corpus.notes[remark][0]

@@ -10,18 +10,19 @@ import numpy as np
 from xlatune.backends.contract import Backend
 from xlatune.checkpoint.ownership import write_own
 from xlatune.checkpoint.record import read_run
-from xlatune.data.batches import shape_of, shuffled
+from xlatune.config import DPOConfig
+from xlatune.data.batches import shuffled
 from xlatune.errors import RunError, UserError
 from xlatune.evaluation import held_out, intervals
 from xlatune.evaluation.held_out import Question
 from xlatune.evaluation.marking import MARKS, Marker
+from xlatune.evaluation.measures import Figures, OfPreferences, OfTokens
 from xlatune.evaluation.options import EvalOptions
 from xlatune.evaluation.pair import Pair
 from xlatune.generation.replies import Reader
 from xlatune.generation.sampling import Sampling
 from xlatune.metrics.report import write_report
 from xlatune.training.on_host import Side
-from xlatune.training.scoring import Scores, scores_of
 from xlatune.utils import storage
 from xlatune.utils.console import say, warn
 from xlatune.utils.filenames import ANSWERS, EVALUATION
@@ -35,7 +36,7 @@ def compare(backend: Backend, options: EvalOptions) -> dict[str, Any]:
     """Returns what evaluation.json holds under "result", and the first answers."""
     pair, sampling = Pair(backend), Sampling(**options.sampling)
     data = held_out.read(pair, options.is_the_runs_own)
-    backend.config = replace(backend.config, max_length=data.length)
+    config = backend.config = replace(backend.config, max_length=data.length // backend.config.sides)
     reader = Reader(pair.tokenizer, pair.stop_tokens)
     questions = _chosen(held_out.questions(pair, data, reader), options, pair) if options.generate else []
     marker, lines = Marker(questions, options.answer_pattern), [_line(pair, question) for question in questions]
@@ -43,20 +44,16 @@ def compare(backend: Backend, options: EvalOptions) -> dict[str, Any]:
         longest = max(len(question.reference) for question in questions)
         sampling = replace(sampling, max_new_tokens=min(max(64, 2 * longest), max(longest + 1, _MOST_NEW_TOKENS)))
         say(f"An answer may have {sampling.max_new_tokens:,} tokens, as the longest reference has {longest:,}.")
-    shape = shape_of(data, backend.config.per_device_eval_batch_size or 1, backend.mesh.context)
-    scores: dict[str, Scores] = {}
+    measure = OfPreferences(pair, data, config) if isinstance(config, DPOConfig) else OfTokens(pair, data)
     for pair.side in _SIDES:
         say(f"Evaluating the {pair.side} model.")
-        pair.put(shape)
-        scores[pair.side] = scores_of(backend, data)
-        if not np.isfinite(scores[pair.side].loss).all():
-            raise RunError(f"The {pair.side} model's loss is not finite. Try --dtype float32.")
+        measure.take()
         answers = pair.generate([question.prompt for question in questions], sampling) if questions else []
         for question, line, answer in zip(questions, lines, answers, strict=True):
             given, generator = reader.read(question.prompt, answer), pair.generator()
             marks = marker.marks(question.reply, given, generator.has_stopped(answer))
             line[pair.side] = {"answer": generator.text(pair.tokenizer, answer, with_special_tokens=True)} | marks
-    names = held_out.set_names(data)
+    names, scores = held_out.set_names(data), {side: measure.figures(side) for side in _SIDES}
     result = _summary(scores, np.full(len(names), True), lines)
     for name in data.sets:
         for side, own in _summary(scores, names == name, [line for line in lines if line["set"] == name]).items():
@@ -80,14 +77,20 @@ def _line(pair: Pair, question: Question) -> Line:
     return about | {"prompt": pair.tokenizer.decode(question.prompt), "reference": reference}
 
 
-def _summary(scores: Mapping[str, Scores], chosen: np.ndarray, lines: Sequence[Line]) -> dict[str, dict[str, Any]]:
+def _summary(scores: Mapping[Any, Figures], chosen: np.ndarray, lines: Sequence[Line]) -> dict[str, dict[str, Any]]:
     sides: dict[str, dict[str, Any]] = {side: {"examples": int(chosen.sum())} for side in ("base", "tuned")}
-    differences, counts = {}, scores["base"].tokens[chosen]
-    for name, attribute in (("loss", "loss"), ("mean_token_accuracy", "hits")):
-        sums = [getattr(scores[side], attribute)[chosen] for side in sides]
-        differences[name] = intervals.of_means(sums[0], sums[1], counts)
-        for own, summed in zip(sides.values(), sums, strict=True):
-            own[name] = float(summed.sum() / counts.sum())
+    differences = {}
+    for name, (_, counted) in scores["base"].items():
+        before, after = (scores[side][name].sums[chosen] for side in sides)
+        counts = np.ones(len(before)) if counted is None else counted[chosen]
+        if not counts.any():
+            continue
+        if counted is None:
+            differences[name] = intervals.of_shares(before, after, np.arange(len(before)))
+        else:
+            differences[name] = intervals.of_means(before[counts > 0], after[counts > 0], counts[counts > 0])
+        for own, sums in zip(sides.values(), (before, after), strict=True):
+            own[name] = float(sums.sum() / counts.sum())
     calls = sum("tool_calls_parsed" in line["base"] for line in lines)
     for own in sides.values():
         own |= {name: count for name, count in (("answers", len(lines)), ("tool_calls", calls)) if count}

@@ -85,8 +85,10 @@ def questions(pair: Pair, scored: PackedSequences, reader: Reader) -> list[Quest
 
 def _records(data: PackedSequences) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     ends = [np.cumsum(corpus.lengths) for corpus in data.examples.corpora]
-    for example, (number, start, _, _) in enumerate(data.examples.table.tolist()):
+    for example, (number, start, *_) in enumerate(data.examples.table.tolist()):
         corpus, record = data.examples.corpora[number], np.searchsorted(ends[number], start, "right")
-        if corpus.kinds[record] != DOCUMENT:
+        if (
+            corpus.kinds[record] != DOCUMENT and corpus.labels[record : record + 1].all()
+        ):  # no bad answer is a reference
             whole = slice(start, ends[number][record])
             yield example, corpus.tokens[whole], corpus.trained[whole]

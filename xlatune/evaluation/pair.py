@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +14,9 @@ from transformers import AutoTokenizer
 
 from xlatune.backends.contract import Backend, Job, Sliceable
 from xlatune.checkpoint.model_files import stop_tokens
+from xlatune.checkpoint.record import read_run
 from xlatune.data.batches import BatchShape
+from xlatune.errors import UserError
 from xlatune.export import rebuilt
 from xlatune.export.trained import open_trained
 from xlatune.generation.generator import Generator, OnToken
@@ -22,12 +25,13 @@ from xlatune.generation.sampling import Sampling
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.cache_probe import caching_of
 from xlatune.model.hub import ModelFiles
+from xlatune.model.initial_adapter import InitialAdapter
 from xlatune.model.weights import Weight
 from xlatune.objectives.sft import SFT
 from xlatune.training.evaluation import load_for_inference
 from xlatune.training.on_host import HostModels, Side
 from xlatune.utils import storage
-from xlatune.utils.console import say
+from xlatune.utils.console import say, warn
 from xlatune.utils.filenames import GENERATION, is_weights, kind_of
 
 
@@ -81,12 +85,39 @@ class Pair:
     def blueprint(self) -> Blueprint:
         return self._built[0]
 
+    @property
+    def is_checkpoint(self) -> bool:
+        return "tensors" in self.trained.facts and not read_run(self.source)
+
+    @property
+    def base_is_the_start(self) -> bool:
+        return self.trained.facts.get("starts_from_base", False) or bool(self._given)
+
+    @cached_property
+    def _given(self) -> dict[str, Callable[[], Tensor]]:
+        """The adapter that preference tuning started from. What the run added to that is the question."""
+        facts, blueprint = self.trained.facts, self.blueprint
+        if facts.get("starts_from_base", True):
+            return {}
+        with suppress(UserError, KeyError):  # one that was passed loaded has no name
+            given = InitialAdapter.load(facts["given_adapter_name"]).for_model(blueprint.build_plain(), self.files)
+            found = {weight: given.find((weight.name, *weight.aliases)) for weight in blueprint.trained}
+            if given.fingerprint() == facts["fingerprints"]["adapter"]:
+                say(f"The base is the model that the run started from, with {facts['given_adapter_name']}.")
+                return {
+                    weight.name: partial(blueprint.read, weight) if tensor is None else tensor.clone
+                    for weight, tensor in found.items()
+                }
+        warn("The adapter that the run started from is not to be found, so the base has none.")
+        return {}
+
     def put(self, shape: BatchShape) -> None:
         """Have the present side's weights on the devices. `shape` is that of the batches to be scored."""
         if not self._jobs:
             self.backend.arrange(self.blueprint)
             base = Job(self.blueprint, SFT(), shape, None)
-            self._jobs = {"base": base, "tuned": _Tuned(**vars(base), tensors=self._built[1])}
+            start = _Tuned(**vars(base), tensors=self._given) if self._given else base
+            self._jobs = {"base": start, "tuned": _Tuned(**vars(base), tensors=self._built[1])}
             load_for_inference(self.backend, self._jobs["tuned"])  # with what the adapter carries
             self._on_device = "tuned"
         if self._on_device != self.side:

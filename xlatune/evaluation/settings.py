@@ -9,6 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 from xlatune.config import SFTConfig, groups
+from xlatune.config.dpo import KINDS
 from xlatune.errors import UserError
 from xlatune.utils import storage
 from xlatune.utils.filenames import RUN
@@ -45,9 +46,11 @@ def config_of(source: str, record: Mapping[str, Any], changes: Mapping[str, Any]
         kept["per_device_eval_batch_size"] = record.get("pace", kept)["per_device_train_batch_size"]
     for name in ("dataset_name", "eval_dataset_name"):
         kept[name] = _from_folder(kept[name], record.get("working_directory"))
+    if kept.get("ref_model_name_or_path"):
+        kept["ref_model_name_or_path"] = _from_folder(kept["ref_model_name_or_path"], record.get("working_directory"))
     if "dtype" in changes:
         kept |= {"bf16": False, "fp16": False}
-    return SFTConfig(**kept | dict(changes))
+    return KINDS.get(record.get("objective", "sft"), SFTConfig)(**kept | dict(changes))
 
 
 def _from_folder(names: Any, folder: str | None) -> Any:

@@ -14,7 +14,10 @@ def table(result: Mapping[str, Any], title: str = "") -> list[str]:
     )
     lines = [f"{title}{', '.join(counts)}", f"{'':20}{'base':>9}{'tuned':>9}{'change':>9}   95% interval"]
     for name, difference in tuned["difference"].items():
-        form, (value, low, high) = ".4f" if name == "loss" else ".1%", map(difference.get, ("value", "low", "high"))
+        form, (value, low, high) = (
+            ".4f" if name in ("loss", "rewards/margins") else ".1%",
+            map(difference.get, ("value", "low", "high")),
+        )
         span = "none from one example" if low is None else f"{low:+{form}} to {high:+{form}}"
         verdict = "better" if (value < 0) == (name == "loss") else "worse"
         verdict = "could be chance" if low is None or low <= 0 <= high else verdict

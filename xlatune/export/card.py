@@ -124,10 +124,12 @@ def _training(facts: dict[str, Any], is_adapter: bool) -> dict[str, Any]:
             else f"{kind} of rank {settings['lora_r']}"
         )
         method += "" if is_adapter else ", merged"
+    if losses := settings.get("loss_type"):
+        method += f", on preferences ({' + '.join(losses)}, beta {settings['beta']})"
     return {
         "Method": method,
         "Steps": facts["step"],
-        "Batch": f"{facts['global_batch']} sequence(s) of {length} tokens",
+        "Batch": f"{facts['global_batch']} sequence(s) of {length} tokens" + " a side" * bool(losses),
         "Optimizer": f"{settings['optim']}, peak rate {settings['learning_rate']}, {settings['lr_scheduler_type']}",
         "Compute type": facts["dtype"],
     }

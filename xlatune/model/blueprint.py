@@ -11,7 +11,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from xlatune.config import SFTConfig
+from xlatune.config import DPOConfig, SFTConfig
 from xlatune.errors import UserError
 from xlatune.model import adapters, attention, biases, coverage, experts, four_bit, quantised
 from xlatune.model.empty import empty_model, find_layers, other_parts
@@ -85,6 +85,8 @@ class Blueprint:
                     "layer's apart from it.",
                     f"Set it to false, with {' and '.join(self.token_layers)} in target_modules.",
                 )
+        if isinstance(config, DPOConfig) and config.disable_dropout:
+            _disable_dropout(self.model)
         self._four_bit = FourBitLayers(config, files, dtype, lambda: self.stored, self._stored)
         self.is_four_bit = config.load_in_4bit or self.is_published_in_4bit
         if self.is_four_bit:
@@ -274,6 +276,15 @@ class Blueprint:
             for path, layer in layers.items()
             if isinstance(layer, LoraLayer)
         }
+
+
+def _disable_dropout(model: nn.Module) -> None:
+    """In the layers alone. The configs that are saved keep their rates."""
+    for module in model.modules():
+        names = ["p"] if isinstance(module, nn.Dropout) else [name for name in vars(module) if "drop" in name]
+        for name in names:
+            if isinstance(getattr(module, name), float):
+                setattr(module, name, 0.0)
 
 
 def _saved_settings(content: bytes) -> Any:

@@ -136,6 +136,10 @@ class ModelFiles:
         cure = "Free some space, or set HF_HOME to a folder on a larger disk."
         check_disk(constants.HF_HUB_CACHE, needed, f"Downloading {self.name} takes", cure)
 
+    def has(self, name: str) -> bool:
+        with self._explained("files"):
+            return self._find(name) is not None
+
     def _find(self, name: str) -> Path | None:
         path = transformers_private.file_if_there(self.name, name, self.revision)
         return Path(path) if path else None

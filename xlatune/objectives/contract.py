@@ -1,13 +1,14 @@
 """What the loop may ask of an objective. An objective knows no device, and a backend knows no objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from torch import Tensor
 
 from xlatune.data import batches
 from xlatune.data.batches import Arrays, BatchShape, MicroBatch, Sequences
+from xlatune.data.example import ModelLimits
 from xlatune.data.examples import Examples
 from xlatune.data.prepare import Data, DataRequest
 from xlatune.errors import UserError
@@ -15,6 +16,7 @@ from xlatune.model.language_model import Batch, Forward
 
 # It is traced once on XLA, so it keeps static shapes and reads no value back.
 BatchFunction = Callable[[Forward, Batch], dict[str, Tensor]]
+LogProbs = Callable[[Examples], np.ndarray]  # each one's, under the model as it is now
 
 
 class Objective(ABC):
@@ -23,8 +25,13 @@ class Objective(ABC):
     name: str  # part of a run's identity. The class's own, unless it sets another
     metrics: tuple[str, ...] = ()  # the sums beside the loss. Each is logged, divided by the normaliser
 
+    asks_the_model = False  # for its `constants`. A step's batches then wait for the step before
+
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)  # or a changed loss would pass for its parent's
+
+    def meet(self, limits: ModelLimits) -> None:  # noqa: B027
+        """Before anything else, also in a plan that reads no data."""
 
     @abstractmethod
     def read(self, request: DataRequest) -> Data:
@@ -40,6 +47,10 @@ class Objective(ABC):
     @abstractmethod
     def normaliser(self, examples: Examples) -> float:
         """What the sums over these examples are divided by. They are a whole step's, or a whole evaluation's."""
+
+    def constants(self, examples: Examples, log_probs: LogProbs) -> Mapping[str, float]:
+        """Of those same examples. Each becomes a float32 array of every batch, which `filler` must have too."""
+        return {}
 
     @abstractmethod
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:

@@ -16,11 +16,11 @@ _SAMPLED = 2048  # sequences
 
 def attention_block_share(packed: PackedSequences, batch_size: int) -> float:
     """Of the causal blocks, those that splash computes for micro-batches of this data, in a layer with no window."""
-    block, lengths = block_size(packed.length), packed.examples.table["length"]
+    block, lengths = block_size(packed.length), packed.examples.side_lengths()
     numbers = shuffled(len(packed), 0, "plan")[:_SAMPLED]
     segments = np.zeros((len(numbers), packed.length + -packed.length % block), np.int32)
     for own, number in zip(segments, numbers, strict=True):
-        members = lengths[packed.members(number)]
+        members = lengths[packed.members(number)].ravel()
         own[: members.sum()] = np.repeat(np.arange(1, len(members) + 1), members)
     micro_batches = np.split(segments, range(batch_size, len(segments), batch_size))
     return float(np.mean([computed_blocks(one, block).sum() for one in micro_batches])) / causal_blocks(packed.length)

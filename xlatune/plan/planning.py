@@ -69,12 +69,12 @@ class Draft:
         return Draft(replace(self.setup, placement=placement), target, self.kernel)
 
     def job(self, batch_size: int) -> Job:
-        length, parts, data = self.config.max_length, self.mesh.context, self.setup.data_if_read
+        length, parts, data = self.config.sequence_length, self.mesh.context, self.setup.data_if_read
         # With no data, the worst case: one example fills a sequence, and all of it carries loss.
         shape = (
             shape_of(data.train, batch_size, parts)
             if data
-            else BatchShape(length, length // parts, length, batch_size, parts)
+            else BatchShape(length, length // parts, self.config.max_length, batch_size, parts)
         )
         evaluation = shape_of(data.eval, batch_size, parts) if data and data.eval else None
         return Job(self.blueprint, self.setup.objective, shape, evaluation)
@@ -225,16 +225,18 @@ def _from_compiler(draft: Draft, target: Target, chosen: Fit, compiled: list[Com
     sharing, job = draft.mesh.context * draft.mesh.tensor, draft.job(batch_size)
     useful = Flops(draft.blueprint)
     floor = (
-        useful.of(batch_size * config.max_length, batch_size * job.train_shape.targets * draft.mesh.context, 0)
+        useful.of(batch_size * config.sequence_length, batch_size * job.train_shape.targets * draft.mesh.context, 0)
         / sharing
     )
     # Both backward kernels form the scores anew: 9 matmuls a pair where 6 are useful, or 11 if recomputed.
     matmuls = (11 if config.remat is True else 9) * (draft.kernel == "splash")
-    pairs = causal_blocks(config.max_length) * block_size(config.max_length) ** 2 * _block_share(draft, config)
+    pairs = (
+        causal_blocks(config.sequence_length) * block_size(config.sequence_length) ** 2 * _block_share(draft, config)
+    )
     kernel_flops = useful.of(0, 0, round(batch_size * pairs)) * matmuls / 6 / sharing
     if draft.experts == "megablox":
         per_token = megablox_flops(draft.blueprint, draft.mesh, target.tpu)
-        kernel_flops += batch_size * config.max_length * per_token / sharing
+        kernel_flops += batch_size * config.sequence_length * per_token / sharing
     per_cycle = chip.peak_flops / chip.hertz
     return report | {
         "flops": flops,

@@ -16,6 +16,7 @@ from xlatune.result import TrainResult
 from xlatune.training.inputs import RunInputs
 from xlatune.training.live import LiveModel
 from xlatune.training.prefetch import Prefetcher
+from xlatune.training.reference import Loading, load_with_reference
 from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils import storage
 
@@ -44,16 +45,21 @@ def evaluate(backend: Backend, inputs: RunInputs) -> TrainResult:
 
 def load_trained(backend: Backend, setup: Setup, trained: UPath | None) -> Prefetcher:
     """`trained` is a finished run, whose weights then stand in for the first ones. Returns the evaluation's feed."""
-    config, blueprint = backend.config, setup.blueprint
+    config, blueprint, data = backend.config, setup.blueprint, setup.data
     backend.arrange(blueprint)
     size = config.per_device_eval_batch_size or config.per_device_train_batch_size
-    prefetcher = Prefetcher(setup.data.eval or setup.data.train, setup.objective, backend, size)
+    prefetcher = Prefetcher(data.eval or data.train, setup.objective, backend, size, 1, setup.why_unpacked)
     saved: dict[str, Sliceable] = {}
     if trained:
         result = open_trained(trained)
         read = (lambda name: result.weights[name].make()) if result.is_adapter else result.reader(blueprint.base).read
         saved = {weight.name: _Later(partial(read, weight.name)) for weight in blueprint.trained}
-    load_for_inference(backend, Job(blueprint, setup.objective, prefetcher.shape, None, saved))
+    job, wanted = (
+        Job(blueprint, setup.objective, prefetcher.shape, None, saved),
+        [data.eval.examples] if data.eval else [],
+    )
+    dtype, folders = (setup.earlier or {}).get("reference_dtype"), [trained] if trained else []
+    load_with_reference(backend, setup, Loading(job, partial(load_for_inference, backend, job), wanted, folders, dtype))
     return prefetcher
 
 

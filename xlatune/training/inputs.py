@@ -22,6 +22,7 @@ class RunInputs:
     task: Callable[[Backend], Any] | None = None  # what to do on the started backend, in place of a run
     # These stay in the caller's process.
     files: ModelFiles | None = None
+    reference_files: ModelFiles | None = None  # of a reference that was passed loaded
     origin: dict[str, Any] | None = None  # of a loaded model: how it stands to its files
     adapter: InitialAdapter | None = None
     hooks: Sequence[Hook] = ()

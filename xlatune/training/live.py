@@ -38,7 +38,7 @@ class LiveModel:
 
     @cached_property
     def _generator(self) -> DeviceGenerator:
-        return self.generator(min(self.setup.data.train.length, _USUAL_PROMPT))
+        return self.generator(min(self.backend.config.max_length, _USUAL_PROMPT))
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
         """Each prompt's new tokens, with the stop token if one came."""

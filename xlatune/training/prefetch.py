@@ -1,9 +1,9 @@
 """Build each step's batches and move them to the devices ahead of the loop."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,9 @@ from xlatune.data.examples import Examples
 from xlatune.data.prepare import order_seed
 from xlatune.data.sequences import PackedSequences
 from xlatune.objectives.contract import Objective
+from xlatune.training.scoring import log_probs_of
+from xlatune.utils.ahead import ahead
 from xlatune.utils.seeds import derive_seed
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class PrefetchedStep(NamedTuple):
@@ -37,7 +36,9 @@ class Prefetcher:
         backend: Backend,
         sequences_per_device: int,
         accumulation: int = 1,
+        why_unpacked: str | None = None,
     ) -> None:
+        self._log_probs = partial(log_probs_of, backend, why_unpacked)
         self._data, self._objective, self._backend, mesh = data, objective, backend, backend.mesh
         self.shape = batches.shape_of(data, sequences_per_device, mesh.context)
         self._micro_batch_size = sequences_per_device * mesh.batch_shards
@@ -53,18 +54,29 @@ class Prefetcher:
     def steps(self, done: int, total: int) -> Iterator[PrefetchedStep]:
         config, seed = self._backend.config, order_seed(self._backend.config)
         numbers = batches.steps_from(self._data, self.global_batch, seed, done, config.dataloader_drop_last)
-        return ahead(lambda item: self._step(*item), zip(range(done + 1, total + 1), numbers, strict=False))
+        steps = zip(range(done + 1, total + 1), numbers, strict=False)
+        return (map if self._objective.asks_the_model else ahead)(lambda item: self._step(*item), steps)
+
+    def examples_until(self, total: int) -> Examples:
+        """Those that a run of so many steps trains on."""
+        config, seed = self._backend.config, order_seed(self._backend.config)
+        if total > self.steps_per_epoch:
+            return self._data.examples
+        numbers = itertools.islice(
+            batches.steps_from(self._data, self.global_batch, seed, 0, config.dataloader_drop_last), total
+        )
+        return self._data.examples_in(np.sort(np.concatenate(list(numbers))))
 
     def in_order(self) -> Iterator[Any]:
         """Every sequence once, in micro-batches."""
-        return self._each(batches.epoch(self._data, self._micro_batch_size, None))
+        return self._each([batches.epoch(self._data, self._micro_batch_size, None)])
 
     def evaluate(self) -> dict[str, float]:
         """The objective's loss and metrics over all the data and each named set, under the names in the log."""
         data, objective, size = self._data, self._objective, self._micro_batch_size
         # A micro-batch gives one sum, so no two sets share one.
         sets = [batches.filled_up(numbers, size) for numbers in data.sets.values() or [range(len(data))]]
-        sums = self._backend.infer("evaluate", objective.checked_sums, self._each(np.concatenate(sets)))
+        sums = self._backend.infer("evaluate", objective.checked_sums, self._each(sets))
         metrics, rest = self._means("eval", sums, data.examples), iter(sums)
         for (name, numbers), own in zip(data.sets.items(), sets, strict=False):
             metrics |= self._means(f"eval_{name}", list(itertools.islice(rest, len(own))), data.examples_in(numbers))
@@ -74,29 +86,23 @@ class Prefetcher:
         names, normaliser = self._objective.sum_names, float(self._objective.normaliser(examples))
         return {f"{prefix}_{name}": sum(one[name].item() for one in sums) / normaliser for name in names}
 
-    def _each(self, micro_batches: np.ndarray) -> Iterator[Any]:
-        return ahead(lambda numbers: self._put(numbers, 0, 0), micro_batches)
+    def _each(self, sets: list[np.ndarray]) -> Iterator[Any]:
+        constants = [self._objective.constants(self._data.examples_in(own.ravel()), self._log_probs) for own in sets]
+        items = [(numbers, 0, 0, fixed) for own, fixed in zip(sets, constants, strict=True) for numbers in own]
+        return ahead(lambda item: self._put(*item), items)
 
     def _step(self, step: int, numbers: np.ndarray) -> PrefetchedStep:
         data, real = self._data, numbers[numbers != batches.EMPTY]
         work = Work(*(int(counts[real].sum()) for counts in (data.tokens, data.trained_tokens, data.attended_pairs)))
         starts = range(0, len(real), self._micro_batch_size)  # a micro-batch of empty sequences would add nothing
-        micro_batches = [self._put(numbers, start, step) for start in starts]
-        return PrefetchedStep(step, micro_batches, self._objective.normaliser(data.examples_in(real)), work)
+        constants = self._objective.constants(examples := data.examples_in(real), self._log_probs)
+        micro_batches = [self._put(numbers, start, step, constants) for start in starts]
+        return PrefetchedStep(step, micro_batches, self._objective.normaliser(examples), work)
 
-    def _put(self, numbers: np.ndarray, start: int, step: int) -> Any:
+    def _put(self, numbers: np.ndarray, start: int, step: int, constants: Mapping[str, float]) -> Any:
         backend, places = self._backend, [start + own for own in self._own]
         seeds = [derive_seed(backend.config.seed, "dropout", step, place) % 2**31 for place in places]
         sequences = [list(self._data.examples_in([number])) for number in numbers[places]]
-        return backend.put(
-            self._objective.micro_batch(*batches.unpadded(sequences, self.shape, backend.padding), seeds)
-        )
-
-
-def ahead(make: Callable[[T], R], items: Iterable[T], depth: int = 2) -> Iterator[R]:
-    with ThreadPoolExecutor(1, "xlatune-prefetch") as thread:
-        futures = (thread.submit(make, item) for item in items)
-        waiting = list(itertools.islice(futures, depth))
-        while waiting:
-            waiting += itertools.islice(futures, 1)
-            yield waiting.pop(0).result()
+        batch = self._objective.micro_batch(*batches.unpadded(sequences, self.shape, backend.padding), seeds)
+        arrays = {name: np.full(len(batch.packing), value, np.float32) for name, value in constants.items()}
+        return backend.put(batch._replace(arrays=batch.arrays | arrays))

@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from upath import UPath
@@ -17,7 +18,7 @@ from xlatune.checkpoint.model_files import model_files
 from xlatune.checkpoint.record import read_run
 from xlatune.checkpoint.resume import Start, find_earlier, find_start, sound
 from xlatune.checkpoint.saver import Contents, Saver
-from xlatune.config import SFTConfig
+from xlatune.config import DPOConfig, SFTConfig
 from xlatune.data.summary import summary_of
 from xlatune.distributed.signals import Stopper
 from xlatune.export import exporting, hub
@@ -33,7 +34,7 @@ from xlatune.metrics.hooks import AfterStep, Hook
 from xlatune.metrics.log import Log, rewrite_logs, write_run
 from xlatune.metrics.report import write_report
 from xlatune.model.flops import Flops
-from xlatune.model.hub import ModelFiles
+from xlatune.model.hub import ModelFiles, lasting_name
 from xlatune.result import TrainResult, read_history
 from xlatune.training import first_version
 from xlatune.training.announce import announce
@@ -43,6 +44,7 @@ from xlatune.training.live import LiveModel
 from xlatune.training.loop import Loop
 from xlatune.training.output_folder import check_output, make_way, wait_for_drive
 from xlatune.training.prefetch import Prefetcher
+from xlatune.training.reference import Loading, load_with_reference
 from xlatune.training.samples import Samples, are_written
 from xlatune.training.schedule import Schedule
 from xlatune.training.setup import Placement, Setup, set_up
@@ -124,13 +126,21 @@ def _train(
     backend.config, cures = chosen.config, host.experts_cure(blueprint)
     sitting = contents.facts | {"estimated_memory_gib": chosen.estimate.total / GIB, "data_summary": summary_of(data)}
     training, evaluation = _prefetchers(setup, backend)
+    job = replace(_job(setup, training, evaluation, start), whole_base=chosen.whole_base)
+    stopper, folders = Stopper(started, config.max_minutes), [output]
+    folders += [start.checkpoint.folder.parent] if start.checkpoint else []
     with explaining_memory(chosen, lambda: False, cures):
-        backend.load(replace(_job(setup, training, evaluation, start), whole_base=chosen.whole_base))
+        wanted = [training.examples_until(schedule.total), *([data.eval.examples] if data.eval else [])]
+        loading = Loading(job, partial(backend.load, job), wanted, folders, saved.get("reference_dtype"))
+        stop = load_with_reference(backend, setup, loading, output, stopper)
 
     process_group.first(lambda: make_way(output, start.discards))
-    write_run(output, backend, sitting | {"finished": False})
+    write_run(output, backend, sitting | {"finished": False} | ({"step": saved.get("step", 0)} if stop else {}))
+    if stop:
+        say("Run the same command again to go on.")
+        return TrainResult(config.output_dir, saved.get("step", 0), stop, saved.get("log_history", []))
     log = Log(output, backend, schedule, Flops(blueprint), saved.get("log_history", []), hooks)
-    saver, stopper = Saver(backend, output, claim, contents), Stopper(started, config.max_minutes)
+    saver = Saver(backend, output, claim, contents)
     has_new_eval = bool(saved) and saved["fingerprints"]["eval_data"] != identity.eval_data
     best = None if has_new_eval else _best_so_far(output, saved, backend)
     place = saved.get("step", 0), {"loss": saved.get("unlogged_losses", []), **saved.get("unlogged_metrics", {})}, best
@@ -179,9 +189,11 @@ def _finished(backend: Backend, setup: Setup, run: dict[str, Any], output: UPath
 
 def _prefetchers(setup: Setup, backend: Backend) -> tuple[Prefetcher, Prefetcher | None]:
     config, data, size = backend.config, setup.data, backend.config.per_device_train_batch_size
-    training = Prefetcher(data.train, setup.objective, backend, size, config.gradient_accumulation_steps)
-    eval_size = config.per_device_eval_batch_size or size
-    return training, Prefetcher(data.eval, setup.objective, backend, eval_size) if data.eval else None
+    feed = partial(Prefetcher, objective=setup.objective, backend=backend, why_unpacked=setup.why_unpacked)
+    training = feed(data.train, sequences_per_device=size, accumulation=config.gradient_accumulation_steps)
+    return training, feed(
+        data.eval, sequences_per_device=config.per_device_eval_batch_size or size
+    ) if data.eval else None
 
 
 def _job(setup: Setup, training: Prefetcher, evaluation: Prefetcher | None, start: Start) -> Job:
@@ -219,6 +231,11 @@ def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
         "dtype": str(backend.dtype).removeprefix("torch."),
         "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},
     }
+    if isinstance(backend.config, DPOConfig):
+        facts["reference_dtype"] = (start.earlier or {}).get("reference_dtype", facts["dtype"])
+        facts["starts_from_base"] = not blueprint.initial_adapter or blueprint.initial_adapter.is_new
+        if name := backend.config.adapter_name_or_path:
+            facts["given_adapter_name"] = lasting_name(name)
     if blueprint.is_adapter:  # a given one has settings of its own
         adapter = blueprint.model.peft_config["default"]
         facts["adapter"] = {"lora_r": adapter.r, "use_dora": adapter.use_dora, "load_in_4bit": blueprint.is_four_bit}

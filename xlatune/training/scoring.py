@@ -1,17 +1,21 @@
-"""What a loaded model makes of each example by itself, for an interval or a metric of the user's."""
+"""What a loaded model makes of each example by itself: for an interval, a reference or a metric of the user's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from xlatune.backends.contract import Backend
+from xlatune.config import SFTConfig
 from xlatune.data import batches
+from xlatune.data.batches import BatchShape, MicroBatch
+from xlatune.data.examples import Examples
 from xlatune.data.sequences import PackedSequences
 from xlatune.model.language_model import Batch, Forward
-from xlatune.objectives.sft import SFT
-from xlatune.training.prefetch import ahead
+from xlatune.utils.ahead import ahead
+
+Reduce = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]  # of an example's targets, their logs and the likeliest
 
 
 class Scores(NamedTuple):
@@ -32,12 +36,51 @@ def scores_of(backend: Backend, data: PackedSequences) -> Scores:
     def summed(targets: np.ndarray, logs: np.ndarray, likeliest: np.ndarray) -> list[float]:
         return [-float(logs.sum(dtype=np.float64)), int((targets == likeliest).sum()), len(targets)]
 
-    return Scores(*np.array(_by_example(backend, data, summed, is_whole=False)).T)
+    found = _by_example(backend, data, micro_batches(backend, data), shape_for(backend, [data]), summed)
+    return Scores(*np.array([found[member] for member in range(len(data.examples))]).T)
 
 
 def predictions_of(backend: Backend, data: PackedSequences) -> list[Prediction]:
-    found = _by_example(backend, data, lambda targets, logs, likeliest: likeliest.tolist(), is_whole=True)
-    return [Prediction(*example, np.array(own)) for example, own in zip(data.examples, found, strict=True)]
+    shape, steps = _for_any_targets(shape_for(backend, [data])), micro_batches(backend, data)
+    found = _by_example(backend, data, steps, shape, lambda targets, logs, likeliest: likeliest.tolist(), is_whole=True)
+    return [Prediction(*example, np.array(found[member])) for member, example in enumerate(data.examples)]
+
+
+def log_probs_in(
+    backend: Backend, data: PackedSequences, steps: Sequence[np.ndarray], shape: BatchShape
+) -> dict[int, float]:
+    """Of the examples in these micro-batches, by their numbers."""
+    return _by_example(backend, data, steps, shape, lambda targets, logs, likeliest: float(logs.sum(dtype=np.float64)))
+
+
+def log_probs_of(backend: Backend, why_unpacked: str | None, examples: Examples) -> np.ndarray:
+    """In one shape, whatever the examples."""
+    data = packed(examples, *layout_for(backend.config, why_unpacked))
+    found = log_probs_in(backend, data, micro_batches(backend, data), _for_any_targets(shape_for(backend, [data])))
+    return np.array([found[member] for member in range(len(examples))])
+
+
+def layout_for(config: SFTConfig, why_unpacked: str | None) -> tuple[int, bool]:
+    """The length of sequences that are only scored, and whether they are packed. No step depends on them."""
+    return (config.max_length, False) if why_unpacked else (config.sequence_length, True)
+
+
+def packed(examples: Examples, length: int, is_packed: bool) -> PackedSequences:
+    return PackedSequences(examples, length, is_packed, np.arange(len(examples)))
+
+
+def shape_for(backend: Backend, sets: Sequence[PackedSequences]) -> BatchShape:
+    size = backend.config.per_device_eval_batch_size or backend.config.per_device_train_batch_size
+    return max(batches.shape_of(data, size, backend.mesh.context) for data in dict.fromkeys(sets))
+
+
+def _for_any_targets(shape: BatchShape) -> BatchShape:
+    return shape._replace(targets=shape.length // shape.parts)
+
+
+def micro_batches(backend: Backend, data: PackedSequences) -> list[np.ndarray]:
+    size = backend.config.per_device_eval_batch_size or backend.config.per_device_train_batch_size
+    return list(batches.epoch(data, size * backend.mesh.batch_shards, None))
 
 
 def _predict(model: Forward, batch: Batch) -> dict[str, Tensor]:
@@ -45,35 +88,38 @@ def _predict(model: Forward, batch: Batch) -> dict[str, Tensor]:
     return {"targets": batch["targets"].clone(), "logs": logs, "likeliest": likeliest}
 
 
-def _by_example(backend: Backend, data: PackedSequences, reduce: Callable[..., Any], is_whole: bool) -> list[Any]:
+def _by_example(
+    backend: Backend,
+    data: PackedSequences,
+    steps: Sequence[np.ndarray],
+    shape: BatchShape,
+    reduce: Reduce,
+    is_whole: bool = False,
+) -> dict[int, Any]:
     """`is_whole` makes every token but an example's first a target. All processes get all that `reduce` gives."""
-    config, mesh = backend.config, backend.mesh
-    size = config.per_device_eval_batch_size or config.per_device_train_batch_size
-    shape = batches.shape_of(data, size, mesh.context)
-    shape = shape._replace(targets=shape.length // shape.parts) if is_whole else shape
-    own = sorted({sequence for device in backend.devices for sequence in mesh.sequences(device, size)})
-    steps = batches.epoch(data, size * mesh.batch_shards, None)[:, own]
+    size = shape.sequences_per_device
+    own = sorted({sequence for device in backend.devices for sequence in backend.mesh.sequences(device, size)})
 
     def put(numbers: np.ndarray) -> Any:
-        sequences = [list(data.examples_in([number])) for number in numbers]
+        whole: batches.Sequences = [list(data.examples_in([number])) for number in numbers[own]]
         if is_whole:
-            sequences = [[(tokens, np.arange(len(tokens)) > 0) for tokens, _ in examples] for examples in sequences]
-        return backend.put(SFT().micro_batch(*batches.unpadded(sequences, shape, backend.padding), [0] * len(own)))
+            whole = [[(tokens, np.arange(len(tokens)) > 0) for tokens, _ in examples] for examples in whole]
+        sequences, fitted = batches.unpadded(whole, shape, backend.padding)
+        packing, seeds = batches.segments_of(sequences, fitted.length), np.zeros(len(own), np.int32)
+        return backend.put(MicroBatch(batches.collate(sequences, fitted), packing, seeds))
 
     def split(numbers: np.ndarray, result: dict[str, Tensor]) -> Iterator[tuple[int, Any]]:
         """Targets keep the order of their tokens."""
-        members = [int(member) for number in numbers if number != batches.EMPTY for member in data.members(number)]
+        members = data.members_of(numbers[own])
         table = data.examples.table[members]
         edges = np.cumsum(table["length"] - 1 if is_whole else table["trained"])
         arrays = (result[name][result["targets"] >= 0].numpy() for name in ("targets", "logs", "likeliest"))
         parts = zip(*(np.split(array, edges)[:-1] for array in arrays), strict=True)
-        return ((member, reduce(*part)) for member, part in zip(members, parts, strict=True))
+        return ((member, reduce(*part)) for member, part in zip(members.tolist(), parts, strict=True))
 
-    results = backend.infer(
-        f"{'predict' if is_whole else 'score'} ({shape.targets} targets)", _predict, ahead(put, steps)
-    )
+    name = f"score ({size * backend.mesh.batch_shards} × {shape.length}, {shape.targets} targets)"
     found: dict[int, Any] = {}
-    for numbers, result in zip(steps, results, strict=True):
+    for numbers, result in zip(steps, backend.infer(name, _predict, ahead(put, steps)), strict=True):
         for part in backend.process_group.gather(list(split(numbers, result))):
             found.update(part)
-    return [found[member] for member in range(len(data.examples))]
+    return found

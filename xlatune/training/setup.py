@@ -11,7 +11,7 @@ import xxhash
 from xlatune.backends.contract import Backend
 from xlatune.checkpoint import identity
 from xlatune.checkpoint.identity import Identity
-from xlatune.config import SFTConfig
+from xlatune.config import DPOConfig, SFTConfig
 from xlatune.data.prepare import Data, DataRequest
 from xlatune.data.reading import Reading, global_batch
 from xlatune.distributed.mesh import Mesh
@@ -25,6 +25,7 @@ from xlatune.model.hub import ModelFiles
 from xlatune.model.probe import capabilities_of, limits_of
 from xlatune.model.vocabulary import NewTokens, tokens_to_train
 from xlatune.objectives.contract import Objective
+from xlatune.objectives.preference import Preference
 from xlatune.objectives.sft import SFT
 from xlatune.training import first_version
 from xlatune.training.inputs import RunInputs
@@ -125,7 +126,11 @@ def set_up(
     """`earlier` is what `find_earlier` gives. Only a plan may go without data."""
     batch_shards, process_group = placement.mesh.batch_shards, placement.process_group
     config, files = config.for_devices(batch_shards), inputs.files or ModelFiles(config)
-    setup, limits = Setup(config, placement, inputs, files, _checked(inputs.objective), earlier), limits_of(files)
+    setup, limits = (
+        Setup(config, placement, inputs, files, _checked(inputs.objective, config), earlier),
+        limits_of(files),
+    )
+    setup.objective.meet(limits)
     is_open = config.max_length is None
     if not reads_data:
         return setup
@@ -145,7 +150,7 @@ def set_up(
         return replace(setup, data_if_read=data, corrections=corrections)
     # With no step to repeat, the sequences may grow for new evaluation data.
     data = read(replace(reading, length=None) if inputs.only_evaluates else reading)
-    return replace(_with_length(setup, data.train.length) if is_open else setup, data_if_read=data)
+    return replace(_with_length(setup, data.train.length // config.sides) if is_open else setup, data_if_read=data)
 
 
 def _with_length(setup: Setup, length: int) -> Setup:
@@ -155,7 +160,11 @@ def _with_length(setup: Setup, length: int) -> Setup:
     return replace(setup, config=replace(setup.config, max_length=length))
 
 
-def _checked(objective: Objective | None) -> Objective:
+def _checked(objective: Objective | None, config: SFTConfig) -> Objective:
+    if isinstance(config, DPOConfig):
+        if objective is not None:
+            raise UserError("A DPOConfig has its own objective. Remove one of the two, or use an SFTConfig.")
+        return Preference(config)
     if objective is None:
         return SFT()
     if not isinstance(objective, Objective):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from xlatune.config import SFTConfig, trl_names
+from xlatune.config import SFTConfig
 from xlatune.config.groups import NEW_ADAPTER
 from xlatune.config.mappings import four_bit_settings, mapping
 from xlatune.config.precedence import Choice, settle
@@ -14,7 +14,6 @@ from xlatune.errors import UserError
 from xlatune.utils.console import say, warn
 
 ADDED = "added_by_xlatune"  # an attribute that names the fields which our TrlParser has added to a class of theirs
-_OURS = {entry.name: entry.default for entry in dataclasses.fields(SFTConfig)}
 # What TRL's trainer does with a TrainingArguments, which has none of these.
 _AS_IN_TRL = {"packing": False, "assistant_only_loss": False, "split_long_text": False}
 # Where None or False leaves the choice to TRL.
@@ -25,24 +24,28 @@ _UNSET_IN_TRL: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def settings_of(args: Any, keywords: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def settings_of(
+    args: Any, keywords: Mapping[str, Any] | None = None, ours: type[SFTConfig] = SFTConfig
+) -> dict[str, Any]:
     """Every value of a settings object holds, defaults included, unless a trainer's keyword overrides it."""
-    keywords = keywords or {}
+    keywords, known = keywords or {}, {entry.name: entry.default for entry in dataclasses.fields(ours)}
     if isinstance(args, SFTConfig):
+        if args.objective != ours.objective:
+            raise UserError(f"This trainer takes a {ours.__name__}, and args is a {type(args).__name__}.")
         # A script may assign one of TRL's settings, such as model_init_kwargs, to the finished object.
-        given = {name: value for name, value in vars(args).items() if name in _OURS or name in trl_names.NAMES}
-        return trl_names.combine(_OURS, {name: v for name, v in given.items() if v != _OURS.get(name)}, keywords)
+        given = {name: value for name, value in vars(args).items() if name in known or name in ours.other_names}
+        return ours.combine(known, {name: v for name, v in given.items() if v != known.get(name)}, keywords)
     kind = next((k for k in type(args).__mro__ if k.__module__.startswith(("trl.", "transformers."))), None)
     if kind is None or not dataclasses.is_dataclass(kind):
         raise UserError(f"args must be an SFTConfig or a TrainingArguments, not a {type(args).__name__}.")
     # An object cannot leave a value out, so one that is at its default contradicts no other.
-    defaults, given = dict(_AS_IN_TRL), {}
+    defaults, given = dict(_AS_IN_TRL if ours is SFTConfig else {"packing": False}), {}
     for entry in dataclasses.fields(kind):
         value = getattr(args, entry.name)
         value = getattr(value, "value", value)
         if entry.init and value != entry.default:
             given[entry.name] = value
-        elif entry.init and entry.name in _OURS:
+        elif entry.init and entry.name in known:
             defaults[entry.name] = value
     given |= {name: getattr(args, name) for name in getattr(args, ADDED, ()) if getattr(args, name) is not None}
     _undo_filling_in(given, defaults, is_trls=kind.__module__.startswith("trl."))
@@ -50,7 +53,7 @@ def settings_of(args: Any, keywords: Mapping[str, Any] | None = None) -> dict[st
         defaults.pop("hub_private_repo", None)
     for layer in (defaults, given):
         layer |= {name: as_ours(layer[name]) for name, as_ours in _UNSET_IN_TRL.items() if name in layer}
-    return trl_names.combine(defaults, given, keywords)
+    return ours.combine(defaults, given, keywords)
 
 
 def _undo_filling_in(given: dict[str, Any], defaults: dict[str, Any], is_trls: bool) -> None:

@@ -48,6 +48,7 @@ class SFTTrainer:
     """Takes what TRL's does. Any further keyword is a setting, and overrides `args`."""
 
     is_fsdp_enabled = False  # scripts ask, in order to gather the weights. `model` is always whole
+    settings_class = SFTConfig
 
     @all_at_once()
     def __init__(
@@ -85,7 +86,7 @@ class SFTTrainer:
         self._settings, self._format = arguments.keyword_settings(settings, named, quantization_config), formatting_func
         self._own_dtype = "float32" if is_named else bare(model).dtype
         self._callbacks = [checked(callback) for callback in callbacks or ()]
-        self.args = SFTConfig(output_dir="trainer_output") if args is None else args
+        self.args = self.settings_class(output_dir="trainer_output") if args is None else args
         self.train_dataset, self.eval_dataset, self.state = train_dataset, eval_dataset, TrainerState()
         self.state.is_world_process_zero = self._is_first
         self._read: tuple[str, dict[str, Any]] = "", {}
@@ -103,7 +104,7 @@ class SFTTrainer:
         """From `args` as it is now: a script may change it after building the trainer."""
         self.train_dataset, self.eval_dataset = replayable(self.train_dataset), replayable(self.eval_dataset)
         if self._read[0] != (now := repr(getattr(self.args, "__dict__", None))):
-            self._read = now, arguments.settings_of(self.args, self._settings)
+            self._read = now, arguments.settings_of(self.args, self._settings, self.settings_class)
         values = dict(self._read[1])
         if self.eval_dataset is None:
             values = arguments.without_idle_evaluation(values)
@@ -115,7 +116,7 @@ class SFTTrainer:
             values["dtype"] = self._own_dtype
         field = datasets.text_field(self._split(self.train_dataset, "train"), values.get("dataset_text_field"))
         values["dataset_text_field"] = "text" if self._format else field
-        config = SFTConfig(**values).with_model()
+        config = self.settings_class(**values).with_model()
         if self._user_model.is_adapted:
             config.check_adapter_is_left_alone()
         return config

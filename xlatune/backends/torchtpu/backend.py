@@ -139,10 +139,10 @@ class TorchTpuBackend(EagerBackend):
             "compiled_layers": self._is_compiled,
         }
 
-    def close(self) -> None:
+    def unload(self) -> None:
         self._grads = []
         torch.compiler.reset()
-        super().close()
+        super().unload()
 
 
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:

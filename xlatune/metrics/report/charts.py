@@ -57,7 +57,7 @@ def _grouped(keys: list[str]) -> list[tuple[str, list[str]]]:
     sets = [name for name in named if not any(f"{name}_loss" == f"{other}_{m}" for other in named for m in own)]
     groups = []
     for metric in metrics:
-        title = _TITLES.get(metric, metric)
+        title = (_TITLES | {"rewards/accuracies": "Preference accuracy"}).get(metric, metric)
         groups.append((title, [metric, f"eval_{metric}"]))
         groups.append((f"{title} of each evaluation set", [f"eval_{name}_{metric}" for name in sets]))
     taken = {key for _, group in groups for key in group}

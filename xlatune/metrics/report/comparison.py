@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-# Each with the count that it is taken over. All but the loss are shares, of which more is better.
+# Each with the count that it is taken over. Of all but the loss, more is better.
 _METRICS = {
     "loss": ("Loss", "examples"),
+    "rewards/accuracies": ("Preference accuracy", "examples"),
+    "rewards/margins": ("Reward margin", "examples"),
+    "chosen_is_likelier": ("Pairs whose chosen answer is likelier", "examples"),
     "mean_token_accuracy": ("Token accuracy", "examples"),
     "exact_match": ("Exact match", "answers"),
     "stopped": ("Answers that stop", "answers"),
@@ -38,7 +41,7 @@ def _rows(base: Mapping[str, Any], tuned: Mapping[str, Any]) -> list[Row]:
 def _row(name: str, base: Mapping[str, Any], tuned: Mapping[str, Any]) -> Row:
     (label, counted), is_loss = _METRICS[name], name == "loss"
     over = f"{tuned[counted]:,} {counted.replace('_', ' ')}" if counted in tuned else ""
-    level, change = ("{:.4f}", "{:+.4f}") if is_loss else ("{:.1%}", "{:+.1%}")
+    level, change = ("{:.4f}", "{:+.4f}") if is_loss or name == "rewards/margins" else ("{:.1%}", "{:+.1%}")
     difference = (tuned.get("difference") or {}).get(name) or {"value": tuned[name] - base[name]}
     low, high, interval, verdict = difference.get("low"), difference.get("high"), "", ""
     if low is not None and high is not None:

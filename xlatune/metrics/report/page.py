@@ -15,7 +15,7 @@ from upath import UPath
 
 from xlatune.checkpoint.ownership import REPORT_MARK
 from xlatune.checkpoint.record import read_run
-from xlatune.config import SFTConfig, reference
+from xlatune.config import DPOConfig, reference
 from xlatune.errors import UserError
 from xlatune.metrics.report import charts
 from xlatune.metrics.report.comparison import tables_of
@@ -96,6 +96,7 @@ def _headlines(run: Mapping[str, Any], history: list[dict[str, Any]]) -> list[tu
     labels = {
         "loss": ("Training loss", "{:.4f}"),
         "eval_loss": ("Evaluation loss", "{:.4f}"),
+        "eval_rewards/accuracies": ("Held-out preference accuracy", "{:.1%}"),
         "mean_token_accuracy": ("Training token accuracy", "{:.1%}"),
         "eval_mean_token_accuracy": ("Evaluation token accuracy", "{:.1%}"),
     }
@@ -117,7 +118,7 @@ def _sample(line: Mapping[str, Any]) -> dict[str, Any]:
 
 def _settings(settings: Mapping[str, Any]) -> dict[str, list[tuple[str, str, bool]]]:
     """By group: each name, its value, and whether that is not the default."""
-    defaults = {entry.name: entry.default for entry in fields(SFTConfig)}
+    defaults = {entry.name: json.loads(json.dumps(entry.default, default=str)) for entry in fields(DPOConfig)}
     group_of = {entry.name: title for title, entries in reference.by_group().items() for entry in entries}
     groups: dict[str, list[tuple[str, str, bool]]] = {}
     for name, value in settings.items():

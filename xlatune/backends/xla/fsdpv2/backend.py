@@ -69,6 +69,6 @@ class Fsdpv2Backend(SpmdBackend):
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"graphs": self._graphs}
 
-    def close(self) -> None:
-        super().close()
+    def unload(self) -> None:
+        super().unload()
         vars(self).pop("step", None)

@@ -130,6 +130,6 @@ class XlaBackend(SpmdBackend):
             "looped_layers": sum(len(run.layers) for run in self.step.layout.repeats),
         }
 
-    def close(self) -> None:
-        super().close()
+    def unload(self) -> None:
+        super().unload()
         self._graphs.clear()

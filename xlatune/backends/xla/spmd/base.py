@@ -118,5 +118,5 @@ class SpmdBackend(Backend):
         chosen = {"xla_strategy": self.config.xla_strategy, "attention_kernel": self._kernel}
         return startup.counters(since=self._counted_before) | chosen
 
-    def close(self) -> None:
+    def unload(self) -> None:
         self.state.clear()

@@ -22,7 +22,7 @@ def with_expert_axis(mesh: Mesh, config: SFTConfig, blueprint: Blueprint) -> Mes
         raise UserError(f"expert is {mesh.expert} in mesh, which does not divide a layer's {count} experts.")
     if not mixtures or asked.keys() & {"fsdp", "expert"}:
         return mesh
-    size, tokens = blueprint.dtype.itemsize, config.per_device_train_batch_size * config.max_length
+    size, tokens = blueprint.dtype.itemsize, config.per_device_train_batch_size * config.sequence_length
     moved = _TOKEN_TRANSFERS * tokens * sum(m.hidden for m in mixtures) * size / (mesh.context * mesh.tensor)
     # A weight is gathered for each pass, and a trained one's gradient goes back.
     gathered = sum(3 * w.nbytes * size // 4 if w.trained else 2 * w.nbytes for w in blueprint.expert_weights)

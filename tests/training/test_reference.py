@@ -1,0 +1,143 @@
+"""The reference is computed once, kept with the run, and is the model that it should be."""
+
+import json
+import math
+import shutil
+import signal
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from tests.evaluation.conftest import evaluated
+from tests.support import oracle, preferences, runs, tiny
+from tests.support.children import train, train_until
+from xlatune import UserError
+from xlatune.training import reference, scoring
+
+PAIRS, HELD_OUT = preferences.pairs(60), preferences.pairs(7, seed=1)
+
+
+@pytest.fixture(scope="module")
+def dpo(settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pairs")
+    data = {"dataset_name": tiny.write_jsonl(folder / "a.jsonl", PAIRS), "max_length": 96, "backend": "cpu"}
+    data["eval_dataset_name"] = tiny.write_jsonl(folder / "b.jsonl", HELD_OUT)
+    shared = {"objective": "dpo", "per_device_train_batch_size": 1, "use_peft": True, "max_steps": 4, **data}
+    return lambda **changes: settings(**shared | changes)
+
+
+@pytest.fixture(scope="module")
+def sft(settings):
+    return train(settings(backend="cpu", use_peft=True, learning_rate=1e-2)).output_dir
+
+
+@torch.no_grad()
+def wanted(output, base, before, records=HELD_OUT):
+    loss, metrics = preferences.of_pairs(oracle.load_output(output, base), before, base, records)
+    return {"loss": loss.item(), **metrics}
+
+
+def last_evaluation(output):
+    return {name.removeprefix("eval_"): value for name, value in runs.lines(output)[-1].items() if name != "step"}
+
+
+def assert_eval_agrees(result, expected):
+    names = ("loss", "rewards/accuracies", "rewards/margins")
+    assert [result["tuned"][name] for name in names] == pytest.approx([expected[name] for name in names], abs=1e-3)
+
+
+def test_a_resumed_run_computes_nothing_again_and_a_longer_one_only_what_is_new(dpo, tiny_model, tmp_path, capsys):
+    unbroken = train(dpo()).output_dir
+    assert last_evaluation(unbroken) == pytest.approx(wanted(unbroken, tiny_model, oracle.load(tiny_model)), abs=1e-3)
+    train_until(given := dpo(), 2)
+    elsewhere = given | {"resume_from_checkpoint": f"{given['output_dir']}/checkpoint-2", "output_dir": str(tmp_path)}
+    with patch.object(scoring, "log_probs_in", side_effect=AssertionError):
+        for output in (train(elsewhere).output_dir, train(given).output_dir):
+            assert runs.column(output) == runs.column(unbroken) and Path(output, "reference.npz").exists()
+    known = reference.read_stored([tmp_path], None)
+    assert 2 * len(HELD_OUT) < len(known) < 2 * len(PAIRS)  # only of the steps that it takes
+    train(longer := given | {"max_steps": 9, "resume_from_checkpoint": True})
+    assert (
+        len(more := reference.read_stored([Path(given["output_dir"])], None)) > len(known)
+        and known.items() <= more.items()
+    )
+    shutil.copytree(unbroken, damaged := tmp_path / "damaged")
+    (damaged / "reference.npz").write_bytes(b"PK")
+    capsys.readouterr()
+    train(longer | {"output_dir": str(damaged)})
+    assert "reference.npz is damaged" in capsys.readouterr().err
+    assert runs.column(damaged) == pytest.approx(runs.column(given["output_dir"]), abs=1e-5)
+
+
+@pytest.mark.parametrize("how", ["signal", "crash"])
+def test_a_run_that_is_cut_off_in_the_reference_keeps_what_it_has_and_ends_with_the_same_bits(dpo, how, capsys):
+    unbroken, given, own, calls = train(dpo(max_steps=12)).output_dir, dpo(max_steps=12), scoring.log_probs_in, []
+
+    def cut_off(*args):
+        calls.append(args)
+        if len(calls) == 3:
+            if how == "crash":
+                raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
+        return own(*args)
+
+    with patch.multiple(reference, SAVE_SECONDS=0, _MICRO_BATCHES=2), pytest.raises(KeyboardInterrupt):  # noqa: SIM117
+        with patch.object(scoring, "log_probs_in", cut_off):
+            train(given)
+    part, whole = (reference.read_stored([Path(folder)], None) for folder in (given["output_dir"], unbroken))
+    assert 0 < len(part) < len(whole)
+    capsys.readouterr()
+    state, expected = runs.final_state(train(given).output_dir), runs.final_state(unbroken)
+    assert f"of {len(whole) - len(part)} answers" in capsys.readouterr().err
+    assert all(state[name].equal(expected[name]) for name in expected)
+
+
+def test_a_given_adapter_is_the_reference_and_the_base_of_eval(dpo, sft, tiny_model, tmp_path, capsys):
+    shutil.copytree(sft, given := tmp_path / "sft")
+    output, before = train(dpo(adapter_name_or_path=str(given))).output_dir, oracle.load_output(sft, tiny_model)
+    assert runs.column(output)[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert last_evaluation(output) == pytest.approx(expected := wanted(output, tiny_model, before), abs=1e-3)
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", records := preferences.pairs(5, seed=2))
+    result = evaluated(output, "--eval_dataset_name", other, "--generate", "--max_new_tokens=3")
+    assert_eval_agrees(result, wanted(output, tiny_model, before, records))
+    assert (result["base"]["loss"], result["base"]["rewards/accuracies"]) == pytest.approx((math.log(2), 0.5))
+    lines = map(json.loads, Path(output, "answers.jsonl").read_text().splitlines())
+    assert [line["reference"] for line in lines] == [record["chosen"][0]["content"] for record in records]
+    page = Path(output, "report.html").read_text()
+    assert "Held-out preference accuracy" in page and "Reward margin" in page
+    shutil.rmtree(given)
+    assert_eval_agrees(evaluated(output), expected)
+    assert "so the base has none" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["adapter", "model"])
+def test_a_named_reference_is_loaded_before_the_model_and_not_beside_it(dpo, cpu, sft, tiny_model, tmp_path, kind):
+    name = sft if kind == "adapter" else tiny.model(tmp_path / "other", num_hidden_layers=1)
+    before = oracle.load_output(name, tiny_model)
+    output = cpu(2).train(dpo(ref_model_name_or_path=name, use_peft=kind == "model"))
+    assert last_evaluation(output) == pytest.approx(wanted(output, tiny_model, before), abs=1e-3)
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", records := preferences.pairs(5, seed=2))
+    assert_eval_agrees(evaluated(output, "--eval_dataset_name", other), wanted(output, tiny_model, before, records))
+
+
+def test_another_run_in_the_folder_does_not_take_its_reference(dpo, sft, tmp_path):
+    given = dpo(max_steps=1)
+    train(given)
+    output = train(given | {"adapter_name_or_path": sft, "overwrite_output_dir": True}).output_dir
+    assert runs.column(output) == pytest.approx([math.log(2)], abs=1e-5)
+    with pytest.raises(UserError, match="has another tokenizer"):
+        train(dpo(ref_model_name_or_path=tiny.model(tmp_path, words=tiny.tokenizer(specials=("<a>", "<b>")))))
+    with pytest.raises(UserError, match="beta was 0.1 and is now 0.2"):
+        train(given | {"adapter_name_or_path": sft, "beta": 0.2})
+
+
+def test_eval_of_labelled_answers_agrees_with_the_run(dpo, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "labelled.jsonl", preferences.labelled(30))
+    output = train(dpo(dataset_name=data, eval_dataset_name=None, eval_fraction=0.3, loss_type="kto")).output_dir
+    result, logged = evaluated(output), last_evaluation(output)
+    assert [result["tuned"][name] for name in ("loss", "rewards/accuracies")] == pytest.approx(
+        [logged["loss"], logged["rewards/accuracies"]], abs=1e-4
+    )
+    assert result["base"]["loss"] == pytest.approx(0.5, abs=1e-4)

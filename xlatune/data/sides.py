@@ -1,0 +1,123 @@
+"""Preference data as tokens. A corpus has a record for each side, and an example is a pair or one labelled answer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from xlatune.config import DPOConfig
+from xlatune.data.corpus import Corpus
+from xlatune.data.encode import Encoded, Encoder
+from xlatune.data.example import Chat, Example, Note, Span
+from xlatune.data.examples import ENTRY, Examples, Fitting, fit
+from xlatune.data.preferences import to_sides
+
+# `length` and `trained` are those of both sides. The chosen one begins at `start`.
+_PAIR = np.dtype([*ENTRY.descr, *((f"rejected_{name}", np.int64) for name in ("start", "length", "trained"))])
+# With where its answer begins, and the stretch of another prompt's answer.
+_LABELLED = np.dtype([*ENTRY.descr, ("is_good", bool), *((name, np.int64) for name in ("prompt", "other", "others"))])
+
+
+class SideEncoder(Encoder):
+    _config: DPOConfig
+
+    def _examples(self, record: Any, note: Note) -> list[tuple[Example, bool | None]]:
+        return list(to_sides(record, self._config, note))
+
+    def _render(self, example: Example, note: Note) -> tuple[str, list[Span]]:
+        """As in TRL, an answer takes in what the template writes after it."""
+        text, spans = super()._render(example, note)
+        return text, [*spans[:-1], (spans[-1][0], len(text))] if spans and isinstance(example, Chat) else spans
+
+    def _kept(self, sides: Sequence[Encoded], note: Note) -> Sequence[Encoded]:
+        if not all(side.trained.any() for side in sides):
+            note("warning: left out, as an answer has no token")
+        elif len(sides) == 2 and np.array_equal(sides[0].tokens, sides[1].tokens):
+            note("warning: left out, as its two sides are equal")
+        else:
+            return sides
+        return ()
+
+
+class Pairs(Examples):
+    """Going through them gives each pair's chosen side, and then its rejected one."""
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return iter(self.sides())
+
+    def sides(self) -> Examples:
+        both = np.zeros((len(self), 2), ENTRY)
+        both["corpus"] = self.table["corpus"][:, None]
+        for name in ("start", "length", "trained"):
+            rejected = self.table[f"rejected_{name}"]
+            both[name] = np.stack([self.table[name] - rejected * (name != "start"), rejected], 1)
+        return Examples(self.corpora, both.ravel())
+
+
+class Answer(tuple[np.ndarray, np.ndarray]):
+    is_good: bool
+
+
+class Labelled(Examples):
+    def __getitem__(self, index: int) -> Answer:
+        answer = Answer(super().__getitem__(index))
+        answer.is_good = bool(self.table["is_good"][index])
+        return answer
+
+    def mismatched(self) -> "Mismatched":
+        table = self.table.copy()
+        table["length"] = table["prompt"] + table["others"]
+        stretches = zip(*(table[name].tolist() for name in ("corpus", "other", "others")), strict=True)
+        table["trained"] = [np.count_nonzero(self.corpora[n].trained[at : at + size]) for n, at, size in stretches]
+        return Mismatched(self.corpora, table)
+
+
+class Mismatched(Examples):
+    """Each prompt with another's answer. KTO estimates the model's distance from the reference on them."""
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        entry = self.table[index]
+        corpus, start, other = self.corpora[entry["corpus"]], entry["start"], entry["other"]
+        places = np.r_[start : start + entry["prompt"], other : other + entry["others"]]
+        return corpus.tokens[places], corpus.trained[places]
+
+
+def fit_sides(corpus: Corpus, max_length: int, drop: bool, is_unpaired: bool) -> tuple[Examples, Fitting]:
+    """Each side keeps its start. An example that is then left with nothing to compare gets no trained token."""
+    sides, fitting = fit(corpus, max_length, splits=False)
+    lost = corpus.lengths - sides.table["length"]
+    if is_unpaired:
+        examples: Examples = _labelled(sides, max_length)
+    else:
+        examples, lost = _paired(sides, lost), lost.reshape(-1, 2).sum(1)
+    kept, cut = examples.where((lost == 0) | (not drop)), (lost > 0) & (not drop)
+    untrained = int((kept.table["trained"] == 0).sum())
+    counts = int(cut.sum()), int(lost[cut].sum()), len(examples) - len(kept), 0, untrained
+    return kept, Fitting(len(examples), fitting.longest, *counts)
+
+
+def _paired(sides: Examples, lost: np.ndarray) -> Pairs:
+    chosen, rejected = sides.table[::2], sides.table[1::2]
+    table = np.zeros(len(chosen), _PAIR)
+    for name in ("start", "length", "trained"):
+        table[name], table[f"rejected_{name}"] = chosen[name] + rejected[name] * (name != "start"), rejected[name]
+    is_moot = (chosen["trained"] == 0) | (rejected["trained"] == 0)
+    for number in np.flatnonzero(lost.reshape(-1, 2).any(1)).tolist():
+        is_moot[number] |= np.array_equal(sides[2 * number][0], sides[2 * number + 1][0])
+    table["trained"][is_moot] = table["rejected_trained"][is_moot] = 0
+    return Pairs(sides.corpora, table)
+
+
+def _labelled(sides: Examples, max_length: int) -> Labelled:
+    """The other answer is that of the nearest example before it which has another prompt, the first taking the last."""
+    (corpus,), table = sides.corpora, np.zeros(len(sides), _LABELLED)
+    for name in ("start", "length", "trained"):
+        table[name] = sides.table[name]
+    table["is_good"], table["prompt"] = corpus.labels, [np.argmax(trained) for _, trained in sides]
+    usable = np.flatnonzero(table["trained"])
+    prompts = [corpus.tokens[start : start + size] for start, size in table[["start", "prompt"]][usable].tolist()]
+    opens = [not number or not np.array_equal(prompts[number - 1], prompt) for number, prompt in enumerate(prompts)]
+    others = table[usable[np.flatnonzero(opens)[np.cumsum(opens, dtype=int) - 1] - 1]]
+    table["other"][usable] = others["start"] + others["prompt"]
+    table["others"][usable] = np.minimum(others["length"] - others["prompt"], max_length - table["prompt"][usable])
+    return Labelled(sides.corpora, table)

@@ -1,0 +1,110 @@
+"""What is measured on each held-out example, for a fine-tune and for preference tuning."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from xlatune.backends.contract import Job
+from xlatune.config import DPOConfig
+from xlatune.data.sequences import PackedSequences
+from xlatune.data.sides import Labelled
+from xlatune.errors import RunError, UserError
+from xlatune.evaluation.pair import Pair
+from xlatune.objectives import preference_losses
+from xlatune.objectives.preference import Preference, key_of
+from xlatune.objectives.preference_losses import Answers
+from xlatune.training import scoring
+from xlatune.training.reference import Reference, read_stored
+from xlatune.training.scoring import Scores
+
+
+class Figure(NamedTuple):
+    """With an entry for each example."""
+
+    sums: np.ndarray
+    counts: np.ndarray | None  # that the sums are divided by. None for a share of the examples
+
+
+Figures = dict[str, Figure]
+
+
+class OfTokens:
+    def __init__(self, pair: Pair, data: PackedSequences) -> None:
+        self._pair, self._scored = pair, [data]
+        self._scores: dict[str, list[Scores]] = {}
+
+    def take(self) -> None:
+        """Of the pair's present side."""
+        pair = self._pair
+        pair.put(scoring.shape_for(pair.backend, self._scored))
+        self._scores[pair.side] = [scoring.scores_of(pair.backend, data) for data in self._scored]
+        if not all(np.isfinite(scores.loss).all() for scores in self._scores[pair.side]):
+            raise RunError(f"The {pair.side} model's loss is not finite. Try --dtype float32.")
+
+    def figures(self, side: str) -> Figures:
+        (scores,) = self._scores[side]
+        return {"loss": Figure(scores.loss, scores.tokens), "mean_token_accuracy": Figure(scores.hits, scores.tokens)}
+
+
+class OfPreferences(OfTokens):
+    def __init__(self, pair: Pair, data: PackedSequences, config: DPOConfig) -> None:
+        super().__init__(pair, data)
+        self._objective, self._config, self._examples = Preference(config), config, data.examples
+        sets = self._objective.referred_to(data.examples) or [data.examples.sides()]
+        self._scored = [scoring.packed(one, *scoring.layout_for(config, pair.blueprint.why_unpacked)) for one in sets]
+        self._keys = [list(map(key_of, one)) for one in sets]
+        if config.needs_reference:
+            self._find_reference()
+
+    def _find_reference(self) -> None:
+        """The run's own values where they cover the data. Otherwise the base side's, or a named reference's."""
+        pair, known = self._pair, self._objective.references
+        known |= read_stored([pair.source, pair.source.parent][: 1 + pair.is_checkpoint], None)
+        if all(key in known for keys in self._keys for key in keys):
+            return
+        known.clear()
+        if self._config.ref_model_name_or_path:
+            shape = scoring.shape_for(pair.backend, self._scored)
+            reference = Reference(pair.backend, self._objective, pair.blueprint, None)
+            reference.load(Job(pair.blueprint, self._objective, shape, None), lambda: None, [self._examples], None)
+        elif not pair.base_is_the_start:
+            raise UserError(
+                "The reference is the adapter that this run was given, and that cannot be found. Without it, only "
+                "the run's own held-out data can be evaluated."
+            )
+
+    def _reference(self, number: int) -> np.ndarray:
+        if known := self._objective.references:
+            return np.array([known[key] for key in self._keys[number]])
+        return -self._scores["base"][number].loss * self._config.needs_reference
+
+    def figures(self, side: str) -> Figures:
+        """A tie counts half, so a model that is its own reference is right by chance."""
+        config, examples, (scores, *others) = self._config, self._examples, self._scores[side]
+        columns = (
+            torch.tensor(a).view(len(examples), -1).unbind(1) for a in (-scores.loss, self._reference(0), scores.tokens)
+        )
+        sides = [Answers(*parts) for parts in zip(*columns, strict=True)]
+        is_good = examples.table["is_good"] if isinstance(examples, Labelled) else np.full(len(examples), True)
+        if isinstance(examples, Labelled):
+            kl = max(0.0, float(np.mean(-others[0].loss - self._reference(1)))) if others else 0.0
+            labels, share = torch.tensor(is_good), torch.tensor(is_good.mean())
+            own, flipped = (
+                preference_losses.of_labelled(config, sides[0], one, kl, share) for one in (labels, ~labels)
+            )
+        else:
+            mean = sides[0].tokens.mean()
+            own, flipped = (preference_losses.of_pairs(config, a, b, mean) for a, b in (sides, sides[::-1]))
+        each = np.ones(len(examples))
+        figures = {
+            "loss": Figure(own["loss"].numpy(), each),
+            "rewards/accuracies": Figure(
+                (1 + own["rewards/accuracies"] - flipped["rewards/accuracies"]).numpy() / 2, None
+            ),
+        }
+        if not isinstance(examples, Labelled):
+            figures["rewards/margins"] = Figure(own["rewards/margins"].numpy(), each)
+            figures["chosen_is_likelier"] = Figure((sides[0].mean > sides[1].mean).numpy(), None)
+        of_good = (values[:: config.sides] * is_good for values in (scores.hits, scores.tokens))
+        return figures | {"mean_token_accuracy": Figure(*of_good)}

@@ -1,0 +1,57 @@
+"""The class that a TRL script builds for preference tuning."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from xlatune.config import DPOConfig, SFTConfig
+from xlatune.config.refusals import all_at_once, refuse
+from xlatune.training.inputs import RunInputs
+from xlatune.trl_compat.loaded import GivenFiles, bare, check_loaded
+from xlatune.trl_compat.trainer import SFTTrainer
+
+_REFUSED = {
+    "data_collator": "xlatune packs the pairs itself.",
+    "compute_metrics": "An evaluation logs rewards/accuracies and its kin, and holds no logits.",
+    "formatting_func": "Map the data set to a prompt, chosen and rejected.",
+}
+
+
+class DPOTrainer(SFTTrainer):
+    """Takes what TRL's does. Any further keyword is a setting, and overrides `args`."""
+
+    settings_class = DPOConfig
+
+    @all_at_once()
+    def __init__(
+        self,
+        model: Any = None,
+        ref_model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        **others: Any,
+    ) -> None:
+        others["data_collator"], self._reference = data_collator, None
+        for name, cure in _REFUSED.items():
+            if others.pop(name, None) is not None:
+                refuse(f"xlatune cannot honour {name} in DPOTrainer. {cure}")
+        if isinstance(ref_model, str | os.PathLike):
+            others["ref_model_name_or_path"] = ref_model
+        elif getattr(ref_model, "peft_config", None):
+            refuse("ref_model has an adapter. Pass that adapter's folder, or leave it out if the model starts from it.")
+        elif ref_model is not None and ref_model is not model:
+            check_loaded(ref_model)
+            self._reference, others["ref_model_name_or_path"] = ref_model, bare(ref_model).name_or_path or "unnamed"
+        super().__init__(model, args, None, train_dataset, eval_dataset, processing_class, **others)
+        self.ref_model = ref_model
+
+    def _inputs(self, config: SFTConfig, trains: bool) -> RunInputs:
+        inputs = super()._inputs(config, trains)
+        if self._reference is None:
+            return inputs
+        self._reference.to("cpu")  # the run streams it onto the devices, and lets it go before the model comes
+        own = replace(config, model_name_or_path=self._settings["ref_model_name_or_path"])
+        return replace(inputs, reference_files=GivenFiles(own, self._reference, self.processing_class, trains=False))
