@@ -8,7 +8,7 @@ from tests.support import any_model, oracle, preferences, runs, tiny
 from tests.support.children import train
 
 PAIRS, LABELLED = preferences.pairs(9), preferences.labelled(12)
-EXACT = {"objective": "dpo", "adam_epsilon": 1e-3, "weight_decay": 0.1, "learning_rate": 2e-3, "max_length": 96}
+EXACT = {"objective": "dpo", "adam_epsilon": 1e-3, "weight_decay": 0.1, "learning_rate": 2e-3, "max_length": 192}
 LOSSES = {
     "sigmoid": {"label_smoothing": 0.2},
     "robust": {"label_smoothing": 0.1},

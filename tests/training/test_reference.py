@@ -22,7 +22,7 @@ PAIRS, HELD_OUT = preferences.pairs(60), preferences.pairs(7, seed=1)
 @pytest.fixture(scope="module")
 def dpo(settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pairs")
-    data = {"dataset_name": tiny.write_jsonl(folder / "a.jsonl", PAIRS), "max_length": 96, "backend": "cpu"}
+    data = {"dataset_name": tiny.write_jsonl(folder / "a.jsonl", PAIRS), "max_length": 128, "backend": "cpu"}
     data["eval_dataset_name"] = tiny.write_jsonl(folder / "b.jsonl", HELD_OUT)
     shared = {"objective": "dpo", "per_device_train_batch_size": 1, "use_peft": True, "max_steps": 4, **data}
     return lambda **changes: settings(**shared | changes)
