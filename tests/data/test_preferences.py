@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.data.test_prepare import PUBLIC
 from tests.evaluation.conftest import printed
 from tests.support import tiny
 from xlatune.cli import main
 
-REAL = Path(__file__).parents[3] / "shared/data/preference"
+REAL = PUBLIC / "preference"
 END = "<|im_end|>\n"
 
 
@@ -114,7 +115,7 @@ def test_labelled_answers_and_pairs_taken_apart(shown):
 
 def test_pairs_are_cut_dropped_and_left_out_whole_and_counted(shown, capsys):
     def pair(prompt, good, bad):
-        return {"prompt": "red" + " red" * (prompt - 1), "chosen": good, "rejected": bad}
+        return {"prompt": "red" + " dog" * (prompt - 1), "chosen": good, "rejected": bad}
 
     records = [
         pair(10, " cat" * 5, " owl" * 5),  # together they are longer than max_length

@@ -7,6 +7,8 @@ import pytest
 
 from tests.generation.test_on_device import assert_as_transformers
 from tests.model.test_published_families import as_trained
+from tests.objectives import test_preference
+from tests.objectives.test_preference import case  # noqa: F401
 from tests.support import notebooks, oracle, runs, tiny
 from tests.support.children import train_until
 
@@ -111,6 +113,17 @@ def test_it_answers_as_transformers_does_and_compiles_no_more_for_longer_answers
     found["logits"] = {int(number): logits for number, logits in found["logits"].items()}
     assert_as_transformers(found, as_trained(miniature(name), name), 1e-3)
     assert found["compilations"] <= 3
+
+
+def test_preference_losses_and_gradients_are_their_definitions(colab, case, tmp_path):  # noqa: F811
+    losses = test_preference.ALL, {"loss_type": ["kto"]}
+    flatter = {"ref_model_name_or_path": tiny.model(tmp_path, initializer_range=0.2)}
+    given = [case(loss, backend="torchtpu", **changes) for loss, changes in zip(losses, ({}, flatter), strict=True)]
+    program = "import json, sys, xlatune; [xlatune.train(xlatune.DPOConfig(**one)) for one in json.loads(sys.argv[1])]"
+    colab.run("-c", program, json.dumps([{k: v for k, v in one.items() if k != "objective"} for one in given]))
+    for one, loss in zip(given, losses, strict=True):
+        wanted = test_preference.expected(one, loss, one.get("ref_model_name_or_path"))
+        test_preference.assert_matches(one["output_dir"], wanted)
 
 
 def test_the_notebook_runs_on_the_example_with_the_steps_that_it_announces(colab, tiny_model, tmp_path):

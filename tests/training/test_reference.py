@@ -2,8 +2,10 @@
 
 import json
 import math
+import random
 import shutil
 import signal
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,8 +13,8 @@ import pytest
 import torch
 
 from tests.evaluation.conftest import evaluated
-from tests.support import oracle, preferences, runs, tiny
-from tests.support.children import train, train_until
+from tests.support import kills, oracle, preferences, runs, tiny
+from tests.support.children import WARM, train, train_until
 from xlatune import UserError
 from xlatune.training import reference, scoring
 
@@ -71,27 +73,50 @@ def test_a_resumed_run_computes_nothing_again_and_a_longer_one_only_what_is_new(
     assert runs.column(damaged) == pytest.approx(runs.column(given["output_dir"]), abs=1e-5)
 
 
-@pytest.mark.parametrize("how", ["signal", "crash"])
-def test_a_run_that_is_cut_off_in_the_reference_keeps_what_it_has_and_ends_with_the_same_bits(dpo, how, capsys):
-    unbroken, given, own, calls = train(dpo(max_steps=12)).output_dir, dpo(max_steps=12), scoring.log_probs_in, []
+def test_a_run_that_is_stopped_in_the_reference_keeps_what_it_has(dpo, capsys):
+    given, own, calls = dpo(max_steps=12), scoring.log_probs_in, []
 
-    def cut_off(*args):
+    def interrupted(*args):
         calls.append(args)
-        if len(calls) == 3:
-            if how == "crash":
-                raise KeyboardInterrupt
+        if len(calls) == 2:
             signal.raise_signal(signal.SIGINT)
         return own(*args)
 
-    with patch.multiple(reference, SAVE_SECONDS=0, _MICRO_BATCHES=2), pytest.raises(KeyboardInterrupt):  # noqa: SIM117
-        with patch.object(scoring, "log_probs_in", cut_off):
+    with patch.object(reference, "_MICRO_BATCHES", 2):
+        with patch.object(scoring, "log_probs_in", interrupted), pytest.raises(KeyboardInterrupt):
             train(given)
-    part, whole = (reference.read_stored([Path(folder)], None) for folder in (given["output_dir"], unbroken))
-    assert 0 < len(part) < len(whole)
+        result = train(given | {"max_minutes": 1e-6})
+    assert (result.stopped_for, result.step, runs.facts(result.output_dir)["step"]) == ("max_minutes", 0, 0)
+    part = reference.read_stored([Path(result.output_dir)], None)
     capsys.readouterr()
-    state, expected = runs.final_state(train(given).output_dir), runs.final_state(unbroken)
-    assert f"of {len(whole) - len(part)} answers" in capsys.readouterr().err
-    assert all(state[name].equal(expected[name]) for name in expected)
+    whole = reference.read_stored([Path(train(given).output_dir)], None)
+    assert 0 < len(part) < len(whole) and f"of {len(whole) - len(part)} answers" in capsys.readouterr().err
+
+
+def train_saving_often(settings):
+    with patch.multiple(reference, SAVE_SECONDS=0, _MICRO_BATCHES=1):
+        train(settings)
+
+
+def test_killed_at_seeded_moments_in_the_reference_and_after_it_ends_with_the_same_bits(dpo):
+    given, rng, sizes = dpo(max_steps=30, save_steps=3), random.Random(0), []
+    unbroken, output = train(dpo(max_steps=30)).output_dir, Path(given["output_dir"])
+    for _ in range(2):
+        process, before = (
+            WARM.Process(target=train_saving_often, args=(given,)),
+            len(reference.read_stored([output], None)),
+        )
+        process.start()
+        while process.is_alive() and len(reference.read_stored([output], None)) == before:
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.02))
+        process.kill()
+        process.join()
+        sizes.append(len(reference.read_stored([output], None)))
+    assert 0 < sizes[0] < sizes[1] < len(reference.read_stored([Path(unbroken)], None))
+    kills.kill_and_resume(given, 2, seed=0)
+    state, expected = runs.final_state(output), runs.final_state(unbroken)
+    assert all(state[name].equal(expected[name]) for name in expected) and runs.column(output) == runs.column(unbroken)
 
 
 def test_a_given_adapter_is_the_reference_and_the_base_of_eval(dpo, sft, tiny_model, tmp_path, capsys):

@@ -32,7 +32,7 @@ def take_generation_config(model: Any, folder: str) -> None:
         model.generation_config = GenerationConfig.from_pretrained(folder)
 
 
-def load_result(folder: str, trust_remote_code: bool = False) -> tuple[Any, Any]:
+def load_result(folder: str, trust_remote_code: bool = False, is_trainable: bool = False) -> tuple[Any, Any]:
     """The model and its tokenizer, on a GPU if there is one. A TPU would compile for each new length."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     adapter = PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
@@ -46,7 +46,8 @@ def load_result(folder: str, trust_remote_code: bool = False) -> tuple[Any, Any]
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     take_generation_config(model, folder)
     with InitialAdapter.load(folder).for_model(model, files_of(name, revision, trust_remote_code)).as_folder() as named:
-        return PeftModel.from_pretrained(model, named, torch_device=str(model.device)).eval(), tokenizer
+        adapted = PeftModel.from_pretrained(model, named, is_trainable=is_trainable, torch_device=str(model.device))
+        return adapted.eval(), tokenizer
 
 
 def answer(model: Any, tokenizer: Any, questions: Sequence[str], most_tokens: int = 200) -> list[str]:

@@ -61,7 +61,7 @@ class UserModel:
         is_read = self.loaded is None
         if is_read and self.finished:
             with self._result() as folder:
-                self.loaded = answers.load_result(folder, config.trust_remote_code)[0]
+                self.loaded = answers.load_result(folder, config.trust_remote_code, is_trainable=True)[0]
         elif is_read:
             options = {"revision": config.model_revision, "trust_remote_code": config.trust_remote_code}
             self.loaded = answers.load_plain(config.model_name_or_path, "cpu", **options)
