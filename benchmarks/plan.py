@@ -28,6 +28,7 @@ CASES = {
     "the same, LoRA dropout 0.05": ("8B", "v5e-8", 8192, f"{LORA} {ALL} --lora_dropout 0.05"),
     "the same, 2 layers, no dropout": ("2-layer", "v5e-8", 8192, f"{LORA} {ALL}"),
     "8B, v5e-8, 2,048": ("8B", "v5e-8", 2048, LORA),
+    "DPO of 8B, v5e-8, 2 × 1,024": ("8B", "v5e-8", 1024, f"{LORA} --objective dpo"),
     "8B, v5e-8, 65,536 over context=8": ("8B", "v5e-8", 65536, f"{LORA} --mesh context=8"),
     "8B, v5e-8, 2,048, full, Adafactor": ("8B", "v5e-8", 2048, "--optim adafactor"),
     "8B, v5e-1, 4,096, QLoRA": ("8B", "v5e-1", 4096, QLORA),

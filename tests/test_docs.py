@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.commands import Command
 from tests.support.compiler import HAS_LIBTPU
-from xlatune import SFTConfig
+from xlatune import DPOConfig
 from xlatune.cli import main
 from xlatune.config import reference
 
@@ -23,6 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
     [
         ("README.md", 6),
         ("docs/evaluation.md", 3),
+        ("docs/preferences.md", 5),
         ("docs/data.md", 1),
         ("docs/settings.md", 2),
         ("docs/trl.md", 1),
@@ -32,9 +33,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_the_examples_run(page, count, tiny_model, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    Path("examples/lora.yaml").write_text(Path("examples/lora.yaml").read_text().replace(MODEL, tiny_model))
+    for path in Path("examples").glob("*.yaml"):
+        path.write_text(path.read_text().replace(MODEL, tiny_model))
     text = (ROOT / page).read_text().replace(MODEL, tiny_model).replace("\\\n", "")
-    commands = re.findall(r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export|plan|eval|chat) .*)", text, re.M)
+    commands = re.findall(
+        r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export|plan|eval|chat|dpo) .*)", text, re.M
+    )
     programs = re.findall(r"```python\n(.*?)```", text, re.S)
     assert len(commands) + len(programs) == count
     for command in commands:
@@ -51,7 +55,9 @@ def test_the_tests_that_the_docs_name_exist():
     assert named and named <= written
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(set(ROOT.glob("examples/*.yaml")) - {ROOT / "examples/preferences.yaml"}), ids=lambda path: path.name
+)
 def test_each_platforms_settings_train(path, tiny_model, tmp_path):
     small = f"--model_name_or_path {tiny_model} --dataset_name {ROOT}/examples/pirate.jsonl --output_dir {tmp_path}"
     assert main(["sft", str(path), *small.split(), "--max_steps=1", "--max_length=256"]) == 0
@@ -69,7 +75,7 @@ def test_the_settings_reference_is_complete_and_current():
     page = (ROOT / "docs/settings.md").read_text()
     assert page == reference.with_tables(page), "Run `make settings`."
     listed = re.findall(r"^\| `(\w+)` \|", page.partition(reference.MARK)[2], re.M)
-    assert listed == [entry.name for entry in fields(SFTConfig)]
+    assert listed == [entry.name for entry in fields(DPOConfig)]
 
 
 def test_the_paths_that_guide_a_contributor_exist():

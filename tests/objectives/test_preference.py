@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from tests.plan.test_plan import plan
 from tests.support import any_model, oracle, preferences, runs, tiny
 from tests.support.children import train
 
@@ -122,3 +123,9 @@ def test_a_published_model_starts_at_ln_2_but_for_its_routers_loss(case, miniatu
     assert losses[0] == pytest.approx(math.log(2), abs=1e-4)
     if len(losses) == 2:  # near the count of experts that a token takes, when they are balanced
         assert 1.5 < (losses[1] - losses[0]) / 0.5 < 4
+
+
+def test_a_plan_counts_both_sides_of_a_sequence(tiny_model):
+    shared = {"model_name_or_path": tiny_model, "tpu": "v5e-8", "compile": False, "use_peft": True}
+    pairs, texts = plan(objective="dpo", max_length=512, **shared), plan(max_length=1024, **shared)
+    assert pairs["estimate"] == texts["estimate"]
