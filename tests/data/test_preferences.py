@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,11 @@ def test_sides_that_part_early_count_every_later_answer_and_no_question(shown):
         [f"green{END}", f"cat runs{END}"],
         [f"cat sleeps{END}"],
     )
+
+
+def test_an_empty_question_is_counted_once_for_its_pair(shown, capsys):
+    shown([{"question": "", "chosen": "cat", "rejected": "owl"}])
+    assert re.search(r"warning: 1 record.*a question is empty", capsys.readouterr().err)
 
 
 def test_labelled_answers_and_pairs_taken_apart(shown):

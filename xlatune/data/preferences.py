@@ -142,6 +142,7 @@ class _Reader:
         record = self._kind({name: columns.cells.get(name) for name in names} | own)
         side = Columns(record, self._remark)
         kind, example = shapes.convert(side, config)
+        shapes.warn_of_empty_question(example, self._remark)
         columns.used += [name for name in side.used if name not in own]
         self.form = f" of {kind}" if kind.startswith("text") else ""
         assert example is None or isinstance(example, Chat | Text)

@@ -62,9 +62,13 @@ def to_example(record: Any, config: SFTConfig, note: Note) -> Example | None:
     if leftovers.marks_as_bad(columns, example):
         return None
     leftovers.warn_of(columns, example)
+    warn_of_empty_question(example, note)
+    return example
+
+
+def warn_of_empty_question(example: Example | None, note: Note) -> None:
     if isinstance(example, Chat) and any(m["role"] == "user" and not m["content"].strip() for m in example.messages):
         note("warning: a question is empty, and its answer is learned all the same")
-    return example
 
 
 def convert(columns: Columns, config: SFTConfig) -> tuple[str, Example | None]:
