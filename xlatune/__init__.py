@@ -22,6 +22,7 @@ _LATE = {
     "DPOTrainer": "xlatune.trl_compat.dpo_trainer",
     "SFTTrainer": "xlatune.trl_compat.trainer",
     # What a script imports from trl beside its trainer.
+    "DataCollatorForCompletionOnlyLM": "xlatune.trl_compat.collators",
     "ModelConfig": "xlatune.trl_compat.parser",
     "TrlParser": "xlatune.trl_compat.parser",
     "get_kbit_device_map": "xlatune.trl_compat.dropped",

@@ -1,5 +1,7 @@
 """What public recipes ask for: the alignment handbook's data, and settings that mean something else here."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 
@@ -7,6 +9,8 @@ from tests.config.test_settings import FLAGS, NEEDED, parse
 from tests.support import oracle, runs, tiny
 from xlatune import SFTConfig, UserError
 from xlatune.cli import main
+from xlatune.data.example import ModelLimits
+from xlatune.data.prepare import DataRequest, prepare
 
 
 @pytest.fixture
@@ -106,3 +110,28 @@ def test_the_file_and_the_flags_are_refused_in_one_go(recipe, capsys):
     said = capsys.readouterr().err
     assert "6 things must change" in said
     assert all(word in said for word in ("deepspeed", "load_in_8bit", "max_seq_length", "lion_8bit", "sede", "pakcing"))
+
+
+def test_python_names_every_cause_at_once():
+    wrong = {"sede": 1, "pakcing": 1, "deepspeed": "x", "max_steps": 1.5, "optim": "sgd", "lora_r": 4, "use_dora": True}
+    with pytest.raises(UserError, match="8 things must change") as raised:
+        SFTConfig(**wrong)
+    assert all(name in str(raised.value) for name in [*wrong, "output_dir"])
+
+
+def test_a_hub_name_waits_for_the_trainers_upload_but_a_run_refuses_it():
+    config = SFTConfig(**NEEDED, hub_model_id="me/model")
+    with pytest.raises(UserError, match="hub_model_id would have no effect"):
+        config.with_model()
+
+
+def test_a_count_of_examples_is_held_out(recipe):
+    def held_out(count):
+        config = parse(recipe(dataset_mixture={"datasets": [{"id": "a"}], "test_split_size": count}), *FLAGS)
+        request = DataRequest(replace(config, dataset_name=None), tiny.tokenizer(), ModelLimits(None, None, 384), 1)
+        return len(prepare(request._replace(train_dataset=tiny.chats(30))).eval.examples)
+
+    assert held_out(7) == 7
+    for count, message in [(30, "and there are only 30"), (1, "share below 1"), (2.5, "share below 1")]:
+        with pytest.raises(UserError, match=message):
+            held_out(count)

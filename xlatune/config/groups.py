@@ -33,7 +33,7 @@ _WARMUP = Condition(
     lambda c: c.lr_scheduler_type != "constant", "a constant schedule has none. Use constant_with_warmup"
 )
 _FITTING = Condition(lambda c: c.auto_fit, "auto_fit is false")
-_PUSH = Condition(lambda c: c.push_to_hub, "push_to_hub is not set")
+PUSH = Condition(lambda c: c.push_to_hub, "push_to_hub is not set")
 _EVAL_BY_STEPS = Condition(
     lambda c: c.eval_strategy in (None, "steps"), "eval_strategy is {eval_strategy}. Remove one of the two"
 )
@@ -125,7 +125,10 @@ class DataSettings:
         "Evaluation data, given like dataset_name. A mapping names sets that each get their own metrics.",
     )
     eval_fraction: float | None = setting(
-        SHAPES, None, "Hold this share of the training data out for evaluation.", least=1e-9, below=1
+        SHAPES,
+        None,
+        "Hold this share of the training data out for evaluation; above 1, this many examples.",
+        least=1e-9,
     )
     dataset_text_field: str | None = setting(READING, None, "The column to learn as plain text.")
     dataset_messages_field: str | None = setting(READING, None, "The column that holds a conversation.")
@@ -240,9 +243,9 @@ class OutputSettings:
     profile_steps: list[int] | None = setting(FREE, None, "The step to profile, or the first and the last.")
     push_to_hub: bool = setting(FREE, False, "Upload the result to the Hugging Face hub.")
     hub_model_id: str | None = setting(
-        FREE, None, "The result's name on the hub. Unset: that of output_dir.", needs=[_PUSH]
+        FREE, None, "The result's name on the hub. Unset: that of output_dir.", needs=[PUSH]
     )
-    hub_private_repo: bool = setting(FREE, True, "Make a new repository private.", needs=[_PUSH])
+    hub_private_repo: bool = setting(FREE, True, "Make a new repository private.", needs=[PUSH])
 
 
 @dataclass(kw_only=True)

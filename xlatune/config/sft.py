@@ -6,7 +6,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 from xlatune.config import groups, trl_names
-from xlatune.config.groups import NEW_ADAPTER, Remat
+from xlatune.config.groups import NEW_ADAPTER, PUSH, Remat
+from xlatune.config.refusals import all_at_once, noted, refuse
 from xlatune.config.setting import Condition, checked
 from xlatune.config.values import shown
 from xlatune.distributed.mesh import parse_mesh
@@ -37,70 +38,77 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
         """Of defaults, what is written, and what overrides that."""
         return trl_names.combine(*layers)
 
+    @all_at_once()
     def __post_init__(self) -> None:
         for entry in fields(self):
-            setattr(self, entry.name, checked(entry, getattr(self, entry.name)))
-        if (self.max_length or 0) % parse_mesh(self.mesh).get("context", 1):
-            raise UserError(f"The context axis of mesh={self.mesh} must divide max_length={self.max_length}.")
+            given, value = getattr(self, entry.name), entry.default  # the later checks go on with that
+            with noted():
+                value = checked(entry, given)
+            setattr(self, entry.name, value)
         self._check_together()
         self._check_data()
+        if (self.max_length or 0) % parse_mesh(self.mesh).get("context", 1):
+            refuse(f"The context axis of mesh={self.mesh} must divide max_length={self.max_length}.")
 
     def _check_together(self) -> None:
         if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs == 0):
-            raise UserError("The run would have no step. Set max_steps or num_train_epochs above 0.")
+            refuse("The run would have no step. Set max_steps or num_train_epochs above 0.")
         for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
             value = getattr(self, name)
             if value and value > 1 and not value.is_integer():
-                raise UserError(f"{name} is a whole number of steps or a share below 1, not {value}.")
+                refuse(f"{name} is a whole number of steps or a share below 1, not {value}.")
         if self.bf16 + self.fp16 + (self.dtype in ("bfloat16", "float16") and self.dtype != self.asked_dtype) > 1:
-            raise UserError("dtype, bf16 and fp16 ask for different types. Set only one of them.")
-        self._refuse_without_effect(lambda condition: not condition.holds(self))
+            refuse("dtype, bf16 and fp16 ask for different types. Set only one of them.")
+        self._refuse_without_effect(lambda condition: condition is not PUSH and not condition.holds(self))
         if (steps := self.profile_steps) and not (len(steps) <= 2 and 1 <= steps[0] <= steps[-1]):
-            raise UserError(f"profile_steps is one step, or the first and the last, not {steps}.")
+            refuse(f"profile_steps is one step, or the first and the last, not {steps}.")
 
     def _check_data(self) -> None:
+        if (held_out := self.eval_fraction or 0.0) == 1 or (held_out > 1 and not held_out.is_integer()):
+            refuse(f"eval_fraction is a share below 1, or a whole number of examples above 1, not {held_out:g}.")
         if any(weight <= 0 for weight in self.dataset_weights or ()):
-            raise UserError("dataset_weights must all be above 0. To leave a set out, remove it from dataset_name.")
+            refuse("dataset_weights must all be above 0. To leave a set out, remove it from dataset_name.")
         if not all(0 < fraction <= 1 for fraction in self.dataset_fractions or ()):
-            raise UserError(
+            refuse(
                 "dataset_fractions must all be above 0 and at most 1. To leave a set out, remove it from "
                 "dataset_name. To repeat one, use dataset_weights."
             )
         if self.dataset_streaming and min(self.dataset_fractions or [1]) < 1:
-            raise UserError("dataset_fractions needs each set's size, which a stream does not tell. Use max_examples.")
+            refuse("dataset_fractions needs each set's size, which a stream does not tell. Use max_examples.")
         if isinstance(sets := self.eval_dataset_name, dict) and not all(name.strip() and sets[name] for name in sets):
-            raise UserError('Each set in eval_dataset_name needs a name and data, as in {"maths": "maths.jsonl"}.')
+            refuse('Each set in eval_dataset_name needs a name and data, as in {"maths": "maths.jsonl"}.')
         if self.system_prompt is not None and not self.system_prompt.strip():
-            raise UserError("system_prompt is empty. Write one, or leave it unset.")
+            refuse("system_prompt is empty. Write one, or leave it unset.")
         if self.chat_template is not None and self.chat_template_path is not None:
-            raise UserError("The chat template is given twice: as chat_template and as chat_template_path. Keep one.")
+            refuse("The chat template is given twice: as chat_template and as chat_template_path. Keep one.")
         if self.chat_template is not None and "{{" not in self.chat_template:
-            raise UserError(
+            refuse(
                 f"chat_template is a template's Jinja text, and {shown(self.chat_template)} writes no turn. "
                 "Give a file, a tokenizer or chatml as chat_template_path."
             )
         pair = self.dataset_prompt_field or self.dataset_completion_field
         if sum(map(bool, (self.dataset_text_field, self.dataset_messages_field, pair))) > 1:
-            raise UserError("Name the columns of one shape only: a text, a conversation, or a prompt and a completion.")
+            refuse("Name the columns of one shape only: a text, a conversation, or a prompt and a completion.")
         if self.dataset_columns and len(self.dataset_columns) == 1:  # typed as a,b
             self.dataset_columns = self.dataset_columns[0].split(",")
         try:
             "".encode(self.dataset_encoding or "utf-8")
         except LookupError:
-            raise UserError(f"dataset_encoding {self.dataset_encoding} is no encoding that Python knows.") from None
+            refuse(f"dataset_encoding {self.dataset_encoding} is no encoding that Python knows.")
 
     def _refuse_without_effect(self, fails: Callable[[Condition], bool]) -> None:
         for entry in fields(self):
             failed = next(filter(fails, entry.metadata["needs"]), None)
             if failed and getattr(self, entry.name) != entry.default:
-                raise UserError(f"{entry.name} would have no effect: {failed.otherwise.format_map(vars(self))}.")
+                refuse(f"{entry.name} would have no effect: {failed.otherwise.format_map(vars(self))}.")
 
     def check_adapter_is_left_alone(self) -> None:
         """For an adapter that is given as an object."""
         self._refuse_without_effect(lambda condition: condition is NEW_ADAPTER)
 
     def with_model(self) -> Self:
-        """A trainer is told its model apart from its settings, so only a run insists on it."""
+        """A trainer is told its model apart from its settings, and may be told to upload later. A run is not."""
+        self._refuse_without_effect(lambda condition: condition is PUSH and not self.push_to_hub)
         if not self.model_name_or_path:
             raise UserError("Set model_name_or_path: a run needs a model.")
         return self
@@ -171,15 +179,18 @@ def check_name(name: str, kind: type[SFTConfig] = SFTConfig) -> None:
 
 def taking_trls_names(initialise: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialise)
+    @all_at_once()
     def translating(self: SFTConfig, output_dir: str | None = None, **given: Any) -> None:
         for name in given:
-            check_name(name, type(self))
+            with noted():
+                check_name(name, type(self))
         if not output_dir:
-            raise UserError("Set output_dir: a run needs a folder to save to.")
-        given = self.translate(given)
+            refuse("Set output_dir: a run needs a folder to save to.")
+        known = {entry.name for entry in fields(self)}
+        given = {name: value for name, value in self.translate(given).items() if name in known}
         if given.get("report_to") in ([], ["none"]):
             del given["report_to"]
-        initialise(self, output_dir=output_dir, **given)
+        initialise(self, output_dir=output_dir or "", **given)
 
     return translating
 

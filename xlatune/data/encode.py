@@ -17,7 +17,7 @@ import xxhash
 from xlatune.config import SFTConfig
 from xlatune.data.chat_format import opening_tokens
 from xlatune.data.control_tokens import ControlTokens
-from xlatune.data.example import BadRecord, Chat, Example, Item, Note, Span, Text, Tokens
+from xlatune.data.example import BadRecord, Chat, Example, Item, Note, Relabel, Span, Text, Tokens
 from xlatune.data.rendering import reads_the_clock
 from xlatune.data.shapes import to_example
 from xlatune.data.template import Template
@@ -57,10 +57,11 @@ class Encoder:
         vocabulary: int,
         date: datetime.date | None = None,
         stop_tokens: Sequence[int] = (),
+        relabel: Relabel | None = None,
     ) -> None:
         """`date` is the day that the template takes for today. `stop_tokens` are the model's own."""
         self.tokenizer, self._config, self._vocabulary = tokenizer, config, vocabulary
-        self.stop_tokens = tuple(stop_tokens)
+        self.stop_tokens, self._relabel = tuple(stop_tokens), relabel
         self.date = (date or datetime.date.today()) if reads_the_clock(str(tokenizer.chat_template)) else None
         self._opening = opening_tokens(tokenizer)
 
@@ -89,6 +90,7 @@ class Encoder:
             (self._config.objective, self._config.sides),
             str(self.date),
             self.stop_tokens,
+            repr(self._relabel),
             code,
         ]
         return xxhash.xxh3_128_hexdigest(json.dumps([*parts, transformers.__version__, trl.__version__]).encode())
@@ -122,6 +124,8 @@ class Encoder:
                     "Use the model's own tokenizer."
                 )
             encoded = self._finish(example, ids, [self._tokens_of(span, text, ids, encoding) for span in spans])
+            if self._relabel:
+                encoded.trained[1:] = self._relabel(encoded.tokens, partial(add_note, notes, items[number].place))[1:]
             results.setdefault(number, []).append(encoded._replace(label=label))
         kept = (self._kept(own, partial(add_note, notes, items[number].place)) for number, own in results.items())
         return [encoded for own in kept for encoded in own], notes

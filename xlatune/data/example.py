@@ -4,11 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Message = dict[str, Any]
 Record = dict[str, Any]
 Span = tuple[int, int]  # from, and before
 # Takes a remark about the record at hand. Equal remarks are counted and shown once.
 Note = Callable[[str], None]
+# From an example's tokens to which of them carry loss, whatever its record says. The cache knows one by its repr.
+Relabel = Callable[[np.ndarray, Note], np.ndarray]
 # Begins a remark that is not shown: version 0.1 may have made other tokens of this record, for the reason that
 # follows. A run that it stopped then goes on with the corrected data, where changed data is refused.
 CORRECTED = "corrected: "

@@ -29,7 +29,12 @@ def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, 
     groups, sizes = np.unique(keys, return_counts=True)
     if len(groups) < 2:
         raise UserError("eval_fraction needs at least two different examples.")
-    last = np.abs(np.cumsum(sizes)[:-1] - fraction * len(examples)).argmin()
+    count = fraction if fraction > 1 else fraction * len(examples)
+    if count >= len(examples):
+        raise UserError(
+            f"eval_fraction holds out {count:,.0f} examples, and there are only {len(examples):,}. Lower it."
+        )
+    last = np.abs(np.cumsum(sizes)[:-1] - count).argmin()
     return examples.where(keys > groups[last]), examples.where(keys <= groups[last])
 
 

@@ -16,7 +16,7 @@ from xlatune.data.batches import shuffled
 from xlatune.data.chat_format import ChatFormat, chat_format
 from xlatune.data.corpus import Corpus, Tokeniser
 from xlatune.data.encode import CHAT, Encoder
-from xlatune.data.example import CORRECTED, ModelLimits
+from xlatune.data.example import CORRECTED, ModelLimits, Relabel
 from xlatune.data.examples import Examples, fit
 from xlatune.data.length import choose_length
 from xlatune.data.mixing import among, hold_out, mix
@@ -72,6 +72,7 @@ class DataRequest(NamedTuple):
     eval_dataset: Any = None
     reading: Reading | None = None  # that of an earlier sitting, if there was one
     caches: bool = True
+    relabel: Relabel | None = None
 
 
 def order_seed(config: SFTConfig) -> int | None:
@@ -80,7 +81,7 @@ def order_seed(config: SFTConfig) -> int | None:
 
 
 def prepare(request: DataRequest) -> Data:
-    config, tokenizer, limits, devices, train_dataset, eval_dataset, reading, _ = request
+    config, tokenizer, limits, devices, train_dataset, eval_dataset, reading, *_ = request
     reading = reading or Reading.anew(config, devices)
     if limits.positions and (config.max_length or 0) > limits.positions:
         raise UserError(f"This model has {limits.positions} positions, so set max_length to that or less.")
@@ -167,7 +168,7 @@ def _tokenising(request: DataRequest, reading: Reading) -> tuple[ChatFormat, Tok
     config, limits, chat = request.config, request.limits, chat_format(request.tokenizer, request.config)
     vocabulary = max([limits.vocabulary, *(token + 1 for token in chat.new_tokens)])
     encoder = (SideEncoder if isinstance(config, DPOConfig) else Encoder)(
-        chat.tokenizer, config, vocabulary, reading.date, limits.stop_tokens
+        chat.tokenizer, config, vocabulary, reading.date, limits.stop_tokens, request.relabel
     )
     workers = config.dataset_num_proc or min(os.cpu_count() or 1, _MOST_WORKERS)
     return chat, Tokeniser(encoder, workers, config.max_examples, request.caches)

@@ -27,6 +27,7 @@ from xlatune.training.inputs import RunInputs
 from xlatune.training.launch import run_given
 from xlatune.trl_compat import arguments, datasets, saving
 from xlatune.trl_compat.callbacks import Callbacks, checked, with_epoch
+from xlatune.trl_compat.collators import objective_of
 from xlatune.trl_compat.loaded import bare
 from xlatune.trl_compat.predictions import ComputedMetrics
 from xlatune.trl_compat.user_model import UserModel
@@ -35,7 +36,6 @@ from xlatune.utils.console import say, speaking
 from xlatune.utils.patching import replaced
 
 _REFUSED = {
-    "data_collator": "xlatune builds its own sequences. To learn answers only, set assistant_only_loss or give labels.",
     "compute_loss_func": "The loss is cross-entropy, taken inside the compiled step.",
     "optimizers": "Set optim and lr_scheduler_type.",
     "optimizer_cls_and_kwargs": "Set optim.",
@@ -70,7 +70,9 @@ class SFTTrainer:
         **settings: Any,
     ) -> None:
         self._is_first = is_first_process(os.environ, socket.gethostname())
-        settings["data_collator"] = data_collator
+        self.data_collator = data_collator
+        with noted():
+            objective_of(data_collator)
         for name, cure in _REFUSED.items():
             if settings.pop(name, None) not in (None, (None, None)):
                 refuse(f"xlatune cannot honour {name}. {cure}")
@@ -239,7 +241,8 @@ class SFTTrainer:
         data = self._as_read(
             self.eval_dataset if eval_dataset is None else replayable(eval_dataset), config.dataset_test_split
         )
-        inputs = replace(inputs, eval_dataset=data, hooks=self._metrics(), only_evaluates=True)
+        objective = objective_of(self.data_collator)
+        inputs = replace(inputs, eval_dataset=data, objective=objective, hooks=self._metrics(), only_evaluates=True)
         with user_model.off_the_device():
             line = self._run(config, inputs).log_history[-1]
         metrics = {f"{metric_key_prefix}_{name.removeprefix('eval_')}": line[name] for name in line if name != "step"}
@@ -325,6 +328,7 @@ class SFTTrainer:
         return RunInputs(
             training,
             evaluation,
+            objective_of(self.data_collator),
             files=files,
             origin=files.origin(config) if trains else None,
             adapter=self._user_model.adapter(),
