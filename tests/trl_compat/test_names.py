@@ -43,6 +43,12 @@ def test_the_parser_leaves_a_name_to_the_script_that_has_it():
     assert (given.max_seq_length, config.max_length, config.mesh, config.asked_dtype) == (5, 1024, None, "float32")
 
 
+def test_the_parser_gives_a_dpo_script_trls_class():
+    (args,) = TrlParser(xlatune.DPOConfig).parse_args_and_config(["--use_cpu", "--beta", "0.3", "--mesh", "data=1"])
+    config = xlatune.DPOTrainer("m", args=args)._config()
+    assert (config.beta, config.mesh, config.learning_rate) == (0.3, "data=1", trl.DPOConfig.learning_rate)
+
+
 def test_what_a_script_assigns_to_our_config_holds():
     args = SFTConfig("o", eval_steps=100)
     args.model_init_kwargs = {"revision": "v2", "quantization_config": BitsAndBytesConfig(load_in_4bit=True)}

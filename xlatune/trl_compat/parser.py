@@ -8,7 +8,7 @@ from typing import Any, get_origin
 import trl
 from transformers import TrainingArguments
 
-from xlatune.config import SFTConfig
+from xlatune.config import DPOConfig, SFTConfig
 from xlatune.config.values import alternatives
 from xlatune.errors import UserError, did_you_mean
 from xlatune.trl_compat.arguments import ADDED
@@ -53,9 +53,11 @@ class TrlParser(trl.TrlParser):
 
     def __init__(self, dataclass_types: Any = None, **options: Any) -> None:
         kinds = list(dataclass_types) if isinstance(dataclass_types, Iterable) else [*filter(None, [dataclass_types])]
-        kinds = [trl.SFTConfig if kind is SFTConfig else kind for kind in kinds]
+        kinds = [getattr(trl, kind.__name__) if kind in (SFTConfig, DPOConfig) else kind for kind in kinds]
         if derived := [kind.__name__ for kind in kinds if issubclass(kind, SFTConfig)]:
-            raise UserError(f"TrlParser cannot make flags of {derived[0]}. Derive it from trl's SFTConfig.")
+            raise UserError(
+                f"TrlParser cannot make flags of {derived[0]}. Derive it from trl's class, not from xlatune's."
+            )
         taken = {entry.name for kind in kinds for entry in dataclasses.fields(kind)}
         super().__init__([_widened(k, taken) if issubclass(k, TrainingArguments) else k for k in kinds], **options)
 
