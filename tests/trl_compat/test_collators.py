@@ -10,7 +10,7 @@ from tests.trl_compat.test_rounds import SETTINGS
 from tests.trl_compat.test_trainer import losses
 from xlatune import DataCollatorForCompletionOnlyLM, SFTConfig, SFTTrainer, UserError
 
-WORDS, CHATS = tiny.tokenizer(), tiny.chats(6, seed=4)
+WORDS, CHATS = tiny.tokenizer(), tiny.chats(8, seed=1)
 ANSWER, QUESTION = f"{tiny.START}assistant\n", f"{tiny.START}user\n"
 
 
@@ -25,7 +25,7 @@ ANSWER, QUESTION = f"{tiny.START}assistant\n", f"{tiny.START}user\n"
     ],
 )
 def test_the_loss_is_that_of_the_collators_batch(tiny_model, tmp_path, capsys, collator, is_tokenised):
-    limit = 48  # it cuts the second answer off some
+    limit = 36  # it cuts the second answer off some
     tokenised = [
         {"input_ids": ids[0, :limit].tolist(), "labels": labels[0, :limit].tolist()}
         for ids, labels in oracle.labelled(tiny_model, CHATS)
