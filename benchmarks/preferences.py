@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.children import in_child, print_table
 
-MODEL, TIMED, TRAINED, HELD_OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 200, 100
+MODEL, TIMED, TRAINED, HELD_OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 600, 100
 SPEEDS = {
     "TRL, 8 pairs a micro-batch": ("trl", {"per_device_train_batch_size": 8}),
     "TRL, 4 pairs, with the reference computed first": (

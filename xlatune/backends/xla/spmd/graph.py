@@ -59,8 +59,16 @@ def trace(function: Callable[[Tensors], Tensors], inputs: Mapping[str, Tensor]) 
         # Clones share their source's buffer, and keep barriers and sharding marks off the caller's tensors.
         outputs = function({name: tensor.clone() for name, tensor in inputs.items()})
     names = {private.identity(tensor): name for name, tensor in inputs.items()}
-    parameters = private.parameters_of(list(outputs.values()), list(inputs.values()))
-    return outputs, [names.get(private.identity(tensor), tensor) for tensor in parameters]
+
+    def parameters_for(outputs: Tensors) -> list[str | Tensor]:
+        found = private.parameters_of(list(outputs.values()), list(inputs.values()))
+        return [names.get(private.identity(tensor), tensor) for tensor in found]
+
+    # XLA hands donated buffers to the outputs of their size in order, and two that cross are both copied twice.
+    outputs = dict(sorted(outputs.items(), key=lambda entry: entry[0] in inputs))
+    places = {name: place for place, name in enumerate(parameters_for(outputs)) if isinstance(name, str)}
+    outputs = dict(sorted(outputs.items(), key=lambda entry: places.get(entry[0], -1 + (entry[0] in inputs) * 2**31)))
+    return outputs, parameters_for(outputs)
 
 
 class Graph:
