@@ -4,14 +4,16 @@ import io
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from transformers import AutoTokenizer
 
 from tests.evaluation.conftest import printed
-from tests.support import any_model, oracle
+from tests.support import any_model, oracle, tiny
 from tests.support.children import train
 from xlatune.evaluation import chat
+from xlatune.generation.on_device import DeviceGenerator
 
 NEW = 7
 
@@ -66,3 +68,19 @@ def test_a_model_that_our_cache_does_not_cover_answers_on_the_host(settings, tmp
     assert [chat.printable(f"{text}\n") for text in texts] == [
         conversation(output, [], [(m, "owl")]) for m, _ in asking
     ]
+
+
+def test_prompts_have_the_form_that_the_run_trained_on(settings, miniature, tmp_path):
+    asked = {"backend": "cpu", "max_steps": 1, "sample_prompts": ["owl"], "max_length": 256, "use_peft": True}
+    thought = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "dog", "reasoning_content": "red"}]
+    cases = {
+        "owl": ("qwen3", {"prompt": "cat", "completion": " dog"}),
+        "assistant\n<think>\n": ("qwen3.5", {"messages": thought}),
+    }
+    for ending, (name, record) in cases.items():
+        data, base = tiny.write_jsonl(tmp_path / "data.jsonl", [record]), miniature(name)
+        with patch.object(DeviceGenerator, "_generate", return_value=[[5]]) as generate:
+            output = train(settings(model_name_or_path=base, dataset_name=data, **asked)).output_dir
+            printed("chat", output, "--ask=owl")
+        words = AutoTokenizer.from_pretrained(output)
+        assert [words.decode(call.args[0][0]).endswith(ending) for call in generate.call_args_list] == [True] * 3

@@ -84,7 +84,9 @@ def test_a_learned_tool_call_and_ending_show_in_the_tuned_model_alone(settings, 
     assert f"lm_eval --model hf --model_args pretrained={output} --apply_chat_template" in table
 
 
-def test_the_next_day_from_another_folder_with_the_inputs_gone(settings, trained, tiny_model, tmp_path, monkeypatch):
+def test_the_next_day_from_another_folder_with_the_inputs_gone(
+    settings, trained, tiny_model, tmp_path, monkeypatch, capsys
+):
     """The base is the model with no adapter at all, and not the one that the run was given."""
     monkeypatch.chdir(tmp_path)
     tiny.write_jsonl(Path("chats.jsonl"), tiny.chats(40))
@@ -94,10 +96,14 @@ def test_the_next_day_from_another_folder_with_the_inputs_gone(settings, trained
     shutil.rmtree("given")
     monkeypatch.chdir(output)
     assert evaluated(".")["tuned"]["loss"] == pytest.approx(runs.column(output, "eval_loss")[-1], abs=1e-5)
+    assert main(["eval", ".", "--system_prompt=red"]) == 2  # which would draw other examples
+    evaluated(".", "--generate", "--max_new_tokens=1", "--eval_dataset_name=" + str(tmp_path / "chats.jsonl"))
+    assert "so these figures will flatter it" in capsys.readouterr().err and answers(output)
     (tmp_path / "chats.jsonl").unlink()
     sets = {name: tiny.chats(size, seed=size) for name, size in (("few", 3), ("more", 7))}
     paths = {name: tiny.write_jsonl(tmp_path / f"{name}.jsonl", records) for name, records in sets.items()}
     result = evaluated(output, "--eval_dataset_name", json.dumps(paths))
+    assert not Path(output, "answers.jsonl").exists()
     assert scores(result) == expected(output, tiny_model, sets["few"] + sets["more"])
     for name, records in sets.items():
         assert scores({side: own["sets"][name] for side, own in result.items()}) == expected(

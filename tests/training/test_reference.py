@@ -12,8 +12,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.evaluation.conftest import evaluated
-from tests.support import kills, oracle, preferences, runs, tiny
+from tests.evaluation.conftest import evaluated, printed
+from tests.support import any_model, kills, oracle, preferences, runs, tiny
 from tests.support.children import WARM, train, train_until
 from xlatune import UserError
 from xlatune.training import reference, scoring
@@ -41,6 +41,10 @@ def wanted(output, base, before, records=HELD_OUT):
     return {"loss": loss.item(), **metrics}
 
 
+def stored(folder):
+    return reference.read_stored([folder], None).log_probs
+
+
 def last_evaluation(output):
     return {name.removeprefix("eval_"): value for name, value in runs.lines(output)[-1].items() if name != "step"}
 
@@ -58,13 +62,10 @@ def test_a_resumed_run_computes_nothing_again_and_a_longer_one_only_what_is_new(
     with patch.object(scoring, "log_probs_in", side_effect=AssertionError):
         for output in (train(elsewhere).output_dir, train(given).output_dir):
             assert runs.column(output) == runs.column(unbroken) and Path(output, "reference.npz").exists()
-    known = reference.read_stored([tmp_path], None)
+    known = stored(tmp_path)
     assert 2 * len(HELD_OUT) < len(known) < 2 * len(PAIRS)  # only of the steps that it takes
     train(longer := given | {"max_steps": 9, "resume_from_checkpoint": True})
-    assert (
-        len(more := reference.read_stored([Path(given["output_dir"])], None)) > len(known)
-        and known.items() <= more.items()
-    )
+    assert len(more := stored(Path(given["output_dir"]))) > len(known) and known.items() <= more.items()
     shutil.copytree(unbroken, damaged := tmp_path / "damaged")
     (damaged / "reference.npz").write_bytes(b"PK")
     capsys.readouterr()
@@ -87,9 +88,9 @@ def test_a_run_that_is_stopped_in_the_reference_keeps_what_it_has(dpo, capsys):
             train(given)
         result = train(given | {"max_minutes": 1e-6})
     assert (result.stopped_for, result.step, runs.facts(result.output_dir)["step"]) == ("max_minutes", 0, 0)
-    part = reference.read_stored([Path(result.output_dir)], None)
+    part = stored(Path(result.output_dir))
     capsys.readouterr()
-    whole = reference.read_stored([Path(train(given).output_dir)], None)
+    whole = stored(Path(train(given).output_dir))
     assert 0 < len(part) < len(whole) and f"of {len(whole) - len(part)} answers" in capsys.readouterr().err
 
 
@@ -104,16 +105,16 @@ def test_killed_at_seeded_moments_in_the_reference_and_after_it_ends_with_the_sa
     for _ in range(2):
         process, before = (
             WARM.Process(target=train_saving_often, args=(given,)),
-            len(reference.read_stored([output], None)),
+            len(stored(output)),
         )
         process.start()
-        while process.is_alive() and len(reference.read_stored([output], None)) == before:
+        while process.is_alive() and len(stored(output)) == before:
             time.sleep(0.001)
         time.sleep(rng.uniform(0, 0.02))
         process.kill()
         process.join()
-        sizes.append(len(reference.read_stored([output], None)))
-    assert 0 < sizes[0] < sizes[1] < len(reference.read_stored([Path(unbroken)], None))
+        sizes.append(len(stored(output)))
+    assert 0 < sizes[0] < sizes[1] < len(stored(Path(unbroken)))
     kills.kill_and_resume(given, 2, seed=0)
     state, expected = runs.final_state(output), runs.final_state(unbroken)
     assert all(state[name].equal(expected[name]) for name in expected) and runs.column(output) == runs.column(unbroken)
@@ -166,3 +167,38 @@ def test_eval_of_labelled_answers_agrees_with_the_run(dpo, tmp_path):
         [logged["loss"], logged["rewards/accuracies"]], abs=1e-4
     )
     assert result["base"]["loss"] == pytest.approx(0.5, abs=1e-4)
+
+
+def test_a_named_reference_that_has_changed_is_computed_again_or_refused(dpo, tiny_model, tmp_path):
+    name = tiny.model(tmp_path / "other", num_hidden_layers=1)
+    given = dpo(ref_model_name_or_path=name, max_steps=1)
+    train(given)
+    tiny.model(name, num_hidden_layers=1, initializer_range=0.15)
+    with pytest.raises(UserError, match="has changed since the run began"):
+        train(given | {"max_steps": 9, "resume_from_checkpoint": True})
+    output = train(given | {"overwrite_output_dir": True}).output_dir
+    assert last_evaluation(output) == pytest.approx(wanted(output, tiny_model, oracle.load(name)), abs=1e-3)
+
+
+@pytest.mark.parametrize("has_own", [True, False])
+def test_it_goes_on_with_the_template_and_the_tokens_that_sft_gave_a_model(dpo, settings, tmp_path, has_own):
+    words = tiny.tokenizer() if has_own else tiny.tokenizer(None, ("<s>", "</s>"))
+    shared = {"model_name_or_path": tiny.model(tmp_path, words=words, vocab_size=len(words)), "use_peft": True}
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}" if has_own else None
+    first = train(settings(backend="cpu", learning_rate=1e-2, chat_template=template, **shared)).output_dir
+    output = train(dpo(adapter_name_or_path=first, learning_rate=0, max_steps=1, **shared)).output_dir
+    named = train(dpo(adapter_name_or_path=first, ref_model_name_or_path=first, max_steps=1, **shared)).output_dir
+    assert runs.column(output) + runs.column(named) == pytest.approx([math.log(2)] * 2, abs=1e-5)
+    for name in ("chat_template.jinja", "adapter_model.safetensors"):
+        assert Path(output, name).read_bytes() == Path(first, name).read_bytes()
+
+
+def test_on_the_host_too_the_base_has_the_given_adapter(dpo, settings, tmp_path):
+    shared = {"model_name_or_path": any_model.model(tmp_path, "bloom"), "use_peft": True}
+    first = train(settings(backend="cpu", learning_rate=5e-2, **shared)).output_dir
+    output = train(dpo(adapter_name_or_path=first, max_steps=1, learning_rate=0.1, **shared)).output_dir
+    bare, before, base, after = (
+        printed("chat", folder, "--ask=owl", "--max_new_tokens=6", *flags)
+        for folder, *flags in ([first, "--base"], [first], [output, "--base"], [output])
+    )
+    assert bare != before == base != after

@@ -91,3 +91,14 @@ def test_dpo_goes_on_from_an_sft_trainers_adapter(tiny_model, tmp_path):
     second.train()
     assert runs.column(tmp_path / "dpo")[0] == pytest.approx(math.log(2), abs=1e-5)
     assert not runs.facts(tmp_path / "dpo")["starts_from_base"]
+
+
+def test_a_model_that_was_trained_in_place_is_not_its_own_reference(tiny_model, tmp_path):
+    shared = {"max_steps": 2, "backend": "cpu", "learning_rate": 1e-3, "max_length": 128, "output_dir": str(tmp_path)}
+    trainer = xlatune.DPOTrainer(oracle.load(tiny_model), train_dataset=PAIRS, eval_dataset=PAIRS[:4], **shared)
+    trainer.train()
+    assert (
+        trainer.evaluate()["eval_loss"] == pytest.approx(runs.column(tmp_path, "eval_loss")[0], abs=1e-4) != math.log(2)
+    )
+    with pytest.raises(xlatune.UserError, match="has changed since the run began"):
+        trainer.evaluate(preferences.pairs(3, seed=9))

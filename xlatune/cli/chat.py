@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xlatune.cli.saved_run import SavedRunParser
+from xlatune.config.values import coerce
 from xlatune.evaluation.settings import config_of, read_record
 from xlatune.training.launch import run_task
 from xlatune.utils.console import printable
@@ -20,11 +21,13 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--ask", action="append", metavar="TEXT", help="Answer this by itself, and end. May be repeated."
     )
+    parser.add_argument("--chat_template_kwargs", default="{}", metavar="JSON", help="Such as enable_thinking.")
     given = parser.read(argv)
     record = read_record(given["source"])
     length = record["settings"]["max_length"] or record["reading"]["length"]
     config = config_of(given["source"], record, {"max_length": length} | given["changes"])
     options = {"starts_with_base": given["base"], "sampling": given["sampling"], "questions": given["ask"]}
+    options["options"] = coerce("chat_template_kwargs", given["chat_template_kwargs"], dict[str, Any])
     answers = run_task(config, partial(_chat, **options), reads_input=not given["ask"])
     if given["json_file"]:
         Path(given["json_file"]).write_text(json.dumps(answers))

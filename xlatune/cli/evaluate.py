@@ -1,6 +1,7 @@
 """`xlatune eval`."""
 
 import json
+import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,13 @@ from xlatune.evaluation import text
 from xlatune.evaluation.options import EvalOptions
 from xlatune.evaluation.settings import config_of, read_record
 from xlatune.training.launch import run_task
-from xlatune.utils.console import printable
+from xlatune.utils.console import printable, warn
 
 SUMMARY = "Compare a run's model with its base, on held-out data."
 _OF_DATA = """
     eval_dataset_name dataset_config dataset_test_split dataset_text_field dataset_messages_field dataset_prompt_field
     dataset_completion_field dataset_system_field dataset_columns dataset_encoding system_prompt max_length
+    use_chat_template allow_dropped_content dataset_chosen_field dataset_rejected_field dataset_label_field
 """.split()  # noqa: SIM905
 
 
@@ -35,8 +37,10 @@ def run(argv: Sequence[str]) -> int:
     if changes.get("eval_dataset_name"):
         changes = {"eval_fraction": None, "max_examples": None} | changes
     else:
-        _check_own_data(record)
+        _check_own_data(record, [name for name in _OF_DATA if name in changes])
     config = config_of(source, record, changes)
+    if changes.get("eval_dataset_name") and (seen := _files(config.eval_dataset_name) & _files(config.dataset_name)):
+        warn(f"The run was trained on {min(seen)}, so these figures will flatter it.")
     found = run_task(config, partial(_compare, options=options))
     if json_file:
         Path(json_file).write_text(json.dumps(found["result"]))
@@ -49,13 +53,24 @@ def run(argv: Sequence[str]) -> int:
     return 0
 
 
-def _check_own_data(record: dict[str, Any]) -> None:
+def _check_own_data(record: dict[str, Any], changed: list[str]) -> None:
     settings, cure = record["settings"], "Give data that it has not seen as --eval_dataset_name."
     if not record["fingerprints"]["eval_data"]:
         raise UserError(f"This run held no data out. {cure}")
+    if changed and settings["eval_fraction"]:
+        raise UserError(
+            f"The held-out examples are drawn by their tokens, so --{changed[0]} could draw some that were trained on. "
+            f"Remove it. Or: {cure}"
+        )
     names_it = settings["eval_dataset_name"] or (settings["dataset_name"] and not record.get("eval_was_an_object"))
     if not names_it:
         raise UserError(f"This run was passed its data in Python, so its folder does not say where that is. {cure}")
+
+
+def _files(names: Any) -> set[str]:
+    if isinstance(names, dict | list):
+        return set().union(*map(_files, names.values() if isinstance(names, dict) else names))
+    return {os.path.realpath(names)} if names and os.path.isfile(names) else set()
 
 
 def _compare(backend: Any, options: EvalOptions) -> dict[str, Any]:

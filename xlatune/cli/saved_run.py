@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, get_origin
 
-from xlatune.config import SFTConfig
+from xlatune.config import DPOConfig
 from xlatune.config.parsing import Parser
 from xlatune.config.values import alternatives
 
@@ -30,7 +30,7 @@ class SavedRunParser(Parser):
         for name, (kind, text) in _SAMPLING.items():
             answering.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, metavar="X", help=text)
         group = self.add_argument_group("Settings. Unset: those of the run, on the best hardware here")
-        for entry in (entry for entry in fields(SFTConfig) if entry.name in self._settings):
+        for entry in (entry for entry in fields(DPOConfig) if entry.name in self._settings):
             kinds, options = alternatives(entry.type), dict[str, Any]()
             if bool in kinds:
                 options = {"nargs": "?", "const": True}

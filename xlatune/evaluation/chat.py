@@ -13,7 +13,6 @@ from xlatune.backends.contract import Backend
 from xlatune.data.example import Message
 from xlatune.errors import UserError
 from xlatune.evaluation.pair import Pair
-from xlatune.generation.prompts import prompt_tokens
 from xlatune.generation.replies import Reader
 from xlatune.generation.sampling import Sampling
 from xlatune.utils.console import heartbeat, printable, say, warn
@@ -28,13 +27,22 @@ class _Printer(TextStreamer):
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
-def chat(backend: Backend, starts_with_base: bool, sampling: dict[str, Any], questions: list[str] | None) -> list[str]:
-    """`questions` are answered together, in place of a conversation. Returns their answers."""
+def chat(
+    backend: Backend,
+    starts_with_base: bool,
+    sampling: dict[str, Any],
+    questions: list[str] | None,
+    options: dict[str, Any],
+) -> list[str]:
+    """Returns the answers to `questions`, which stand in for a conversation. `options` are for the chat template."""
     pair, chosen = Pair(backend), replace(Sampling(512), **sampling)
     pair.side = "base" if starts_with_base else "tuned"
+    pair.prompting = pair.prompting._replace(chat_template_kwargs={**pair.prompting.chat_template_kwargs, **options})
+    if not pair.prompting.has_turns(pair.tokenizer):
+        say("This run learned plain text, so each line is text to go on from, and a system prompt is not used.")
     if questions:
         turns = ([{"role": "user", "content": question}] for question in questions)
-        prompts = [prompt_tokens(pair.tokenizer, turn, backend.config.system_prompt) for turn in turns]
+        prompts = [pair.prompting.tokens(pair.tokenizer, turn, backend.config.system_prompt) for turn in turns]
         return [pair.generator().text(pair.tokenizer, answer) for answer in pair.generate(prompts, chosen)]
     conversation = _Conversation(pair, chosen)
     heartbeat.stop()
@@ -99,7 +107,7 @@ class _Conversation:
         printer.end()
         if not self._generator.has_stopped(answer):
             say(f"The answer was cut after {len(answer):,} tokens.")
-        text = self._reader.read(prompt, answer).text if pair.tokenizer.chat_template else ""
+        text = self._reader.read(prompt, answer).text if pair.prompting.has_turns(pair.tokenizer) else ""
         self._turns = [*turns, {"role": "assistant", "content": text or self._generator.text(pair.tokenizer, answer)}]
 
     def _fitting(self, turns: list[Message]) -> list[int]:
@@ -107,7 +115,7 @@ class _Conversation:
         config = self.pair.blueprint.base.config.get_text_config()
         limit = self._generator.positions or getattr(config, "max_position_embeddings", None)
         while True:
-            prompt = prompt_tokens(self.pair.tokenizer, turns, self._system)
+            prompt = self.pair.prompting.tokens(self.pair.tokenizer, turns, self._system)
             if not limit or len(turns) == 1 or len(prompt) + min(self._sampling.max_new_tokens, limit // 2) <= limit:
                 return prompt
             say(f"Forgetting the oldest question and its answer, since the model takes {limit:,} tokens.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xlatune.backends.contract import Backend
-from xlatune.checkpoint.ownership import write_own
+from xlatune.checkpoint.ownership import Manifest, write_own
 from xlatune.checkpoint.record import read_run
 from xlatune.config import DPOConfig
 from xlatune.data.batches import shuffled
@@ -89,6 +89,8 @@ def _summary(scores: Mapping[Any, Figures], chosen: np.ndarray, lines: Sequence[
             differences[name] = intervals.of_shares(before, after, np.arange(len(before)))
         else:
             differences[name] = intervals.of_means(before[counts > 0], after[counts > 0], counts[counts > 0])
+        if name == "mean_token_accuracy":
+            differences[name] = intervals.within_one(differences[name])
         for own, sums in zip(sides.values(), (before, after), strict=True):
             own[name] = float(sums.sum() / counts.sum())
     calls = sum("tool_calls_parsed" in line["base"] for line in lines)
@@ -110,11 +112,18 @@ def _write(pair: Pair, options: EvalOptions, result: dict[str, Any], lines: Sequ
     if not options.output_dir and not read_run(folder):
         say("A checkpoint is left as it is. To keep the figures and the answers, give --output_dir.")
         return
+    if options.output_dir and read_run(folder) and not storage.is_same(folder, pair.source):
+        warn(f"The evaluation is not saved, since {folder} holds another run. Give a folder of its own.")
+        return
     files = {EVALUATION: json.dumps(result, indent=2).encode()}
     if lines:
         files[ANSWERS] = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
     try:
         write_own(folder, files, of_model=True)
+        if not lines and (manifest := Manifest(folder)).is_ours(ANSWERS):  # they belong to the figures that went
+            with storage.writing_to(folder):
+                storage.remove(folder / ANSWERS)
+                manifest.record({}, gone=[ANSWERS])
     except (UserError, RunError) as error:
         warn(f"The evaluation is not saved: {error} To save it elsewhere, give --output_dir.")
         return

@@ -7,6 +7,7 @@ from typing import TypedDict
 import numpy as np
 
 _UPPER = 0.975
+_ROUNDING = 1e-5  # a smaller change says nothing, however steady it is
 
 
 class Difference(TypedDict):
@@ -24,8 +25,13 @@ def of_means(before: np.ndarray, after: np.ndarray, counts: np.ndarray) -> Diffe
     if size < 2:
         return {"value": value, "low": None, "high": None}
     error = math.sqrt(size * np.var(after - before - value * counts, ddof=1)) / counts.sum()
-    margin = float(_student(size - 1) * error)
+    margin = max(float(_student(size - 1) * error), _ROUNDING)
     return {"value": value, "low": value - margin, "high": value + margin}
+
+
+def within_one(difference: Difference) -> Difference:
+    low, high = difference["low"], difference["high"]
+    return {"value": difference["value"], "low": low and max(low, -1.0), "high": high and min(high, 1.0)}
 
 
 def of_shares(before: np.ndarray, after: np.ndarray, examples: np.ndarray) -> Difference:

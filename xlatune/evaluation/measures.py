@@ -15,7 +15,7 @@ from xlatune.objectives import preference_losses
 from xlatune.objectives.preference import Preference, key_of
 from xlatune.objectives.preference_losses import Answers
 from xlatune.training import scoring
-from xlatune.training.reference import Reference, read_stored
+from xlatune.training.reference import Loading, Reference, read_stored
 from xlatune.training.scoring import Scores
 
 
@@ -58,19 +58,21 @@ class OfPreferences(OfTokens):
             self._find_reference()
 
     def _find_reference(self) -> None:
-        """The run's own values where they cover the data. Otherwise the base side's, or a named reference's."""
-        pair, known = self._pair, self._objective.references
-        known |= read_stored([pair.source, pair.source.parent][: 1 + pair.is_checkpoint], None)
-        if all(key in known for keys in self._keys for key in keys):
+        """The base side's own scores where it is the reference, since those round as the tuned side's do."""
+        pair, name, known = self._pair, self._config.ref_model_name_or_path, self._objective.references
+        if not name and pair.base_is_the_start:
             return
-        known.clear()
-        if self._config.ref_model_name_or_path:
-            shape = scoring.shape_for(pair.backend, self._scored)
-            reference = Reference(pair.backend, self._objective, pair.blueprint, None)
-            reference.load(Job(pair.blueprint, self._objective, shape, None), lambda: None, [self._examples], None)
-        elif not pair.base_is_the_start:
+        folders = [pair.source.parent if pair.is_checkpoint else pair.source]
+        stored = read_stored(folders, None).log_probs
+        if all(key in stored for keys in self._keys for key in keys):
+            known |= stored
+        elif name:
+            job = Job(pair.blueprint, self._objective, scoring.shape_for(pair.backend, self._scored), None)
+            loading = Loading(job, lambda: None, [self._examples], folders, has_begun=True)
+            Reference(pair.backend, self._objective, pair.blueprint, None, None).load(loading, None)
+        else:
             raise UserError(
-                "The reference is the adapter that this run was given, and that cannot be found. Without it, only "
+                "The reference is the model that this run started from, and that cannot be found. Without it, only "
                 "the run's own held-out data can be evaluated."
             )
 

@@ -21,6 +21,7 @@ from xlatune.export import rebuilt
 from xlatune.export.trained import open_trained
 from xlatune.generation.generator import Generator, OnToken
 from xlatune.generation.on_device import DeviceGenerator
+from xlatune.generation.prompts import Prompting
 from xlatune.generation.sampling import Sampling
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.cache_probe import caching_of
@@ -56,6 +57,7 @@ class Pair:
         saved = json.loads(self.trained.files.get(GENERATION, "{}")).get("eos_token_id")
         published = saved or self.files.generation_config(self.files.config()).eos_token_id
         self.stop_tokens = stop_tokens((), published, self.tokenizer)
+        self.prompting = Prompting(**self.trained.facts.get("prompting", {}))
         self.side: Side = "tuned"
         self._jobs: dict[Side, Job] = {}
         self._on_device: Side | None = None
@@ -91,7 +93,9 @@ class Pair:
 
     @property
     def base_is_the_start(self) -> bool:
-        return self.trained.facts.get("starts_from_base", False) or bool(self._given)
+        facts = self.trained.facts
+        may_be_changed = facts.get("loaded") == {}  # a whole model that a script had loaded
+        return (facts.get("starts_from_base", False) and not may_be_changed) or bool(self._given)
 
     @cached_property
     def _given(self) -> dict[str, Callable[[], Tensor]]:
@@ -130,7 +134,8 @@ class Pair:
             if caching.why_not:
                 say(f"transformers answers on the host, as {caching.why_not}.")
                 config = replace(self.backend.config, model_name_or_path=self.files.lasting_name)
-                self._generator = HostModels(self.source, config, self.stop_tokens, caching.positions)
+                start = self.trained.facts["given_adapter_name"] if self._given else None
+                self._generator = HostModels(self.source, config, self.stop_tokens, caching.positions, start)
             else:
                 self._generator = DeviceGenerator(self.backend, caching, self.stop_tokens, longest_prompt)
         return self._generator

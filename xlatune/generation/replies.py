@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from trl.chat_template_utils import add_response_schema, parse_response
 
 _REASONING = re.compile(r".*(</think>|\[/THINK\])", re.S)
+_NAMED_BEFORE = re.compile(r"\[TOOL_CALLS\]([^\[\s]+)(\[CALL_ID\]\w+)?\[ARGS\]\s*$")  # Mistral's form
 
 
 class Reply(NamedTuple):
@@ -22,15 +23,19 @@ class Reader:
 
     def __init__(self, tokenizer: Any, stop_tokens: Sequence[int]) -> None:
         self._tokenizer, self._stops = copy.deepcopy(tokenizer), stop_tokens
+        self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         if not getattr(tokenizer, "response_template", None):
             with suppress(ValueError):
                 add_response_schema(self._tokenizer)
 
     def read(self, prompt: Sequence[int], answer: Sequence[int]) -> Reply:
         tokenizer, body = self._tokenizer, [token for token in answer if token not in self._stops]
-        text = _REASONING.sub("", tokenizer.decode(body, skip_special_tokens=True), 1)
         if not getattr(tokenizer, "response_template", None):
-            return Reply(text.strip(), _json_calls(text))
+            text = _REASONING.sub("", tokenizer.decode(body), 1)  # its tags may be special tokens
+            calls = _json_calls(text)
+            for token in self._special:
+                text = text.replace(token, "")
+            return Reply(text.strip(), calls)
         message = parse_response(tokenizer, list(answer), prefix=list(prompt))
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls") or ()]
         content = message["content"]
@@ -41,11 +46,13 @@ class Reader:
 
 def _json_calls(text: str) -> list[tuple[str, Any]]:
     calls, end = [], 0
-    for opening in re.finditer(r'\{\s*"', text):
+    for opening in re.finditer(r'\{\s*["}]', text):
         if opening.start() < end:
             continue
         with suppress(ValueError, RecursionError):
             found, end = json.JSONDecoder().raw_decode(text, opening.start())
+            if named := _NAMED_BEFORE.search(text, 0, opening.start()):
+                found = {"name": named[1], "arguments": found}
             found = found["function"] if isinstance(found.get("function"), dict) else found
             arguments = found.get("arguments", found.get("parameters"))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

@@ -56,6 +56,7 @@ def add_adapter(model: Any, settings: Any, revision: str | None) -> Any:
         # peft's low_cpu_mem_usage would untie the layers that it has just tied.
         with warnings.catch_warnings(), torch.device("meta"):
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
+            warnings.filterwarnings("ignore", ".*`base_model_name_or_path` was renamed")  # the run writes its own
             warnings.filterwarnings("ignore", "`lora_bias=True` was passed")  # our export merges more than peft's
             adapted = get_peft_model(model, settings, revision=revision)
     except (ValueError, TypeError, re.error) as error:

@@ -105,7 +105,11 @@ class Blueprint:
         given = self.initial_adapter
         if given:
             given.check_settings()
-            if self.new_tokens.ids and not given.is_new:
+            rows = given.config.trainable_token_indices or []
+            has_them = all(
+                set(self.new_tokens.ids) <= set(own) for own in (rows.values() if isinstance(rows, dict) else [rows])
+            )
+            if not (has_them or given.is_new):
                 raise UserError(
                     "The chat template needs new tokens, which a trained adapter cannot be given. Merge the adapter "
                     "and train on that, or set chat_template_path to a template that needs none."

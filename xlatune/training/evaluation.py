@@ -58,8 +58,10 @@ def load_trained(backend: Backend, setup: Setup, trained: UPath | None) -> Prefe
         Job(blueprint, setup.objective, prefetcher.shape, None, saved),
         [data.eval.examples] if data.eval else [],
     )
-    dtype, folders = (setup.earlier or {}).get("reference_dtype"), [trained] if trained else []
-    load_with_reference(backend, setup, Loading(job, partial(load_for_inference, backend, job), wanted, folders, dtype))
+    folders = [trained] if trained else []
+    load_with_reference(
+        backend, setup, Loading(job, partial(load_for_inference, backend, job), wanted, folders, bool(trained))
+    )
     return prefetcher
 
 

@@ -23,9 +23,12 @@ Side = Literal["base", "tuned"]
 class HostModels(Generator):
     """It holds one model at a time, and loads that when it is first asked."""
 
-    def __init__(self, source: UPath, config: SFTConfig, stop_tokens: Sequence[int], positions: int | None) -> None:
+    def __init__(
+        self, source: UPath, config: SFTConfig, stop_tokens: Sequence[int], positions: int | None, start: str | None
+    ) -> None:
+        """`start` is an adapter that the base has in place."""
         super().__init__(stop_tokens, positions)
-        self._source, self._config = source, config
+        self._source, self._config, self._start = source, config, start
         self._side: Side = "tuned"
         self._model: Any = None
 
@@ -36,7 +39,12 @@ class HostModels(Generator):
 
     def _generate(self, prompts: list[list[int]], sampling: Sampling, on_token: OnToken) -> list[list[int]]:
         self._model = self._model or self._load()
-        with self._model.disable_adapter() if self._side == "base" and self._config.use_peft else nullcontext():
+        if self._start and "base" not in self._model.peft_config:
+            self._model.load_adapter(self._start, "base", torch_device=str(self._model.device))
+        if self._start:
+            self._model.set_adapter("base" if self._side == "base" else "default")
+        is_off = self._side == "base" and self._config.use_peft and not self._start
+        with self._model.disable_adapter() if is_off else nullcontext():
             return [
                 generate_with(self._model, prompt, number, sampling, self._ends, on_token)
                 for number, prompt in enumerate(prompts)

@@ -8,45 +8,50 @@ import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from peft import PeftConfig
 from upath import UPath
 
 from xlatune.backends.contract import Backend, Job
 from xlatune.checkpoint.ownership import write_own
-from xlatune.config import SFTConfig
 from xlatune.data.examples import Examples
 from xlatune.distributed.signals import Stopper
 from xlatune.errors import RunError, UserError, first_line
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.hub import ModelFiles
-from xlatune.model.vocabulary import NewTokens
 from xlatune.objectives.preference import Preference, key_of
-from xlatune.optim import NoState
-from xlatune.training import scoring
+from xlatune.training import named_reference, scoring
 from xlatune.training.setup import Setup
 from xlatune.utils import storage
 from xlatune.utils.console import can_redraw, heartbeat, progress, say, warn
-from xlatune.utils.filenames import ADAPTER_CONFIG, REFERENCE
+from xlatune.utils.filenames import REFERENCE
 
 SAVE_SECONDS = 60
 _MICRO_BATCHES = 8  # between two looks at the clock and at signals
 
 
-def read_stored(folders: Sequence[UPath], about: str | None) -> dict[int, float]:
-    """From the first of them that holds values of this reference. With no `about`, of any."""
+class Stored(NamedTuple):
+    """What reference.npz holds."""
+
+    log_probs: dict[int, float]
+    about: str = ""  # the run's model, and the settings that the values follow from
+    model: str = ""  # the reference's own fingerprint
+
+
+def read_stored(folders: Sequence[UPath], about: str | None) -> Stored:
+    """From the first of them that holds values for such a run. With no `about`, for any."""
     for path in (folder / REFERENCE for folder in folders):
         try:
-            with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as stored:
-                if about in (None, str(stored["about"])):
-                    return dict(zip(stored["keys"].tolist(), stored["log_probs"].tolist(), strict=True))
+            with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as file:
+                if about in (None, str(file["about"])):
+                    log_probs = dict(zip(file["keys"].tolist(), file["log_probs"].tolist(), strict=True))
+                    return Stored(log_probs, str(file["about"]), str(file["model"]))
         except (FileNotFoundError, NotADirectoryError):
             continue
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             warn(f"{path} is damaged ({first_line(error)}), so the reference is computed again.")
-    return {}
+    return Stored({})
 
 
 class Loading(NamedTuple):
@@ -54,7 +59,7 @@ class Loading(NamedTuple):
     load: Callable[[], None]  # that job
     wanted: Sequence[Examples]  # that will be trained or evaluated on
     folders: Sequence[UPath]  # where an earlier sitting may have left its values
-    dtype: str | None  # that the run began in
+    has_begun: bool  # a step has been taken, so those values hold, whatever has become of the reference
 
 
 def load_with_reference(
@@ -64,103 +69,82 @@ def load_with_reference(
     if not (isinstance(setup.objective, Preference) and setup.objective.config.needs_reference):
         loading.load()
         return None
-    reference = Reference(backend, setup.objective, setup.blueprint, setup.inputs.reference_files)
-    reference.recall(loading.folders, output, loading.dtype or str(backend.dtype).removeprefix("torch."))
-    return reference.load(loading.job, loading.load, loading.wanted, stopper)
+    return Reference(backend, setup.objective, setup.blueprint, setup.inputs.reference_files, output).load(
+        loading, stopper
+    )
+
+
+def _fingerprint(blueprint: Blueprint) -> str:
+    adapter = blueprint.initial_adapter
+    return blueprint.fingerprint() + (adapter.fingerprint() if adapter and not adapter.is_new else "")
 
 
 class Reference:
     """Every process must call it alike."""
 
-    def __init__(self, backend: Backend, objective: Preference, blueprint: Blueprint, files: ModelFiles | None) -> None:
-        """`files` are those of a reference that was passed loaded."""
+    def __init__(
+        self,
+        backend: Backend,
+        objective: Preference,
+        blueprint: Blueprint,
+        files: ModelFiles | None,
+        output: UPath | None,
+    ) -> None:
+        """`files` are those of a reference that was passed loaded. With no `output`, the run's folder is only read."""
         self._backend, self._objective, self._blueprint, self._files = backend, objective, blueprint, files
-        self._config, self._known = objective.config, objective.references
-        self._output: UPath | None = None
-        self._about = ""
+        self._config, self._known, self._output = objective.config, objective.references, output
+        self._stored = Stored({})
 
-    def recall(self, folders: Sequence[UPath], output: UPath | None, dtype: str) -> None:
-        """`dtype` is the one that the run began in, since a resumed run keeps the values that it began with."""
-        blueprint, config, adapter = self._blueprint, self._config, self._blueprint.initial_adapter
-        own = [blueprint.fingerprint(), adapter and adapter.fingerprint()]
-        rounding = [config.load_in_4bit, config.bnb_4bit_quant_type, config.use_bnb_nested_quant, dtype]
+    def _about(self) -> str:
+        blueprint, config = self._blueprint, self._config
+        rounding = [config.load_in_4bit, config.bnb_4bit_quant_type, config.use_bnb_nested_quant]
         drawn = [*blueprint.new_tokens.ids, config.seed] if blueprint.new_tokens.ids else []
-        self._about = json.dumps([config.ref_model_name_or_path, own, rounding, drawn])
-        self._known |= read_stored(folders, self._about)
-        self._output = output
-        if len(set(self._backend.process_group.gather(len(self._known)))) > 1:  # a shared folder may lag
-            self._known.clear()
+        return json.dumps([config.ref_model_name_or_path, _fingerprint(blueprint), rounding, drawn])
 
-    def load(
-        self, job: Job, load: Callable[[], None], wanted: Sequence[Examples], stopper: Stopper | None
-    ) -> str | None:
-        """Call `load`, which loads `job`, and compute what `wanted` lack. Returns why it stopped early, if it did."""
-        backend, needed = self._backend, [own for one in wanted for own in self._objective.referred_to(one)]
+    def load(self, loading: Loading, stopper: Stopper | None) -> str | None:
+        """Load the job, having computed what the wanted examples lack. Returns why it stopped early, if it did."""
+        backend, job, name, about = self._backend, loading.job, self._config.ref_model_name_or_path, self._about()
+        stored = read_stored(loading.folders, about if self._output else None)
+        if len(set(backend.process_group.gather(len(stored.log_probs)))) > 1:  # a shared folder may lag
+            stored = Stored({})
+        needed = [own for one in loading.wanted for own in self._objective.referred_to(one)]
         keys = [np.fromiter(map(key_of, examples), np.uint64, len(examples)) for examples in needed]
-        if all(key in self._known for own in keys for key in own.tolist()):
-            load()
+
+        def is_complete() -> bool:
+            return all(key in stored.log_probs for own in keys for key in own.tolist())
+
+        reference = self._blueprint
+        if not (loading.has_begun and is_complete()):
+            reference = named_reference.blueprint_of(name, self._files, reference, backend) if name else reference
+            model = f"{_fingerprint(reference)} {backend.dtype}"
+            if loading.has_begun and stored.model and stored.model.split()[0] != model.split()[0]:
+                raise UserError(
+                    f"The reference, {name or 'the model that the run started from'}, has changed since the run "
+                    "began, and some answers have no stored values. Restore it, or keep to the run's own data."
+                )
+            if not stored.model or (stored.model != model and not loading.has_begun):
+                stored = Stored({}, about, model)
+        self._known |= stored.log_probs
+        self._stored = stored
+        if is_complete():
+            loading.load()
             self._save(only_if_absent=True)
             return None
-        is_named = bool(self._config.ref_model_name_or_path)
-        if is_named:
-            self._load_named(job)
+        if name:
+            named_reference.load(reference, backend, job)
         else:
-            load()
+            loading.load()
             if job.saved:
                 backend.put_weights(replace(job, saved=None))
         with stopper.listening() if stopper else nullcontext():
             stop = self._compute(needed, keys, stopper)
-        if not stop and is_named:
+        if not stop and name:
             backend.unload()
             backend.choose_attention(job)
-            load()
+            loading.load()
         elif not stop and job.saved:
             backend.put_weights(job)
         return stop
-
-    def _load_named(self, job: Job) -> None:
-        """Under a new adapter, which changes nothing, so that its weights are held as frozen ones are."""
-        backend, config, name = self._backend, self._config, str(self._config.ref_model_name_or_path)
-        kept = (
-            "trust_remote_code",
-            "seed",
-            "max_length",
-            "load_in_4bit",
-            "bnb_4bit_quant_type",
-            "use_bnb_nested_quant",
-        )
-        settings: dict[str, Any] = {key: getattr(backend.config, key) for key in kept} | {
-            "model_name_or_path": name,
-            "lora_r": 1,
-        }
-        if not self._files and ModelFiles(SFTConfig(output_dir="unused", model_name_or_path=name)).has(ADAPTER_CONFIG):
-            base = PeftConfig.from_pretrained(name).base_model_name_or_path or config.model_name_or_path
-            settings |= {"model_name_or_path": base, "adapter_name_or_path": name, "lora_r": SFTConfig.lora_r}
-        own = SFTConfig(output_dir="unused", use_peft=True, **settings)
-        files = self._files or ModelFiles(own)
-        has_them = bool(own.adapter_name_or_path) or bool(self._drawn(files))
-        tokens = None if has_them else NewTokens(self._blueprint.new_tokens.ids)
-        if (
-            not self._files
-            and not files.tokenizer().get_vocab().items()
-            <= self._blueprint.files.tokenizer().get_vocab().items() | self._drawn(files)
-        ):
-            raise UserError(f"The reference {name} has another tokenizer than the model, so their tokens differ.")
-        blueprint = Blueprint(own, files, backend.dtype, tokens, None, backend.four_bit_layer)
-        if blueprint.why_unpacked and not self._blueprint.why_unpacked:
-            raise UserError(f"The reference {name} cannot be packed, as {blueprint.why_unpacked}, and the model is.")
-        optimizer, backend.optimizer = backend.optimizer, NoState(0.0)
-        scored = Job(blueprint, job.objective, job.train_shape, job.eval_shape)
-        blueprint.load_buffers()
-        backend.choose_attention(scored)
-        backend.load(scored)
-        backend.optimizer = optimizer
-
-    def _drawn(self, files: ModelFiles) -> set[tuple[str, int]]:
-        """A reference that was tuned with this template has its new tokens already."""
-        return {
-            entry for entry in files.tokenizer().get_added_vocab().items() if entry[1] in self._blueprint.new_tokens.ids
-        }
 
     def _compute(self, needed: list[Examples], keys: list[np.ndarray], stopper: Stopper | None) -> str | None:
         """The batches do not depend on what is known, so a run that is cut off here ends with the same bits."""
@@ -200,13 +184,17 @@ class Reference:
         return stop
 
     def _save(self, only_if_absent: bool = False) -> None:
-        output, known = self._output, self._known
+        output, known, stored = self._output, self._known, self._stored
 
         def write() -> None:
-            if output is None or not known or (only_if_absent and read_stored([output], self._about)):
+            if (
+                output is None
+                or not known
+                or (only_if_absent and read_stored([output], stored.about).model == stored.model)
+            ):
                 return
             arrays = {"keys": np.fromiter(known, np.uint64), "log_probs": np.fromiter(known.values(), np.float64)}
-            np.savez(content := io.BytesIO(), about=np.array(self._about), **arrays)  # type: ignore[arg-type]
+            np.savez(content := io.BytesIO(), about=stored.about, model=stored.model, **arrays)  # type: ignore[arg-type]
             with storage.reading_from(output):
                 write_own(output, {REFERENCE: content.getvalue()})
 

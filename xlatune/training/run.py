@@ -26,6 +26,7 @@ from xlatune.export.card import hub_datasets
 from xlatune.export.folder import Target
 from xlatune.export.publish import small_files
 from xlatune.export.trained import from_checkpoint
+from xlatune.generation.prompts import Prompting
 from xlatune.memory import host
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import GIB, Fit, explaining_memory, fit
@@ -131,7 +132,7 @@ def _train(
     folders += [start.checkpoint.folder.parent] if start.checkpoint else []
     with explaining_memory(chosen, lambda: False, cures):
         wanted = [training.examples_until(schedule.total), *([data.eval.examples] if data.eval else [])]
-        loading = Loading(job, partial(backend.load, job), wanted, folders, saved.get("reference_dtype"))
+        loading = Loading(job, partial(backend.load, job), wanted, folders, bool(saved))
         stop = load_with_reference(backend, setup, loading, output, stopper)
 
     process_group.first(lambda: make_way(output, start.discards))
@@ -227,12 +228,12 @@ def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
         "working_directory": os.getcwd(),
         "eval_was_an_object": setup.inputs.eval_dataset is not None,
         "has_chats": data.has_chats,
+        "prompting": Prompting.of(data)._asdict(),
         "hub_datasets": hub_datasets(backend.config.dataset_name),
         "dtype": str(backend.dtype).removeprefix("torch."),
         "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},
     }
     if isinstance(backend.config, DPOConfig):
-        facts["reference_dtype"] = (start.earlier or {}).get("reference_dtype", facts["dtype"])
         facts["starts_from_base"] = not blueprint.initial_adapter or blueprint.initial_adapter.is_new
         if name := backend.config.adapter_name_or_path:
             facts["given_adapter_name"] = lasting_name(name)

@@ -11,7 +11,7 @@ from upath import UPath
 from xlatune.checkpoint.ownership import write_own
 from xlatune.errors import RunError, UserError, first_line
 from xlatune.generation.generator import Generator
-from xlatune.generation.prompts import prompt_tokens
+from xlatune.generation.prompts import Prompting
 from xlatune.generation.sampling import Sampling
 from xlatune.training.fallback import forget_the_trace
 from xlatune.training.live import LiveModel
@@ -35,7 +35,8 @@ class Samples:
     @cached_property
     def _prompts(self) -> list[list[int]]:
         turns = ([{"role": "user", "content": question}] for question in self._questions)
-        return [prompt_tokens(self._model.tokenizer, turn, self._config.system_prompt) for turn in turns]
+        prompting = Prompting.of(self._model.setup.data)
+        return [prompting.tokens(self._model.tokenizer, turn, self._config.system_prompt) for turn in turns]
 
     @cached_property
     def _generator(self) -> Generator:
@@ -65,7 +66,9 @@ class Samples:
             with _or_warn("No sample answers"):
                 model = self._model
                 config = replace(self._config, model_name_or_path=model.setup.files.lasting_name)
-                on_host = HostModels(output, config, model.stop_tokens, model.caching.positions)
+                on_host = HostModels(
+                    output, config, model.stop_tokens, model.caching.positions, config.adapter_name_or_path
+                )
                 self._answer(on_host, step)
                 if self._lacks(0):
                     on_host.use("base")

@@ -28,6 +28,7 @@ from xlatune.objectives.contract import Objective
 from xlatune.objectives.preference import Preference
 from xlatune.objectives.sft import SFT
 from xlatune.training import first_version
+from xlatune.training.given_adapter import reading_like_adapter
 from xlatune.training.inputs import RunInputs
 
 
@@ -137,8 +138,10 @@ def set_up(
     context = getattr(files.config().get_text_config(), "max_position_embeddings", None) if is_open else None
     limits = replace(limits, why_unpacked=setup.why_unpacked, context=context)
 
+    like_adapter = reading_like_adapter(config, files)
+
     def read(reading: Reading, caches: bool = True, **changes: Any) -> Data:
-        datasets = inputs.train_dataset, inputs.eval_dataset
+        datasets, changes = (inputs.train_dataset, inputs.eval_dataset), like_adapter | changes
         return setup.objective.read(
             DataRequest(replace(config, **changes), files.tokenizer(), limits, batch_shards, *datasets, reading, caches)
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from xlatune.config import DPOConfig, SFTConfig
 from xlatune.config.refusals import all_at_once, refuse
+from xlatune.errors import UserError
 from xlatune.training.inputs import RunInputs
 from xlatune.trl_compat.loaded import GivenFiles, bare, check_loaded
 from xlatune.trl_compat.trainer import SFTTrainer
@@ -47,6 +48,15 @@ class DPOTrainer(SFTTrainer):
             self._reference, others["ref_model_name_or_path"] = ref_model, bare(ref_model).name_or_path or "unnamed"
         super().__init__(model, args, None, train_dataset, eval_dataset, processing_class, **others)
         self.ref_model = ref_model
+
+    def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
+        finished = self._user_model.finished
+        has_lost_it = (
+            isinstance(finished, DPOConfig) and finished.needs_reference and not finished.ref_model_name_or_path
+        )
+        if has_lost_it and not self._user_model.is_on_disk:
+            raise UserError("The model has changed since its run, so it has no reference now. Pass one as ref_model.")
+        return super().evaluate(eval_dataset, metric_key_prefix)
 
     def _inputs(self, config: SFTConfig, trains: bool) -> RunInputs:
         inputs = super()._inputs(config, trains)
