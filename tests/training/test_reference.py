@@ -198,7 +198,7 @@ def test_on_the_host_too_the_base_has_the_given_adapter(dpo, settings, tmp_path)
     first = train(settings(backend="cpu", learning_rate=5e-2, **shared)).output_dir
     output = train(dpo(adapter_name_or_path=first, max_steps=1, learning_rate=0.1, **shared)).output_dir
     bare, before, base, after = (
-        printed("chat", folder, "--ask=owl", "--max_new_tokens=6", *flags)
+        printed("chat", folder, "--ask=owl", "--max_new_tokens=20", "--temperature=1", *flags)
         for folder, *flags in ([first, "--base"], [first], [output, "--base"], [output])
     )
     assert bare != before == base != after
