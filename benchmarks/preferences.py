@@ -24,6 +24,7 @@ SPEEDS = {
     ),
     "TRL, 1 pair": ("trl", {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}),
     "xlatune, one sequence of 1,024": ("xlatune", {"per_device_train_batch_size": 1, "packing": True}),
+    "xlatune, one sequence of 320": ("xlatune", {"per_device_train_batch_size": 1, "packing": True, "max_length": 160}),
 }
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from gpu_backend import checks, device, recompiles, sharding
+from gpu_backend import checks, device, onednn, recompiles, sharding
 from gpu_backend.attention import ByExample, Flex
 from gpu_backend.codes import ShardedCodes
 from gpu_backend.update import FsdpShards
@@ -57,6 +57,8 @@ class FsdpBackend(EagerBackend):
 
     def _place(self, job: Job) -> None:
         self._choose_fast_paths(job)
+        if not (self._on_gpu or self._compiled):
+            self._undo.enter_context(onednn.where_faster())
         devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=FSDP_AXES)
         over = devices if self.mesh.data > 1 else devices["fsdp"]
         self._model = sharding.shard_model(job.blueprint, over, self._compiled, self.config.remat)

@@ -50,3 +50,8 @@ def recompile_limit_error() -> type[Exception]:
     from torch._dynamo import exc
 
     return exc.FailOnRecompileLimitHit
+
+
+def onednn_linear(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """What torch's own compiler calls. The public way to oneDNN copies both factors into a layout of its own."""
+    return torch.ops.mkldnn._linear_pointwise(input, weight, None, "none", [], "")

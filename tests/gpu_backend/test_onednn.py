@@ -1,0 +1,31 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from gpu_backend import onednn
+from tests.support import oracle, runs, tiny
+
+
+@pytest.mark.parametrize("shape", [(40,), (3, 17)])
+@pytest.mark.parametrize("layout", ["rows", "columns", "strided"])
+def test_it_gives_torchs_result_and_gradients(shape, layout):
+    torch.manual_seed(0)
+    weights = {
+        "rows": torch.randn(400, 300),
+        "columns": torch.randn(300, 400).T,
+        "strided": torch.randn(400, 600)[:, ::2],
+    }
+    given = [tensor.requires_grad_() for tensor in (torch.randn(*shape, 300), weights[layout], torch.randn(400))]
+    ours, theirs, grad = onednn.linear(*given[:2]).mul_(1) + given[2], F.linear(*given), torch.randn(*shape, 400)
+    assert "_Linear" in onednn.linear(*given[:2]).grad_fn.name()
+    torch.testing.assert_close([ours, onednn.linear(*given)], [theirs] * 2, atol=1e-3, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(one, given, grad) for one in (ours, theirs)), atol=1e-3, rtol=0)
+
+
+def test_a_model_that_is_wide_enough_for_it_trains_as_in_transformers(cpu, settings, chat_files, tmp_path):
+    model, plain = tiny.model(tmp_path, hidden_size=320, intermediate_size=384, initializer_range=0.05), F.linear
+    given = settings(2, "few", model_name_or_path=model, adam_epsilon=1e-4)
+    expected = oracle.train(given, chat_files["few"][1])
+    runs.assert_matches_oracle(cpu(2).train(given), expected)
+    runs.assert_matches_oracle(cpu(1).train(settings(1, "few", model_name_or_path=model, adam_epsilon=1e-4)), expected)
+    assert F.linear is plain
