@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +40,9 @@ class Corpus:
     trained: np.ndarray
     lengths: np.ndarray  # of each record
     kinds: np.ndarray
-    labels: np.ndarray  # of each record in preference data. Other data has none
-    digest: str  # of all five
+    digest: str  # of all the arrays
     notes: Notes
+    labels: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # of each record in preference data
 
 
 @dataclass(frozen=True)
