@@ -52,11 +52,13 @@ def _answers(backend, calls):
     caching, before = caching_of(files), backend.facts()["compilations"]
     assert caching.why_not is None, caching.why_not
     generator = on_device.DeviceGenerator(backend, caching, ())
-    made = [generator.generate(*call) for call in calls]
+    made, counts = [], []
+    for call in calls:
+        made.append(generator.generate(*call))
+        counts.append(backend.facts()["compilations"] - before)
     noted = [list(sampling.seen.items()) for _, sampling in calls if isinstance(sampling, Dictated)]
     logits = dict(entry for part in backend.process_group.gather(sum(noted, [])) for entry in part)
-    facts = backend.facts()
-    return {"answers": made, "logits": logits, **facts, "compilations": facts["compilations"] - before}
+    return {"answers": made, "logits": logits, **backend.facts(), "compilations": counts[-1], "after_each": counts}
 
 
 def answers(settings, *calls):
