@@ -1,10 +1,12 @@
 """Attention for packed sequences that spends nothing on other examples' tokens.
 
-Each kernel is made for one micro-batch, from its segments while they are still on the host.
+Each kernel is made for one micro-batch, from its segments while they are still on the host. A vision tower's are
+read back, once a micro-batch.
 """
 
 import functools
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,8 +35,12 @@ class ByExample:
             *(tensor.transpose(1, 2).flatten(0, 1).split(lengths) for tensor in (query, key, value)), strict=True
         )
         own = (None if sinks is None else sinks[row, None] for row, each in enumerate(self._lengths) for _ in each)
+        rules = [rule] * len(lengths)
+        if isinstance(rule.ahead, Tensor):
+            rules = [replace(rule, ahead=part[None]) for part in rule.ahead.flatten().split(lengths)]
         outputs = [
-            _one(*(part.transpose(0, 1)[None] for part in parts), rule=rule, sinks=next(own)) for parts in examples
+            _one(*(part.transpose(0, 1)[None] for part in parts), rule=its, sinks=next(own))
+            for parts, its in zip(examples, rules, strict=True)
         ]
         return torch.cat(outputs, 1).unflatten(1, segments.shape)[0]
 
@@ -43,13 +49,21 @@ def _one(query: Tensor, key: Tensor, value: Tensor, *, rule: Rule, sinks: Tensor
     length, width, scale = query.shape[2], value.shape[3], rule.scale
     if rule.softcap:
         return plain(query, key, value, query.new_ones(1, length), rule, sinks)
-    mask = visible(query.new_ones(1, length), rule.window) if rule.window and rule.window < length else None
+    is_masked = (rule.window or length) < length or isinstance(rule.ahead, Tensor)
+    mask = visible(query.new_ones(1, length), rule.window, rule.ahead)[0] if is_masked else None
     if sinks is not None:  # their key gets a query too, so that the mask stays causal
         (query, key, value), scale = with_sink_keys(query * scale, key, value, sinks, 1, 8), 1.0
         query, mask = F.pad(query, (0, 0, 1, 0)), None if mask is None else F.pad(mask, (1, 0, 1, 0), value=True)
     grouped = query.shape[1] != key.shape[1]
     output = F.scaled_dot_product_attention(
-        query, key, value, mask, rule.dropout, is_causal=mask is None, scale=scale, enable_gqa=grouped
+        query,
+        key,
+        value,
+        mask,
+        rule.dropout,
+        is_causal=mask is None and rule.is_causal,
+        scale=scale,
+        enable_gqa=grouped,
     )
     return (output if sinks is None else output[:, :, 1:, :width]).transpose(1, 2)
 
@@ -65,7 +79,7 @@ class Flex:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
     ) -> Tensor:
-        if rule.dropout:
+        if rule.dropout or not rule.is_causal:
             return self._fallback(query, key, value, segments, rule, sinks)
         if rule.window not in self._masks:
             self._masks[rule.window] = _block_mask(segments, rule.window)

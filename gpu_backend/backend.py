@@ -118,7 +118,7 @@ class FsdpBackend(EagerBackend):
         def kernel(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, *rest: Any, **named: Any) -> Tensor:
             return KERNELS[name](segments.cpu())(query, key, value, segments, *rest, **named)
 
-        heads, length = job.blueprint.capabilities.heads, min(job.train_shape.length, 512)
+        heads, length = job.blueprint.capabilities.all_heads, min(job.train_shape.length, 512)
         return self._all(kernel_check.trusted(name, kernel, heads, self.dtype, length, self._on_device))
 
     def _all(self, passed: bool) -> bool:
@@ -128,6 +128,8 @@ class FsdpBackend(EagerBackend):
         is_ours = self._kernel in KERNELS
         kernel = KERNELS[self._kernel](torch.from_numpy(micro_batch.packing)) if is_ours else attention.plain
         ops = (DeviceOps if self._chunked else WholeLogitsOps)(kernel)
+        if is_ours:
+            ops.kernel_for = ByExample  # type: ignore[method-assign]
         if not self._on_gpu:
             ops.chunk_logits //= CPU_CHUNK_DIVISOR
         return ops

@@ -143,7 +143,7 @@ def take_out(weights: Sequence[Weight]) -> None:
 
 def _packed_by_layer(blueprint: Blueprint) -> dict[nn.Module, list[Weight]]:
     """What belongs to no one layer is left out. It stays whole, as FSDP's root does throughout a step."""
-    owners = [(module, layer) for layer in dict.fromkeys(blueprint.layers) for module in layer.modules()]
+    owners = [(module, layer) for layer in dict.fromkeys(blueprint.blocks) for module in layer.modules()]
     counts = Counter(module for module, _ in owners)
     owner = {module: layer for module, layer in owners if counts[module] == 1}
     found: dict[nn.Module, list[Weight]] = {}

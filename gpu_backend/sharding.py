@@ -29,13 +29,18 @@ def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, remat
     # Masters are fp32 and are cast as they are gathered; gradients are summed in fp32.
     policy = MixedPrecisionPolicy(blueprint.dtype, torch.float32, cast_forward_inputs=False)
     model, compiler = blueprint.language_model(), partial(torch.compile, dynamic=False) if compiled else None
-    for layer in blueprint.layers:
-        wrap_layer(layer, remat, compiler, remat_inside=remat == "mlp" and not model.routers)
+    for layer in blueprint.blocks:  # a tower's shapes change with every micro-batch
+        wrap_layer(
+            layer,
+            remat,
+            compiler if layer in blueprint.layers else None,
+            remat_inside=remat == "mlp" and not model.routers,
+        )
         fully_shard(layer, mesh=devices, mp_policy=policy)
     # Embeddings and the output layer stay together in the root: in a unit of its own, a tied one comes untied.
     fully_shard(model, mesh=devices, mp_policy=policy, reshard_after_forward=False)
     if devices.device_type == "cpu" and devices.size() > 1:
-        for unit in (model, *blueprint.layers):  # asked for a mean, torch 2.8's gloo gives the sum
+        for unit in (model, *blueprint.blocks):  # asked for a mean, torch 2.8's gloo gives the sum
             unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
     return model
 

@@ -35,8 +35,15 @@ def doctor(backend: str = "auto", thorough: bool = False) -> None:
 
 
 def inspect(settings: Mapping[str, Any], examples: int = 2, objective: str = "sft") -> None:
-    with _as_file(settings) as path:
-        _command("inspect", path, "--examples", str(examples), "--objective", objective)
+    with _as_file(settings) as path, tempfile.NamedTemporaryFile("r") as file:
+        _command(
+            "inspect", path, f"--examples={examples}", f"--objective={objective}", f"--thumbnails_file={file.name}"
+        )
+        shown = [(number, images) for number, images in enumerate(json.load(file), 1) if images]
+    for number, images in shown:
+        from IPython.display import HTML, display
+
+        display(HTML(f"<p>Example {number}</p>" + " ".join(f'<img src="{image}">' for image in images)))
 
 
 def plan(settings: Mapping[str, Any], objective: str = "sft") -> None:

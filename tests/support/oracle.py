@@ -69,7 +69,7 @@ def greedy(model, prompts, count, stops):
     return [tokens[0, len(prompt) :].tolist() for tokens, prompt in zip(made, prompts, strict=True)]
 
 
-def train(settings, records, model=None, loss_of=mean_loss, **adapter):
+def train(settings, records, model=None, loss_of=mean_loss, examples=None, **adapter):
     """Every step takes all of `records`, at a rate that falls linearly. `adapter` is for peft's LoraConfig.
 
     Returns the losses, the gradient norms and, by saved name, the weights and the optimizer's state.
@@ -88,7 +88,7 @@ def train(settings, records, model=None, loss_of=mean_loss, **adapter):
     else:
         optimizer = torch.optim.AdamW(groups, lr=config.learning_rate, eps=config.adam_epsilon)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / config.max_steps)
-    examples = list(labelled(config.model_name_or_path, records))
+    examples = examples or list(labelled(config.model_name_or_path, records))
     losses, norms = [], []
     routed = {"output_router_logits": True} if hasattr(model.config, "router_aux_loss_coef") else {}
     for _ in range(config.max_steps):

@@ -39,6 +39,6 @@ def model_files(blueprint: Blueprint, tokenizer: Any, end_tokens: Sequence[int])
             adapter.save_pretrained(name)
         else:
             Path(name, MODEL_CONFIG).write_bytes(config_file(blueprint.base))
-        return {
+        return (blueprint.files.processing.files if blueprint.files.sees else {}) | {
             str(path.relative_to(name)): path.read_bytes() for path in sorted(Path(name).rglob("*")) if path.is_file()
         }

@@ -21,12 +21,16 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--ask", action="append", metavar="TEXT", help="Answer this by itself, and end. May be repeated."
     )
+    parser.add_argument(
+        "--image", action="extend", nargs="+", metavar="FILE", help="Show it with the first question, or each --ask."
+    )
     parser.add_argument("--chat_template_kwargs", default="{}", metavar="JSON", help="Such as enable_thinking.")
     given = parser.read(argv)
     record = read_record(given["source"])
     length = record["settings"]["max_length"] or record["reading"]["length"]
     config = config_of(given["source"], record, {"max_length": length} | given["changes"])
     options = {"starts_with_base": given["base"], "sampling": given["sampling"], "questions": given["ask"]}
+    options["images"] = given["image"] or []
     options["options"] = coerce("chat_template_kwargs", given["chat_template_kwargs"], dict[str, Any])
     answers = run_task(config, partial(_chat, **options), reads_input=not given["ask"])
     if given["json_file"]:

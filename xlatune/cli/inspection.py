@@ -3,12 +3,15 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 
 from xlatune.backends.choose import expected_devices, look_around
 from xlatune.config import SFTConfig
 from xlatune.data.batches import steps_per_epoch
+from xlatune.data.images.loading import thumbnail
+from xlatune.data.images.shown import images_of, shortened
 from xlatune.data.prepare import Data
 from xlatune.data.reading import global_batch
 from xlatune.distributed.mesh import fit_mesh
@@ -20,10 +23,12 @@ from xlatune.utils.console import printable
 _BINS, _BAR = 10, 40
 
 
-def inspect(config: SFTConfig, as_json: bool, shown: int) -> None:
+def inspect(config: SFTConfig, as_json: bool, shown: int, thumbnails: str | None = None) -> None:
+    """`thumbnails` is a file for those of the examples that are shown."""
     mesh = fit_mesh(config.mesh, expected_devices(config, look_around()))
     setup = set_up(config, Placement(mesh), RunInputs())
     config, data, devices = setup.config, setup.data, mesh.batch_shards
+    counts = data.as_read.over_images(None)
     if as_json:
         for index in range(len(data.as_read)):
             sides = {
@@ -33,10 +38,16 @@ def inspect(config: SFTConfig, as_json: bool, shown: int) -> None:
                 }
                 for name, parts in _sides(data, index).items()
             }
-            print(json.dumps(sides.get("", sides)))
+            images = {"images": int(counts[index])} if counts[index] else {}
+            print(json.dumps(sides.get("", sides) | images))
         return
     _show_examples(data, shown)
     _show_lengths(np.concatenate([corpus.lengths for corpus in data.as_read.corpora]), config.max_length)
+    if counts.any():
+        _show_images(data, counts)
+    if thumbnails:
+        examples = map(data.as_read.__getitem__, range(min(shown, len(counts)) * bool(counts.any())))
+        Path(thumbnails).write_text(json.dumps([[thumbnail(one.content()) for one in images_of(e)] for e in examples]))
     batch, noun = global_batch(config, devices), "pairs" if config.sides == 2 else "examples"
     schedule = Schedule(config, steps_per_epoch(data.train, batch, config.dataloader_drop_last))
     print(f"\n{len(data.train.examples):,} {noun} make {len(data.train):,} sequences, {data.train.fullness:.1%} full.")
@@ -72,9 +83,23 @@ def _show_examples(data: Data, count: int) -> None:
     for index in range(min(count, len(data.as_read))):
         entry = data.as_read.table[index]
         print(f"\n--- Example {index + 1}: {entry['length']:,} tokens, {entry['trained']:,} with a loss ---")
+        images = images_of(data.as_read[index]) if data.as_read.sight else ()
+        for number, image in enumerate(images, 1):
+            print(f"Image {number}: {image.width:,} × {image.height:,} pixels, {image.length:,} tokens")
         for name, parts in _sides(data, index).items():
+            parts = [(shortened(text) if images else text, counts) for text, counts in parts]
             marked = (f"{before}{printable(text)}{after}" if counts else printable(text) for text, counts in parts)
             print(f"{name}:\n" * bool(name) + "".join(marked))
+
+
+def _show_images(data: Data, counts: np.ndarray) -> None:
+    table = np.concatenate([corpus.images.table for corpus in data.as_read.corpora if corpus.images])
+    by_size = table[np.argsort(table["width"] * table["height"])][[0, len(table) // 2, -1]]
+    smallest, median, largest = (f"{image['width']:,} × {image['height']:,}" for image in by_size)
+    different, having = len(np.unique(table["key"])), np.count_nonzero(counts)
+    print(f"\n{len(table):,} images, {different:,} of them different, in {having:,} of {len(counts):,} examples.")
+    print(f"Pixels: smallest {smallest}, median {median}, largest {largest}")
+    print(f"Tokens in an image: median {np.median(table['length']):,.0f}, most {table['length'].max():,}")
 
 
 def _show_lengths(lengths: np.ndarray, max_length: int) -> None:

@@ -28,6 +28,7 @@ SHAPES, FREE, INDIRECT, LENGTH, READING = Role.SHAPES, Role.FREE, Role.INDIRECT,
 _ADAPTER = Condition(lambda c: c.use_peft, "only an adapter has it. Add use_peft=true")
 NEW_ADAPTER = Condition(lambda c: not c.adapter_name_or_path, "the given adapter has settings of its own")
 _FOUR_BITS = Condition(lambda c: c.load_in_4bit, "load_in_4bit is not set")
+_IMAGES = Condition(lambda c: not c.ignore_images, "ignore_images is set")
 _ADAMW = Condition(lambda c: c.optim != "adafactor", "optim is adafactor. Remove one of the two")
 _WARMUP = Condition(
     lambda c: c.lr_scheduler_type != "constant", "a constant schedule has none. Use constant_with_warmup"
@@ -167,6 +168,35 @@ class DataSettings:
     )
     data_seed: int | None = setting(SHAPES, None, "The seed of the data's order. Unset: seed.", least=0, below=2**53)
     dataloader_drop_last: bool = setting(SHAPES, False, "Leave out an epoch's last step if it has too few sequences.")
+
+
+@dataclass(kw_only=True)
+class ImageSettings:
+    """Images."""
+
+    dataset_image_field: str | None = setting(
+        SHAPES, None, "The column of the images. Unset: image or images.", needs=[_IMAGES]
+    )
+    ignore_images: bool = setting(SHAPES, False, "Train on the text alone, without the images and their marks.")
+    fetch_image_urls: bool = setting(
+        FREE, False, "Download the images that the data gives as web addresses.", needs=[_IMAGES]
+    )
+    max_image_tokens: int | None = setting(
+        SHAPES,
+        None,
+        "Scale images down to this many tokens at most. Unset: the processor's own size.",
+        least=1,
+        needs=[_IMAGES],
+    )
+    train_projector: bool = setting(
+        SHAPES,
+        False,
+        "Train the layers between the vision tower and the language model, whole.",
+        needs=[_IMAGES, NEW_ADAPTER],
+    )
+    train_vision_tower: bool = setting(
+        SHAPES, False, "Train the vision tower too; with use_peft, through the adapter.", needs=[_IMAGES, NEW_ADAPTER]
+    )
 
 
 @dataclass(kw_only=True)

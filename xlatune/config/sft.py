@@ -21,6 +21,7 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
     groups.OutputSettings,
     groups.OptimisationSettings,
     groups.DataSettings,
+    groups.ImageSettings,
     groups.AdapterSettings,
     groups.ModelSettings,
 ):

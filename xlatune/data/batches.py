@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from xlatune.data.images.shown import Budget
 from xlatune.data.sequences import PackedSequences
 from xlatune.errors import UserError
 from xlatune.utils.seeds import derive_seed
@@ -32,6 +33,7 @@ class BatchShape(NamedTuple):
     sequences_per_device: int
     parts: int = 1  # of a sequence, each on its own device: the mesh's context axis
     examples: int = 1  # the most in a sequence
+    images: Budget | None = None
 
 
 class MicroBatch(NamedTuple):
@@ -54,7 +56,7 @@ def shape_of(packed: PackedSequences, sequences_per_device: int, parts: int = 1)
     tile = 128 if packed.length > 1024 else 32
     targets = min(packed.length // parts, math.ceil(packed.trained_tokens.max() / tile) * tile)
     longest, most = int(packed.examples.side_lengths().max()), int(np.diff(packed.edges).max())
-    return BatchShape(packed.length, targets, longest, sequences_per_device, parts, most)
+    return BatchShape(packed.length, targets, longest, sequences_per_device, parts, most, packed.image_budget)
 
 
 def steps_per_epoch(packed: PackedSequences, global_batch: int, drop_last: bool = False) -> int:
@@ -113,6 +115,7 @@ def unpadded(sequences: Sequences, shape: BatchShape, padding: Padding) -> tuple
         sequences = [[example for examples in sequences for example in examples]]
         length = max(1, sum(len(tokens) for tokens, _ in sequences[0]))
         shape = shape._replace(length=length, sequences_per_device=1)
+    shape = shape._replace(images=Budget.of(sequences, shape.images.sight)) if shape.images else shape
     counts = (sum(int(np.count_nonzero(trained)) for _, trained in examples) for examples in sequences)
     return sequences, shape._replace(targets=max(1, *counts))
 
@@ -133,6 +136,7 @@ def collate(sequences: Sequences, shape: BatchShape) -> Arrays:
     order: the places of each part of a sequence, those that predict a trained token first.
     targets [sequences, parts × shape.targets]: what those first places predict, or NO_TARGET.
     shares, float32: for each token, the share of its example's tokens that are trained.
+    With images, their arrays are there too, under names that begin with "image/".
     """
     tokens, positions = np.zeros((2, len(sequences), shape.length), np.int32)
     following, shares = np.full_like(tokens, NO_TARGET), np.zeros(tokens.shape, np.float32)
@@ -153,4 +157,4 @@ def collate(sequences: Sequences, shape: BatchShape) -> Arrays:
         "order": order.reshape(tokens.shape),
         "targets": np.take_along_axis(following, order[:, : shape.targets], axis=1).reshape(len(sequences), -1),
         "shares": shares,
-    }
+    } | (shape.images.sight.collate(sequences, shape.length, shape.images) if shape.images else {})

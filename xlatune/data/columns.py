@@ -32,7 +32,8 @@ ANSWERS = (
 CONTEXTS = ("input", "context", "passage", "choices", "options")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 TEXTS = ("text", "content")
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+IMAGES, SOUND_AND_FILM = ("image", "images"), ("audio", "audios", "video", "videos")
+CAPTIONS = (*TEXTS, "caption", *ANSWERS)
 TOOLS = ("tools", "functions", "toolconfig")
 REASONING = ("reasoning", "reasoning_content", "thinking")
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_answer", "preferred_output", "preferred_response")
@@ -66,6 +67,8 @@ def has_shape(columns: Iterable[str], config: SFTConfig | None = None) -> bool:
     if config and (asked := [*asked_for(config), *map(column_name, filter(None, sides))]):
         return not names.isdisjoint(asked)
     if not names.isdisjoint(CHOSEN) and not names.isdisjoint(REJECTED):
+        return True
+    if not names.isdisjoint((*IMAGES, "file_name")) and "caption" in names:
         return True
     is_pair = not names.isdisjoint(PROMPTS + SECOND_PROMPTS) and not names.isdisjoint(ANSWERS + CHOSEN)
     return is_pair or not names.isdisjoint((*CONVERSATIONS, *TEXTS, "input_ids", "segments"))

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -15,12 +16,16 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from xlatune.data.encode import Encoder, Notes, add_note
 from xlatune.data.example import CORRECTED, Item
+from xlatune.data.images import store
+from xlatune.data.images.loading import weight_of
+from xlatune.data.images.shown import Sight
 from xlatune.data.sources import Source
 from xlatune.errors import UserError
 from xlatune.utils.console import can_redraw, progress, say
@@ -30,7 +35,7 @@ from xlatune.utils.paths import cache_folder
 _ARRAYS = {"tokens": np.int32, "trained": np.bool_, "lengths": np.int64, "kinds": np.int8, "labels": np.bool_}
 _TASK_RECORDS, _TASK_CHARACTERS = 500, 2**19
 _TASKS_BEFORE_WORKERS = 2  # a small set is done before a pool would have started
-Result = tuple[dict[str, np.ndarray], Notes]
+Result = tuple[dict[str, np.ndarray], Notes, list[store.Found]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,13 @@ class Corpus:
     digest: str  # of all the arrays
     notes: Notes
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # of each record in preference data
+    images: store.Store | None = None
+
+
+class _Origin(NamedTuple):
+    name: str
+    folders: str  # where the relative paths of images start
+    sight: Sight | None
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,7 @@ class Tokeniser:
                     tokens = first_tokens << max(0, stage - 1) if first_tokens and not source.fingerprint else None
                     # A mapped file outlives its name.
                     with tempfile.TemporaryDirectory(dir=home, ignore_cleanup_errors=True) as name:
-                        corpus = _write(Path(name), source.name, results, tokens, may_be_empty=stage > 0)
+                        corpus = _write(Path(name), self._origin(source), results, tokens, may_be_empty=stage > 0)
                     if corpus is None:
                         return
                     yield corpus
@@ -78,12 +90,15 @@ class Tokeniser:
                 "Free space there, or set XLATUNE_CACHE."
             ) from None
 
+    def _origin(self, source: Source) -> _Origin:
+        return _Origin(source.name, repr([os.getcwd(), *map(str, source.paths)]), self.encoder.sight)
+
     def _cached(self, home: Path, source: Source) -> Corpus:
         """One process of a host works while the others wait. With no locks each works, and the first to end is kept."""
         folder = home / xxhash.xxh3_128_hexdigest(f"{source.fingerprint}/{self.encoder.recipe}".encode())
         with flocked(folder.with_suffix(".lock")) as is_alone:
             is_there = folder.exists()
-            if corpus := _open(folder, source.name):
+            if corpus := _open(folder, self._origin(source)):
                 return corpus
             for stale in [folder] * is_there + [*home.glob(f"{folder.name}-*")] * is_alone:
                 shutil.rmtree(stale, ignore_errors=True)
@@ -91,14 +106,17 @@ class Tokeniser:
                 tempfile.TemporaryDirectory(dir=home, prefix=f"{folder.name}-", ignore_cleanup_errors=True) as draft,
                 closing(self._results(source)) as results,
             ):
-                corpus = _write(Path(draft, "corpus"), source.name, results)
+                corpus = _write(Path(draft, "corpus"), self._origin(source), results)
                 with suppress(OSError):  # another process was first
                     Path(draft, "corpus").rename(folder)
         assert corpus
         return corpus
 
     def _results(self, source: Source) -> Generator[Result, None, None]:
-        tasks = _tasks(itertools.islice(source.items(), self.max_records))
+        items: Iterator[Item] = itertools.islice(source.items(), self.max_records)
+        if self.encoder.sight:  # so that a task holds few images
+            items = (item._replace(size=item.size + weight_of(item.record)) for item in items)
+        tasks = _tasks(items)
         can_fork = self.workers > 1 and "fork" in multiprocessing.get_all_start_methods()
         for task in itertools.islice(tasks, _TASKS_BEFORE_WORKERS if can_fork else None):
             yield _encode(task, self.encoder)
@@ -115,16 +133,23 @@ class Tokeniser:
 
 
 def _write(
-    folder: Path, name: str, results: Iterator[Result], enough_tokens: int | None = None, may_be_empty: bool = False
+    folder: Path,
+    origin: _Origin,
+    results: Iterator[Result],
+    enough_tokens: int | None = None,
+    may_be_empty: bool = False,
 ) -> Corpus | None:
     folder.mkdir(exist_ok=True)
     notes: Notes = {}
+    name = origin.name
     records = tokens = 0
     told = time.monotonic()
     with ExitStack() as stack:
         files = {key: stack.enter_context((folder / key).open("wb")) for key in _ARRAYS}
         bar = stack.enter_context(progress(f"Tokenising {name}", None, unit=" examples"))
-        for arrays, remarks in results:
+        images = store.Writer(folder, stack)
+        for arrays, remarks, found in results:
+            images.add(found, tokens)
             for key, file in files.items():
                 file.write(arrays[key].data)
             for remark, (count, place) in remarks.items():
@@ -143,27 +168,35 @@ def _write(
         shown = ((remark, place) for remark, (_, place) in notes.items() if not remark.startswith(CORRECTED))
         why = "".join(f" {place}: {remark.removeprefix('warning: ')}." for remark, place in shown)
         raise UserError(f"{name} holds no example to learn from.{why}")
-    (folder / "done.json").write_text(json.dumps({"digest": _digest(folder), "notes": notes}))
-    return _open(folder, name)
+    done = {"digest": _digest(folder), "notes": notes, "images": store.context_of(folder, origin.sight, origin.folders)}
+    (folder / "done.json").write_text(json.dumps(done))
+    return _mapped(folder, origin, done)
 
 
-def _open(folder: Path, name: str) -> Corpus | None:
+def _open(folder: Path, origin: _Origin) -> Corpus | None:
     try:
         done = json.loads((folder / "done.json").read_text())
-        if done["digest"] != _digest(folder):
+        if done["digest"] != _digest(folder) or done["images"] != store.context_of(
+            folder, origin.sight, origin.folders
+        ):
             return None
     except (FileNotFoundError, ValueError, KeyError):
         return None
+    return None if store.is_stale(folder) else _mapped(folder, origin, done)
+
+
+def _mapped(folder: Path, origin: _Origin, done: dict[str, Any]) -> Corpus:
     arrays: dict[str, np.ndarray] = {
         key: np.asarray(np.memmap(folder / key, dtype, mode="r") if (folder / key).stat().st_size else [], dtype)
         for key, dtype in _ARRAYS.items()
     }
-    return Corpus(name, digest=done["digest"], notes=done["notes"], **arrays)
+    images = store.Store(folder, origin.sight) if origin.sight and done["images"] else None
+    return Corpus(origin.name, digest=done["digest"], notes=done["notes"], images=images, **arrays)
 
 
 def _digest(folder: Path) -> str:
     digest = xxhash.xxh3_128()
-    for key in _ARRAYS:
+    for key in (*_ARRAYS, store.TABLE):
         with (folder / key).open("rb") as file:
             while block := file.read(2**22):
                 digest.update(block)
@@ -188,6 +221,8 @@ _workers_encoder: list[Encoder] = []
 
 def _adopt(encoder: Encoder) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads are not here
+    if torch := sys.modules.get("torch"):  # nor are those with which a processor's tensors would be worked on
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     _workers_encoder.append(encoder)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
@@ -209,4 +244,10 @@ def _encode(task: list[Item], encoder: Encoder | None = None) -> Result:
         "kinds": np.array([example.kind for example in examples], np.int8),
         "labels": np.array([example.label for example in examples if example.label is not None], bool),
     }
-    return arrays, notes
+    starts = itertools.accumulate(arrays["lengths"].tolist(), initial=0)
+    found = [
+        image._replace(start=at + image.start)
+        for one, at in zip(examples, starts, strict=False)
+        for image in one.images
+    ]
+    return arrays, notes, found

@@ -45,7 +45,7 @@ def dialects(chat: Chat) -> Iterator[tuple[Dialect, str]]:
 
     yield lambda render: replace(render, no_tools=[]), "the chat template is given an empty list of tools"
     yield rewriting(_arguments_as_text), "the chat template is given the arguments of calls as JSON text"
-    yield in_parts(_text_as_parts), "the chat template is given each text as a list of parts"
+    yield in_parts(text_as_parts), "the chat template is given each text as a list of parts"
     yield rewriting(_text_as_tool_plan, "tool_plan"), "the chat template is given the text beside a call as its plan"
     yield joined, "the system turn joins the last question, as the chat template has it at inference"
     for name in _THINKING_SWITCHES:
@@ -71,7 +71,7 @@ def _parts(content: str | list[Message]) -> list[Message]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _text_as_parts(messages: list[Message]) -> list[Message]:
+def text_as_parts(messages: list[Message]) -> list[Message]:
     return [message | {"content": _parts(message["content"])} for message in messages]
 
 

@@ -18,8 +18,12 @@ from xlatune.config import SFTConfig
 from xlatune.data.chat_format import opening_tokens
 from xlatune.data.control_tokens import ControlTokens
 from xlatune.data.example import BadRecord, Chat, Example, Item, Note, Relabel, Span, Text, Tokens
+from xlatune.data.images.loading import Loaded, load
+from xlatune.data.images.processing import Processing
+from xlatune.data.images.shown import Sight
+from xlatune.data.images.store import Found
 from xlatune.data.rendering import reads_the_clock
-from xlatune.data.shapes import to_example
+from xlatune.data.shapes import NO_TOWER, to_example
 from xlatune.data.template import Template
 from xlatune.errors import UserError
 
@@ -31,6 +35,8 @@ _SETTINGS = (
     "use_chat_template",
     "allow_dropped",
     "system_prompt",
+    "ignore_images",
+    "max_image_tokens",
 )
 _BUT_NOT = ("dataset_name", "dataset_weights", "dataset_fractions", "dataset_num_proc")
 TEXT, DOCUMENT, CHAT = range(3)  # a document may be split where the others may not
@@ -42,6 +48,7 @@ class Encoded(NamedTuple):
     trained: np.ndarray  # bool; never the first token, which nothing predicts
     kind: int
     label: bool | None = None  # in preference data, whether it is a good answer
+    images: Sequence[Found] = ()
 
 
 def add_note(notes: Notes, place: str, remark: str, count: int = 1) -> None:
@@ -58,11 +65,14 @@ class Encoder:
         date: datetime.date | None = None,
         stop_tokens: Sequence[int] = (),
         relabel: Relabel | None = None,
+        sight: Sight | None = None,
+        why_blind: str = NO_TOWER,
     ) -> None:
         """`date` is the day that the template takes for today. `stop_tokens` are the model's own."""
         self.tokenizer, self._config, self._vocabulary = tokenizer, config, vocabulary
         self.stop_tokens, self._relabel = tuple(stop_tokens), relabel
         self.date = (date or datetime.date.today()) if reads_the_clock(str(tokenizer.chat_template)) else None
+        self.sight, self._why_blind = sight, None if sight else why_blind
         self._opening = opening_tokens(tokenizer)
 
     @cached_property
@@ -91,6 +101,7 @@ class Encoder:
             str(self.date),
             self.stop_tokens,
             repr(self._relabel),
+            self._why_blind,
             code,
         ]
         return xxhash.xxh3_128_hexdigest(json.dumps([*parts, transformers.__version__, trl.__version__]).encode())
@@ -98,25 +109,31 @@ class Encoder:
     def encode(self, items: Sequence[Item]) -> tuple[list[Encoded], Notes]:
         notes: Notes = {}
         rendered = []
-        for number, (place, record, _, remarks) in enumerate(items):
+        for number, (place, record, _, remarks, folder) in enumerate(items):
             note = partial(add_note, notes, place)
             for remark in remarks:
                 note(remark)
             said: dict[str, None] = {}  # once for a record, however many sides it has
             try:
                 for example, label in self._examples(record, note):
-                    rendered.append((number, example, label, *self._render(example, said.setdefault)))
+                    images = [
+                        load(one, folder, self._config.fetch_image_urls) for one in getattr(example, "images", ())
+                    ]
+                    text, spans = self._render(example, said.setdefault)
+                    rendered.append((number, example, label, images, *self._with_images(text, spans, images)))
             except BadRecord as problem:
                 raise UserError(f"{place}: {problem}") from None
             for remark in said:
                 note(remark)
         if not rendered:
             return [], notes
-        texts = [text for *_, text, _ in rendered]
+        texts = [text for *_, text, _, _ in rendered]
         batch = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         results: dict[int, list[Encoded]] = {}
         tokenised = zip(batch["input_ids"], batch.encodings or [None] * len(texts), strict=True)
-        for (number, example, label, text, spans), (ids, encoding) in zip(rendered, tokenised, strict=True):
+        for (number, example, label, images, text, spans, frames), (ids, encoding) in zip(
+            rendered, tokenised, strict=True
+        ):
             ids = example.ids if isinstance(example, Tokens) else ids
             if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
                 raise UserError(
@@ -126,13 +143,18 @@ class Encoder:
             encoded = self._finish(example, ids, [self._tokens_of(span, text, ids, encoding) for span in spans])
             if self._relabel:
                 encoded.trained[1:] = self._relabel(encoded.tokens, partial(add_note, notes, items[number].place))[1:]
-            results.setdefault(number, []).append(encoded._replace(label=label))
+            found = []
+            for frame, image in zip(frames, images, strict=True):
+                low, high = self._tokens_of(frame, text, ids, encoding)
+                encoded.trained[low:high] = False
+                found.append(Found(low, high - low, self._processing.measure(image.size).patches, image))
+            results.setdefault(number, []).append(encoded._replace(label=label, images=found))
         kept = (self._kept(own, partial(add_note, notes, items[number].place)) for number, own in results.items())
         return [encoded for own in kept for encoded in own], notes
 
     def _examples(self, record: Any, note: Note) -> list[tuple[Example, bool | None]]:
         """What a record becomes, each with its label."""
-        example = to_example(record, self._config, note)
+        example = to_example(record, self._config, note, self._why_blind)
         return [] if example is None else [(example, None)]
 
     def _kept(self, sides: Sequence[Encoded], note: Note) -> Sequence[Encoded]:
@@ -154,6 +176,26 @@ class Encoder:
                 f"it holds half of a character, {text[error.start]!a}, as a cut emoji leaves. Remove it."
             ) from None
         return text, [(low, high) for low, high in spans if low < high]
+
+    @property
+    def _processing(self) -> Processing:
+        assert self.sight
+        return self.sight.processing
+
+    def _with_images(
+        self, text: str, spans: list[Span], images: Sequence[Loaded]
+    ) -> tuple[str, list[Span], list[Span]]:
+        """The text with the processor's tokens for each image, the spans as that moves them, and the images' own."""
+        if not images:
+            return text, spans, []
+        whole, frames = self._processing.expanded(text, [image.size for image in images])
+
+        def moved(place: int) -> int:
+            for low, high in frames:
+                place += (high - low - len(self._processing.mark)) * (place > low)
+            return place
+
+        return whole, [(moved(low), moved(high)) for low, high in spans], frames
 
     def _tokens_of(self, span: Span, text: str, ids: list[int], encoding: Any) -> Span:
         """The tokens that overlap the characters."""

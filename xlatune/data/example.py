@@ -1,10 +1,13 @@
 """The few forms that every shape of record is converted into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from upath import UPath
+
+from xlatune.data.images.shown import Sight
 
 Message = dict[str, Any]
 Record = dict[str, Any]
@@ -29,6 +32,7 @@ class Chat:
     prompt_turns: int = 0  # of a record split into a prompt and a completion
     tools: list[dict[str, Any]] | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
+    images: Sequence[Any] = ()  # as the record gives them, one for each slot in the turns' texts
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Item(NamedTuple):
     record: Any  # a mapping, or an example
     size: int = 0  # in characters, where the reader knows
     remarks: tuple[str, ...] = ()  # of the source or the reader, as a Note takes them
+    folder: UPath | None = None  # of its file, where the paths of its images start
 
 
 @dataclass(frozen=True)
@@ -66,3 +71,4 @@ class ModelLimits:
     vocabulary: int
     stop_tokens: tuple[int, ...] = ()  # that the model was published with
     context: int | None = None  # the positions that it was made for, which rotary ones can go past
+    sight: Sight | None = None  # None if it has no vision tower

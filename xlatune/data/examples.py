@@ -7,6 +7,7 @@ import numpy as np
 
 from xlatune.data.corpus import Corpus
 from xlatune.data.encode import DOCUMENT
+from xlatune.data.images.shown import Sight, WithImages
 
 ENTRY = np.dtype([("corpus", np.int32), ("start", np.int64), ("length", np.int64), ("trained", np.int64)])
 
@@ -51,7 +52,25 @@ class Examples:
         corpus = self.corpora[number]
         trained = corpus.trained[start : start + length].copy()
         trained[0] = False
-        return corpus.tokens[start : start + length], trained
+        tokens = corpus.tokens[start : start + length]
+        return (
+            WithImages.of(tokens, trained, corpus.images.within(start, length)) if corpus.images else (tokens, trained)
+        )
+
+    @property
+    def sight(self) -> Sight | None:
+        """The model's, if their corpora have images."""
+        return next((corpus.images.sight for corpus in self.corpora if corpus.images), None)
+
+    def over_images(self, column: str | None) -> np.ndarray:
+        """For each example, the sum of a column of its images' table, or their count."""
+        sums = np.zeros(len(self), np.int64)
+        for number, images in enumerate(corpus.images for corpus in self.corpora):
+            if images:
+                own = self.table["corpus"] == number
+                values = images.table[column] if column else np.ones(len(images.table), np.int64)
+                sums[own] = images.summed(values, self.table["start"][own], self.table["length"][own])
+        return sums
 
 
 @dataclass(frozen=True)
@@ -80,6 +99,8 @@ def fit(corpus: Corpus, max_length: int, drop: bool = False, splits: bool = True
     table = np.zeros(len(record), ENTRY)
     table["start"] = (np.cumsum(lengths) - lengths)[record] + offset
     table["length"] = np.minimum(lengths[record] - offset, max_length)
+    if corpus.images:
+        table["length"] = np.maximum(corpus.images.outside(table["start"] + table["length"]) - table["start"], 1)
     stretches = zip(table["start"].tolist(), table["length"].tolist(), strict=True)
     table["trained"] = [np.count_nonzero(corpus.trained[start + 1 : start + length]) for start, length in stretches]
     cut = overlong & (not drop)
@@ -87,7 +108,7 @@ def fit(corpus: Corpus, max_length: int, drop: bool = False, splits: bool = True
         records=len(lengths),
         longest=int(lengths.max()),
         cut=int(cut.sum()),
-        cut_tokens=int((lengths[cut] - max_length).sum()),
+        cut_tokens=int((lengths[record] - table["length"])[cut[record]].sum()),
         dropped=int((overlong & drop).sum()),
         split=int(split.sum()),
         untrained=int((table["trained"] == 0).sum()),

@@ -88,7 +88,10 @@ def warn_of(columns: Columns, example: Example) -> None:
         if isinstance(cell, str | list | Mapping) and (not cell or cell in ("[]", "{}")):
             continue
         if _is_media(name, cell):
-            columns.note(f"warning: {name} holds a picture, a sound or a film, which the model is not shown")
+            columns.note(
+                f"warning: {name} holds a picture, a sound or a film, which the model is not shown. "
+                f"To show it a picture, set dataset_image_field={name}"
+            )
         elif _says_bad(name, cell):
             columns.note(f"warning: {name} may mark the text as bad, and it is learned all the same")
         elif (_has_answer(example) or name in CHOSEN) and (warning := _about(name, cell, example)):

@@ -1,6 +1,7 @@
 """Hold examples out for evaluation, and mix sets by weight."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -11,14 +12,17 @@ from xlatune.errors import UserError
 
 
 def _hashes(examples: Examples, seed: int = 0) -> np.ndarray:
-    stretches = (
-        examples.corpora[number].tokens[start : start + size] for number, start, size, *_ in examples.table.tolist()
-    )
-    return np.fromiter((xxhash.xxh3_64_intdigest(tokens.data, seed) for tokens in stretches), np.uint64, len(examples))
+    def content(number: int, start: int, size: int, *_: Any) -> bytes:
+        corpus, images = examples.corpora[number], examples.corpora[number].images
+        keys = images.table["key"][images.numbers(start, size)].tobytes() if images else b""
+        return corpus.tokens[start : start + size].tobytes() + keys
+
+    digests = (xxhash.xxh3_64_intdigest(content(*entry), seed) for entry in examples.table.tolist())
+    return np.fromiter(digests, np.uint64, len(examples))
 
 
 def among(examples: Examples, others: Examples) -> np.ndarray:
-    """For each example, whether one of `others` has the same tokens."""
+    """For each example, whether one of `others` has the same tokens and images."""
     as_long = others.where(np.isin(others.table["length"], examples.table["length"]))
     return np.isin(_hashes(examples), _hashes(as_long))
 

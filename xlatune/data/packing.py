@@ -1,10 +1,12 @@
 """Put examples into sequences, as full as can be and with long and short ones mixed."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 _NEAR_MISSES = 8  # tokens that a sequence may leave empty before a third example is tried
+_OPEN, _PATCH_ROOM = 64, 1.1
 
 
 class _Stock:
@@ -66,4 +68,27 @@ def pack(lengths: np.ndarray, size: int, order: np.ndarray) -> list[list[int]]:
                 sequence.append(stock.take(length))
                 space -= length
         sequences.append(sequence)
+    return sequences
+
+
+def patch_budget(lengths: np.ndarray, patches: np.ndarray, size: int) -> int:
+    """A little over a full sequence's share. Every sequence pays for the budget, whatever it holds."""
+    step = int(np.gcd.reduce(patches))
+    return max(int(patches.max()), math.ceil(_PATCH_ROOM * patches.sum() * size / lengths.sum() / step) * step)
+
+
+def pack_with_images(lengths: np.ndarray, patches: np.ndarray, size: int, order: np.ndarray) -> list[list[int]]:
+    """Within a budget of patches too. An example joins the open sequence whose room suits its mix of the two best."""
+    limits = np.array([size, patch_budget(lengths, patches, size)])
+    sequences: list[list[int]] = []
+    room, numbers = np.zeros((_OPEN, 2), np.int64), np.zeros(_OPEN, np.int64)
+    for index in order.tolist():
+        left = (room - (lengths[index], patches[index])) / limits
+        fits = (left >= 0).all(1)
+        place = np.where(fits, left.max(1), np.inf).argmin() if fits.any() else room[:, 0].argmin()
+        if not fits.any():  # the fullest is closed
+            room[place], numbers[place] = limits, len(sequences)
+            sequences.append([])
+        room[place] -= lengths[index], patches[index]
+        sequences[numbers[place]].append(index)
     return sequences

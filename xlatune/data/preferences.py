@@ -17,11 +17,12 @@ from xlatune.data.columns import (
     CHOSEN,
     CONTEXTS,
     CONVERSATIONS,
-    MEDIA,
+    IMAGES,
     PROMPTS,
     REASONING,
     REJECTED,
     SECOND_PROMPTS,
+    SOUND_AND_FILM,
     SYSTEMS,
     TOOLS,
     Columns,
@@ -31,6 +32,7 @@ from xlatune.data.example import CORRECTED, BadRecord, Chat, Note, Text
 from xlatune.data.leftovers import verdict_of
 
 Side = tuple[Chat | Text, bool]  # with whether it is the good one
+TEXT_ONLY = "preference tuning is on text only"
 _ASKING = (*PROMPTS, *SECOND_PROMPTS, *CONVERSATIONS, *CONTEXTS, "history")
 _SETTING = (*SYSTEMS, *TOOLS, "chat_template_kwargs")
 _LABELS = ("label", "kto_tag", "is_good", "desirable", "is_desirable", "thumbs_up")
@@ -46,8 +48,9 @@ def to_sides(record: Any, config: DPOConfig, note: Note) -> list[Side]:
     columns = Columns(record, note)
     if columns.is_blank:
         return []
-    if media := [name for name in columns.among(MEDIA) if columns.cells[name] and not config.dataset_prompt_field]:
-        raise BadRecord(f"it has {media[0]}, and xlatune trains on text only. To go without, set dataset_prompt_field.")
+    unseen = SOUND_AND_FILM + IMAGES * (not config.ignore_images)
+    if media := [name for name in columns.among(unseen) if columns.cells[name] and not config.dataset_prompt_field]:
+        raise BadRecord(f"it has {media[0]}, and {TEXT_ONLY}. To go without, set dataset_prompt_field.")
     reader = _Reader(columns, config, Struct if isinstance(record, Struct) else dict)
     chosen = _column(columns, CHOSEN, config.dataset_chosen_field, "dataset_chosen_field")
     rejected = _column(columns, REJECTED, config.dataset_rejected_field, "dataset_rejected_field")

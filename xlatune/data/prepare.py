@@ -23,7 +23,7 @@ from xlatune.data.mixing import among, hold_out, mix
 from xlatune.data.reading import Reading, sequences_needed
 from xlatune.data.roles import find_sources, named_for_evaluation
 from xlatune.data.sequences import PackedSequences
-from xlatune.data.shapes import PROMPTED
+from xlatune.data.shapes import NO_TOWER, PROMPTED
 from xlatune.data.sides import SideEncoder, fit_sides
 from xlatune.data.sources import Source
 from xlatune.data.stops import end_tokens
@@ -51,6 +51,10 @@ class Data:
     def eval_sets(self) -> dict[str, range]:
         """Each named set's sequences in `eval`. Empty if there are no names."""
         return self.eval.sets if self.eval else {}
+
+    @property
+    def has_images(self) -> bool:
+        return any(sequences.examples.sight for sequences in (self.train, self.eval) if sequences)
 
     def corrections(self) -> list[str]:
         """Why version 0.1 may have made other tokens of the same data."""
@@ -167,8 +171,9 @@ def prepare_evaluation(request: DataRequest) -> PackedSequences:
 def _tokenising(request: DataRequest, reading: Reading) -> tuple[ChatFormat, Tokeniser]:
     config, limits, chat = request.config, request.limits, chat_format(request.tokenizer, request.config)
     vocabulary = max([limits.vocabulary, *(token + 1 for token in chat.new_tokens)])
+    seeing = (limits.sight, NO_TOWER) if reading.takes_images else (None, "this run began before xlatune took images")
     encoder = (SideEncoder if isinstance(config, DPOConfig) else Encoder)(
-        chat.tokenizer, config, vocabulary, reading.date, limits.stop_tokens, request.relabel
+        chat.tokenizer, config, vocabulary, reading.date, limits.stop_tokens, request.relabel, *seeing
     )
     workers = config.dataset_num_proc or min(os.cpu_count() or 1, _MOST_WORKERS)
     return chat, Tokeniser(encoder, workers, config.max_examples, request.caches)
@@ -237,9 +242,11 @@ def _fitted(corpora: list[Corpus], config: SFTConfig, needs_loss: bool = True) -
         else:
             examples, fitting = fit(corpus, config.max_length, drops, config.split_long_text)
         longest = f"The longest has {fitting.longest:,} tokens"
+        if corpus.images and fitting.longest > config.max_length:
+            longest += f", and an image up to {corpus.images.table['length'].max():,}, which max_image_tokens can lower"
         if needs_loss and fitting.untrained == len(examples):
             cure = (
-                f"{longest}, so raise max_length."
+                f"{longest}{'. Or' if corpus.images else ', so'} raise max_length."
                 if fitting.longest > config.max_length
                 else "Check its answers and their weights."
             )
@@ -275,6 +282,12 @@ def _announced(role: str, sequences: PackedSequences, config: SFTConfig) -> Pack
         f"{role} data: {len(sequences.examples):,} {_noun(config)} in {len(sequences):,} sequences of "
         f"{sequences.length}, {sequences.fullness:.1%} full; {share:.0%} of {tokens:,} tokens carry loss."
     )
+    if (budget := sequences.image_budget) and budget.sequence:
+        count, patches = (sequences.examples.over_images(column).sum() for column in (None, "patches"))
+        say(
+            f"{role} images: {count:,}, in {sequences.examples.over_images('length').sum():,} tokens. They fill "
+            f"{patches / (budget.sequence * len(sequences)):.0%} of a budget of {budget.sequence:,} patches a sequence."
+        )
     return sequences
 
 

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from xlatune.config import SFTConfig
@@ -24,6 +24,7 @@ class Reading:
     date: datetime.date | None  # that a chat template takes for today. None if it is not known, or not used
     stream_tokens: int | None  # in a stream's first stage. None reads it whole
     length: int | None = None  # of a sequence, where max_length left it to the data
+    takes_images: bool = True  # before version 0.4 none were shown
 
     @classmethod
     def anew(cls, config: SFTConfig, devices: int) -> "Reading":
@@ -36,11 +37,12 @@ class Reading:
     def read(cls, facts: Mapping[str, Any]) -> "Reading":
         if stored := facts.get("reading"):
             date = stored["date"] and datetime.date.fromisoformat(stored["date"])
-            return cls(date, stored["stream_tokens"], stored.get("length"))
+            return cls(date, stored["stream_tokens"], stored.get("length"), stored.get("takes_images", False))
         settings = facts["settings"]  # of version 0.1, which stored neither
         is_bounded = settings["max_steps"] > 0 and not settings["max_examples"]
-        return cls(None, settings["max_steps"] * facts["global_batch"] * settings["max_length"] if is_bounded else None)
+        tokens = settings["max_steps"] * facts["global_batch"] * settings["max_length"] if is_bounded else None
+        return cls(None, tokens, None, False)
 
     def facts(self) -> dict[str, Any]:
         date = self.date and self.date.isoformat()
-        return {"reading": {"date": date, "stream_tokens": self.stream_tokens, "length": self.length}}
+        return {"reading": asdict(self) | {"date": date}}

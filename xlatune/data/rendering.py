@@ -4,7 +4,7 @@ import datetime
 import json
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from xlatune.data.example import BadRecord, Message, Span
+from xlatune.data.images.shown import SLOT
 from xlatune.errors import UserError, first_line
 
 Tools = list[dict[str, Any]] | None
@@ -43,6 +44,21 @@ def _same_draws() -> Iterator[None]:
         random.setstate(state)
 
 
+def _has_slot(content: str | list[Message]) -> bool:
+    return SLOT in content if isinstance(content, str) else any(SLOT in part.get("text", "") for part in content)
+
+
+def with_image_parts(messages: Sequence[Message]) -> list[Message]:
+    """A turn that has slots becomes a list of parts, as templates take images."""
+
+    def parts(content: str | list[Message]) -> list[Message]:
+        text = content if isinstance(content, str) else "".join(part["text"] for part in content)
+        pieces = filter(None, re.split(f"({SLOT})", text))
+        return [{"type": "image"} if piece == SLOT else {"type": "text", "text": piece} for piece in pieces]
+
+    return [m | {"content": parts(m["content"])} if _has_slot(m.get("content", "")) else m for m in messages]
+
+
 @dataclass(frozen=True)
 class Renderer:
     """A template, with all that it is given beside the conversation."""
@@ -70,6 +86,7 @@ class Renderer:
         """The text, and what the template's generation markers enclose."""
         for rewrite in self.rewrites:
             messages = rewrite(messages)
+        messages = with_image_parts(messages)
         # Templates know reasoning by two names.
         messages = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
         try:

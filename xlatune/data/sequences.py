@@ -10,7 +10,8 @@ import numpy as np
 import xxhash
 
 from xlatune.data.examples import Examples
-from xlatune.data.packing import pack
+from xlatune.data.images.shown import Budget
+from xlatune.data.packing import pack, pack_with_images
 
 
 class Stage(NamedTuple):
@@ -24,7 +25,10 @@ class PackedSequences:
         self.length = length
         self.sets: dict[str, range] = {}  # the sequences of each named set, if it was made of some
         if packed:
-            sequences = pack(examples.table["length"], length, order)
+            lengths, patches = examples.table["length"], examples.over_images("patches")
+            sequences = (
+                pack_with_images(lengths, patches, length, order) if patches.any() else pack(lengths, length, order)
+            )
             members = np.fromiter(chain.from_iterable(sequences), np.int64, len(examples))
             self._lay_out(examples, members, np.cumsum([0, *map(len, sequences)]))
         else:
@@ -79,6 +83,14 @@ class PackedSequences:
 
     def examples_in(self, numbers: Iterable[int]) -> Examples:
         return self.examples.where(self.members_of(numbers))
+
+    @property
+    def image_budget(self) -> Budget | None:
+        if not (sight := self.examples.sight):
+            return None
+        most = int(self._per_sequence(self.examples.over_images("patches")).max())
+        largest = max(int(corpus.images.table["patches"].max()) for corpus in self.examples.corpora if corpus.images)
+        return Budget(most, min(most, largest), sight)
 
     @property
     def fullness(self) -> float:

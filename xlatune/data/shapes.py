@@ -9,14 +9,15 @@ from xlatune.data import leftovers, masked, tools, turns
 from xlatune.data.cells import Struct, as_meant, from_arrow
 from xlatune.data.columns import (
     ANSWERS,
+    CAPTIONS,
     CHOSEN,
     CONTEXTS,
     CONVERSATIONS,
-    MEDIA,
     NAME_THE_COLUMNS,
     PROMPTS,
     REASONING,
     SECOND_PROMPTS,
+    SOUND_AND_FILM,
     SYSTEMS,
     TEXTS,
     TOOLS,
@@ -26,12 +27,14 @@ from xlatune.data.columns import (
     has_shape,
 )
 from xlatune.data.example import CORRECTED, BadRecord, Chat, Example, Message, Note, Text
+from xlatune.data.images import placing
 from xlatune.data.json_values import parsed
 
+NO_TOWER = "this model has no vision tower"
 PROMPTED = "given system_prompt as the system turn"
 
 
-def to_example(record: Any, config: SFTConfig, note: Note) -> Example | None:
+def to_example(record: Any, config: SFTConfig, note: Note, why_blind: str | None = NO_TOWER) -> Example | None:
     """None, with a note, if the record has nothing to learn."""
     if isinstance(record, Text):
         return record if record.text.strip() else None
@@ -45,11 +48,21 @@ def to_example(record: Any, config: SFTConfig, note: Note) -> Example | None:
     columns = Columns(record, note)
     if columns.is_blank:
         return None
-    if media := [name for name in columns.among(MEDIA) if columns.cells[name] and not asked_for(config)]:
+    if media := [name for name in columns.among(SOUND_AND_FILM) if columns.cells[name] and not asked_for(config)]:
         raise BadRecord(
-            f"it has {media[0]}, and xlatune trains on text only. To train without them, {NAME_THE_COLUMNS}"
+            f"it has {media[0]}, and xlatune trains on text and images only. To train without it, {NAME_THE_COLUMNS}"
         )
-    kind, example = convert(columns, config)
+    images = placing.from_columns(columns, config, why_blind)
+    is_shown = bool(images) and not config.ignore_images
+    kind, example = (is_shown and _captioned(columns, config)) or convert(columns, config, is_shown)
+    if isinstance(example, Chat):
+        example = placing.placed(example, images, config, why_blind, note)
+    elif example and is_shown:
+        if not asked_for(config):
+            raise BadRecord(
+                f"it has an image beside {kind}, and only a conversation can show one. {placing.TO_GO_WITHOUT}"
+            )
+        note("warning: the model is not shown its image, as only a conversation can have one")
     remark = f"read as {kind}, from {', '.join(columns.used)}"
     if unused := columns.unused:
         remark += f". Not used: {', '.join(unused)}"
@@ -71,7 +84,18 @@ def warn_of_empty_question(example: Example | None, note: Note) -> None:
         note("warning: a question is empty, and its answer is learned all the same")
 
 
-def convert(columns: Columns, config: SFTConfig) -> tuple[str, Example | None]:
+def _captioned(columns: Columns, config: SFTConfig) -> tuple[str, Example | None] | None:
+    """An image with one text, and no question."""
+    asked = config.dataset_completion_field
+    texts = [column_name(asked)] if asked else columns.among(CAPTIONS)
+    questions = set(columns.among((*CONVERSATIONS, *PROMPTS, *SECOND_PROMPTS))).difference(texts)
+    if questions or len(texts) != 1 or len(asked_for(config)) > bool(asked):
+        return None
+    answer = _as_turns(columns, texts[0], "assistant")
+    return "an image and its text", _chat(columns, config, [{"role": "user", "content": ""}], answer)
+
+
+def convert(columns: Columns, config: SFTConfig, has_images: bool = False) -> tuple[str, Example | None]:
     if config.dataset_text_field:
         if columns.among(["input_ids"]) and column_name(config.dataset_text_field) not in columns.all:
             return "tokens", masked.tokens(columns)  # as in TRL, one of a script's sets may be tokenised already
@@ -91,7 +115,7 @@ def convert(columns: Columns, config: SFTConfig) -> tuple[str, Example | None]:
             and columns.cells[name].lstrip()[:1] != "["
         ):
             return _conversation(columns, config, name)
-    if pair := _pair(columns, config):
+    if pair := _pair(columns, config, has_images):
         return pair
     if turns.is_turn(columns.cells):
         text = next(iter(columns.among(turns.CONTENT)), "content")
@@ -135,7 +159,7 @@ def _document(columns: Columns, name: str) -> tuple[str, Example | None]:
     return "plain text", Text(text) if text.strip() else None
 
 
-def _pair(columns: Columns, config: SFTConfig) -> tuple[str, Example | None] | None:
+def _pair(columns: Columns, config: SFTConfig, has_images: bool) -> tuple[str, Example | None] | None:
     answer = columns.one_of(ANSWERS, config.dataset_completion_field, "dataset_completion_field")
     asked = [column_name(name) for name in config.dataset_prompt_field or ()]
     others = [name for name in (*PROMPTS, *SECOND_PROMPTS, *CONVERSATIONS) if name != answer]
@@ -159,6 +183,7 @@ def _pair(columns: Columns, config: SFTConfig) -> tuple[str, Example | None] | N
         parse_turns(columns, answer)
     cells = [columns.cells.get(name, "") for name in (asked[0], answer)]
     is_raw = (asked, answer) == (["prompt"], "completion") and not columns.among((*SYSTEMS, "tools", "history"))
+    is_raw &= not has_images
     if not (not is_raw if config.use_chat_template is None else config.use_chat_template) and not any(
         map(_is_turns, cells)
     ):

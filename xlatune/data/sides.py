@@ -10,7 +10,8 @@ from xlatune.data.corpus import Corpus
 from xlatune.data.encode import Encoded, Encoder
 from xlatune.data.example import Chat, Example, Note, Span
 from xlatune.data.examples import ENTRY, Examples, Fitting, fit
-from xlatune.data.preferences import to_sides
+from xlatune.data.images.placing import placed
+from xlatune.data.preferences import TEXT_ONLY, to_sides
 
 # `length` and `trained` are those of both sides. The chosen one begins at `start`.
 _PAIR = np.dtype([*ENTRY.descr, *((f"rejected_{name}", np.int64) for name in ("start", "length", "trained"))])
@@ -22,7 +23,10 @@ class SideEncoder(Encoder):
     _config: DPOConfig
 
     def _examples(self, record: Any, note: Note) -> list[tuple[Example, bool | None]]:
-        return list(to_sides(record, self._config, note))
+        return [
+            (placed(side, None, self._config, TEXT_ONLY, note) if isinstance(side, Chat) else side, label)
+            for side, label in to_sides(record, self._config, note)
+        ]
 
     def _render(self, example: Example, note: Note) -> tuple[str, list[Span]]:
         """As in TRL, an answer takes in what the template writes after it."""

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import xxhash
+from PIL.Image import Image
 from upath import UPath
 
 from xlatune.config import SFTConfig
@@ -77,7 +78,7 @@ def _of_object(name: str, data: Any) -> Source:
     if isinstance(data, list | tuple):
         try:
             fingerprint = _digest([data, kinds, remarks])
-        except (TypeError, ValueError, RecursionError) as error:
+        except (OSError, TypeError, ValueError, RecursionError) as error:
             raise UserError(
                 f"The {name} cannot be read: {first_line(error)}. Give records that JSON could hold."
             ) from None
@@ -101,7 +102,20 @@ def is_dataset(data: Any) -> bool:
 def _records(data: Any) -> Iterator[Any]:
     if not is_dataset(data):
         return iter(data)
-    return map(partial(from_arrow, kind=arrow_type(data)), data)
+    return map(partial(from_arrow, kind=arrow_type(data)), _undecoded(data))
+
+
+def _undecoded(dataset: Any) -> Any:
+    """Its images as their files' bytes. Decoding them here would fetch any web address, and name no record."""
+    import datasets
+
+    is_transformed = getattr(dataset, "format", {}).get("type") == "custom"  # by a function that expects them decoded
+    for name, feature in ({} if is_transformed else getattr(dataset, "features", None) or {}).items():
+        inner = getattr(feature, "feature", feature)
+        if isinstance(inner, datasets.Image) and inner.decode and isinstance(dataset, datasets.Dataset):
+            plain = datasets.Image(decode=False)
+            dataset = dataset.cast_column(name, plain if inner is feature else datasets.List(plain))
+    return dataset
 
 
 def arrow_type(dataset: Any) -> Any:
@@ -114,6 +128,16 @@ def _digest(content: Any) -> str:
 
 
 def _as_list(value: Any) -> Any:
+    if isinstance(value, Image):
+        return [
+            value.mode,
+            value.size,
+            value.getpalette(),
+            repr(value.info),
+            xxhash.xxh3_128_hexdigest(value.tobytes()),
+        ]
+    if isinstance(value, bytes):
+        return ["bytes", xxhash.xxh3_128_hexdigest(value)]
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
@@ -164,8 +188,10 @@ def _of_files(name: str, search: Search) -> Source:
         digest.update(block)
 
     def items() -> Iterator[Item]:
-        for item in itertools.chain.from_iterable(readers.read(file, config) for file in files):
-            yield item._replace(remarks=item.remarks + remarks) if remarks else item
+        for file in files:
+            folder = file.folder
+            for place, record, size, own, _ in readers.read(file, config):
+                yield Item(place, record, size, own + remarks, folder)
 
     return Source(name, None if config.dataset_streaming else digest.hexdigest(), items, paths, tuple(files))
 

@@ -31,7 +31,7 @@ def _counts(sequences: PackedSequences, numbers: range) -> dict[str, int]:
         "trained_tokens": int(table["trained"].sum()),
         "median_length": round(np.median(table["length"])),
         "longest": int(table["length"].max()),
-    }
+    } | ({"images": images} if (images := int(sequences.examples.over_images(None)[members].sum())) else {})
 
 
 def _sources(data: Data) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from xlatune.config import SFTConfig
 from xlatune.data.dialects import dialects, last_question
 from xlatune.data.endings import ANSWER, CALLING, QUESTION, TOOLS, Endings
 from xlatune.data.example import CORRECTED, BadRecord, Chat, Note, Span
+from xlatune.data.images.shown import SLOT
 from xlatune.data.marking import REASONING, Marked, inline_reasoning_end
 from xlatune.data.rendering import Renderer
 
@@ -114,7 +115,7 @@ class Template:
         for turn, message in enumerate(chat.messages):
             reasoning = bool(message.get("reasoning_content", "").strip()), bool(inline_reasoning_end(message))
             texts = bool(message["content"].strip()), len(message.get("tool_calls", ())), *reasoning
-            outline.append((message["role"], *texts, any(reasoning) and turn in unlearned))
+            outline.append((message["role"], SLOT in message["content"], *texts, any(reasoning) and turn in unlearned))
         if (key := tuple(outline)) not in self._plans:
             probe, remarks = self._best(chat, unlearned)
             remarks += self._verdict(probe)

@@ -7,8 +7,11 @@ from typing import Any
 
 from xlatune.data import tools
 from xlatune.data.cells import as_meant, single
-from xlatune.data.columns import MEDIA
+from xlatune.data.columns import IMAGES, SOUND_AND_FILM
 from xlatune.data.example import CORRECTED, BadRecord, Message, Note
+from xlatune.data.images.loading import source_in
+from xlatune.data.images.placing import ATTACHED, IN_PARTS, listed
+from xlatune.data.images.shown import SLOT
 from xlatune.data.json_values import first_of, given, parsed
 
 _ROLES = {
@@ -36,6 +39,7 @@ _TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 # Gemini's and Bedrock's parts have no type, but one key that says it.
 _KEYED_PARTS = ("functioncall", "functionresponse", "tooluse", "toolresult", "reasoningcontent", "text")
 _CALL_PARTS = ("tool_use", "tool_call", "tool-call", "function_call", "function", "functioncall", "tooluse")
+_IMAGE_PARTS = ("image", "image_url", "input_image", "inline_data", "inlinedata")
 _RESULT_PARTS = ("tool_result", "tool-result", "tool_response", "functionresponse", "toolresult")
 
 
@@ -125,7 +129,7 @@ def _messages(turn: Any, note: Note) -> list[Message]:
     if content is None and "call_id" in turn:  # an item of OpenAI's Responses API
         content = turn if role == "call" else turn.get("output")
         turn = {"tool_call_id": turn["call_id"]} if role == "tool" else {}
-    if media := [key for key in MEDIA if turn.get(key)]:
+    if media := [key for key in SOUND_AND_FILM if turn.get(key)]:
         note(f"warning: a turn has {media[0]}, which the model is not shown")
     message: Message = {"role": "assistant" if role == "call" else role, "content": ""}
     results: list[Message] = []
@@ -146,6 +150,8 @@ def _messages(turn: Any, note: Note) -> list[Message]:
         message["reasoning_content"] = cell_text(reasoning, "its reasoning")
     if content is None and len(message) == 2 and not turn.keys() & {"weight", "loss"}:
         raise BadRecord(f"it has no content; its keys are {', '.join(turn)}.")
+    if attached := [source for key in IMAGES if key in turn for source in listed(turn[key], key)]:
+        message[ATTACHED] = attached
     message |= {key: str(turn[key]) for key in ("name", "tool_call_id") if key in turn}
     if role in ("assistant", "call") and not _is_learned(turn, note):
         message["weight"] = 0
@@ -199,8 +205,11 @@ def _take_parts(parts: list[Any], message: Message, note: Note) -> list[Message]
             message["tool_calls"] = message.get("tool_calls", []) + calls
         elif kind in _RESULT_PARTS:
             results += _messages(_result(given(part[kind]) if isinstance(part.get(kind), Mapping) else part), note)
+        elif kind in _IMAGE_PARTS:
+            message["content"] += SLOT
+            message.setdefault(IN_PARTS, []).append(source_in(part))
         else:
-            raise BadRecord(f"it has a part of the type {kind}, and xlatune trains on text only. Remove such parts.")
+            raise BadRecord(f"it has a part of the type {kind}, and xlatune trains on text and images only. Remove it.")
     return results
 
 

@@ -1,6 +1,7 @@
 """`xlatune chat`: a conversation with a saved run. Answers go to standard output, and all else to standard error."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
@@ -10,14 +11,18 @@ import torch
 from transformers import TextStreamer
 
 from xlatune.backends.contract import Backend
-from xlatune.data.example import Message
+from xlatune.data.example import BadRecord, Message
+from xlatune.data.images.loading import Loaded, load
 from xlatune.errors import UserError
 from xlatune.evaluation.pair import Pair
 from xlatune.generation.replies import Reader
 from xlatune.generation.sampling import Sampling
 from xlatune.utils.console import heartbeat, printable, say, warn
 
-HELP = "/base and /tuned switch the model, /system TEXT sets the system prompt, /clear forgets, and /exit ends."
+HELP = (
+    "/base and /tuned switch the model, /system TEXT sets the system prompt, /image FILE shows an image with the next "
+    "question, /clear forgets, and /exit ends."
+)
 _USUAL_HISTORY = 1024  # tokens. A longer one needs a larger cache, and so is compiled for anew
 
 
@@ -33,18 +38,25 @@ def chat(
     sampling: dict[str, Any],
     questions: list[str] | None,
     options: dict[str, Any],
+    images: Sequence[str] = (),
 ) -> list[str]:
-    """Returns the answers to `questions`, which stand in for a conversation. `options` are for the chat template."""
+    """Returns the answers to `questions`, which stand in for a conversation. `options` are for the chat template.
+
+    `images` come with each of those, or with a conversation's first.
+    """
     pair, chosen = Pair(backend), replace(Sampling(512), **sampling)
     pair.side = "base" if starts_with_base else "tuned"
     pair.prompting = pair.prompting._replace(chat_template_kwargs={**pair.prompting.chat_template_kwargs, **options})
     if not pair.prompting.has_turns(pair.tokenizer):
         say("This run learned plain text, so each line is text to go on from, and a system prompt is not used.")
+    if images:
+        pair.see()
+    shown = [_loaded(pair, name) for name in images]
     if questions:
-        turns = ([{"role": "user", "content": question}] for question in questions)
-        prompts = [pair.prompting.tokens(pair.tokenizer, turn, backend.config.system_prompt) for turn in turns]
+        turns = ([{"role": "user", "content": question, "images": shown}] for question in questions)
+        prompts = [_prompt(pair, turn, backend.config.system_prompt) for turn in turns]
         return [pair.generator().text(pair.tokenizer, answer) for answer in pair.generate(prompts, chosen)]
-    conversation = _Conversation(pair, chosen)
+    conversation = _Conversation(pair, chosen, shown)
     heartbeat.stop()
     if sys.stdin.isatty():
         with suppress(ImportError):
@@ -60,6 +72,20 @@ def chat(
     return []
 
 
+def _loaded(pair: Pair, name: str) -> Loaded:
+    if not (pair.files.sees and pair.prompting.has_turns(pair.tokenizer)):
+        raise UserError("This run had no images. To show its model some, give the first as --image.")
+    try:
+        return load(name, None, fetches=True)  # whoever types an address means it
+    except BadRecord as problem:
+        raise UserError(str(problem)[0].upper() + str(problem)[1:]) from None
+
+
+def _prompt(pair: Pair, turns: list[Message], system: str | None) -> list[int]:
+    processing = pair.files.processing if any(turn.get("images") for turn in turns) else None
+    return pair.prompting.tokens(pair.tokenizer, turns, system, processing)
+
+
 def _read(side: str) -> Any:
     try:
         return input(f"{side}> " if sys.stdin.isatty() else "").strip()
@@ -70,7 +96,8 @@ def _read(side: str) -> Any:
 
 
 class _Conversation:
-    def __init__(self, pair: Pair, sampling: Sampling) -> None:
+    def __init__(self, pair: Pair, sampling: Sampling, images: list[Loaded]) -> None:
+        self._images = images  # for the next question
         self.pair, self._sampling, self._system = pair, sampling, pair.backend.config.system_prompt
         self._reader, self._generator = Reader(pair.tokenizer, pair.stop_tokens), pair.generator(_USUAL_HISTORY)
         self._turns: list[Message] = []
@@ -81,13 +108,16 @@ class _Conversation:
         if line in ("/base", "/tuned"):
             self.pair.side = "base" if line == "/base" else "tuned"
         elif line == "/clear":
-            self._turns = []
+            self._turns, self._images = [], []
+        elif command == "/image" and rest.strip():
+            self._images.append(_loaded(self.pair, rest.strip().strip("'\"")))
         elif command == "/system":
             self._system = rest.strip() or None
         elif line.startswith("/") and line[1:].isalpha():
             say(HELP)
         elif line:
-            self._answer([*self._turns, {"role": "user", "content": line}])
+            images, self._images = self._images, []
+            self._answer([*self._turns, {"role": "user", "content": line, "images": images}])
 
     def _answer(self, turns: list[Message]) -> None:
         pair, prompt, printer = self.pair, self._fitting(turns), _Printer(self.pair.tokenizer, skip_special_tokens=True)
@@ -115,7 +145,7 @@ class _Conversation:
         config = self.pair.blueprint.base.config.get_text_config()
         limit = self._generator.positions or getattr(config, "max_position_embeddings", None)
         while True:
-            prompt = self.pair.prompting.tokens(self.pair.tokenizer, turns, self._system)
+            prompt = _prompt(self.pair, turns, self._system)
             if not limit or len(turns) == 1 or len(prompt) + min(self._sampling.max_new_tokens, limit // 2) <= limit:
                 return prompt
             say(f"Forgetting the oldest question and its answer, since the model takes {limit:,} tokens.")

@@ -12,6 +12,8 @@ from xlatune.checkpoint.ownership import Manifest, write_own
 from xlatune.checkpoint.record import read_run
 from xlatune.config import DPOConfig
 from xlatune.data.batches import shuffled
+from xlatune.data.images.loading import thumbnail
+from xlatune.data.images.shown import images_of, shortened
 from xlatune.errors import RunError, UserError
 from xlatune.evaluation import held_out, intervals
 from xlatune.evaluation.held_out import Question
@@ -74,7 +76,10 @@ def _chosen(questions: list[Question], options: EvalOptions, pair: Pair) -> list
 def _line(pair: Pair, question: Question) -> Line:
     reference = pair.generator().text(pair.tokenizer, question.reference, with_special_tokens=True)
     about = {"example": question.example, "set": question.set_name}
-    return about | {"prompt": pair.tokenizer.decode(question.prompt), "reference": reference}
+    prompt = pair.tokenizer.decode(list(question.prompt))
+    if images := [thumbnail(image.content()) for image in images_of(question.prompt)]:
+        return about | {"prompt": shortened(prompt), "reference": reference, "images": images}
+    return about | {"prompt": prompt, "reference": reference}
 
 
 def _summary(scores: Mapping[Any, Figures], chosen: np.ndarray, lines: Sequence[Line]) -> dict[str, dict[str, Any]]:

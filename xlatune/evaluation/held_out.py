@@ -8,6 +8,7 @@ import numpy as np
 
 from xlatune.config import SFTConfig
 from xlatune.data.encode import DOCUMENT
+from xlatune.data.images.shown import Prompt, Shown
 from xlatune.data.mixing import among
 from xlatune.data.prepare import DataRequest, prepare, prepare_evaluation
 from xlatune.data.reading import Reading
@@ -31,6 +32,8 @@ def read(pair: Pair, is_the_runs_own: bool) -> PackedSequences:
     data, then = _read(pair, pair.backend.config), pair.trained.facts["fingerprints"]["eval_data"]
     if is_the_runs_own and data.fingerprint != then:
         warn("The held-out data does not give the tokens that the run evaluated on, so its eval_loss will differ.")
+    if data.examples.sight:
+        pair.see()
     rows = pair.blueprint.base.config.get_text_config().vocab_size
     if any(corpus.tokens.max() >= min(rows, len(pair.tokenizer)) for corpus in data.examples.corpora):
         raise UserError("The data holds conversations, and this run learned plain text, with no chat template.")
@@ -69,11 +72,14 @@ def questions(pair: Pair, scored: PackedSequences, reader: Reader) -> list[Quest
         finally:
             speaking.reset(was_speaking)
     is_held_out, names, found = among(data.examples, scored.examples), set_names(data), []
-    for example, tokens, trained in _records(data):
+    for example, tokens, trained, images in _records(data):
         edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
         spans = [(low, high) for low, high in edges.reshape(-1, 2) if low > 1 and is_held_out[example]]
         for low, high in spans:
-            prompt, reference = tokens[:low].tolist(), tokens[low:high].tolist()
+            prompt, reference = (
+                Prompt(tokens[:low], [one for one in images if one.start < low]),
+                tokens[low:high].tolist(),
+            )
             stops = [place for place, token in enumerate(reference) if token in pair.stop_tokens]
             reference = reference[: stops[-1] + 1] if stops else reference
             if (reply := reader.read(prompt, reference)).calls or high == spans[-1][1]:
@@ -83,7 +89,7 @@ def questions(pair: Pair, scored: PackedSequences, reader: Reader) -> list[Quest
     return found
 
 
-def _records(data: PackedSequences) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+def _records(data: PackedSequences) -> Iterator[tuple[int, np.ndarray, np.ndarray, list[Shown]]]:
     ends = [np.cumsum(corpus.lengths) for corpus in data.examples.corpora]
     for example, (number, start, *_) in enumerate(data.examples.table.tolist()):
         corpus, record = data.examples.corpora[number], np.searchsorted(ends[number], start, "right")
@@ -91,4 +97,5 @@ def _records(data: PackedSequences) -> Iterator[tuple[int, np.ndarray, np.ndarra
             corpus.kinds[record] != DOCUMENT and corpus.labels[record : record + 1].all()
         ):  # no bad answer is a reference
             whole = slice(start, ends[number][record])
-            yield example, corpus.tokens[whole], corpus.trained[whole]
+            images = corpus.images.within(start, whole.stop - start) if corpus.images else []
+            yield example, corpus.tokens[whole], corpus.trained[whole], images

@@ -25,6 +25,7 @@ from xlatune.generation.prompts import Prompting
 from xlatune.generation.sampling import Sampling
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.cache_probe import caching_of
+from xlatune.model.empty import has_tower
 from xlatune.model.hub import ModelFiles
 from xlatune.model.initial_adapter import InitialAdapter
 from xlatune.model.weights import Weight
@@ -54,6 +55,7 @@ class Pair:
         with storage.reading_from(self.source):
             self.trained = open_trained(self.source)
         self.files, self.tokenizer = ModelFiles(backend.config), self._saved_tokenizer()
+        rebuilt.see_as_trained(self.files, self.trained)
         saved = json.loads(self.trained.files.get(GENERATION, "{}")).get("eos_token_id")
         published = saved or self.files.generation_config(self.files.config()).eos_token_id
         self.stop_tokens = stop_tokens((), published, self.tokenizer)
@@ -62,6 +64,13 @@ class Pair:
         self._jobs: dict[Side, Job] = {}
         self._on_device: Side | None = None
         self._generator: Generator | None = None
+
+    def see(self) -> None:
+        """Be ready for images, also after a run on text. It comes before the model is built."""
+        if not has_tower(self.files.config()):
+            raise UserError(f"{self.files.name} has no vision tower, so it cannot be shown an image.")
+        self.trained = replace(self.trained, facts=self.trained.facts | {"sees": True})
+        rebuilt.see_as_trained(self.files, self.trained)
 
     def _saved_tokenizer(self) -> Any:
         with tempfile.TemporaryDirectory() as folder:

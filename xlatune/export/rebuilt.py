@@ -9,6 +9,7 @@ import torch
 from xlatune.checkpoint.identity import rounds_experts
 from xlatune.checkpoint.tensorfile import Promise
 from xlatune.config import SFTConfig
+from xlatune.data.images.processing import FILES
 from xlatune.errors import UserError
 from xlatune.export.trained import Trained
 from xlatune.model import naming
@@ -32,6 +33,12 @@ class _AsLoaded(ModelFiles):
         return config
 
 
+def see_as_trained(files: ModelFiles, trained: Trained) -> None:
+    if trained.facts.get("sees"):
+        files.see()
+        files.saved_processor = {name: trained.files[name] for name in FILES if name in trained.files}
+
+
 def with_adapter(
     trained: Trained, config: SFTConfig, dtype: torch.dtype, four_bit_layer: type[FourBitLinear] | None = FourBitLinear
 ) -> tuple[Blueprint, dict[str, Promise]]:
@@ -39,6 +46,7 @@ def with_adapter(
     facts, loaded = trained.facts, trained.facts.get("loaded") or {}
     files, tokens = _AsLoaded(config), NewTokens.read(facts)
     files.changes, adapter = loaded.get("config", {}), {**trained.weights, **trained.buffers}
+    see_as_trained(files, trained)
     settings = InitialAdapter.of_config(trained.files[ADAPTER_CONFIG]).config
     settings, keys = naming.for_model(settings, adapter, empty_model(files, dtype), files)
     settings.base_model_name_or_path, adapter = None, {keys[key]: tensor for key, tensor in adapter.items()}
@@ -58,6 +66,7 @@ def with_adapter(
 def whole(trained: Trained, config: SFTConfig, dtype: torch.dtype) -> Blueprint:
     """Its first values are the base model's, with rows drawn for the tokens that the run or its script added."""
     facts, files, saved = trained.facts, ModelFiles(config), json.loads(trained.files[MODEL_CONFIG])
+    see_as_trained(files, trained)
     rows = range(files.config().get_text_config().vocab_size, (saved.get("text_config") or saved).get("vocab_size", 0))
     blueprint = Blueprint(config, files, dtype, NewTokens(sorted({*NewTokens.read(facts).ids, *rows})))
     if facts.get("loaded", {}) is None and blueprint.fingerprint() != facts["fingerprints"]["model"]:

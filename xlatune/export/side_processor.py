@@ -19,8 +19,10 @@ _OWN_FILES = {
 
 
 def processor_files(published: Files, saved: Files, beside: Files, trust_remote_code: bool) -> Files:
-    if not saved or not published or saved == published:
-        return published or saved
+    if all(json_edit.read(saved, name).keys() == json_edit.read(published, name).keys() for name in saved):
+        return published | saved  # they are the publisher's, with other values at most
+    if not published:
+        return saved
 
     def settings(files: Files) -> dict[str, Any]:
         with in_folder(beside | files) as folder:

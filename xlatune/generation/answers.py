@@ -20,8 +20,8 @@ from xlatune.utils.console import quieten_libraries
 from xlatune.utils.filenames import GENERATION
 
 
-def load_plain(name: str, device_map: str, **source: Any) -> Any:
-    return auto_class(AutoConfig.from_pretrained(name, **source), name).from_pretrained(
+def load_plain(name: str, device_map: str, sees: bool = False, **source: Any) -> Any:
+    return auto_class(AutoConfig.from_pretrained(name, **source), name, sees).from_pretrained(
         name, device_map=device_map, **source
     )
 
@@ -32,13 +32,19 @@ def take_generation_config(model: Any, folder: str) -> None:
         model.generation_config = GenerationConfig.from_pretrained(folder)
 
 
-def load_result(folder: str, trust_remote_code: bool = False, is_trainable: bool = False) -> tuple[Any, Any]:
+def load_result(
+    folder: str, trust_remote_code: bool = False, is_trainable: bool = False, sees: bool = False
+) -> tuple[Any, Any]:
     """The model and its tokenizer, on a GPU if there is one. A TPU would compile for each new length."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     adapter = PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
     name, revision = (adapter.base_model_name_or_path, adapter.revision) if adapter else (folder, None)
     model = load_plain(
-        name, "auto" if torch.cuda.is_available() else "cpu", revision=revision, trust_remote_code=trust_remote_code
+        name,
+        "auto" if torch.cuda.is_available() else "cpu",
+        sees,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
     )
     if adapter is None:
         return model, tokenizer

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from xlatune.data.images.shown import Prompt, images_of
 from xlatune.errors import UserError
 from xlatune.generation.sampling import Sampling
 
@@ -20,7 +21,7 @@ class Generator(ABC):
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, on_token: OnToken = lambda number, token: None
     ) -> list[list[int]]:
         """Each prompt's new tokens, with the stop token if one came."""
-        given = [[int(token) for token in prompt] for prompt in prompts]
+        given: list[list[int]] = [Prompt(prompt, images_of(prompt)) for prompt in prompts]
         if not all(given):
             raise UserError("A prompt is empty, so there is nothing to go on from.")
         if self.positions and (longest := max(map(len, given), default=0)) > self.positions:

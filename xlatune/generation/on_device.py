@@ -5,21 +5,24 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from xlatune.data.images.shown import Budget, WithImages, images_of
 from xlatune.distributed.mesh import Mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.generation.generator import Generator, OnToken
 from xlatune.generation.sampling import Sampling
 from xlatune.model.cache import CacheShape, Slot, left_padded
 from xlatune.model.cache_probe import Caching
+from xlatune.model.vision.traits import POSITIONS
 from xlatune.utils.console import progress
 
 # Runs the model on this process's sequences, with so many places of the cache filled, and gives the named one
 # of `next_token`'s results on the host.
 Decode = Callable[[dict[str, Tensor], int, str], Tensor]
-MOST_SEQUENCES = 16  # on a device
+MOST_SEQUENCES, _MOST_WITH_IMAGES = 16, 2  # on a device
 _LONGEST_CHUNK = 128  # a TPU's lanes, and a recurrence's chunk there
 _CACHE_SHARE = 0.1  # of a device's memory. A training step's activations leave it free
 _AGREE_EVERY = 8  # tokens, since processes ask each other through the host's network
@@ -38,11 +41,24 @@ class Device(Protocol):
 
 
 def cache_shape(
-    slots: tuple[Slot, ...], count: int, longest: int, new: int, mesh: Mesh, dtype: torch.dtype, memory: int | None
+    slots: tuple[Slot, ...],
+    count: int,
+    longest: int,
+    new: int,
+    mesh: Mesh,
+    dtype: torch.dtype,
+    memory: int | None,
+    has_images: bool = False,
 ) -> CacheShape:
-    """For `count` prompts of up to `longest` tokens, and `new` more."""
-    chunk = min(_LONGEST_CHUNK, max(16, 2 ** (longest - 1).bit_length()))
-    one = CacheShape(slots, 1, _round_up(_round_up(longest, chunk) + new, chunk), chunk)
+    """For `count` prompts of up to `longest` tokens, and `new` more.
+
+    With images a prompt is one chunk, since an image's tokens may see those that follow.
+    """
+    whole = max(16, 2 ** (longest - 1).bit_length())
+    chunk = min(_LONGEST_CHUNK, whole)
+    capacity = _round_up((whole if has_images else _round_up(longest, chunk)) + new, chunk)
+    one = CacheShape(slots, 1, capacity, whole if has_images else chunk)
+    count = min(count, _MOST_WITH_IMAGES * mesh.batch_shards) if has_images else count
     fitting = int(_CACHE_SHARE * memory) // max(1, one.bytes_per_device(dtype)) if memory else MOST_SEQUENCES
     sequences = max(1, min(MOST_SEQUENCES, fitting, math.ceil(count / mesh.batch_shards)))
     # A mixture spreads its tokens over the context axis too, and a sequence has only one.
@@ -57,14 +73,20 @@ class DeviceGenerator(Generator):
         super().__init__(stop_tokens, caching.positions)
         self._device, self._slots, self._longest = device, caching.slots, longest_prompt
         self._shape: CacheShape | None = None
+        self._vision = caching.vision
+        self._budget: Budget | None = None  # of the present call
 
     def _shape_for(self, prompts: Sequence[Sequence[int]], new: int) -> CacheShape:
         device, longest = self._device, max(map(len, prompts))
-        if not self._shape or _round_up(longest, self._shape.chunk) + new > self._shape.capacity:
+        has_images = any(map(images_of, prompts))
+        self._budget = Budget.of([[one] for one in prompts], self._vision) if has_images and self._vision else None
+        is_too_small = self._shape and _round_up(longest, self._shape.chunk) + new > self._shape.capacity
+        if not self._shape or is_too_small or (has_images and longest > self._shape.chunk):
             is_growing = self._shape and longest > self._longest  # as a chat's history does, turn after turn
             self._longest = max(longest, 2 * self._longest if is_growing else self._longest)
             memory = min(device.process_group.gather(device.memory or 0))  # all must choose alike
-            self._shape = cache_shape(self._slots, len(prompts), self._longest, new, device.mesh, device.dtype, memory)
+            sizes = len(prompts), longest if has_images else self._longest, new
+            self._shape = cache_shape(self._slots, *sizes, device.mesh, device.dtype, memory, has_images)
         return self._shape
 
     def _generate(self, prompts: list[list[int]], sampling: Sampling, on_token: OnToken) -> list[list[int]]:
@@ -102,10 +124,11 @@ class DeviceGenerator(Generator):
     ) -> dict[int, list[int]]:
         """`rows` has the prompt's number for each of this process's sequences."""
         group, wanted = self._device.process_group, "tokens" if sampling.takes_likeliest else "logits"
-        whole = left_padded([[0] if number is None else prompts[number] for number in rows], length)
+        own = [[0] if number is None else prompts[number] for number in rows]
+        whole, images = left_padded(own, length), self._images(own, length)
         for start in range(0, length, chunk):
             part = {name: tensor[:, start : start + chunk].contiguous() for name, tensor in whole.items()}
-            result = decode(part, start, wanted if start + chunk == length else "tokens")
+            result = decode(part | images, start, wanted if start + chunk == length else "tokens")
         last = {name: tensor[:, -1:].clone() for name, tensor in whole.items()}
         going = {row: number for row, number in enumerate(rows) if number is not None}
         answers: dict[int, list[int]] = {number: [] for number in going.values()}
@@ -123,8 +146,20 @@ class DeviceGenerator(Generator):
             asks = group.count == 1 or made % _AGREE_EVERY == 0
             if made == sampling.max_new_tokens or (asks and not any(group.gather(bool(going)))):
                 break
-            result = decode(last, length + made - 1, wanted)
+            turned = {POSITIONS: images[POSITIONS][..., -1:] + made} if POSITIONS in images else {}
+            result = decode(last | turned, length + made - 1, wanted)
         return answers
+
+    def _images(self, prompts: list[list[int]], length: int) -> dict[str, Tensor]:
+        """The padding is an example of its own, so that a prompt's positions count from 0."""
+        if not self._budget:
+            return {}
+        rows = []
+        for prompt in prompts:
+            tokens, padding = np.array(prompt), np.zeros(length - len(prompt), int)
+            rows.append([(padding, padding)] * bool(len(padding)) + [WithImages.of(tokens, tokens, images_of(prompt))])
+        arrays = self._budget.sight.collate(rows, length, self._budget)
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def _round_up(number: int, step: int) -> int:

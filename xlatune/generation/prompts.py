@@ -2,10 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from xlatune.data.example import Message
+from xlatune.data.dialects import text_as_parts
+from xlatune.data.example import BadRecord, Message
+from xlatune.data.images.processing import Processing
+from xlatune.data.images.shown import SLOT, Prompt
 from xlatune.data.prepare import Data
+from xlatune.data.rendering import with_image_parts
 from xlatune.errors import UserError, first_line
 
 _SWITCH = re.compile(r"the chat template is given (\w+)=true")
@@ -26,12 +31,34 @@ class Prompting(NamedTuple):
     def has_turns(self, tokenizer: Any) -> bool:
         return bool(tokenizer.chat_template) and not self.as_text
 
-    def tokens(self, tokenizer: Any, turns: Sequence[Message], system_prompt: str | None) -> list[int]:
+    def tokens(
+        self, tokenizer: Any, turns: Sequence[Message], system_prompt: str | None, processing: Processing | None = None
+    ) -> list[int]:
+        """A turn may have "images", which are loaded, and stand before its text."""
         if not self.has_turns(tokenizer):
             return tokenizer("".join(turn["content"] for turn in turns))["input_ids"]
         turns = [*([{"role": "system", "content": system_prompt}] if system_prompt else []), *turns]
+        images = [image for turn in turns for image in turn.get("images", ())]
+        turns = [{"role": t["role"], "content": SLOT * len(t.get("images", ())) + t["content"]} for t in turns]
+        text = self._text(tokenizer, turns)
+        if _shown(turns, text) < len(turns):
+            with suppress(UserError):  # some templates take a text only as a list of parts
+                text = max(text, self._text(tokenizer, text_as_parts(turns)), key=lambda one: _shown(turns, one))
+        if not (images and processing):
+            return tokenizer(text, add_special_tokens=False)["input_ids"]
         try:
-            prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, **self.chat_template_kwargs)
+            example = processing.example(text, images)
+        except BadRecord as problem:
+            raise UserError(f"The conversation cannot be shown to the model: {problem}") from None
+        return Prompt(example[0], example.images)
+
+    def _text(self, tokenizer: Any, turns: Sequence[Message]) -> str:
+        options = {"add_generation_prompt": True, "tokenize": False, **self.chat_template_kwargs}
+        try:
+            return tokenizer.apply_chat_template(with_image_parts(turns), **options)
         except Exception as error:  # a template can raise anything
             raise UserError(f"The chat template refuses the conversation: {first_line(error)}") from None
-        return prompt["input_ids"]
+
+
+def _shown(turns: Sequence[Message], text: str) -> int:
+    return sum(turn["content"].strip(SLOT).strip() in text for turn in turns)

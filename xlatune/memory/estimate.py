@@ -64,14 +64,15 @@ class Estimator:
         blueprint, shards = self.blueprint, self.mesh.copy_size
         trained = sum(weight.nbytes for weight in blueprint.trained)
         fresh = trained * blueprint.dtype.itemsize // 4 if self.is_one_graph else trained
+        kept, for_tower = self._for_images(plan)
         return Estimate(
             sum(weight.nbytes for weight in blueprint.weights if not weight.trained)
             // (1 if plan.whole_base else shards),
             trained // shards,
             sum(moment_bytes(weight, self.optimizer) for weight in blueprint.trained) // shards,
             (fresh + trained * (plan.micro_batches > 1 and self.is_one_graph)) // shards,
-            sum(self._kept(layer, plan) for layer in blueprint.layers),
-            max(self._for_loss(plan), *(self._for_layer(layer, plan) for layer in blueprint.layers[-4:])),
+            sum(self._kept(layer, plan) for layer in blueprint.layers) + kept,
+            max(self._for_loss(plan), for_tower, *(self._for_layer(layer, plan) for layer in blueprint.layers[-4:])),
         )
 
     @property
@@ -98,6 +99,27 @@ class Estimator:
         # Attention's output is kept too. With nothing recomputed, that makes up for the last matmul, which is not.
         attention = self._hidden * (plan.remat == "mlp" and bool(kept))
         return self._activations(plan, self._hidden + attention + sum(outputs for outputs, _ in kept))
+
+    def _for_images(self, plan: MicroBatchPlan) -> tuple[int, int]:
+        """What is kept, and what one of the tower's layers works in. Both are counted from the code."""
+        vision, layers, size = (
+            self.blueprint.capabilities.vision,
+            self.blueprint.tower_layers,
+            self.blueprint.dtype.itemsize,
+        )
+        if not (vision and self.shape.images):
+            return 0, 0
+        patches = plan.batch_size * vision.patches(self.shape.images)
+        tokens, shapes = patches * vision.tokens_per_patch, [sides(module) for module in linear_layers(layers[0])]
+        learning = [layer for layer in layers if any(weight.requires_grad for weight in layer.parameters())]
+        saved = sum(sides(module)[0] for layer in learning for module in saved_linear_layers(layer, plan.remat))
+        widths = len(learning) * min(inputs for _, inputs in shapes) + saved * (1 if self.is_one_graph else 3)
+        pixels = 4 * patches * sum(math.prod(shape) for shape, _ in vision.inputs.values())
+        keys = patches // plan.batch_size if vision.grid_functions else vision.tokens_per_patch
+        scores = 6 * tokens * keys * vision.heads[0].queries * self.holds_scores // (4 if self.is_one_graph else 1)
+        return 2 * pixels + tokens * widths * size, int(
+            2.5 * tokens * size * sum(outputs for outputs, _ in shapes)
+        ) + scores
 
     def _mixture(self, layer: nn.Module) -> Mixture | None:
         return max(self.blueprint.capabilities.mixtures, default=None) if expert_modules(layer) else None
@@ -138,7 +160,9 @@ class Estimator:
 
     def _scores(self, plan: MicroBatchPlan) -> int:
         counts = [heads.queries for heads in self.blueprint.capabilities.heads]
-        heads = max(counts, default=self._hidden // 64) * self.holds_scores
+        vision = self.blueprint.capabilities.vision
+        is_blocked = self.is_one_graph and vision is not None and vision.ahead != "none"  # splash takes no such mask
+        heads = max(counts, default=self._hidden // 64) * (self.holds_scores or is_blocked)
         return 6 * plan.batch_size * heads * self.shape.length**2 // (self.mesh.context * self.mesh.tensor)
 
     def _for_layer(self, layer: nn.Module, plan: MicroBatchPlan) -> int:

@@ -7,7 +7,7 @@ tensor is built or read back for it, and a recomputed layer gets the same one ag
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -24,12 +24,18 @@ NAME = "xlatune"
 
 @dataclass(frozen=True)
 class Rule:
-    """How scores are formed, besides causally and within an example."""
+    """How scores are formed, besides within an example."""
 
     scale: float
     window: int | None = None  # a token sees itself and the window - 1 before it
     softcap: float | None = None
     dropout: float = 0.0
+    # The later tokens that a token sees too: one number in a vision tower, or [sequences, length] around images.
+    ahead: int | Tensor = field(default=0, compare=False)
+
+    @property
+    def is_causal(self) -> bool:
+        return isinstance(self.ahead, int) and not self.ahead
 
 
 class Heads(NamedTuple):
@@ -42,6 +48,7 @@ class Heads(NamedTuple):
     softcap: float | None
     is_windowed: bool
     has_sinks: bool = False
+    is_causal: bool = True
 
 
 class Kernel(Protocol):
@@ -61,6 +68,8 @@ class PackingMask:
     segments: Tensor
     kernel: Kernel
     window: int | None = None
+    ahead: int | Tensor = 0
+    windowed_ahead: int | Tensor = 0  # the same, for a layer that has a window
 
     def __getitem__(self, parts: Any) -> "PackingMask":
         """Gemma 4 cuts its mask to the tokens whose logits are wanted, which in training are all of them."""
@@ -74,8 +83,8 @@ _current: ContextVar[PackingMask] = ContextVar("packing_mask")
 
 
 @contextmanager
-def packed(segments: Tensor, kernel: Kernel) -> Iterator[None]:
-    token = _current.set(PackingMask(segments, kernel))
+def packed(segments: Tensor, kernel: Kernel, *ahead: int | Tensor) -> Iterator[None]:
+    token = _current.set(PackingMask(segments, kernel, None, *ahead))
     try:
         yield
     finally:
@@ -116,7 +125,8 @@ def _attend(
     biased = others.get("position_bias") is not None
     if biased or not isinstance(attention_mask, PackingMask) or not getattr(module, "is_causal", True):
         raise UserError(f"{type(module).__name__} is not plain causal attention, so xlatune cannot train this model.")
-    rule = Rule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
+    ahead = attention_mask.windowed_ahead if attention_mask.window else attention_mask.ahead
+    rule = Rule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout, ahead)
     sinks = None if s_aux is None else s_aux.reshape(1, -1).expand(len(query), -1)
     return attention_mask.kernel(query, key, value, attention_mask.segments, rule, sinks), None
 
@@ -125,11 +135,12 @@ AttentionInterface.register(NAME, _attend)
 AttentionMaskInterface.register(NAME, _mask)
 
 
-def visible(segments: Tensor, window: int | None) -> Tensor:
+def visible(segments: Tensor, window: int | None, ahead: int | Tensor = 0) -> Tensor:
     """[sequences, query, key]: whether the query may attend to the key."""
     index = torch.arange(segments.shape[1], device=segments.device, dtype=torch.int32)
     distance = index[:, None] - index[None, :]
-    near = (distance >= 0) & (distance < window) if window else distance >= 0
+    near = distance >= -(ahead if isinstance(ahead, int) else ahead[..., None])
+    near = near & (distance < window) if window else near
     return (segments[:, :, None] == segments[:, None, :]) & near
 
 
@@ -144,7 +155,7 @@ def plain(
     scores = (stacked @ key.mT).float().view(batch_size, heads, length, length)
     if rule.softcap:
         scores = torch.tanh(scores / rule.softcap) * rule.softcap
-    scores = scores.masked_fill(~visible(segments, rule.window)[:, None], torch.finfo(torch.float32).min)
+    scores = scores.masked_fill(~visible(segments, rule.window, rule.ahead)[:, None], torch.finfo(torch.float32).min)
     shares = scores.softmax(-1)
     if sinks is not None:
         shares = shares * beside_sinks(scores.logsumexp(-1), sinks)[..., None]

@@ -24,6 +24,9 @@ from xlatune.model.peft_private import LoraLayer
 from xlatune.model.probe import capabilities_of
 from xlatune.model.stored import StoredTensors
 from xlatune.model.unused import check_unused, differing_twin
+from xlatune.model.vision import attention as tower_attention
+from xlatune.model.vision.forward import tower_of
+from xlatune.model.vision.training import frozen_parts, projector_layers
 from xlatune.model.vocabulary import NewTokens
 from xlatune.model.weights import Weight, list_weights, paths_by_parameter, plain_name
 from xlatune.utils.console import warn
@@ -66,10 +69,15 @@ class Blueprint:
         self.is_published_in_4bit = self.published_form == quantised.BITSANDBYTES
         self.capabilities = capabilities_of(files)
         self.why_unpacked = self.capabilities.why_unpacked
-        self.idle = other_parts(self.base)
+        self.towers, vision = other_parts(self.base), self.capabilities.vision
+        self.idle = frozen_parts(self.towers, vision, config) if vision else self.towers  # parts that do not learn
         self.router_weight = _router_weight(config, self.base, self.capabilities)
         if not self.why_unpacked:
             self.base.set_attn_implementation(attention.NAME)
+        if vision:
+            tower_attention.use_in(tower_of(self.base))
+            for path in self.idle:
+                self.base.get_submodule(path).requires_grad_(False)
         self.model, self.is_adapter = self.base, config.use_peft
         self.initial_adapter = given or (
             InitialAdapter.load(config.adapter_name_or_path) if config.adapter_name_or_path else None
@@ -96,6 +104,8 @@ class Blueprint:
             self._four_bit.convert_experts(self.model, four_bit_layer, self.rounds_experts)
         experts.use_kernel(self.base, experts.sorting(ByExpert))
         self.layers = find_layers(self.base)
+        self.tower_layers = find_layers(tower_of(self.base)) if vision else []
+        self.blocks = self.layers + self.tower_layers  # the units of sharding and of activation checkpointing
         self.weights = list_weights(self.model, self.is_adapter, self.idle, dtype)
         self.trained = [weight for weight in self.weights if weight.trained]
         if self.initial_adapter and not files.config_only:
@@ -116,7 +126,11 @@ class Blueprint:
                 )
         settings = copy.deepcopy(given.config) if given else adapters.lora_settings(self.base, config)
         if not given or given.is_new:
-            coverage.complete(settings, self.base, self.idle, is_own=not given, has_experts=config.lora_experts_r != 0)
+            left_out = list(self.idle)
+            if (vision := self.capabilities.vision) and config.train_projector:
+                settings.modules_to_save = [*(settings.modules_to_save or ()), *projector_layers(self.base, vision)]
+                left_out += vision.projector
+            coverage.complete(settings, self.base, left_out, is_own=not given, has_experts=config.lora_experts_r != 0)
         if not given and config.lora_experts_r is not None:
             coverage.rank_experts(settings, self.base, config.lora_experts_r)
         coverage.cover_tokens(settings, self.base, self.new_tokens.trained)

@@ -85,7 +85,7 @@ class Cache:
         if rule.softcap:
             scores = torch.tanh(scores / rule.softcap) * rule.softcap
         capacity = keys.shape[2]
-        scores = scores.masked_fill(~self._visible(capacity, rule.window)[:, None], torch.finfo(torch.float32).min)
+        scores = scores.masked_fill(~self._visible(capacity, rule)[:, None], torch.finfo(torch.float32).min)
         shares = scores.softmax(-1)
         if sinks is not None:
             shares = shares * beside_sinks(scores.logsumexp(-1), sinks)[..., None]
@@ -93,16 +93,17 @@ class Cache:
         output = shares[..., :capacity] @ values + shares[..., capacity:] @ value
         return output.view(count, heads, length, -1).transpose(1, 2).contiguous()
 
-    def _visible(self, capacity: int, window: int | None) -> Tensor:
+    def _visible(self, capacity: int, rule: Rule) -> Tensor:
         """[sequences, query, old keys and new ones]. A token sees as far back as its position."""
         old, new = (
             torch.arange(size, device=self.start.device, dtype=torch.int32)
             for size in (capacity, self._positions.shape[1])
         )
-        to_old = torch.where(old < self.start, self.start + new[:, None] - old, -1)
+        to_old = torch.where(old < self.start, self.start + new[:, None] - old, -capacity)
         distance = torch.cat([to_old, new[:, None] - new], 1)
-        reach = self._positions.clamp(max=window - 1) if window else self._positions
-        return (distance >= 0) & (distance <= reach[..., None])
+        reach = self._positions.clamp(max=rule.window - 1) if rule.window else self._positions
+        ahead = rule.ahead if isinstance(rule.ahead, int) else rule.ahead[..., None]
+        return (distance >= -ahead) & (distance <= reach[..., None])
 
     def with_earlier(self, tokens: Tensor, count: int) -> Tensor:
         """A convolution's input [sequences, length, channels], behind the `count` before it."""

@@ -14,6 +14,7 @@ from xlatune.model.hub import ModelFiles
 from xlatune.model.language_model import Call, Capabilities, LanguageModel, next_token, plain_arguments
 from xlatune.model.ops import DeviceOps
 from xlatune.model.probe import capabilities_of, limits_of, noise_model, plain_words
+from xlatune.model.vision.traits import Vision
 
 _CHUNK, _PADDED, _PROMPT, _TOTAL = 4, 8, 7, 10
 
@@ -22,6 +23,7 @@ class Caching(NamedTuple):
     why_not: str | None
     slots: tuple[Slot, ...]
     positions: int | None  # the most tokens in a prompt and its answer, if there is a limit
+    vision: Vision | None = None
 
 
 def caching_of(files: ModelFiles) -> Caching:
@@ -37,7 +39,7 @@ def caching_of(files: ModelFiles) -> Caching:
         return Caching("its logits change when it reads a few tokens at a time", (), positions)
     # Past that, keys in the cache would have been turned by other frequencies.
     steady = (steady_positions(module) for module in model.modules())
-    return Caching(None, slots, min(filter(None, (positions, *steady)), default=None))
+    return Caching(None, slots, min(filter(None, (positions, *steady)), default=None), capabilities.vision)
 
 
 class _Discovering(Cache):

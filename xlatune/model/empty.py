@@ -20,9 +20,13 @@ from xlatune.model.hub import ModelFiles
 from xlatune.model.quantised import form_of
 
 
-def auto_class(config: Any, name: str) -> Any:
-    """A multimodal model that has no class for its text alone is built whole."""
-    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+def has_tower(config: Any) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and bool(getattr(config, "vision_config", None))
+
+
+def auto_class(config: Any, name: str, sees: bool = False) -> Any:
+    """A multimodal model is built whole if it is to see, or has no class for its text alone."""
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not sees:
         return AutoModelForCausalLM
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not getattr(config, "is_encoder_decoder", False):
         return AutoModelForImageTextToText
@@ -36,7 +40,9 @@ def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0
     if files.model_class:
         build = transformers_private.from_config(files.model_class)
     else:
-        build = partial(auto_class(config, files.name).from_config, trust_remote_code=files.trust_remote_code)
+        build = partial(
+            auto_class(config, files.name, files.sees).from_config, trust_remote_code=files.trust_remote_code
+        )
     if vars(config).pop("quantization_config", None):
         form_of(files.raw_config(), files.name)  # which refuses one that cannot be read
     text = config.get_text_config()

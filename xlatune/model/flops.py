@@ -47,4 +47,4 @@ def _shares(blueprint: Blueprint) -> dict[nn.Module, float]:
         is_stacked = all(isinstance(part, FourBitStack) for part in own.children() if list(part.parameters()))
         if "Experts" in type(own).__name__ and counts and is_stacked:
             shares |= dict.fromkeys(module.modules(), chosen / counts[0])  # type: ignore[operator]
-    return shares | {module: 0 for path in blueprint.idle for module in model.get_submodule(path).modules()}
+    return shares | {module: 0 for path in blueprint.towers for module in model.get_submodule(path).modules()}

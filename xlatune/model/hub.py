@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from xlatune.config import SFTConfig
+from xlatune.data.images.processing import FILES, Processing
 from xlatune.errors import UserError, first_line
 from xlatune.model import transformers_private
 from xlatune.model.quantised import decoded
@@ -27,6 +28,8 @@ def lasting_name(name: str) -> str:
 
 class ModelFiles:
     model_class: Any = None  # if it is known without asking transformers
+    sees = False  # the run shows it images, so it is built with its tower
+    saved_processor: Mapping[str, bytes] | None = None  # in place of the published files
 
     def __init__(self, config: SFTConfig, config_only: bool = False) -> None:
         self.config_only = config_only  # no weight may be fetched
@@ -34,6 +37,7 @@ class ModelFiles:
         self.capabilities: Any = None  # once the model has been probed
         self.name = os.path.expanduser(config.model_name_or_path)
         self.lasting_name = lasting_name(self.name)
+        self._most_image_tokens = config.max_image_tokens
         self.revision = config.model_revision
         self.trust_remote_code = config.trust_remote_code
         self._options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
@@ -66,6 +70,16 @@ class ModelFiles:
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers invents an empty one
             raise UserError(f"{self.name} has no tokenizer files. Save the tokenizer into that folder.")
         return tokenizer
+
+    def see(self) -> None:
+        if not self.sees:
+            self.sees, self.capabilities = True, None
+
+    @cached_property
+    def processing(self) -> Processing:
+        with self._explained("processor"):
+            files = self.saved_processor or {name: path.read_bytes() for name in FILES if (path := self._find(name))}
+        return Processing(files, self.tokenizer(), self.config(), self._most_image_tokens)
 
     def generation_config(self, model_config: Any) -> Any:
         with self._explained("generation config"):

@@ -29,7 +29,8 @@ def trusted(name: str, kernel: Kernel, layers: Sequence[Heads], dtype: torch.dty
     """Whether `kernel` agrees with fp32 attention on the CPU, forward and backward, for this model's heads."""
     rules: dict[Heads, list[Rule]] = {}
     for heads in dict.fromkeys(layers):
-        rule = Rule(heads.width**-0.5, length // 3 if heads.is_windowed else None, heads.softcap)
+        window = length // 3 if heads.is_windowed else None
+        rule = Rule(heads.width**-0.5, window, heads.softcap, ahead=0 if heads.is_causal else (window or length) - 1)
         rules.setdefault(heads._replace(softcap=None, is_windowed=False), []).append(rule)
 
     cases = [

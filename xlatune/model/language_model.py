@@ -20,6 +20,8 @@ from xlatune.model.loss import Head
 from xlatune.model.ops import DeviceOps
 from xlatune.model.recurrence import State
 from xlatune.model.routers import Routers
+from xlatune.model.vision.forward import showing
+from xlatune.model.vision.traits import AHEAD, FEATURES, POSITIONS, Vision
 from xlatune.utils.patching import replaced
 
 T = TypeVar("T")
@@ -36,13 +38,11 @@ class Capabilities(NamedTuple):
     is_hybrid: bool = False  # it has convolutions or recurrences, which are told of the packing
     states: tuple[State, ...] = ()  # of each recurrent layer, if so
     mixtures: tuple[Mixture, ...] = ()  # of each layer whose experts are sparse
+    vision: Vision | None = None  # in a run that has images
 
-
-def needing_grad(embedded: Tensor) -> Tensor:
-    """A recomputed layer is only visited in the backward pass if one of its inputs needs a gradient."""
-    if torch.is_grad_enabled():  # never a leaf, which some models would scale in place
-        return (embedded if embedded.requires_grad else embedded.detach().requires_grad_()).clone()
-    return embedded
+    @property
+    def all_heads(self) -> tuple[attention.Heads, ...]:
+        return self.heads + (self.vision.heads if self.vision else ())
 
 
 class Call(Generic[T]):
@@ -70,9 +70,10 @@ class LanguageModel(nn.Module):
     def forward(self, call: Call[T]) -> T:
         return call.function(Forward(self, call.ops), call.batch)
 
-    def dry_run(self, sequences: Tensor, ops: DeviceOps) -> None:
-        """Call the layers as training does, to watch them. Only the shape of `sequences` has to be right."""
-        self(Call(Forward.hidden, dict.fromkeys(("tokens", "positions", "segments"), sequences), ops))
+    def dry_run(self, sequences: Tensor, ops: DeviceOps, images: Batch | None = None) -> None:
+        """Call the layers as training does, to watch them. Only the arrays' shapes have to be right."""
+        batch = dict.fromkeys(("tokens", "positions", "segments"), sequences)
+        self(Call(Forward.hidden, {**batch, **(images or {})}, ops))
 
 
 class Forward:
@@ -155,14 +156,20 @@ class Forward:
         # With a mask present, transformers does not read the positions back to look for packing.
         arguments = plain_arguments(self._model, batch["tokens"].long())
         if not self._capabilities.why_unpacked:
-            arguments["position_ids"] = batch["positions"].long()
+            arguments["position_ids"] = (
+                batch[POSITIONS].transpose(0, 1) if POSITIONS in batch else batch["positions"]
+            ).long()
         kernel, packing = self._ops.kernel, Packing(batch["segments"], self._ops.recurrence)
         if cache:
             cache.begin(batch["positions"], batch["segments"], self._ops.recurrence)
             kernel, packing = cache.attend, Packing(batch["segments"], cache.recur, cache.with_earlier)
         if self._capabilities.is_hybrid:
             arguments["seq_idx"] = packing
-        with attention.packed(batch["segments"], kernel), self._noisy(batch):
+        vision = self._capabilities.vision if FEATURES in batch else None
+        layers = vision.ahead if vision else "none"
+        ahead = (batch[AHEAD] if layers in kinds else 0 for kinds in (["all"], ["all", "windowed"]))
+        images = showing(self._model, vision, batch, self._ops) if vision else nullcontext()
+        with images, attention.packed(batch["segments"], kernel, *ahead), self._noisy(batch):
             return self._model(**arguments).logits
 
     def _noisy(self, batch: Batch) -> AbstractContextManager[Any]:

@@ -43,6 +43,11 @@ def linear_layers(layer: nn.Module) -> list[nn.Module]:
     ]
 
 
+def tower_linears(model: nn.Module, towers: Sequence[str]) -> list[nn.Module]:
+    modules = (module for path in towers for module in model.get_submodule(path).modules())
+    return [module for module in modules if isinstance(module, nn.Linear | FourBitLinear)]
+
+
 def saved_linear_layers(layer: nn.Module, remat: Remat) -> list[nn.Module]:
     part = remat_part(layer, remat)
     again = set(part.modules()) if part else set()

@@ -12,6 +12,13 @@ from xlatune.model.loss import Head, LossOps, cross_entropy_by_comparing, likeli
 from xlatune.model.recurrence import Recurrence, TpuRecurrence
 
 
+def needing_grad(embedded: Tensor) -> Tensor:
+    """A recomputed layer is only visited in the backward pass if one of its inputs needs a gradient."""
+    if torch.is_grad_enabled():  # never a leaf, which some models would scale in place
+        return (embedded if embedded.requires_grad else embedded.detach().requires_grad_()).clone()
+    return embedded
+
+
 class DeviceOps(LossOps):
     """As they suit eager torch."""
 
@@ -19,6 +26,15 @@ class DeviceOps(LossOps):
 
     def __init__(self, kernel: attention.Kernel) -> None:
         self.kernel = kernel
+
+    def kernel_for(self, segments: Tensor) -> attention.Kernel:
+        """For a vision tower, whose segments are not the batch's."""
+        return self.kernel
+
+    def place(self, features: Tensor, slots: Tensor) -> Tensor:
+        """features[sequence, slots[sequence]], and 0 where a slot is -1."""
+        taken = features.gather(1, slots.clamp(min=0).long()[..., None].expand(-1, -1, features.shape[2]))
+        return torch.where(slots[..., None] >= 0, taken, 0.0)
 
     def pick(self, hidden: Tensor, order: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The hidden states that predict `targets`, and those, in sequences of the backend's choosing."""
@@ -63,3 +79,7 @@ class TpuOps(DeviceOps):
 
     def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
         return (segments[:, :, None] == segments[:, None, :]).to(values.dtype) @ values
+
+    def place(self, features: Tensor, slots: Tensor) -> Tensor:
+        numbers = torch.arange(features.shape[1], device=slots.device, dtype=torch.int32)
+        return (slots[..., None] == numbers).to(features.dtype) @ features

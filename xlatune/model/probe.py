@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,16 +18,19 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from transformers.utils import logging
 
-from xlatune.data.batches import BatchShape, collate
+from xlatune.data.batches import Arrays, BatchShape, Sequences, collate
 from xlatune.data.example import ModelLimits
+from xlatune.data.images.processing import Processing
+from xlatune.data.images.shown import Budget
 from xlatune.errors import UserError, first_line
 from xlatune.model import attention, experts, hybrids
 from xlatune.model.attention import Rule
-from xlatune.model.empty import empty_model
+from xlatune.model.empty import empty_model, has_tower
 from xlatune.model.hub import ModelFiles
 from xlatune.model.language_model import Batch, Call, Capabilities, Forward, LanguageModel, plain_arguments
 from xlatune.model.ops import WholeLogitsOps
 from xlatune.model.recurrence import Recurrence, State
+from xlatune.model.vision.probe import vision_of
 from xlatune.utils.console import warn
 from xlatune.utils.torch_private import parameters_of
 
@@ -46,14 +49,33 @@ def limits_of(files: ModelFiles) -> ModelLimits:
     positions = getattr(config, "max_position_embeddings", None) if has_table else None
     stops = files.generation_config(model.config).eos_token_id
     stops = tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,)
-    return ModelLimits(capabilities_of(files).why_unpacked, positions, config.vocab_size, stops)
+    sight = _Sight(files) if has_tower(files.config()) else None
+    return ModelLimits(capabilities_of(files).why_unpacked, positions, config.vocab_size, stops, sight=sight)
+
+
+class _Sight(NamedTuple):
+    files: ModelFiles
+
+    @property
+    def processing(self) -> Processing:
+        return self.files.processing
+
+    def collate(self, sequences: Sequences, length: int, budget: Budget) -> Arrays:
+        vision = capabilities_of(self.files).vision
+        assert vision
+        return vision.collate(sequences, length, budget)
 
 
 def capabilities_of(files: ModelFiles) -> Capabilities:
     if files.capabilities is None:
         mixtures: dict[Tensor, experts.Mixture] = {}
         with noise_model(files, mixtures) as model:
-            files.capabilities = _try(model)._replace(mixtures=tuple(mixtures.values()))
+            found = _try(model)._replace(mixtures=tuple(mixtures.values()))
+            if files.sees:
+                with noise_model(files, {}) as own:
+                    vision = vision_of(own, model, found, files.processing)
+                found = found._replace(vision=vision)
+        files.capabilities = found
     return files.capabilities
 
 

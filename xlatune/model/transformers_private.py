@@ -47,6 +47,11 @@ def set_experts_implementation(config: Any, name: str) -> None:
     config._experts_implementation_internal = name
 
 
+def set_attention_implementation(config: Any, name: str) -> None:
+    """The public setter would look for a flash kernel's package, on finding that word in the name."""
+    config._attn_implementation_internal = name
+
+
 def keep_apart_from_model_config(generation_config: Any) -> None:
     """Or transformers rebuilds it from config.json when it loads the model."""
     generation_config._from_model_config = False

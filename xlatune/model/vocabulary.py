@@ -58,7 +58,7 @@ def tokens_to_train(
         return NewTokens(tuple(new))
     resized, renamed = files.added_tokens()
     added = sorted(set(resized) - set(new))
-    others = sorted(set(used) - {*new, *added})
+    others = sorted(set(used) - {*new, *added, files.config().image_token_id if files.sees else None})
     untrained = set(others) & set(renamed)
     if others and not files.config_only:
         untrained.update(untrained_tokens(files, others))

@@ -65,7 +65,7 @@ def paths_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 
 def list_weights(model: Any, is_adapter: bool, idle: Sequence[str], dtype: torch.dtype) -> list[Weight]:
-    """`idle` are the parts that no text passes through, which must stay as they are."""
+    """`idle` are the parts that do not learn, and must stay as they are."""
     saved = adapters.saved_names(model) if is_adapter else {}
     weights = []
     for parameter, found in paths_by_parameter(model).items():

@@ -19,6 +19,10 @@ def announce(start: Start, backend: Backend, blueprint: Blueprint, training: Pre
         f"{schedule.total:,} steps of {training.global_batch} sequences, {schedule.steps_per_epoch:,} an epoch; "
         f"peak learning rate {rate}."
     )
+    if blueprint.capabilities.vision and not config.adapter_name_or_path:
+        parts = {"train_vision_tower": "vision tower", "train_projector": "projector"}
+        for setting in (name for name in parts if not getattr(config, name)):
+            say(f"The {parts[setting]} is frozen. To train it too, set {setting}=true.")
     if why := blueprint.capabilities.why_whole_logits:
         warn(f"This model's logits are held whole, which takes more memory, as {why}.")
     if blueprint.router_weight:

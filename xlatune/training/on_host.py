@@ -10,6 +10,8 @@ from upath import UPath
 
 from xlatune.checkpoint.record import read_run
 from xlatune.config import SFTConfig
+from xlatune.data.images.shown import images_of
+from xlatune.errors import UserError
 from xlatune.export import exporting
 from xlatune.generation.answers import load_plain, load_result
 from xlatune.generation.generator import Generator, OnToken
@@ -38,6 +40,8 @@ class HostModels(Generator):
         self._side = side
 
     def _generate(self, prompts: list[list[int]], sampling: Sampling, on_token: OnToken) -> list[list[int]]:
+        if any(map(images_of, prompts)):
+            raise UserError("This model can be shown images in training, but not while it answers. Use transformers.")
         self._model = self._model or self._load()
         if self._start and "base" not in self._model.peft_config:
             self._model.load_adapter(self._start, "base", torch_device=str(self._model.device))
@@ -53,7 +57,7 @@ class HostModels(Generator):
     def _load(self) -> Any:
         config, trusts = self._config, self._config.trust_remote_code
         if self._side == "base" and not config.use_peft:
-            options = {"revision": config.model_revision, "trust_remote_code": trusts}
+            options: dict[str, Any] = {"revision": config.model_revision, "trust_remote_code": trusts}
             model = load_plain(config.model_name_or_path, "auto" if torch.cuda.is_available() else "cpu", **options)
             with_tokens = max(self.stop_tokens, default=0) + 1  # a template's new ones end with its stop token
             if with_tokens > model.get_input_embeddings().num_embeddings:

@@ -228,6 +228,7 @@ def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
         "working_directory": os.getcwd(),
         "eval_was_an_object": setup.inputs.eval_dataset is not None,
         "has_chats": data.has_chats,
+        "sees": blueprint.files.sees,
         "prompting": Prompting.of(data)._asdict(),
         "hub_datasets": hub_datasets(backend.config.dataset_name),
         "dtype": str(backend.dtype).removeprefix("torch."),

@@ -11,6 +11,7 @@ from xlatune.config import SFTConfig
 from xlatune.data import batches
 from xlatune.data.batches import BatchShape, MicroBatch
 from xlatune.data.examples import Examples
+from xlatune.data.images.shown import WithImages, images_of
 from xlatune.data.sequences import PackedSequences
 from xlatune.model.language_model import Batch, Forward
 from xlatune.utils.ahead import ahead
@@ -103,7 +104,9 @@ def _by_example(
     def put(numbers: np.ndarray) -> Any:
         whole: batches.Sequences = [list(data.examples_in([number])) for number in numbers[own]]
         if is_whole:
-            whole = [[(tokens, np.arange(len(tokens)) > 0) for tokens, _ in examples] for examples in whole]
+            whole = [
+                [WithImages.of(one[0], np.arange(len(one[0])) > 0, images_of(one)) for one in row] for row in whole
+            ]
         sequences, fitted = batches.unpadded(whole, shape, backend.padding)
         packing, seeds = batches.segments_of(sequences, fitted.length), np.zeros(len(own), np.int32)
         return backend.put(MicroBatch(batches.collate(sequences, fitted), packing, seeds))

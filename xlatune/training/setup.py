@@ -153,7 +153,17 @@ def set_up(
         return replace(setup, data_if_read=data, corrections=corrections)
     # With no step to repeat, the sequences may grow for new evaluation data.
     data = read(replace(reading, length=None) if inputs.only_evaluates else reading)
+    _meet_images(config, files, data.has_images or bool(earlier and earlier.get("sees")))
     return replace(_with_length(setup, data.train.length // config.sides) if is_open else setup, data_if_read=data)
+
+
+def _meet_images(config: SFTConfig, files: ModelFiles, has_images: bool) -> None:
+    if has_images:
+        files.see()
+        return
+    for name in ("dataset_image_field", "max_image_tokens", "train_projector", "train_vision_tower"):
+        if getattr(config, name):
+            raise UserError(f"{name} would have no effect: no record has an image that the model can be shown.")
 
 
 def _with_length(setup: Setup, length: int) -> Setup:

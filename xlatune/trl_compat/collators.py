@@ -17,6 +17,7 @@ from xlatune.utils.console import warn
 
 _ONLY_PADDING = (
     sft_trainer.DataCollatorForLanguageModeling,
+    sft_trainer.DataCollatorForVisionLanguageModeling,
     transformers.DataCollatorForSeq2Seq,
     transformers.DataCollatorWithFlattening,
     transformers.DataCollatorWithPadding,
@@ -124,7 +125,8 @@ def objective_of(collator: Any) -> SFT | None:
     if type(collator) not in (*_ONLY_PADDING, *relabelling):
         raise UserError(
             f"xlatune cannot honour data_collator={getattr(collator, '__name__', type(collator).__name__)}: it builds "
-            "its own sequences. To learn answers only, set assistant_only_loss, or give each record its labels."
+            "its own sequences, and takes images from the records. To learn answers only, set assistant_only_loss, or "
+            "give each record its labels."
         )
     if getattr(collator, "mlm", False):
         raise UserError("xlatune cannot honour a data_collator with mlm=True: it trains causal models. Set mlm=False.")

@@ -11,6 +11,7 @@ from peft import PeftModel
 from torch import Tensor
 
 from xlatune.config import SFTConfig
+from xlatune.data.images.processing import FILES
 from xlatune.errors import UserError
 from xlatune.model.hub import ModelFiles
 from xlatune.model.stored import StoredTensors
@@ -44,6 +45,9 @@ class GivenFiles(ModelFiles):
         super().__init__(config)
         self._model = None if model is None else bare(model)
         self._tokenizer = copy.deepcopy(getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
+        if hasattr(tokenizer, "image_processor"):
+            self.saved_processor = {FILES[0]: tokenizer.to_json_string().encode()}
+            self._tokenizer.chat_template = self._tokenizer.chat_template or tokenizer.chat_template
         self._is_whole = trains and not config.use_peft
         self.model_class = None if model is None else type(self._model)
 

@@ -18,6 +18,7 @@ from xlatune.errors import UserError
 from xlatune.export import exporting
 from xlatune.export.folder import Target, save_into
 from xlatune.export.publish import small_files
+from xlatune.export.side_names import is_of_processor
 from xlatune.export.trained import Trained, open_trained
 from xlatune.model import transformers_private
 from xlatune.model.hub import ModelFiles, lasting_name
@@ -73,6 +74,9 @@ def _with_tokenizer(trained: Trained, tokenizer: Any, config: SFTConfig) -> Trai
     """The script may have changed it since the run."""
     saved = {name: content for name, content in trained.files.items() if kind_of(name) or name == GENERATION}
     saved |= _files_of(tokenizer)
+    if trained.facts.get("sees"):  # the run may have changed the images' size
+        saved = {name: content for name, content in saved.items() if not is_of_processor(name)}
+        saved |= {name: content for name, content in trained.files.items() if is_of_processor(name)}
     if not trained.is_published:
         return replace(trained, files=saved)
     files = small_files(saved, ModelFiles(config), trained.facts["dtype"])

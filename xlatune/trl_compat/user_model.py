@@ -11,12 +11,14 @@ import torch
 from peft import LoraModel, PeftModel, get_peft_model, set_peft_model_state_dict
 from transformers import AutoTokenizer
 
+from xlatune.checkpoint.record import read_run
 from xlatune.config import SFTConfig
 from xlatune.config.refusals import refuse
 from xlatune.errors import UserError
 from xlatune.export import exporting
 from xlatune.export.trained import Trained, open_trained
 from xlatune.generation import answers
+from xlatune.model.empty import has_tower
 from xlatune.model.initial_adapter import InitialAdapter, active_name, adapter_of, check_lora
 from xlatune.model.stored import sampled_digest
 from xlatune.trl_compat import rounds
@@ -54,6 +56,11 @@ class UserModel:
         """Whether files hold the model as it is now, so that looking at it has changed nothing."""
         return self.loaded is None or self._as_on_disk == self._digest()
 
+    @property
+    def _has_seen(self) -> bool:
+        """Whether the finished run had images."""
+        return bool((read_run(storage.locate(self.output_dir())) or {}).get("sees"))
+
     def _digest(self) -> str:
         return sampled_digest((name, weight.detach()) for name, weight in self.loaded.named_parameters())
 
@@ -61,9 +68,9 @@ class UserModel:
         is_read = self.loaded is None
         if is_read and self.finished:
             with self._result() as folder:
-                self.loaded = answers.load_result(folder, config.trust_remote_code, is_trainable=True)[0]
+                self.loaded = answers.load_result(folder, config.trust_remote_code, True, self._has_seen)[0]
         elif is_read:
-            options = {"revision": config.model_revision, "trust_remote_code": config.trust_remote_code}
+            options: dict[str, Any] = {"revision": config.model_revision, "trust_remote_code": config.trust_remote_code}
             self.loaded = answers.load_plain(config.model_name_or_path, "cpu", **options)
         if self.is_adapted and not self.has_adapter:
             self.choose_layers(lambda: self.loaded.config)
@@ -148,6 +155,8 @@ class UserModel:
             own = getattr(self.tokenizer, "tokenizer", self.tokenizer)
             own.add_tokens(list(saved.added_tokens_decoder.values()))
             own.chat_template, own.eos_token = saved.chat_template, saved.eos_token
+            if self.loaded is not None and self._has_seen and not has_tower(bare(self.loaded).config):
+                self.loaded = None  # it was given by name, and looked at as its text class
             if self.loaded is not None:
                 self._take_weights(folder, len(saved))
                 self._as_on_disk = self._digest()

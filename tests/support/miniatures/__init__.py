@@ -6,7 +6,7 @@ from pathlib import Path
 import transformers
 from safetensors.torch import load_file
 
-from tests.support.miniatures import families
+from tests.support.miniatures import families, seeing
 
 _MAKERS = {
     "llama3.2": families.llama3_2,
@@ -22,6 +22,13 @@ _MAKERS = {
     "lfm2": families.lfm2,
 }
 NAMES = list(_MAKERS)
+_MAKERS |= {
+    "smolvlm": seeing.smolvlm,
+    "gemma4-large": seeing.gemma4_large,
+    "qwen3-vl": seeing.qwen3_vl,
+    "qwen2.5-vl": seeing.qwen2_5_vl,
+    "llava": seeing.llava,
+}
 KNOWN_TO_TRANSFORMERS_4 = ["llama3.2", "qwen3", "qwen3-moe", "gemma3", "gpt-oss", "mistral3", "lfm2"]
 
 

@@ -19,9 +19,10 @@ from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
 from xlatune.model import attention, experts, kernel_check
 from xlatune.model.grouped import GroupedMm, Tiles
-from xlatune.model.language_model import Call, needing_grad
+from xlatune.model.language_model import Call
 from xlatune.model.layer_check import compiled_layers_work
 from xlatune.model.linears import wrap_layer
+from xlatune.model.ops import needing_grad
 from xlatune.utils.console import say
 
 
@@ -53,7 +54,7 @@ class TorchTpuBackend(EagerBackend):
         self._kernel = "model" if blueprint.why_unpacked else "plain"
         is_wanted = self._kernel == "plain" and self.config.attention_kernel != "plain"
         if is_wanted and kernel_check.trusted(
-            "sdpa", masked_sdpa, blueprint.capabilities.heads, self.dtype, length, self._on_device
+            "sdpa", masked_sdpa, blueprint.capabilities.all_heads, self.dtype, length, self._on_device
         ):
             self._kernel = "sdpa"
         return self._kernel
@@ -99,6 +100,8 @@ class TorchTpuBackend(EagerBackend):
         compiled = _compiled if self._is_compiled else None
         for layer in blueprint.layers:
             wrap_layer(layer, self.config.remat, compiled, remat_inside=not self._model.routers)
+        for layer in blueprint.tower_layers:
+            wrap_layer(layer, self.config.remat, None, remat_inside=True)
         torch.accelerator.synchronize()
 
     def _prefetch(self, tensor: Tensor) -> Tensor:

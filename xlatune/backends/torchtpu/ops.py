@@ -23,7 +23,7 @@ def masked_sdpa(
         return plain(query, key, value, segments, rule, sinks)
     copies = query.shape[1] // key.shape[1]
     key, value = (tensor[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for tensor in (key, value))
-    mask = visible(segments, rule.window)[:, None]
+    mask = visible(segments, rule.window, rule.ahead)[:, None]
     if sinks is None:
         return F.scaled_dot_product_attention(query, key, value, mask, scale=rule.scale).transpose(1, 2).contiguous()
     is_first = torch.arange(_LANES, device=mask.device) == 0

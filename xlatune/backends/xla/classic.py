@@ -27,8 +27,8 @@ from xlatune.distributed.rank import Rank
 from xlatune.errors import UserError
 from xlatune.model import experts
 from xlatune.model.grouped import Tiles
-from xlatune.model.language_model import needing_grad
 from xlatune.model.linears import remat_part
+from xlatune.model.ops import needing_grad
 from xlatune.utils.console import speaking
 
 
@@ -94,12 +94,12 @@ class ClassicBackend(EagerBackend):
             shards.update({weight: private.classic_shard(parameter) for weight, parameter in parameters.items()})
             return wrapped
 
-        for layer in blueprint.layers:
+        for layer in blueprint.blocks:
             if part := remat_part(layer, self.config.remat):
                 checkpoint_part(part, model.routers)
         for parent in list(model.modules()):
             for name, child in parent.named_children():
-                if child in blueprint.layers:
+                if child in blueprint.blocks:
                     setattr(parent, name, wrap(child))
         self._model = wrap(model)
         self._parameters = [shards[weight] for weight in blueprint.trained]

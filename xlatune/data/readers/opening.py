@@ -54,6 +54,12 @@ class DataFile:
         return file if self.sheet is None else f"{file}, sheet {self.sheet}"
 
     @property
+    def folder(self) -> UPath:
+        if self.member:
+            return UPath(f"zip://{PurePosixPath('/', self.member).parent}", fo=str(self.path))
+        return self.path.parent
+
+    @property
     def suffix(self) -> str:
         return kind_of(self.member or self.path.name)
 

@@ -48,7 +48,10 @@ def page(output: UPath) -> str:
     def answers(path: UPath) -> str:
         with closing(_lines(path)) as lines:
             first = list(itertools.islice(lines, _MOST_ANSWERS + 1))
-        shown = [(line["prompt"], line["reference"], line["base"], line["tuned"]) for line in first[:_MOST_ANSWERS]]
+        shown = [
+            (line["prompt"], line["reference"], line["base"], line["tuned"], line.get("images", ()))
+            for line in first[:_MOST_ANSWERS]
+        ]
         return parts.answers(shown, len(first) > _MOST_ANSWERS)
 
     sections = {

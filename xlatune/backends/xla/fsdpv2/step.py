@@ -46,7 +46,7 @@ class WrappedStep(Step):
             unit.first.put(nn.Parameter(state[unit.first.name], requires_grad=False))
         for name, (module, attribute, _) in self.layout.buffers.items():
             setattr(module, attribute, state[name])
-        wrapped = {layer: self._wrapped(layer, number) for number, layer in enumerate(self._blueprint.layers)}
+        wrapped = {layer: self._wrapped(layer, number) for number, layer in enumerate(self._blueprint.blocks)}
         for parent in list(self._model.modules()):
             for name, child in parent.named_children():
                 if child in wrapped:

@@ -1,6 +1,6 @@
 """Attention in plain XLA operations, a block of queries at a time. It runs wherever splash cannot.
 
-A block meets only the keys that it could see: none after it, and none further back than the
+A block meets only the keys that it could see: none after it but within an image, and none further back than the
 longest example. The backward pass is written out, so that no score matrix is ever transposed.
 """
 
@@ -27,14 +27,18 @@ class Blocked:
             return plain(query, key, value, segments, rule, sinks)
         batch_size, heads, length, _ = query.shape
         grouped = (query * rule.scale).view(batch_size, key.shape[1], -1, length, query.shape[-1])
-        window = min(rule.window or length, self._longest)
+        ahead = rule.ahead
+        is_tower = isinstance(ahead, int) and ahead > 0
+        window = min(rule.window or length, length if is_tower else self._longest)
+        beyond = ahead if isinstance(ahead, int) else self._longest
         size = max(SHORTEST_BLOCK, -(-length // BLOCKS))
         index = torch.arange(length, device=query.device, dtype=torch.int32)
         parts, sinks = [], None if sinks is None else sinks.float().reshape(*grouped.shape[:3], 1, 1)
         for start in range(0, length, size):
-            asks, keys = slice(start, start + size), slice(max(0, start - window + 1), start + size)
+            asks, keys = slice(start, start + size), slice(max(0, start - window + 1), start + size + beyond)
             distance = index[asks, None] - index[None, keys]
-            visible = (segments[:, asks, None] == segments[:, None, keys]) & (distance >= 0) & (distance < window)
+            least = -ahead if isinstance(ahead, int) else -ahead[:, asks, None]
+            visible = (segments[:, asks, None] == segments[:, None, keys]) & (distance >= least) & (distance < window)
             parts.append(
                 _Block.apply(grouped[:, :, :, asks], key[:, :, keys], value[:, :, keys], visible, rule.softcap, sinks)
             )

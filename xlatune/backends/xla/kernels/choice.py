@@ -41,7 +41,7 @@ def choose_attention(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, 
     length = min(job.train_shape.length, 3 * LARGEST_BLOCK)  # with three blocks, the probe has one to skip
     # The probe's examples are shorter than this. Saying so probes the windowed mask too.
     kernel = Splash(sharding, length * 3 // 4 + 1, tpu)
-    is_trusted = kernel_check.trusted("splash", kernel, blueprint.capabilities.heads, blueprint.dtype, length, run)
+    is_trusted = kernel_check.trusted("splash", kernel, blueprint.capabilities.all_heads, blueprint.dtype, length, run)
     return "splash" if is_trusted else "plain"
 
 
@@ -86,7 +86,7 @@ def choose_recurrence(is_checked: bool, job: Job, sharding: Sharding, run: kerne
 
 def make_attention(name: str, tpu: Tpu | None, job: Job, sharding: Sharding) -> attention.Kernel:
     ways = sharding.mesh.count(HEADS[1])
-    if heads := next((heads.queries for heads in job.blueprint.capabilities.heads if heads.queries % ways), None):
+    if heads := next((heads.queries for heads in job.blueprint.capabilities.all_heads if heads.queries % ways), None):
         raise UserError(f"context × tensor is {ways}, which does not divide the model's {heads} attention heads.")
     if name != "splash":
         return Blocked(job.longest_example)

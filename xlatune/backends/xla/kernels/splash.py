@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.backends.hardware import Tpu
+from xlatune.backends.xla.kernels.blocked import Blocked
 from xlatune.backends.xla.kernels.blocks import TILE, block_size, computed_blocks
 from xlatune.backends.xla.kernels.pallas import lowered
 from xlatune.backends.xla.layers.saved_activations import keep
@@ -34,20 +35,25 @@ class Splash:
                 warn("This model drops attention weights, which the splash kernel cannot. Using plain attention.")
             self._warned = True
             return plain(query, key, value, segments, rule, sinks)
-        length, given_dtype = query.shape[2], query.dtype
+        if not isinstance(rule.ahead, int):  # the kernel's mask is fixed when it is compiled, but for the segments
+            return Blocked(self._longest)(query, key, value, segments, rule, sinks)
+        length, width, given_dtype = query.shape[2], value.shape[3], query.dtype
         query = query * rule.scale
         if self._widens:
             query, key, value = query.float(), key.float(), value.float()
-        if extra := -length % TILE:  # causal attention never shows a real token what follows it
+        if rule.ahead and width % 64:  # a tower's heads are 72 or 80 wide
+            query, key, value = (F.pad(tensor, (0, -width % TILE)) for tensor in (query, key, value))
+        if extra := -length % TILE:
             query, key, value = (F.pad(tensor, (0, 0, 0, extra)) for tensor in (query, key, value))
-            segments = F.pad(segments, (0, extra))
+            segments = F.pad(segments, (0, extra), value=-1 if rule.ahead else 0)
         # No token attends further back than its example is long, so the kernel's grid ends there.
-        window = min(rule.window or length, self._longest)
+        window = min(rule.window or length, length if rule.ahead else self._longest)
         shapes = tuple(self._sharding.local_shape(tensor.shape, HEADS) for tensor in (query, key, value))
         dtype = str(query.dtype).removeprefix("torch.")
-        programs = _lower(shapes, dtype, window if window < length else None, rule.softcap, self._interpret)
+        reach = window if window < length else None
+        programs = _lower(shapes, dtype, reach, rule.is_causal, rule.softcap, self._interpret)
         output = _Attend.apply(query, key, value, sinks, segments, programs, self._sharding)
-        return output[:, :, :length].to(given_dtype).transpose(1, 2).contiguous()
+        return output[:, :, :length, :width].to(given_dtype).transpose(1, 2).contiguous()
 
 
 class _Programs(NamedTuple):
@@ -56,10 +62,14 @@ class _Programs(NamedTuple):
 
 
 @functools.cache
-def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, interpret: bool) -> _Programs:
+def _lower(
+    shapes: Any, dtype: str, window: int | None, is_causal: bool, softcap: float | None, interpret: bool
+) -> _Programs:
     batch_size, heads, length, _ = shapes[0]
     square = (length, length)
     mask = splash.LocalMask(square, (window - 1, 0), 0) if window else splash.CausalMask(square)
+    if not is_causal:
+        mask = splash.LocalMask(square, (window - 1, window - 1), 0) if window else splash.FullMask(square)
     block = block_size(length)
     blocks = splash.BlockSizes(
         block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
@@ -69,7 +79,8 @@ def _lower(shapes: Any, dtype: str, window: int | None, softcap: float | None, i
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * heads), block_sizes=blocks, attn_logits_soft_cap=softcap, interpret=interpret
         )
-        _skip_blocks(kernel, computed_blocks(segments, block))
+        if is_causal:
+            _skip_blocks(kernel, computed_blocks(segments, block))
         each_sequence = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, segment_ids=splash.SegmentIds(ids, ids)))
         output, pull_back = jax.vjp(lambda q, k, v: each_sequence(q, k, v, segments), query, key, value)
         return output, *jax.tree.flatten(pull_back)

@@ -71,10 +71,10 @@ class Layers:
     @contextmanager
     def installed(self) -> Iterator[dict[Unit, Tensor]]:
         """Meanwhile, the model's forward pass is the step's. The backward pass must run in here too."""
-        inside = {slot for layer in self.blueprint.layers for slot in slots_of(layer)}
+        inside = {slot for layer in self.blueprint.blocks for slot in slots_of(layer)}
         outside = [slot for slot in slots_of(self.blueprint.base) if slot not in inside]
         with ExitStack() as undo:
-            for number, layer in enumerate(self.blueprint.layers):
+            for number, layer in enumerate(self.blueprint.blocks):
                 layer.forward = partial(self._called, layer, number)
                 undo.callback(delattr, layer, "forward")
                 for module in saved_linear_layers(layer, self._remat):
@@ -113,8 +113,8 @@ class Layers:
     def _buffers_in_iteration(self, call: Call) -> Iterator[None]:
         with ExitStack() as undo:
             if call.iteration is not None:
-                run = self._run_of[first := self.blueprint.layers.index(call.layer)]
-                alike = self.blueprint.layers[first : run.layers.stop : run.period]
+                run = self._run_of[first := self.blueprint.blocks.index(call.layer)]
+                alike = self.blueprint.blocks[first : run.layers.stop : run.period]
                 for slots in zip(*map(small_buffers, alike), strict=True):
                     (module, name), values = slots[0], [part.get_buffer(name) for part, name in slots]
                     undo.callback(buffers_of(module).update, {name: values[0]})
@@ -157,7 +157,9 @@ class Layers:
         return run.shaped(self._scanned(Iteration(run, calls[: run.period], varies), calls[0].tensors[0], given))
 
     def _scanned(self, first: "Iteration", hidden: Tensor, arguments: Sequence[Tensor]) -> Tensor:
-        hidden, *routed = _Scanned.apply(self, first, torch.is_grad_enabled(), hidden, *arguments)
+        hidden, *routed = _Scanned.apply(
+            self, first, torch.is_grad_enabled() and hidden.requires_grad, hidden, *arguments
+        )
         self._routers.give([logits for stack in routed for logits in stack.unbind()])
         return hidden
 

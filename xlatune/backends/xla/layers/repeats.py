@@ -17,12 +17,13 @@ from torch.overrides import TorchFunctionMode
 
 from xlatune.backends.xla.layers import shared_kv
 from xlatune.backends.xla.spmd.graph import tracing
-from xlatune.data.batches import BatchShape
+from xlatune.data.batches import Arrays, BatchShape
+from xlatune.data.images.shown import Budget
 from xlatune.model.attention import Rule
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.experts import Experts, use_kernel
-from xlatune.model.language_model import LanguageModel, needing_grad
-from xlatune.model.ops import DeviceOps
+from xlatune.model.language_model import LanguageModel
+from xlatune.model.ops import DeviceOps, needing_grad
 from xlatune.utils.torch_private import buffers_of, outside_function_modes, parameters_of, pytree
 
 # The scan stacks its layers' buffers anew in each iteration. Layers that read a larger one of their own stay out of it.
@@ -67,7 +68,16 @@ def longest_repeats(kinds: Sequence[object]) -> Repeats | None:
 
 
 def find_repeats(blueprint: Blueprint, shape: BatchShape) -> list[Repeats]:
-    notes = _Notes(blueprint)
+    """Numbered as the blueprint's blocks are."""
+    vision = blueprint.capabilities.vision
+    images = vision.collate([[]], shape.length, Budget(0, 0, vision)) if vision else {}
+    found = _repeats_among(blueprint.layers, blueprint, shape.length, images)
+    in_tower = _repeats_among(blueprint.tower_layers, blueprint, shape.length, images) if images else []
+    return found + [run._replace(first=run.first + len(blueprint.layers)) for run in in_tower]
+
+
+def _repeats_among(layers: list[nn.Module], blueprint: Blueprint, length: int, images: Arrays) -> list[Repeats]:
+    notes = _Notes(blueprint, layers)
 
     def kernel(
         query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
@@ -90,15 +100,16 @@ def find_repeats(blueprint: Blueprint, shape: BatchShape) -> list[Repeats]:
             for members in (parameters_of(module), buffers_of(module)):
                 undo.callback(members.update, dict(members))
                 members.update({name: stand_in(tensor) for name, tensor in members.items() if tensor is not None})
-        for layer in blueprint.layers:
+        for layer in layers:
             undo.enter_context(layer.register_forward_pre_hook(notes.enter, with_kwargs=True))
             undo.enter_context(layer.register_forward_hook(notes.leave))
         embedding = blueprint.base.get_input_embeddings()
         undo.enter_context(embedding.register_forward_hook(lambda module, args, output: needing_grad(output)))
-        sequence = xb.create_placeholder_tensor((1, shape.length), torch.int32)
+        sequence = xb.create_placeholder_tensor((1, length), torch.int32)
+        arrays = {name: stand_in(torch.from_numpy(array)) for name, array in images.items()}
         with notes:
-            LanguageModel(blueprint.base, blueprint.capabilities).train().dry_run(sequence, DeviceOps(kernel))
-    kinds, runs = notes.kinds() if notes.called == blueprint.layers else [], []
+            LanguageModel(blueprint.base, blueprint.capabilities).train().dry_run(sequence, DeviceOps(kernel), arrays)
+    kinds, runs = notes.kinds() if notes.called == layers else [], []
     while found := longest_repeats(kinds):
         kinds = [None if number in found.layers else kind for number, kind in enumerate(kinds)]
         if len({notes.outputs[number] for number in found.layers}) == 1:
@@ -114,12 +125,12 @@ class _Outside(NamedTuple):
 
 
 class _Notes(TorchFunctionMode):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, layers: list[nn.Module]) -> None:
         super().__init__()
         self.called: list[nn.Module] = []
         self.outputs: list[int] = []
         self._tied = {module for weight in blueprint.weights if len(weight.slots) > 1 for module, _ in weight.slots}
-        self._last = blueprint.layers[-1]
+        self._last = layers[-1]
         self._logs: list[list[Any]] = []
         self._arguments: list[dict[_Outside, str]] = []  # the places of the tensors that each layer was given
         self._odd: set[int] = set()  # layers that no scan can run

@@ -15,6 +15,7 @@ def supplied() -> Iterator[None]:
     with (
         replaced(torch.linalg, "solve_triangular", solve_triangular),
         replaced(torch, "searchsorted", searchsorted),
+        replaced(torch, "bucketize", lambda values, edges, **options: searchsorted(edges, values, **options)),
         replaced(torch, "polar", polar),
         replaced(torch, "view_as_complex", _Complex),
         replaced(torch, "view_as_real", lambda product: product.parts),

@@ -28,12 +28,14 @@ class Rewrites(TorchFunctionMode):
         dropout_seeds: Tensor,
         styles: Mapping[nn.Module, ParallelStyle] | None = None,
         in_int8: Collection[nn.Module] = (),
+        in_tower: Collection[nn.Module] = (),
     ) -> None:
         super().__init__()
-        self._in_int8 = in_int8
+        self._in_int8, self._in_tower = in_int8, in_tower
         self._sharding, self._dropout_seeds, self._styles = sharding, dropout_seeds, styles or {}
         self._style: ParallelStyle | None = None  # of the linear layer in progress
         self._rounds = False  # that layer's factors, to int8
+        self._sees = False  # that layer is a vision tower's
         self._settled: tuple[Any, Any] = None, None  # the last wide matmul's input, and the same behind a barrier
         self._layer: int | Tensor = -1
         self._dropouts = 0  # so far in that layer
@@ -65,6 +67,7 @@ class Rewrites(TorchFunctionMode):
     def following_linears(self) -> Iterator[None]:
         notes: list[tuple[nn.Module, str, object]] = [(module, "_style", s) for module, s in self._styles.items()]
         notes += [(module, "_rounds", True) for module in self._in_int8]
+        notes += [(module, "_sees", True) for module in self._in_tower]
         with ExitStack() as hooks:
             for module, name, value in notes:
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._note, name, value)))
@@ -94,6 +97,8 @@ class Rewrites(TorchFunctionMode):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """torch's own merges sequences with tokens, which can lose their sharding."""
         batch_size = len(self._dropout_seeds)
+        if self._sees:  # its rows are tiles or patches, sequence by sequence
+            return self._sharding.constrain(F.linear(self._sharding.constrain(input, BATCH), weight, bias), BATCH)
         if input.dim() != 3 or len(input) not in (batch_size, batch_size * self._sharding.mesh.context):
             return F.linear(input, weight, bias)
         if self._places and input.shape[0] * input.shape[1] * sum(weight.shape) < weight.numel():

@@ -89,6 +89,8 @@ class SpmdBackend(Backend):
         def decode(batch: Tensors, start: int, wanted: str) -> Tensor:
             count, length = shape.sequences_per_device * self.mesh.batch_shards, batch["tokens"].shape[1]
             name = f"{'prompt' if length > 1 else 'token'} ({count} × {length} of {shape.capacity})"
+            if more := [tensor.numel() for tensor in batch.values()][3:]:  # arrays of images, which may grow
+                name += f" with images ({sum(more):,} values)"
             inputs = {key: self.sharding.put_batch(tensor) for key, tensor in decoding_inputs(batch).items()}
             inputs[START] = self.sharding.put_whole(torch.tensor([start], dtype=torch.int32))
             return self.sharding.take_batch(self._run(name, partial(self.step.decode, layout), inputs)[ARRAY + wanted])

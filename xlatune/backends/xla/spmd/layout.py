@@ -99,7 +99,7 @@ def _alike(blueprint: Blueprint, repeats: Sequence[Repeats]) -> Iterator[tuple[W
     stacks: dict[Weight, tuple[Weight, ...]] = {}
     for run, offset in [(each, offset) for each in repeats for offset in range(each.period)]:
         iterations = [
-            [by_slot[slot] for slot in slots_of(blueprint.layers[number])]
+            [by_slot[slot] for slot in slots_of(blueprint.blocks[number])]
             for number in run.layers[offset :: run.period]
         ]
         stacks |= {weight: members for members in zip(*iterations, strict=True) for weight in members}

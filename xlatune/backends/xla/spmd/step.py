@@ -25,8 +25,9 @@ from xlatune.data.batches import MicroBatch
 from xlatune.errors import UserError
 from xlatune.model.cache import Cache, CacheShape
 from xlatune.model.experts import use_kernel
-from xlatune.model.language_model import Call, needing_grad, next_token
-from xlatune.model.linears import int8_layers
+from xlatune.model.language_model import Call, next_token
+from xlatune.model.linears import int8_layers, tower_linears
+from xlatune.model.ops import needing_grad
 from xlatune.objectives.contract import BatchFunction
 from xlatune.optim import Coefficients, Optimizer, Whole
 from xlatune.utils.torch_private import buffers_of
@@ -72,6 +73,7 @@ class Step:
         self._model = job.blueprint.language_model()
         _check_rotary(self._model)
         self._in_int8 = int8_layers(job.blueprint.layers) if config.matmul_precision == "int8" else []
+        self._in_tower = tower_linears(job.blueprint.base, job.blueprint.towers) if job.blueprint.tower_layers else []
         self.accumulates = config.gradient_accumulation_steps > 1
         repeats = find_repeats(job.blueprint, job.train_shape) if self.scans and config.scan_layers else []
         use_kernel(self._model, kernels.experts)
@@ -139,7 +141,7 @@ class Step:
     ) -> Iterator[tuple[Tensors, dict[Unit, Tensor]]]:
         """The model is as it was afterwards, so it holds on to nothing of the device's."""
         in_int8 = self._in_int8 if self._model.training else []  # the result is evaluated as it will be served
-        rewrites = Rewrites(self._sharding, inputs[_DROPOUT_SEEDS], self.layout.styles, in_int8)
+        rewrites = Rewrites(self._sharding, inputs[_DROPOUT_SEEDS], self.layout.styles, in_int8, self._in_tower)
         with ExitStack() as undo:
             for name, (module, attribute, buffer) in self.layout.buffers.items():
                 buffers_of(module)[attribute] = inputs[name]

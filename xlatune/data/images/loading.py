@@ -1,0 +1,139 @@
+"""From what a record says of an image to its file's bytes, and from those to pixels."""
+
+import base64
+import io
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+from urllib.request import urlopen
+
+import xxhash
+from PIL import Image, ImageOps
+from upath import UPath
+
+from xlatune.data.example import BadRecord
+from xlatune.errors import first_line
+
+_MOST_BYTES, _MOST_PIXELS = 2**28, 2**26
+# Under which the APIs and Arrow hold an image, or another mapping that does.
+_KEYS = ("bytes", "data", "base64", "image", "image_url", "url", "path", "source", "inline_data", "inlinedata")
+_BASE64 = re.compile(r"data:[^,]*;base64,|(?=/9j/4|/9j/2|iVBORw|R0lGOD|UklGR)")  # JPEG, PNG, GIF and WebP begin so
+Stamp = tuple[str, int, float]  # a file, with its size and its last change
+
+
+class Loaded(NamedTuple):
+    content: bytes
+    key: int  # of the content
+    size: tuple[int, int]  # as it is seen, upright
+    stamp: Stamp | None
+
+
+def source_in(value: Any) -> Any:
+    """A path, an address, bytes or a PIL image. None for a part that only says where a column's image goes."""
+    if not isinstance(value, Mapping):
+        return os.fspath(value) if isinstance(value, os.PathLike) else None if value in ("", b"") else value
+    cells = {str(key).lower(): cell for key, cell in value.items()}
+    return next((found for key in _KEYS if (found := source_in(cells.get(key))) is not None), None)
+
+
+def is_address(source: Any) -> bool:
+    return isinstance(source, str) and bool(re.match(r"\s*(?!file:)\w{2,}://", source))
+
+
+def load(source: Any, folder: UPath | None, fetches: bool) -> Loaded:
+    """A relative path starts at `folder`, or else at the working folder. The image is decoded, to find any fault."""
+    is_named = isinstance(source, str) and not _BASE64.match(source)
+    with _explained(f"the image {source[:200]}" if is_named else "its image"):
+        if isinstance(source, Image.Image):  # its key must not depend on how this Pillow compresses
+            image, file = _as_rgb(source), io.BytesIO()
+            image.save(file, "PNG", compress_level=1)
+            return Loaded(file.getvalue(), xxhash.xxh3_64_intdigest(image.tobytes()), image.size, None)
+        content, stamp = _read(source.strip(), folder, fetches) if is_named else (_given(source), None)
+        return Loaded(content, xxhash.xxh3_64_intdigest(content), decoded(content).size, stamp)
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except BadRecord as problem:
+        raise BadRecord(f"{what} {problem}") from None
+    except Image.DecompressionBombError:
+        raise BadRecord(f"{what} has over {_MOST_PIXELS:,} pixels. Make it smaller.") from None
+    except Image.UnidentifiedImageError:
+        raise BadRecord(f"{what} is in no format that Pillow reads. Save it as PNG or JPEG.") from None
+    except Exception as error:  # each of Pillow's decoders and each kind of storage has errors of its own
+        raise BadRecord(f"{what} cannot be read: {first_line(error)}") from None
+
+
+def _given(source: Any) -> bytes:
+    if isinstance(source, str):
+        return base64.b64decode(_BASE64.sub("", source, 1) + "==")
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise BadRecord(f"is of the type {type(source).__name__}. Give a path, a file's bytes or a PIL image.")
+    return bytes(source)
+
+
+def _read(name: str, folder: UPath | None, fetches: bool) -> tuple[bytes, Stamp | None]:
+    if is_address(name) and not fetches:
+        raise BadRecord("is a web address. To download such images, set fetch_image_urls=true.")
+    path = None if re.match("https?:", name) else _find(name, folder)
+    with path.open("rb") if path else urlopen(name, timeout=30) as file:
+        content = file.read(_MOST_BYTES + 1)
+    if len(content) > _MOST_BYTES:
+        raise BadRecord(f"has over {_MOST_BYTES:,} bytes. Make it smaller.")
+    return content, stamp_of(path) if path and path.protocol != "zip" else None
+
+
+def _find(name: str, folder: UPath | None) -> UPath:
+    name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name.replace("\\", "/")
+    own = UPath(name if is_address(name) else os.path.abspath(os.path.expanduser(name)))
+    is_relative = not (is_address(name) or name.startswith(("/", "~")))
+    places = [folder / os.path.normpath(name), own] if folder and is_relative else [own]
+    if found := next((place for place in places if place.is_file()), None):
+        return found
+    raise BadRecord(f"is missing: there is no file {' or '.join(dict.fromkeys(map(str, places)))}.")
+
+
+def stamp_of(path: UPath) -> Stamp:
+    """A copy that keeps a file's date still changes its ctime."""
+    about = path.stat()
+    return str(path), about.st_size, max(about.st_mtime, about.st_ctime)
+
+
+def decoded(content: bytes) -> Image.Image:
+    return _as_rgb(Image.open(io.BytesIO(content)))
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    """As a viewer shows it: upright, and on white."""
+    if image.width * image.height > _MOST_PIXELS:
+        raise BadRecord(f"has {image.width:,} × {image.height:,} pixels, over {_MOST_PIXELS:,}. Make it smaller.")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # converting it would turn all but the darkest values white
+        image = image.convert("I").point(lambda value: value / 256)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def thumbnail(content: bytes, edge: int = 256) -> str:
+    """As a data URL."""
+    image, file = decoded(content), io.BytesIO()
+    image.thumbnail((edge, edge))
+    image.save(file, "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def weight_of(value: Any) -> int:
+    """About the bytes of the images in a record, or of those that it names."""
+    if isinstance(value, dict):
+        return sum(weight_of(cell) + 2**14 * bool(cell is not None and "image" in str(k)) for k, cell in value.items())
+    if isinstance(value, list):
+        return sum(map(weight_of, value)) if value and not isinstance(value[0], int) else 0
+    return 3 * value.width * value.height if isinstance(value, Image.Image) else 0

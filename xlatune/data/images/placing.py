@@ -1,0 +1,112 @@
+"""Which images a record has, and where each stands in its conversation."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from xlatune.config import SFTConfig
+from xlatune.data.columns import IMAGES, Columns, asked_for, column_name
+from xlatune.data.example import BadRecord, Chat, Message, Note
+from xlatune.data.images.loading import is_address, source_in
+from xlatune.data.images.shown import SLOT
+from xlatune.data.json_values import parsed
+
+IN_PARTS, ATTACHED = "images", "attached"  # keys of a turn: one source for each slot, and those that have no place
+# LLaVA's mark, and those that files prepared for one model carry.
+_MARK = re.compile(
+    r"(?:<\|vision_start\|>|<img>)?(?:<image>|<IMG_CONTEXT>|<start_of_image>|<\|image(?:_pad|_\d+)?\|>|\[IMG\])"
+    r"(?:<\|vision_end\|>|</img>)?"
+)
+_WITH_LINE_END = re.compile(rf"{_MARK.pattern}\n?|\n{_MARK.pattern}\s*\Z")
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)\Z", re.I)
+TO_GO_WITHOUT = "To train on the text alone, set ignore_images=true."
+
+
+def from_columns(columns: Columns, config: SFTConfig, why_blind: str | None) -> list[Any] | None:
+    """The images of a record's own columns. None if it has no such column, or if that is not shown."""
+    asked = config.dataset_image_field
+    names = [column_name(asked)] if asked else [name for name in IMAGES if name in columns.all]
+    if not asked and columns.among(["file_name"]) and _IMAGE_FILE.search(str(columns.cells["file_name"])):
+        names = names or (["file_name"] if not why_blind else [])  # as in an image folder's metadata
+    if not names or (asked and names[0] not in columns.all):  # in JSON, a record of text alone may lack it
+        return None
+    sources = [source for name in names for source in listed(columns.cells.get(name), name)]
+    # Naming the text's columns is enough to go without what cannot be shown. A warning then says so.
+    is_out_of_reach = why_blind or (any(map(is_address, sources)) and not config.fetch_image_urls)
+    if is_out_of_reach and asked_for(config) and not asked and not config.ignore_images:
+        return None
+    columns.used += names
+    return sources
+
+
+def listed(cell: Any, name: str) -> list[Any]:
+    cell = parsed(cell, name) if isinstance(cell, str) and cell.startswith(('["', "[]")) else cell
+    if isinstance(cell, Mapping) and isinstance(cell.get("bytes"), list):  # a list that is stored by column
+        cell = [dict(zip(cell, values, strict=True)) for values in zip(*cell.values(), strict=True)]
+    return [
+        source for entry in (cell if isinstance(cell, list) else [cell]) if (source := source_in(entry)) is not None
+    ]
+
+
+def placed(chat: Chat, column: list[Any] | None, config: SFTConfig, why_blind: str | None, note: Note) -> Chat:
+    """With a slot for each image in its turns' texts, and the images in the same order."""
+    messages = [dict(message) for message in chat.messages]
+    attached, parts = ([message.pop(key, []) for message in messages] for key in (ATTACHED, IN_PARTS))
+    sources = [source for own in parts for source in own]
+    if any(message["content"].count(SLOT) != len(own) for message, own in zip(messages, parts, strict=True)):
+        raise BadRecord(f"its text holds {SLOT!a}, which is no character. Remove it.")
+    asking = [message for message in messages if message["role"] != "assistant"]
+    if config.ignore_images and (column or sources or any(attached)):
+        note("its images are left out, as ignore_images is set")
+        for message in messages:
+            message["content"] = _WITH_LINE_END.sub("", message["content"].replace(SLOT, ""))
+        return replace(chat, messages=messages)
+    if why_blind and (column or sources):
+        raise BadRecord(f"it has an image, and {why_blind}. {TO_GO_WITHOUT}")
+    if any(attached) and (why_blind or sources or column):
+        note("warning: a turn has images, which the model is not shown")
+    elif any(attached):
+        sources = [source for own in attached for source in own]
+        for message, own in zip(messages, attached, strict=True):
+            message["content"] = SLOT * len(own) + message["content"]
+    marks = sum(len(_MARK.findall(message["content"])) for message in asking)
+    if not (column or sources):
+        if marks and not why_blind and not config.ignore_images:
+            _without_its_images(asking, column is not None, note)
+        return replace(chat, messages=messages)
+    if any(SLOT in message["content"] for message in messages if message["role"] == "assistant"):
+        raise BadRecord("an answer has an image, and a model can only be shown one. Move it to a question.")
+    if sources and marks not in (0, len(sources)):
+        raise _mismatch(len(sources), marks, "image mark(s) in its text")
+    if sources and marks:
+        note("a mark in the text beside an image's own part is removed")
+    for message in asking if marks else ():
+        message["content"] = _WITH_LINE_END.sub("" if sources else SLOT, message["content"])
+    if not (sources or marks):  # as in TRL
+        first = next((message for message in messages if message["role"] == "user"), None)
+        if first is None:
+            raise BadRecord("it has an image, and no user turn to show it in.")
+        first["content"], marks = SLOT * len(column or ()) + first["content"], len(column or ())
+    return replace(chat, messages=messages, images=_filled(sources or [None] * marks, column or []))
+
+
+def _filled(sources: Sequence[Any], column: Sequence[Any]) -> list[Any]:
+    """Parts that bring their own images may be repeated in a column."""
+    open_places, rest = sum(source is None for source in sources), iter(column)
+    if open_places != len(column) and (open_places or len(column) != len(sources)):
+        raise _mismatch(len(column), open_places, "image mark(s) or empty part(s) to put them in")
+    return [next(rest) if source is None else source for source in sources]
+
+
+def _mismatch(images: int, places: int, what: str) -> BadRecord:
+    return BadRecord(f"it has {images} image(s), and {places} {what}. Make the two agree.")
+
+
+def _without_its_images(asking: Sequence[Message], has_column: bool, note: Note) -> None:
+    """In the middle of a text, a mark may be only a word, as in SVG."""
+    texts = (message["content"].strip() for message in asking)
+    if any(found.start() == 0 or found.end() == len(text) for text in texts for found in _MARK.finditer(text)):
+        if has_column:
+            raise BadRecord("its text has an image's mark, and it has no image. Add that, or remove the mark.")
+        note("warning: its text has an image's mark, but no image. If a column holds one, set dataset_image_field")
