@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 
@@ -14,6 +15,13 @@ pytest.register_assert_rewrite("tests.support")
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["XLATUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """A run ends with a collection. Over all that has been imported, it would take longer than a tiny run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

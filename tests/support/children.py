@@ -17,7 +17,7 @@ from xlatune.training import fallback
 QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 # Its processes start with the slow imports done, and with no runtime started.
 WARM = multiprocessing.get_context("forkserver")
-WARM.set_forkserver_preload(["xlatune.training.run", "gpu_backend.backend", "transformers.models.llama.modeling_llama"])
+WARM.set_forkserver_preload(["tests.support.preloaded"])
 
 
 class Child:

@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -11,17 +10,18 @@ from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
 
+from tests.support.children import WARM
+
 KAGGLES_LIBTPU = datetime.date(2025, 6, 1)  # its kernels are of the oldest form
 _LATER_PASS = "algsimp"
 
 
 def partitioned(words, graph=0):
     """For the words of `xlatune plan`: its report by arithmetic, and the text of one of its graphs on one chip."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn) as pool:
+    with ProcessPoolExecutor(1, WARM) as pool:
         report, devices, proto = pool.submit(_traced, words, graph).result(timeout=900)
     with tempfile.TemporaryDirectory() as folder:
-        compiling = spawn.Process(target=_compile, args=(devices, proto, folder))
+        compiling = WARM.Process(target=_compile, args=(devices, proto, folder))
         compiling.start()
         while compiling.is_alive() and not any(Path(folder).glob(f"*after_{_LATER_PASS}*")):
             compiling.join(0.2)

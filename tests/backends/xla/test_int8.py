@@ -26,20 +26,20 @@ class Rounded(torch.autograd.Function):
     @staticmethod
     def split(rows):
         steps = rows.abs().max(-1, keepdim=True).values / 127
-        return (rows / steps).nan_to_num().round().long(), steps
+        return (rows / steps).nan_to_num().round().double(), steps  # sums of these are exact
 
     @staticmethod
     def forward(ctx, input, weight):
         ctx.save_for_backward(input, weight)
         (left, left_steps), (right, right_steps) = Rounded.split(input), Rounded.split(weight)
-        return (left @ right.T) * left_steps * right_steps.T
+        return (left @ right.T).float() * left_steps * right_steps.T
 
     @staticmethod
     def backward(ctx, grad):
         input, weight = ctx.saved_tensors
         right, right_steps = Rounded.split(weight)
         left, left_steps = Rounded.split(grad * right_steps.T)
-        return (left @ right) * left_steps, grad[0].T @ input[0]
+        return (left @ right).float() * left_steps, grad[0].T @ input[0]
 
 
 def rounded(folder):
