@@ -28,6 +28,7 @@ from xlatune.model.hub import ModelFiles
 from xlatune.model.language_model import Call
 from xlatune.model.layer_check import compiled_layers_work
 from xlatune.model.ops import DeviceOps, WholeLogitsOps
+from xlatune.model.prefixes import SharedPrefixes
 from xlatune.optim import AdamW
 from xlatune.utils.console import say
 
@@ -56,6 +57,7 @@ class FsdpBackend(EagerBackend):
         self.dtype = device.choose_dtype(self.config.asked_dtype, self._capability, files.config().model_type)
 
     def _place(self, job: Job) -> None:
+        self.padding = "all"  # as the layers' check has it, whatever was loaded before
         self._choose_fast_paths(job)
         if not (self._on_gpu or self._compiled):
             self._undo.enter_context(onednn.where_faster())
@@ -132,6 +134,8 @@ class FsdpBackend(EagerBackend):
             ops.kernel_for = ByExample  # type: ignore[method-assign]
         if not self._on_gpu:
             ops.chunk_logits //= CPU_CHUNK_DIVISOR
+        if self.padding == "none":
+            ops.prefixes = SharedPrefixes(micro_batch.arrays, self._device)
         return ops
 
     def _prefetch(self, tensor: Tensor) -> Tensor:

@@ -1,12 +1,16 @@
 """Each preference loss and its gradients, against its definition on one pair at a time."""
 
 import math
+from os.path import commonprefix
+from unittest.mock import patch
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests.plan.test_plan import plan
 from tests.support import any_model, oracle, preferences, runs, tiny
 from tests.support.children import train
+from xlatune.model import language_model
 
 PAIRS, LABELLED = preferences.pairs(9), preferences.labelled(12)
 EXACT = {"objective": "dpo", "adam_epsilon": 1e-3, "weight_decay": 0.1, "learning_rate": 2e-3, "max_length": 192}
@@ -98,6 +102,33 @@ def test_dpo_starts_at_ln_2_and_learns(case, changes):
     output = train(case({"loss_type": ["sigmoid"]}, backend="cpu", **changes)).output_dir
     assert runs.column(output)[0] == pytest.approx(math.log(2), abs=1e-5) and runs.column(output)[-1] < 0.6
     assert runs.column(output, "rewards/accuracies")[::2] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "shares"),
+    [
+        ({"gradient_checkpointing": True}, True),
+        ({"use_peft": True, "lora_dropout": 0.3, "disable_dropout": False}, False),
+        ({"neftune_noise_alpha": 5.0}, False),
+    ],
+    ids=["plain", "dropout", "neftune"],
+)
+def test_a_shared_prefix_is_computed_once_unless_its_copies_draw_noise(case, tiny_model, changes, shares):
+    loss, words = {"loss_type": ["sigmoid"]}, AutoTokenizer.from_pretrained(tiny_model)
+    sides = sorted(
+        sum(preferences.tokens_of(words, pair["prompt"], pair[side]), [])
+        for pair in PAIRS
+        for side in ("chosen", "rejected")
+    )
+    everything = sum(map(len, sides))
+    distinct = everything - sum(len(commonprefix(two)) for two in zip(sides, sides[1:], strict=False))
+    given = case(loss, backend="cpu", max_steps=2, **changes)
+    with patch.object(language_model, "plain_arguments", wraps=language_model.plain_arguments) as called:
+        output = train(given).output_dir
+    reference, *steps = (call.args[1].numel() for call in called.call_args_list[-3:])
+    assert reference == distinct < 0.7 * everything and steps == [distinct if shares else everything] * 2
+    if shares:
+        assert_matches(output, expected(given, loss))
 
 
 def test_a_model_that_cannot_be_packed_gets_each_side_by_itself(case, cpu, xla, tmp_path):

@@ -92,3 +92,11 @@ def pack_with_images(lengths: np.ndarray, patches: np.ndarray, size: int, order:
         room[place] -= lengths[index], patches[index]
         sequences[numbers[place]].append(index)
     return sequences
+
+
+def pack_groups(lengths: np.ndarray, size: int, groups: np.ndarray) -> list[list[int]]:
+    """The same in their own order, with neighbours that have one number in `groups` kept in one sequence."""
+    starts = np.flatnonzero(np.diff(groups, prepend=-1))
+    edges = [*starts.tolist(), len(groups)]
+    sequences = pack(np.add.reduceat(lengths, starts), size, np.arange(len(starts)))
+    return [[member for group in own for member in range(edges[group], edges[group + 1])] for own in sequences]

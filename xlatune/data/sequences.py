@@ -11,7 +11,7 @@ import xxhash
 
 from xlatune.data.examples import Examples
 from xlatune.data.images.shown import Budget
-from xlatune.data.packing import pack, pack_with_images
+from xlatune.data.packing import pack, pack_groups, pack_with_images
 
 
 class Stage(NamedTuple):
@@ -20,15 +20,18 @@ class Stage(NamedTuple):
 
 
 class PackedSequences:
-    def __init__(self, examples: Examples, length: int, packed: bool, order: np.ndarray) -> None:
-        """`order` is the one in which examples are offered for packing."""
+    def __init__(
+        self, examples: Examples, length: int, packed: bool, order: np.ndarray, groups: np.ndarray | None = None
+    ) -> None:
+        """`order` is the one in which examples are offered for packing, unless they go by `groups`."""
         self.length = length
         self.sets: dict[str, range] = {}  # the sequences of each named set, if it was made of some
         if packed:
             lengths, patches = examples.table["length"], examples.over_images("patches")
-            sequences = (
-                pack_with_images(lengths, patches, length, order) if patches.any() else pack(lengths, length, order)
-            )
+            if patches.any():
+                sequences = pack_with_images(lengths, patches, length, order)
+            else:
+                sequences = pack(lengths, length, order) if groups is None else pack_groups(lengths, length, groups)
             members = np.fromiter(chain.from_iterable(sequences), np.int64, len(examples))
             self._lay_out(examples, members, np.cumsum([0, *map(len, sequences)]))
         else:

@@ -18,6 +18,7 @@ from xlatune.model.experts import Mixture
 from xlatune.model.hybrids import Packing
 from xlatune.model.loss import Head
 from xlatune.model.ops import DeviceOps
+from xlatune.model.prefixes import is_random
 from xlatune.model.recurrence import State
 from xlatune.model.routers import Routers
 from xlatune.model.vision.forward import showing
@@ -66,6 +67,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.model, self.capabilities, self.trained_in_head = model, capabilities, trained_in_head
         self.routers, self.noise_alpha = Routers(model, router_weight), noise_alpha
+        self.trains_copies_apart = bool(self.routers or noise_alpha or is_random(model))  # of a shared prefix
 
     def forward(self, call: Call[T]) -> T:
         return call.function(Forward(self, call.ops), call.batch)
@@ -84,6 +86,7 @@ class Forward:
         self._routers, self._config = language_model.routers, self._model.config.get_text_config()
         self._noise_alpha = language_model.noise_alpha if language_model.training else None
         self._trained_in_head = () if self._capabilities.why_whole_logits else language_model.trained_in_head
+        self._copies_apart = language_model.training and language_model.trains_copies_apart
 
     def hidden(self, batch: Batch, cache: Cache | None = None) -> Tensor:
         """[sequences, length, width]: what the model gives its output layer. With whole logits, those.
@@ -106,6 +109,13 @@ class Forward:
         if len(seen) != 1 or logits.shape != known.shape or not torch.allclose(logits.float(), self._finish(known)):
             raise UserError(f"{type(self._model).__name__} forms its logits in a way that xlatune cannot reproduce.")
         return seen[0]
+
+    def hidden_sharing_prefixes(self, batch: Batch) -> Tensor:
+        """The same for a micro-batch's own tokens. Where it is exact, a prefix that examples share is computed once."""
+        if not (prefixes := self._ops.prefixes) or self._capabilities.is_hybrid or self._copies_apart:
+            return self.hidden(batch)
+        with replaced(self._ops, "kernel", prefixes.around(self._ops.kernel, batch["segments"])):
+            return prefixes.spread(self.hidden(prefixes.distinct(batch)))
 
     def cross_entropy(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Summed over the batch's targets. It is cheaper than a sum of `log_probs`, as it forms the logits once."""

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from xlatune.data.batches import NO_TARGET
 from xlatune.model import attention
 from xlatune.model.loss import Head, LossOps, cross_entropy_by_comparing, likeliest_by_comparing, log_probs_by_comparing
+from xlatune.model.prefixes import SharedPrefixes
 from xlatune.model.recurrence import Recurrence, TpuRecurrence
 
 
@@ -23,6 +24,7 @@ class DeviceOps(LossOps):
     """As they suit eager torch."""
 
     recurrence = Recurrence()
+    prefixes: SharedPrefixes | None = None  # of the micro-batch, where it needs no static shape
 
     def __init__(self, kernel: attention.Kernel) -> None:
         self.kernel = kernel

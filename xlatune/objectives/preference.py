@@ -110,7 +110,7 @@ class Preference(Objective):
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         count, counts = len(batch["tokens"]), batch["counts"]
         rows = {name: batch[name].reshape(2 * count, -1) for name in _OF_MODEL} if self._is_split else batch
-        by_target = model.log_probs(model.hidden(rows), rows).reshape(count, -1, 1)
+        by_target = model.log_probs(model.hidden_sharing_prefixes(rows), rows).reshape(count, -1, 1)
         places = torch.arange(counts[0].numel(), device=counts.device, dtype=torch.int32)
         # Not a matmul, which a TPU would round to bf16.
         log_probs = torch.where(batch["sides"][..., None] == places, by_target, 0.0).sum(1).view(counts.shape)

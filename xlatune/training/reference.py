@@ -153,7 +153,8 @@ class Reference:
         jobs, count = [], 0
         for examples, own in zip(needed, keys, strict=True):
             firsts = np.sort(np.unique(own, return_index=True)[1])
-            data = scoring.packed(examples.where(firsts), length, is_packed)
+            pairs = firsts // self._config.sides if backend.padding == "none" else None  # so that sides share a prompt
+            data = scoring.packed(examples.where(firsts), length, is_packed, pairs)
             lacks = np.array([key not in self._known for key in own[firsts].tolist()])
             steps = [step for step in scoring.micro_batches(backend, data) if lacks[data.members_of(step)].any()]
             chunks = range(0, len(steps), _MICRO_BATCHES)

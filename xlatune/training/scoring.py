@@ -1,6 +1,7 @@
 """What a loaded model makes of each example by itself: for an interval, a reference or a metric of the user's."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,11 @@ def log_probs_in(
     backend: Backend, data: PackedSequences, steps: Sequence[np.ndarray], shape: BatchShape
 ) -> dict[int, float]:
     """Of the examples in these micro-batches, by their numbers."""
-    return _by_example(backend, data, steps, shape, lambda targets, logs, likeliest: float(logs.sum(dtype=np.float64)))
+
+    def summed(targets: np.ndarray, logs: np.ndarray, likeliest: np.ndarray) -> float:
+        return float(logs.sum(dtype=np.float64))
+
+    return _by_example(backend, data, steps, shape, summed, shares_prefixes=True)
 
 
 def log_probs_of(backend: Backend, why_unpacked: str | None, examples: Examples) -> np.ndarray:
@@ -66,8 +71,8 @@ def layout_for(config: SFTConfig, why_unpacked: str | None) -> tuple[int, bool]:
     return (config.max_length, False) if why_unpacked else (config.sequence_length, True)
 
 
-def packed(examples: Examples, length: int, is_packed: bool) -> PackedSequences:
-    return PackedSequences(examples, length, is_packed, np.arange(len(examples)))
+def packed(examples: Examples, length: int, is_packed: bool, groups: np.ndarray | None = None) -> PackedSequences:
+    return PackedSequences(examples, length, is_packed, np.arange(len(examples)), groups)
 
 
 def shape_for(backend: Backend, sets: Sequence[PackedSequences]) -> BatchShape:
@@ -84,8 +89,9 @@ def micro_batches(backend: Backend, data: PackedSequences) -> list[np.ndarray]:
     return list(batches.epoch(data, size * backend.mesh.batch_shards, None))
 
 
-def _predict(model: Forward, batch: Batch) -> dict[str, Tensor]:
-    logs, likeliest = model.predict(model.hidden(batch), batch)
+def _predict(shares_prefixes: bool, model: Forward, batch: Batch) -> dict[str, Tensor]:
+    hidden = model.hidden_sharing_prefixes(batch) if shares_prefixes else model.hidden(batch)
+    logs, likeliest = model.predict(hidden, batch)
     return {"targets": batch["targets"].clone(), "logs": logs, "likeliest": likeliest}
 
 
@@ -96,6 +102,7 @@ def _by_example(
     shape: BatchShape,
     reduce: Reduce,
     is_whole: bool = False,
+    shares_prefixes: bool = False,
 ) -> dict[int, Any]:
     """`is_whole` makes every token but an example's first a target. All processes get all that `reduce` gives."""
     size = shape.sequences_per_device
@@ -122,7 +129,8 @@ def _by_example(
 
     name = f"score ({size * backend.mesh.batch_shards} × {shape.length}, {shape.targets} targets)"
     found: dict[int, Any] = {}
-    for numbers, result in zip(steps, backend.infer(name, _predict, ahead(put, steps)), strict=True):
+    results = backend.infer(name, partial(_predict, shares_prefixes), ahead(put, steps))
+    for numbers, result in zip(steps, results, strict=True):
         for part in backend.process_group.gather(list(split(numbers, result))):
             found.update(part)
     return found
