@@ -102,8 +102,7 @@ def test_the_notebook_trains_saves_and_reloads_and_leaves_torch_alone(colab, cha
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3.5-moe"])
-def test_it_answers_as_transformers_does_and_compiles_no_more_for_longer_answers(colab, miniature, name):
-    """TorchTPU cuts a pass into many programs, so their number is not xla's two."""
+def test_it_answers_as_transformers_does_in_three_programs(colab, miniature, name):
     program = (
         f"import sys; sys.path.append({str(colab.source)!r}); import json\n"
         "from tests.generation import inside\n"
@@ -114,7 +113,7 @@ def test_it_answers_as_transformers_does_and_compiles_no_more_for_longer_answers
     found = json.loads(colab.run("-c", program).splitlines()[-1])
     found["logits"] = {int(number): logits for number, logits in found["logits"].items()}
     assert_as_transformers(found | {"answers": found["answers"][:2]}, as_trained(miniature(name), name), 1e-3)
-    assert found["after_each"][2] == found["after_each"][1] > 0
+    assert 0 < found["after_each"][0] == found["compilations"] <= 3
 
 
 def test_preference_losses_and_gradients_are_their_definitions(colab, case, tmp_path):  # noqa: F811

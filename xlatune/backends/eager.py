@@ -73,6 +73,9 @@ class EagerBackend(Backend):
     def _after_forward(self) -> None:
         """Of a micro-batch that has no backward pass."""
 
+    def _after_decode(self, results: dict[str, Tensor], held: list[Tensor]) -> None:
+        """Of one call while generating. It may replace the tensors in both."""
+
     def _after_inference(self) -> None:
         """Of all those micro-batches."""
 
@@ -150,7 +153,7 @@ class EagerBackend(Backend):
             results = self._run(partial(next_token, cache), Prepared(batch, self._ops, 0))
             write_in_place(held, shape.slots, cache)
             cache.updates.clear()  # or deferred work would keep them as results
-            self._after_forward()
+            self._after_decode(results, held)
             return results[wanted].cpu()
 
         self._model.eval()

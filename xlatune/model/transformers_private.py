@@ -58,5 +58,5 @@ def keep_apart_from_model_config(generation_config: Any) -> None:
 
 
 def as_if_traced() -> AbstractContextManager[None]:
-    """transformers then does not read masks back to look for short cuts. It knows torch's tracers, and not XLA's."""
+    """transformers then does not read masks back to look for short cuts. It knows torch's tracers, and not a TPU's."""
     return replaced(masking_utils, "is_tracing", lambda *_: True)

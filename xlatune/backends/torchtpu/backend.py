@@ -1,6 +1,7 @@
 """The contract, kept on one chip with compiled layers, and deferred operations around them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ from xlatune.config import SFTConfig
 from xlatune.distributed.mesh import Mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
-from xlatune.model import attention, experts, kernel_check
+from xlatune.generation.on_device import Decode
+from xlatune.model import attention, experts, kernel_check, transformers_private
+from xlatune.model.cache import CacheShape
 from xlatune.model.grouped import GroupedMm, Tiles
 from xlatune.model.language_model import Call
 from xlatune.model.layer_check import compiled_layers_work
@@ -114,6 +117,25 @@ class TorchTpuBackend(EagerBackend):
         return on_device
 
     def _after_forward(self) -> None:
+        torch.accelerator.synchronize()
+
+    @contextmanager
+    def decoding(self, shape: CacheShape) -> Iterator[Decode]:
+        def without_reading_masks(batch: dict[str, Tensor], start: int, wanted: str) -> Tensor:
+            with transformers_private.as_if_traced():
+                return decode(batch, start, wanted)
+
+        with super().decoding(shape) as decode:
+            yield without_reading_masks
+
+    def _after_decode(self, results: dict[str, Tensor], held: list[Tensor]) -> None:
+        """TorchTPU ends a program at each operation whose result is still held, and at each that is used across such
+        an end. So all that is held must come from one last operation.
+        """
+        self._model.routers.clear(self._model)
+        results["logits"], results["tokens"], *held[:] = tpu.ops.optimization_barrier(
+            [results["logits"], results["tokens"], *held]
+        )
         torch.accelerator.synchronize()
 
     def _after_backward(self) -> None:

@@ -152,8 +152,8 @@ def _prepare(folder: Path, tokenizer: Any, trust_remote_code: bool) -> None:
 def _say_what_is_left_out(model: Path) -> None:
     if {"vision_config", "audio_config"} & json.loads((model / MODEL_CONFIG).read_bytes()).keys():
         say(
-            "The GGUF file holds the language model alone. Training on text leaves the vision and audio towers as they "
-            "were, so give llama.cpp the base model's own file of them as --mmproj."
+            "The GGUF file holds the language model alone. The run left the vision and audio towers as they were, so "
+            "give llama.cpp the base model's own file of them as --mmproj."
         )
 
 
