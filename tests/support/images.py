@@ -1,6 +1,5 @@
 """Conversations with generated images, and plain transformers on one of them at a time."""
 
-import json
 import random
 from pathlib import Path
 from unittest.mock import patch
@@ -11,7 +10,7 @@ import transformers
 from PIL import Image
 from trl.chat_template_utils import get_training_chat_template
 
-from tests.support import tiny
+from tests.support import oracle, runs, tiny
 
 SIZES = [(64, 64), (130, 40), (50, 90), (96, 70), (33, 120)]
 
@@ -82,5 +81,23 @@ def mean_loss(model, examples, **options):
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
-def read_jsonl(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+def trained(settings, records, model=None, **adapter):
+    examples = list(labelled(settings["model_name_or_path"], records))
+    return oracle.train(settings, records, model, mean_loss, examples, **adapter)
+
+
+def assert_matches(output, expected, tolerance=1e-4):
+    """The first moments hold each gradient. A key's bias has none but for rounding, as softmax ignores a shift."""
+    losses, norms, state = expected
+    found = runs.final_state(output)
+    noise = {name for name, want in state.items() if "k_proj.bias/" in name and want.norm() < 1e-8}
+    assert all(found[name].norm() < 1e-8 for name in noise)
+    excused = {name: found[name] for name in state if name in noise or name.endswith("/exp_avg_sq")}
+    runs.assert_matches_oracle(output, (losses, norms, state | excused), tolerance, has_buffers=True)
+
+
+@torch.no_grad()
+def answer(model, processor, turns, count, **options):
+    inputs = inputs_of(processor, turns, add_generation_prompt=True, **options)
+    made = model.generate(**inputs, max_new_tokens=count, do_sample=False, repetition_penalty=1.0)
+    return made[0, inputs["input_ids"].shape[1] :].tolist()

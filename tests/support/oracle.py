@@ -112,7 +112,9 @@ def _with_adapter(model, config, changes):
     settings = LoraConfig(**plain | changes, use_dora=config.use_dora)
     model = get_peft_model(model, settings)
     # The random start is the one thing taken from xlatune.
-    blueprint = Blueprint(config, ModelFiles(config), torch.float32)
+    files = ModelFiles(config)
+    files.sees = config.train_vision_tower
+    blueprint = Blueprint(config, files, torch.float32)
     for weight in blueprint.trained:
         if "lora_A" in weight.name:
             model.get_parameter(weight.paths[0]).data.copy_(blueprint.read(weight))

@@ -1,9 +1,20 @@
 """Packed examples with images have the loss and every gradient of plain transformers on one example at a time."""
 
+from functools import partial
+from pathlib import Path
+
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.backends.xla import inside
-from tests.support import images, oracle, runs
+from tests.checkpoint.test_resume import result_bytes
+from tests.gpu_backend.test_parity import in_4bit
+from tests.support import images, runs
+from tests.support.children import train, train_until
+from tests.support.kills import kill_and_resume
+from xlatune import SFTConfig, UserError
+from xlatune.training.launch import run_task
 
 EVERYTHING = {"train_projector": True, "train_vision_tower": True}
 ON_XLA = {
@@ -18,21 +29,112 @@ ON_XLA = {
 }
 
 
-def expected(given, records, model=None, **adapter):
-    examples = list(images.labelled(given["model_name_or_path"], records))
-    return oracle.train(given, records, model, images.mean_loss, examples, **adapter)
-
-
 @pytest.mark.parametrize("name", ON_XLA)
 def test_every_gradient_matches_transformers(xla, cpu, seeing, pictured, name):
     on_xla = seeing(name, 4, **EVERYTHING | ON_XLA[name])
     watching = xla(4).submit(inside.with_tpu_lowering, inside.watch, xla(4).settings(on_xla))
-    wanted = expected(on_xla, pictured[1])
+    wanted = images.trained(on_xla, pictured[1])
     on_cpu = cpu(2).train(seeing(name, 2, max_steps=on_xla["max_steps"], **EVERYTHING))
-    runs.assert_matches_oracle(on_cpu, wanted, has_buffers=True)
+    images.assert_matches(on_cpu, wanted)
     seen = watching.result()
-    runs.assert_matches_oracle(on_xla["output_dir"], wanted, has_buffers=True)
+    images.assert_matches(on_xla["output_dir"], wanted)
     facts = runs.facts(on_xla["output_dir"])
     assert facts["data_summary"]["train"]["sequences"] < len(pictured[1])
     assert (facts["graphs"], seen["fallbacks"], len(set(seen["compilations"][1:]))) == (["train"], [], 1)
     assert all(shard * 4 == whole for whole, shard in seen["sizes"].values() if whole >= 2**15)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "adapter"),
+    [
+        ("qwen3-vl", {}, {"exclude_modules": r".*visual.*"}),
+        (
+            "gemma3",
+            {"train_projector": True},
+            {"exclude_modules": ".*(vision_tower|projector).*", "modules_to_save": ["multi_modal_projector"]},
+        ),
+        ("smolvlm", {"train_vision_tower": True}, {"exclude_modules": r".*connector.*"}),
+    ],
+)
+def test_an_adapter_covers_what_the_settings_say(cpu, seeing, pictured, name, changes, adapter):
+    given = seeing(name, 2, use_peft=True, max_steps=2, **changes)
+    images.assert_matches(cpu(2).train(given), images.trained(given, pictured[1], **adapter))
+
+
+def test_qlora_matches_on_xla(xla, seeing, pictured):
+    given = seeing("smolvlm", 4, use_peft=True, load_in_4bit=True, max_steps=2)
+    running, base = xla(4).submit(train, xla(4).settings(given)), in_4bit(given["model_name_or_path"])
+    wanted = images.trained(given, pictured[1], base, exclude_modules=".*(vision_model|connector).*")
+    images.assert_matches(running.result().output_dir, wanted)
+
+
+def test_the_other_strategies_match(xla, classic, seeing, pictured):
+    wrapped = seeing("qwen3-vl", 4, xla_strategy="fsdpv2", **EVERYTHING)
+    running = xla(4).submit(train, xla(4).settings(wrapped))
+    output, wanted = (
+        classic.train(seeing("qwen3-vl", xla_strategy="classic", **EVERYTHING)),
+        images.trained(wrapped, pictured[1]),
+    )
+    images.assert_matches(output, wanted)
+    images.assert_matches(running.result().output_dir, wanted)
+
+
+def test_a_frozen_tower_keeps_nothing_and_does_not_change(cpu, seeing, miniature):
+    given, needs_grad = seeing("smolvlm", gradient_checkpointing=False), []
+
+    def note(module, args, output):
+        if type(module).__name__ in ("Idefics3EncoderLayer", "Idefics3Connector") and module.training:
+            needs_grad.append(output.requires_grad)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        output = cpu(1).train(given)
+    before, after = (load_file(Path(folder, "model.safetensors")) for folder in (miniature("smolvlm"), output))
+    changed = {name.split(".")[1] for name in before if not before[name].float().equal(after[name].float())}
+    assert needs_grad and not any(needs_grad) and changed == {"text_model", "weight"}
+
+
+def _losses_by_example(backend):
+    from xlatune.backends.contract import Job
+    from xlatune.data.batches import shape_of
+    from xlatune.training import scoring
+    from xlatune.training.evaluation import load_for_inference
+    from xlatune.training.inputs import RunInputs
+    from xlatune.training.setup import Placement, set_up
+
+    setup = set_up(backend.config, Placement.of(backend, RunInputs()), RunInputs())
+    backend.config = setup.config
+    backend.arrange(setup.blueprint)
+    load_for_inference(backend, Job(setup.blueprint, setup.objective, shape_of(setup.data.train, 1), None))
+    return scoring.log_probs_of(backend, None, setup.data.as_read).tolist()
+
+
+def losses_by_example(settings):
+    return run_task(SFTConfig(**settings), _losses_by_example)
+
+
+@pytest.mark.parametrize(("name", "backend"), [("qwen3-vl", "xla"), ("gemma3", "cpu"), ("qwen3.5", "cpu")])
+def test_swapping_an_image_changes_its_own_example_alone(xla, seeing, tmp_path, name, backend):
+    given = seeing(name, 4, dataset_name=images.chats(tmp_path)[0], backend=backend)
+    score = (
+        partial(xla(4).call, losses_by_example, xla(4).settings(given))
+        if backend == "xla"
+        else partial(losses_by_example, given)
+    )
+    before = score()
+    images.noise(images.SIZES[3], 999).save(tmp_path / "3-0.png")
+    assert [number for number, loss in enumerate(score()) if loss != before[number]] == [3]
+
+
+def test_a_killed_run_resumes_to_the_same_bits_and_not_with_another_image(cpu, seeing, tmp_path):
+    data = images.chats(tmp_path, counts=(1, 2, 0, 1) * 4)[0]
+    shared = {"dataset_name": data, "backend": "cpu", "use_peft": True, "lora_dropout": 0.1, **EVERYTHING}
+    shared |= {"per_device_train_batch_size": 1, "max_steps": 10, "save_steps": 2}
+    given, unbroken = seeing("qwen3-vl", **shared), cpu(1).train(seeing("qwen3-vl", **shared))
+    kill_and_resume(given, kills=2, seed=0)
+    assert result_bytes(given["output_dir"]) == result_bytes(unbroken)
+    assert runs.column(given["output_dir"]) == runs.column(unbroken)
+    stopped = seeing("qwen3-vl", **shared)
+    train_until(stopped, 2)
+    images.noise(images.SIZES[0], 999).save(tmp_path / "0-0.png")
+    with pytest.raises(UserError, match="data"):
+        train(stopped)

@@ -15,7 +15,6 @@ from xlatune.export import rebuilt
 from xlatune.export.trained import Trained
 from xlatune.model import biases
 from xlatune.model.blueprint import Blueprint
-from xlatune.model.empty import other_parts
 from xlatune.model.peft_private import LoraLayer, ParamWrapper, TrainableTokensWrapper
 from xlatune.model.weights import Weight, plain_name
 from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
@@ -62,7 +61,9 @@ def merged(trained: Trained, trust_remote_code: bool) -> Trained:
 class _Merger:
     def __init__(self, blueprint: Blueprint, adapter: Mapping[str, Promise]) -> None:
         self._blueprint, self._adapter = blueprint, adapter
-        self._towers = tuple(f"{part}." for part in other_parts(blueprint.base))
+        vision = blueprint.capabilities.vision
+        self._seeing = tuple(f"{part}." for part in (*vision.tower, *vision.projector)) if vision else ()
+        self._towers = tuple(f"{part}." for part in blueprint.towers)
         # A layer that is trained whole stands beside its frozen original, and takes its place.
         ordered = sorted(blueprint.weights, key=lambda weight: weight.trained)
         self._weights = {plain_name(path): weight for weight in ordered for path in weight.paths}
@@ -91,9 +92,8 @@ class _Merger:
         (weight, parts), path = self.recipe(name), name.rpartition(".")[0]
         has_new_rows = self._blueprint.new_tokens.ids and path in self._blueprint.token_layers
         has_more_bias = name.endswith(".bias") and f"{path}.lora_B.default.bias" in self._weights
-        is_rounded = weight is None and (
-            self._blueprint.is_published_in_4bit or not f"{path}.".startswith(self._towers)
-        )
+        has_run = f"{path}.".startswith(self._seeing) or not f"{path}.".startswith(self._towers)
+        is_rounded = weight is None and (self._blueprint.is_published_in_4bit or has_run)
         is_new = name not in self._blueprint.stored and weight is None
         return not (parts or (weight and weight.trained) or has_new_rows or has_more_bias or is_rounded or is_new)
 

@@ -112,7 +112,8 @@ class Forward:
 
     def hidden_sharing_prefixes(self, batch: Batch) -> Tensor:
         """The same for a micro-batch's own tokens. Where it is exact, a prefix that examples share is computed once."""
-        if not (prefixes := self._ops.prefixes) or self._capabilities.is_hybrid or self._copies_apart:
+        prefixes = self._ops.prefixes
+        if not prefixes or self._capabilities.is_hybrid or self._copies_apart or FEATURES in batch:
             return self.hidden(batch)
         with replaced(self._ops, "kernel", prefixes.around(self._ops.kernel, batch["segments"])):
             return prefixes.spread(self.hidden(prefixes.distinct(batch)))

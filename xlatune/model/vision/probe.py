@@ -79,7 +79,7 @@ def _try(own: Any, ours: Any, capabilities: Capabilities, processing: Processing
     plain = example[0][:2], example[1][:2]
     sequences = [[processing.example(f"A {processing.mark}", loaded[1:]), plain], [plain, example]]
     length = len(example[0]) + len(plain[0]) + 3
-    budget = Budget.of(sequences, vision)
+    budget = Budget.of(sequences, replace(vision, ahead="all"))
     arrays = collate(sequences, BatchShape(length, length, length, 2, images=budget))
     batch, wanted = {name: torch.from_numpy(array) for name, array in arrays.items()}, seen["hidden"][0]
     tower, first = ours.base_model.get_image_features, dict[str, Any]()

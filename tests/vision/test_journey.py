@@ -1,0 +1,99 @@
+"""After a run with images: eval, chat, the report, export and SFTTrainer, against plain transformers and peft."""
+
+import functools
+import io
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl.chat_template_utils import get_training_chat_template
+
+from tests.evaluation.conftest import evaluated, printed
+from tests.evaluation.test_eval import answers
+from tests.support import images, oracle, runs
+from tests.support.children import train
+from xlatune import SFTConfig, SFTTrainer
+from xlatune.utils.console import printable
+
+NEW = 5
+ADAPTER = {"use_peft": True, "train_projector": True, "train_vision_tower": True}
+RUNS = {"smolvlm": ADAPTER | {"max_image_tokens": 4}, "qwen3.5": ADAPTER, "gemma3": {"train_projector": True}}
+RUNS |= {"qwen3-vl": {"use_peft": True}, "gemma4": ADAPTER}
+QLORA = {"llava": {"use_peft": True, "load_in_4bit": True}}
+
+
+@pytest.fixture(scope="module")
+def held_out(tmp_path_factory):
+    return images.chats(tmp_path_factory.mktemp("held_out"), (1, 2, 0, 1), seed=1)
+
+
+@pytest.fixture(scope="module")
+def trained(seeing, held_out):
+    shared = {"backend": "cpu", "max_steps": 2, "learning_rate": 5e-3, "eval_dataset_name": held_out[0]}
+    return functools.cache(lambda name: train(seeing(name, **shared, **(RUNS | QLORA)[name])).output_dir)
+
+
+@torch.no_grad()
+def loss(model, folder, records):
+    return pytest.approx(images.mean_loss(model, list(images.labelled(folder, records))).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_eval_gives_the_losses_and_answers_of_transformers(trained, xla, miniature, held_out, name):
+    output, records = trained(name), held_out[1]
+    words = output, "--generate", f"--max_new_tokens={NEW}"
+    on_xla = name == "qwen3-vl" and xla(4).submit(evaluated, *words, "--backend=xla", "--num_devices=4")
+    result, processor = on_xla.result() if on_xla else evaluated(*words), images.processor_of(output)
+    models = {"base": oracle.load(miniature(name)), "tuned": oracle.load_output(output, miniature(name))}
+    template = get_training_chat_template(processor.tokenizer)
+    asked = [record["messages"][:-1] for record in records]
+    for side, model in models.items():
+        assert result[side]["loss"] == loss(model, output, records)
+        made = [images.answer(model, processor, turns, NEW, chat_template=template) for turns in asked]
+        made = [processor.decode(tokens).removesuffix(processor.tokenizer.eos_token) for tokens in made]
+        lines = sorted(answers(output), key=lambda line: line["example"])
+        assert [line[side]["answer"] for line in lines] == made
+    assert runs.column(output, "eval_loss")[-1] == pytest.approx(result["tuned"]["loss"], abs=1e-4)
+    assert Path(output, "report.html").read_text().count('src="data:image/jpeg') == 4
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3.5", "gemma4", "llava"])
+def test_a_merged_model_sees_as_the_run_did(trained, held_out, tmp_path, name):
+    printed("export", trained(name), f"--output_dir={tmp_path}", "--merge", "--dtype=float32")
+    assert runs.column(trained(name), "eval_loss")[-1] == loss(oracle.load(tmp_path), tmp_path, held_out[1])
+
+
+def test_chat_shows_images_and_keeps_them_in_the_history(trained, miniature, held_out, monkeypatch):
+    output, folder = trained("qwen3.5"), Path(held_out[0]).parent
+    model, processor = oracle.load_output(output, miniature("qwen3.5")), images.processor_of(output)
+    turns, wanted = [], ""
+    for names, question in ((["0-0"], "red cat"), ([], "owl"), (["1-0", "3-0"], "dog")):
+        parts = [{"type": "image", "image": f"{folder}/{name}.png"} for name in names]
+        turns.append({"role": "user", "content": [*parts, {"type": "text", "text": question}]})
+        text = processor.decode(images.answer(model, processor, turns, NEW), skip_special_tokens=True)
+        turns, wanted = [*turns, {"role": "assistant", "content": text.strip()}], f"{wanted}{text}\n"
+    lines = ["red cat", "owl", f"/image {folder}/1-0.png", f"/image '{folder}/3-0.png'", "dog"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    assert printed("chat", output, f"--max_new_tokens={NEW}", f"--image={folder}/0-0.png") == printable(wanted)
+
+
+def test_the_trainer_takes_a_processor_and_trls_form_of_data(miniature, pictured, tmp_path):
+    base, records = miniature("gemma3"), json.loads(json.dumps(pictured[1]))
+    for record in records:
+        parts = [part for turn in record["messages"] for part in turn["content"] if "image" in part]
+        record["images"] = [images.Image.open(part.pop("image")) for part in parts]
+    args = SFTConfig(str(tmp_path / "run"), max_length=None, max_steps=2, learning_rate=1e-2, use_cpu=True)
+    args.dtype, args.logging_steps, args.per_device_train_batch_size = "float32", 1, 8
+    processor = images.processor_of(base)
+    options = {"processing_class": processor, "peft_config": LoraConfig(target_modules="all-linear")}
+    trainer = SFTTrainer(oracle.load(base), args, train_dataset=Dataset.from_list(records), **options)
+    trainer.train()
+    assert runs.column(args.output_dir)[0] == loss(oracle.load(base), base, pictured[1])
+    trainer.save_model(saved := str(tmp_path / "saved"))
+    wanted = loss(oracle.load_output(saved, base), saved, pictured[1])
+    assert trainer.evaluate(Dataset.from_list(records))["eval_loss"] == wanted != runs.column(args.output_dir)[0]
+    assert loss(trainer.model, saved, pictured[1]).expected == wanted
