@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import models
+from benchmarks import models, seeing
 from benchmarks.children import print_table
 
 LORA, QLORA, ALL = "--use_peft", "--use_peft --load_in_4bit", "--gradient_checkpointing"
@@ -22,6 +22,11 @@ FAMILIES = {
     "gpt-oss-20b, v5e-1, 2,048, QLoRA on attention": ("gpt-oss-20b in MXFP4", "v5e-1", 2048, f"{QLORA} {ATTENTION}"),
     "Qwen3-30B-A3B, v6e-1, 2,048, QLoRA, rank 4": ("Qwen3-30B-A3B", "v6e-1", 2048, f"{QLORA} --lora_experts_r 4"),
     "Gemma 4 E4B, v6e-1, 2,048": ("Gemma 4 E4B", "v6e-1", 2048, LORA),
+}
+IMAGES = {
+    "gemma-3-4b, v6e-1, 2,048 with two images": ("gemma-3-4b", "v6e-1", 2048, LORA),
+    "gemma-3-4b, v5e-1, 2,048 with two images, QLoRA": ("gemma-3-4b", "v5e-1", 2048, QLORA),
+    "qwen3-vl-8b, v5e-8, 4,096 with three images": ("qwen3-vl-8b", "v5e-8", 4096, LORA),
 }
 CASES = {
     "8B, v5e-8, 8,192, with gradient_checkpointing": ("8B", "v5e-8", 8192, f"{LORA} {ALL}"),
@@ -37,7 +42,8 @@ CASES = {
     "too large: 8B, v5e-1, 2,048": ("8B", "v5e-1", 2048, LORA),
     "too large: 70B, v5e-8, 2,048": ("70B", "v5e-8", 2048, LORA),
     "too large: 8B, v5e-8, 8,192, full, AdamW": ("8B", "v5e-8", 8192, ""),
-} | FAMILIES
+}
+CASES |= FAMILIES | IMAGES
 CHECKPOINTED = {True: "all", "mlp": "MLPs", False: "none"}
 HEADER = [
     "case",
@@ -56,8 +62,14 @@ def arguments(folder, tpu, length, flags):
     return ["plan", "--model_name_or_path", folder, *given.split()]
 
 
-def plan(folder, model, tpu, length, flags):
-    command = [sys.executable, "-m", "xlatune", *arguments(models.write(folder, model), tpu, length, flags)]
+def prepared(folder, model, tpu, length, flags):
+    """The same, for a model that is first written to the folder."""
+    path, data = seeing.write(folder, model) if model in seeing.MODELS else (models.write(folder, model), "")
+    return arguments(path, tpu, length, f"{flags} {data}")
+
+
+def plan(*case):
+    command = [sys.executable, "-m", "xlatune", *prepared(*case)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 

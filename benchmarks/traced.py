@@ -7,9 +7,8 @@ import sys
 import tempfile
 import time
 
-from benchmarks import models
 from benchmarks.children import print_table
-from benchmarks.plan import CASES, CHECKPOINTED, FAMILIES, arguments, plan
+from benchmarks.plan import CASES, CHECKPOINTED, FAMILIES, IMAGES, plan, prepared
 from tests.support.partition import partitioned
 from xlatune.plan import costs
 
@@ -21,7 +20,7 @@ def row(name, folder):
     started = time.perf_counter()
     found = plan(folder, model, tpu, length, f"{flags} --compile false")
     seconds = time.perf_counter() - started
-    _, text = partitioned(arguments(models.write(folder, model), tpu, length, flags))
+    _, text = partitioned(prepared(folder, model, tpu, length, flags))
     return [
         name,
         CHECKPOINTED[found["gradient_checkpointing"]],
@@ -35,7 +34,7 @@ def row(name, folder):
 
 
 def main(words):
-    chosen = [name for name in CASES if any(word in name for word in words)] or ["8B, v5e-8, 2,048", *FAMILIES]
+    chosen = [name for name in CASES if any(word in name for word in words)] or ["8B, v5e-8, 2,048", *FAMILIES, *IMAGES]
     with tempfile.TemporaryDirectory() as folder:
         print_table(HEADER, (row(name, folder) for name in chosen))
 

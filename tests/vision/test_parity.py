@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file
 
 from tests.backends.xla import inside
 from tests.checkpoint.test_resume import result_bytes
-from tests.gpu_backend.test_parity import in_4bit
-from tests.support import images, runs
+from tests.support import images, oracle, runs
 from tests.support.children import train, train_until
 from tests.support.kills import kill_and_resume
 from xlatune import SFTConfig, UserError
@@ -59,6 +59,16 @@ def test_every_gradient_matches_transformers(xla, cpu, seeing, pictured, name):
 def test_an_adapter_covers_what_the_settings_say(cpu, seeing, pictured, name, changes, adapter):
     given = seeing(name, 2, use_peft=True, max_steps=2, **changes)
     images.assert_matches(cpu(2).train(given), images.trained(given, pictured[1], **adapter))
+
+
+def in_4bit(folder):
+    """On a CPU, bitsandbytes' own layers misread rows that are no whole number of blocks, as a tower's are."""
+    model = oracle.load(folder)
+    for layer in model.base_model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            rounded = dequantize_4bit(*quantize_4bit(layer.weight.data.view(-1, 64), blocksize=64, quant_type="nf4"))
+            layer.weight.data = rounded.view_as(layer.weight)
+    return model
 
 
 def test_qlora_matches_on_xla(xla, seeing, pictured):

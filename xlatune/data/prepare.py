@@ -286,7 +286,8 @@ def _announced(role: str, sequences: PackedSequences, config: SFTConfig) -> Pack
         count, patches = (sequences.examples.over_images(column).sum() for column in (None, "patches"))
         say(
             f"{role} images: {count:,}, in {sequences.examples.over_images('length').sum():,} tokens. They fill "
-            f"{patches / (budget.sequence * len(sequences)):.0%} of a budget of {budget.sequence:,} patches a sequence."
+            f"{patches / (budget.sequence * len(sequences)):.0%} of a budget of {budget.sequence:,} "
+            f"{budget.sight.processing.unit} a sequence."
         )
     return sequences
 

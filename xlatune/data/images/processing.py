@@ -76,6 +76,11 @@ class Processing:
         text = self._tokenizer.decode(inputs["input_ids"][0].tolist(), clean_up_tokenization_spaces=False)
         return Measure(text, pixels.shape[pixels.dim() == 5])
 
+    @property
+    def unit(self) -> str:
+        """What the budget counts."""
+        return "patches" if hasattr(self.processor.image_processor, "merge_size") else "tiles"
+
     def expanded(self, text: str, sizes: Sequence[tuple[int, int]]) -> tuple[str, list[Span]]:
         """With each image's text in place of its mark, and where those stand."""
         first, *rest = text.split(self.mark)
