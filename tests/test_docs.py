@@ -1,6 +1,7 @@
 """The commands and the code in the docs, run with a tiny model in place of the real one."""
 
 import re
+import runpy
 import shlex
 import shutil
 from dataclasses import fields
@@ -24,18 +25,25 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
         ("README.md", 6),
         ("docs/evaluation.md", 3),
         ("docs/preferences.md", 5),
+        ("docs/images.md", 5),
         ("docs/data.md", 1),
         ("docs/settings.md", 2),
         ("docs/trl.md", 1),
         ("docs/plan.md", 1),
     ],
 )
-def test_the_examples_run(page, count, tiny_model, tmp_path, monkeypatch):
+def test_the_examples_run(page, count, tiny_model, miniature, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
+    real, small = MODEL, tiny_model
+    if "images" in page:
+        real, small = "HuggingFaceTB/SmolVLM-256M-Instruct", miniature("smolvlm")
+        runpy.run_path("examples/shapes.py", run_name="__main__")
+        for path in Path("shapes").glob("*.jsonl"):
+            path.write_text("".join(path.read_text().splitlines(keepends=True)[:30]))
     for path in Path("examples").glob("*.yaml"):
-        path.write_text(path.read_text().replace(MODEL, tiny_model))
-    text = (ROOT / page).read_text().replace(MODEL, tiny_model).replace("\\\n", "")
+        path.write_text(path.read_text().replace(real, small))
+    text = (ROOT / page).read_text().replace(real, small).replace("\\\n", "")
     commands = re.findall(
         r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export|plan|eval|chat|dpo) .*)", text, re.M
     )
@@ -56,7 +64,9 @@ def test_the_tests_that_the_docs_name_exist():
 
 
 @pytest.mark.parametrize(
-    "path", sorted(set(ROOT.glob("examples/*.yaml")) - {ROOT / "examples/preferences.yaml"}), ids=lambda path: path.name
+    "path",
+    [path for path in sorted(ROOT.glob("examples/*.yaml")) if path.stem not in ("preferences", "images")],
+    ids=lambda path: path.name,
 )
 def test_each_platforms_settings_train(path, tiny_model, tmp_path):
     small = f"--model_name_or_path {tiny_model} --dataset_name {ROOT}/examples/pirate.jsonl --output_dir {tmp_path}"

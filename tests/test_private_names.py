@@ -75,6 +75,8 @@ def test_transformers(tmp_path):
     block = experts.expert_modules(model)[0]
     both = torch.randn(3, 8)
     torch.testing.assert_close(transformers_private.gate_of(block)(both), block.act_fn(both[:, :4]) * both[:, 4:])
+    transformers_private.set_attention_implementation(config, "no flash kernel")
+    assert config._attn_implementation == "no flash kernel"
     transformers_private.set_experts_implementation(block.config, "no such thing")
     with pytest.raises(KeyError, match="no such thing"):
         model(torch.tensor([[1, 2]]))

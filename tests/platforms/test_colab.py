@@ -9,7 +9,7 @@ from tests.generation.test_on_device import assert_as_transformers
 from tests.model.test_published_families import as_trained
 from tests.objectives import test_preference
 from tests.objectives.test_preference import case  # noqa: F401
-from tests.support import notebooks, oracle, runs, tiny
+from tests.support import images, notebooks, oracle, runs, tiny
 from tests.support.children import train_until
 
 # QLoRA goes first, since only in a new process is its barrier traced before it has run.
@@ -114,6 +114,18 @@ def test_it_answers_as_transformers_does_in_three_programs(colab, miniature, nam
     found["logits"] = {int(number): logits for number, logits in found["logits"].items()}
     assert_as_transformers(found | {"answers": found["answers"][:2]}, as_trained(miniature(name), name), 1e-3)
     assert 0 < found["after_each"][0] == found["compilations"] <= 3
+
+
+def test_images_give_the_cpu_backends_curve(colab, cpu, settings, miniature, tmp_path):
+    images.assert_trains_as_here(
+        colab,
+        cpu,
+        settings,
+        miniature,
+        tmp_path,
+        ["smolvlm", "gemma3", "gemma4", "qwen3-vl", "qwen3.5"],
+        backend="torchtpu",
+    )
 
 
 def test_preference_losses_and_gradients_are_their_definitions(colab, case, tmp_path):  # noqa: F811

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from nbclient.exceptions import CellExecutionError
 
-from tests.support import notebooks, oracle, runs
+from tests.support import images, notebooks, oracle, runs
 
 SMALL = {"max_length": 128, "learning_rate": 1e-3, "max_steps": 4}
 
@@ -58,6 +58,18 @@ def test_the_kernels_for_experts_hybrids_and_sinks_compile_with_kaggles_libtpu(k
     words = f"-m xlatune plan --model_name_or_path {miniature(name)} --tpu v5e-4 --mesh expert=4 --max_length 256"
     found = json.loads(kaggle.run(*words.split(), "--use_peft", "--json"))
     assert (found["fits"], found["attention_kernel"], found["experts_kernel"]) == (True, "splash", "megablox")
+
+
+def test_images_give_the_cpu_backends_curve(kaggle, cpu, settings, miniature, tmp_path):
+    images.assert_trains_as_here(
+        kaggle,
+        cpu,
+        settings,
+        miniature,
+        tmp_path,
+        ["smolvlm", "gemma3", "gemma4", "qwen3-vl", "qwen3.5"],
+        backend="xla",
+    )
 
 
 def test_a_hybrid_mixture_gives_the_cpu_backends_curve_through_the_kernels(kaggle, cpu, settings, miniature, tmp_path):

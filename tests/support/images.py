@@ -1,10 +1,12 @@
 """Conversations with generated images, and plain transformers on one of them at a time."""
 
+import json
 import random
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -101,3 +103,16 @@ def answer(model, processor, turns, count, **options):
     inputs = inputs_of(processor, turns, add_generation_prompt=True, **options)
     made = model.generate(**inputs, max_new_tokens=count, do_sample=False, repetition_penalty=1.0)
     return made[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+def assert_trains_as_here(platform, cpu, settings, miniature, folder, names, **changes):
+    """A platform's transformers is another version, with other towers and processors."""
+    shared = {"dataset_name": chats(folder)[0], "max_length": 256, "max_steps": 2, "per_device_train_batch_size": 4}
+    shared |= {"use_peft": True, "train_projector": True, "train_vision_tower": True}
+    given = [settings(model_name_or_path=miniature(name), **shared, **changes) for name in names]
+    program = "import json, sys, xlatune; [xlatune.train(xlatune.SFTConfig(**one)) for one in json.loads(sys.argv[1])]"
+    platform.run("-c", program, json.dumps(given))
+    for name, one in zip(names, given, strict=True):
+        here = cpu(1).train(settings(model_name_or_path=miniature(name), **shared))
+        for column in ("loss", "grad_norm"):
+            assert runs.column(one["output_dir"], column) == pytest.approx(runs.column(here, column), rel=1e-3), name

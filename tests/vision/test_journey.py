@@ -3,6 +3,8 @@
 import functools
 import io
 import json
+import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -65,6 +67,18 @@ def test_eval_gives_the_losses_and_answers_of_transformers(trained, xla, miniatu
 def test_a_merged_model_sees_as_the_run_did(trained, held_out, tmp_path, name):
     printed("export", trained(name), f"--output_dir={tmp_path}", "--merge", "--dtype=float32")
     assert runs.column(trained(name), "eval_loss")[-1] == loss(oracle.load(tmp_path), tmp_path, held_out[1])
+
+
+def test_the_cards_code_shows_an_image(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(trained("smolvlm"), tmp_path / "copy"))
+    images.noise((64, 64), 0).save("image.png")
+    exec(
+        re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.S)[0].replace("=256", f"={NEW}"),
+        found := {},
+    )
+    turns, processor = [{"role": "user", "content": found["parts"]}], images.processor_of(".")
+    assert found["inputs"]["pixel_values"].equal(images.inputs_of(processor, turns)["pixel_values"])
+    assert found["output"].shape[1] > found["inputs"]["input_ids"].shape[1]
 
 
 def test_chat_shows_images_and_keeps_them_in_the_history(trained, miniature, held_out, monkeypatch):

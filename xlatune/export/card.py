@@ -37,7 +37,7 @@ def model_card(
             f"---\n{yaml.safe_dump(head)}---\n",
             f"# A fine-tune of {head.get('base_model') or os.path.basename(name) or 'a language model'}\n",
             f"Trained with xlatune, and loaded without it{'' if repository else '. Run this in its folder'}:\n",
-            f"```python\n{_snippet(facts['settings'], is_adapter, config, repository)}\n```\n",
+            f"```python\n{_snippet(facts, is_adapter, config, repository)}\n```\n",
             "| Training | |\n| --- | --- |",
             *(f"| {label} | {value} |" for label, value in _training(facts, is_adapter).items()),
             "",
@@ -64,12 +64,14 @@ def _licence(base: ModelFiles, hub_id: str | None) -> dict[str, Any]:
     return licence
 
 
-def _snippet(settings: dict[str, Any], is_adapter: bool, config: dict[str, Any], repository: str | None) -> str:
+def _snippet(facts: dict[str, Any], is_adapter: bool, config: dict[str, Any], repository: str | None) -> str:
+    settings, sees = facts["settings"], bool(facts.get("sees"))
     # For a multimodal model, AutoModelForCausalLM gives no class, or one whose layers have other names.
     published = (config.get("architectures") or [""])[0]
     loader = published if "text_config" in config and hasattr(transformers, published) else "AutoModelForCausalLM"
+    loader = "AutoModelForImageTextToText" if sees else loader
     trust = ", trust_remote_code=True" if settings.get("trust_remote_code") else ""
-    imports = sorted(["AutoTokenizer", loader, *["GenerationConfig"] * is_adapter])
+    imports = sorted(["AutoTokenizer", loader, *["GenerationConfig"] * is_adapter, *["AutoProcessor"] * sees])
     lines = [
         *["from contextlib import suppress", ""] * is_adapter,
         *["from peft import PeftConfig, PeftModel"] * is_adapter,
@@ -94,7 +96,15 @@ def _snippet(settings: dict[str, Any], is_adapter: bool, config: dict[str, Any],
         lines.append(f'model = {loader}.from_pretrained(name, device_map="auto"{trust})')
     lines += ["", 'prompt = "Hello!"']
     plain = 'inputs = tokenizer(prompt, return_tensors="pt")'
-    if settings.get("use_chat_template") is False:
+    if sees:
+        lines += [
+            'parts = [{"type": "image", "path": "image.png"}, {"type": "text", "text": prompt}]',
+            f"inputs = AutoProcessor.from_pretrained(name{trust}).apply_chat_template(",
+            '    [{"role": "user", "content": parts}], add_generation_prompt=True, tokenize=True, return_dict=True, '
+            'return_tensors="pt"',
+            ")",
+        ]
+    elif settings.get("use_chat_template") is False:
         lines.append(plain)
     else:
         lines += [

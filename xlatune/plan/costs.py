@@ -108,7 +108,7 @@ def _received(instruction: Instruction, kind: str) -> int:
 
 def _flops(matmul: Instruction, neighbours: dict[str, Instruction]) -> int:
     """A TPU runs every matmul as a convolution, with other dimensions dressed up as its window."""
-    right = re.findall(r"%?([a-z][\w.-]*)", matmul.rest.partition(")")[0])[-1]
+    right = re.findall(r"%?([A-Za-z][\w.-]*)", matmul.rest.partition(")")[0])[-1]
     labels = re.findall(r"dim_labels=\w+_(\w+)->", matmul.rest)[0]
     sizes = dict(zip(labels, _arrays(neighbours[right].shape)[0][1], strict=True))
     summed = sizes["i"]

@@ -94,7 +94,7 @@ def export_gguf(source: str, output_dir: str, gguf: str, *, gguf_adapter: bool =
         else:
             prepare(model)
             llama_cpp.convert(model, converted, first, folder.name, tokens.gguf_keys(tokenizer, stops))
-            _say_what_is_left_out(model)
+        _say_what_is_left_out(facts, None if gguf_adapter else model)
         shutil.rmtree(model)
         if quantises:
             say(f"Quantising to {gguf}.")
@@ -149,8 +149,13 @@ def _prepare(folder: Path, tokenizer: Any, trust_remote_code: bool) -> None:
             path.unlink()
 
 
-def _say_what_is_left_out(model: Path) -> None:
-    if {"vision_config", "audio_config"} & json.loads((model / MODEL_CONFIG).read_bytes()).keys():
+def _say_what_is_left_out(facts: dict[str, Any], model: Path | None) -> None:
+    if any(map(facts["settings"].get, ("train_projector", "train_vision_tower"))):
+        warn(
+            "The GGUF file lacks what the vision tower and the projector learned. Export with --merge too, and make "
+            "their file from that with llama.cpp's convert_hf_to_gguf.py --mmproj."
+        )
+    elif model and {"vision_config", "audio_config"} & json.loads((model / MODEL_CONFIG).read_bytes()).keys():
         say(
             "The GGUF file holds the language model alone. The run left the vision and audio towers as they were, so "
             "give llama.cpp the base model's own file of them as --mmproj."
