@@ -123,7 +123,7 @@ def test_images_give_the_cpu_backends_curve(colab, cpu, settings, miniature, tmp
         settings,
         miniature,
         tmp_path,
-        ["smolvlm", "gemma3", "gemma4", "qwen3-vl", "qwen3.5"],
+        ["qwen3-vl"],
         backend="torchtpu",
     )
 

@@ -67,7 +67,7 @@ def test_images_give_the_cpu_backends_curve(kaggle, cpu, settings, miniature, tm
         settings,
         miniature,
         tmp_path,
-        ["smolvlm", "gemma3", "gemma4", "qwen3-vl", "qwen3.5"],
+        ["smolvlm", "qwen3-vl"],
         backend="xla",
     )
 

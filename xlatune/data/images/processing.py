@@ -7,6 +7,7 @@ import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
+from importlib import util
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +43,9 @@ class Processing:
 
     def _built(self) -> Any:
         """Without its parts for sound and video, which need torchvision. Pillow resizes alike on every machine."""
+        # Under its usual name, transformers 5.15 gives it only with torchvision.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
         whole, own = (json.loads(self.files.get(name, "{}")) for name in FILES)
         own = whole.get("image_processor") or own
         if not own:
@@ -49,7 +53,7 @@ class Processing:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, _OWN).write_text(json.dumps(own))
-                parts = {"image_processor": transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")}
+                parts = {"image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil")}
             name = whole.get("processor_class") or own.get("processor_class")
             kind = getattr(transformers, name) if name else transformers.PROCESSOR_MAPPING[type(self._config)]
             given = {key: value for key, value in whole.items() if key in inspect.signature(kind).parameters}
@@ -59,7 +63,10 @@ class Processing:
                 )
             processor.image_token = str(processor.image_token)
         except (AttributeError, ImportError, KeyError, OSError, TypeError, ValueError) as error:
-            raise UserError(f"The data has images, and the model's processor fails: {first_line(error)}") from None
+            cure = "" if util.find_spec("torchvision") else " If it needs torchvision, install that."
+            raise UserError(
+                f"The data has images, and the model's processor fails: {first_line(error)}{cure}"
+            ) from None
         return processor
 
     def inputs(self, images: Sequence[Image.Image], text: str | None = None) -> dict[str, Any]:

@@ -114,6 +114,11 @@ class _KeptWhole(TorchFunctionMode):
             return _Sizes()
         if func in (torch.split, Tensor.split) and isinstance(args[-1], _Sizes):
             return (args[0],)
-        if self.is_on and func is Tensor.__getitem__ and getattr(args[1], "dtype", None) == torch.bool:
-            return args[0].flatten(0, args[1].dim() - 1)
+        is_indexing = self.is_on and func in (Tensor.__getitem__, Tensor.__setitem__)
+        if is_indexing and getattr(args[1], "dtype", None) == torch.bool:
+            whole, mask, *value = args
+            if not value:
+                return whole.flatten(0, mask.dim() - 1)
+            if isinstance(value[0], Tensor) and whole.shape == mask.shape:  # what was selected, and so is whole too
+                return whole.copy_(torch.where(mask, value[0].view_as(whole), whole))
         return func(*args, **kwargs or {})
