@@ -4,6 +4,7 @@ torch_xla's are checked in backends/xla/test_guards.py, and torch_tpu's in platf
 """
 
 import ast
+import copy
 import datetime
 import re
 from pathlib import Path
@@ -66,6 +67,8 @@ def test_torchs():
 def test_transformers(tmp_path):
     folder = tiny.model(tmp_path, "mixtral", num_local_experts=2)
     config = transformers.AutoConfig.from_pretrained(folder)
+    transformers_private.set_attention_implementation(other := copy.copy(config), "no flash kernel")
+    assert other._attn_implementation == "no flash kernel"
     model = transformers_private.from_config(transformers.MixtralForCausalLM)(config, dtype=torch.bfloat16)
     assert model.dtype == torch.bfloat16
     assert transformers_private.layer_class_names(model) == {"MixtralDecoderLayer"}
@@ -75,8 +78,6 @@ def test_transformers(tmp_path):
     block = experts.expert_modules(model)[0]
     both = torch.randn(3, 8)
     torch.testing.assert_close(transformers_private.gate_of(block)(both), block.act_fn(both[:, :4]) * both[:, 4:])
-    transformers_private.set_attention_implementation(config, "no flash kernel")
-    assert config._attn_implementation == "no flash kernel"
     transformers_private.set_experts_implementation(block.config, "no such thing")
     with pytest.raises(KeyError, match="no such thing"):
         model(torch.tensor([[1, 2]]))

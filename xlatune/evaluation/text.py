@@ -42,7 +42,8 @@ def harness_command(source: str, record: Mapping[str, Any], base: str) -> str:
     """lm-evaluation-harness gives an adapter to peft on the unrounded model's text class, with no new tokens."""
     settings, merged = record["settings"], f"{source.rstrip('/')}-merged"
     is_loadable = record.get("finished") and "://" not in source
-    is_plain = not any(map(record.get, ("as_trained", "new_tokens", "resized_tokens"))) and not settings["load_in_4bit"]
+    is_plain = not any(map(record.get, ("as_trained", "sees", "new_tokens", "resized_tokens")))
+    is_plain &= not settings["load_in_4bit"]
     export, model = [], f"pretrained={source}"
     if not is_loadable or (settings["use_peft"] and not is_plain):
         export, model = ["xlatune", "export", source, "--merge", "--output_dir", merged], f"pretrained={merged}"
