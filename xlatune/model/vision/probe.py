@@ -92,7 +92,11 @@ def _try(own: Any, ours: Any, capabilities: Capabilities, processing: Processing
         return float((hidden - wanted).abs().max() / wanted.abs().max())
 
     kinds: tuple[Ahead, ...] = ("none", "all", "windowed")
-    errors = {ahead: error(ahead) for ahead in kinds}
+    errors: dict[Ahead, float] = {}
+    for ahead in kinds:
+        errors[ahead] = error(ahead)
+        if errors[ahead] <= _TOLERANCE / 20:  # a pass takes seconds
+            break
     ahead = min(errors, key=errors.__getitem__)
     if not errors[ahead] <= _TOLERANCE:
         raise _Unlike("packed examples with images do not give what each gives by itself")
