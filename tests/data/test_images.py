@@ -101,6 +101,8 @@ FORMS = {
         "image": BOTH,
         "conversations": [{"from": "human", "value": "<image><image>red cat"}, {"from": "gpt", "value": "owl"}],
     },
+    "qwen-vl": chat(f"<img>{BOTH[0]}</img>\n<img>{BOTH[1]}</img>\nred cat"),
+    "a list of questions": {"images": BOTH, "qa": [{"question": "red cat", "answer": "owl"}] * 2},
     "a question and an answer": {"images": BOTH, "question": "red cat", "answer": "owl"},
     "a prompt and a completion": {"images": BOTH, "prompt": "red cat", "completion": "owl"},
 }
@@ -163,6 +165,8 @@ def test_an_image_is_taken_as_a_viewer_shows_it(read):
         (chat("red cat", image=7), "of the type int"),
         (chat("<image> red cat", images=BOTH), r"2 image\(s\), and 1 image mark"),
         (chat(SLOT, SLOT, ASK, image=BOTH[0]), r"1 image\(s\), and 2 image mark"),
+        (chat(SLOT | {"path": BOTH[0]}, ASK, image=BOTH[1]), "a part has the image pics/a.png, and its column"),
+        ({"input_ids": [5, 6, 7], "pixel_values": [[0.5]]}, "runs the processor itself"),
         (chat(SLOT, ASK), r"0 image\(s\), and 1"),
         (chat("<image> red cat", image=None), "has no image"),
         (chat("red cat", image="http://127.0.0.1:9/a.png"), "fetch_image_urls"),
@@ -204,6 +208,12 @@ def test_no_model_trains_blind_unless_told_to(read):
         assert shown(read([FORMS["marks"]], model=model, ignore_images=True)) == text
     with pytest.raises(UserError, match="train_projector would have no effect"):
         read([chat("red cat")], train_projector=True)
+
+
+@pytest.mark.parametrize("column", [{"jpg": saved(A)}, {"meta": {"image": BOTH[0]}}, {"image_path": BOTH[0]}])
+def test_an_image_that_is_not_shown_gets_a_warning(read, capsys, column):
+    assert not read(given=[chat("red cat", **column)]).has_images
+    assert f"{next(iter(column))} holds a picture" in capsys.readouterr().err
 
 
 def test_an_images_content_is_part_of_the_datas_identity_and_its_name_is_not(read, folder):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from safetensors.torch import load_file
 from trl.chat_template_utils import get_training_chat_template
 
 from tests.evaluation.conftest import evaluated, printed
@@ -23,7 +24,11 @@ from xlatune.utils.console import printable
 
 NEW = 5
 ADAPTER = {"use_peft": True, "train_projector": True, "train_vision_tower": True}
-RUNS = {"smolvlm": ADAPTER | {"max_image_tokens": 4}, "qwen3.5": ADAPTER, "gemma3": {"train_projector": True}}
+RUNS = {
+    "smolvlm": ADAPTER | {"max_image_tokens": 4},
+    "qwen3.5": ADAPTER | {"max_image_tokens": 4},
+    "gemma3": {"train_projector": True},
+}
 RUNS |= {"qwen3-vl": {"use_peft": True}, "gemma4": ADAPTER}
 QLORA = {"llava": {"use_peft": True, "load_in_4bit": True}}
 
@@ -69,6 +74,29 @@ def test_a_merged_model_sees_as_the_run_did(trained, held_out, tmp_path, name):
     assert runs.column(trained(name), "eval_loss")[-1] == loss(oracle.load(tmp_path), tmp_path, held_out[1])
 
 
+@pytest.mark.parametrize("has_images", [True, False])
+def test_a_run_from_that_adapter_keeps_its_image_size_and_its_tower(
+    trained, seeing, miniature, chat_files, capsys, has_images
+):
+    first, changes = trained("qwen3.5"), {} if has_images else {"dataset_name": chat_files["few"][0]}
+    output = train(seeing("qwen3.5", backend="cpu", use_peft=True, adapter_name_or_path=first, **changes)).output_dir
+    assert "processor files" not in capsys.readouterr().err
+    before, after = (load_file(Path(folder, "adapter_model.safetensors")) for folder in (first, output))
+    assert {before[name].equal(after[name]) for name in before if "visual" in name} == {not has_images}
+    for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
+        assert Path(output, name).read_text() == Path(first, name).read_text()
+    assert (
+        Path(first, "preprocessor_config.json").read_text()
+        != Path(miniature("qwen3.5"), "preprocessor_config.json").read_text()
+    )
+
+
+def test_a_formatting_func_warns_of_the_images_that_it_leaves(miniature, tmp_path, capsys):
+    records, args = [{"image": "a.png", "text": "owl"}], SFTConfig(str(tmp_path), use_cpu=True, max_steps=1)
+    SFTTrainer(miniature("smolvlm"), args, train_dataset=records, formatting_func=lambda record: record["text"]).train()
+    assert "not shown the images in image" in capsys.readouterr().err
+
+
 def test_the_cards_code_shows_an_image(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(trained("smolvlm"), tmp_path / "copy"))
     images.noise((64, 64), 0).save("image.png")
@@ -90,7 +118,7 @@ def test_chat_shows_images_and_keeps_them_in_the_history(trained, miniature, hel
         turns.append({"role": "user", "content": [*parts, {"type": "text", "text": question}]})
         text = processor.decode(images.answer(model, processor, turns, NEW), skip_special_tokens=True)
         turns, wanted = [*turns, {"role": "assistant", "content": text.strip()}], f"{wanted}{text}\n"
-    lines = ["red cat", "owl", f"/image {folder}/1-0.png", f"/image '{folder}/3-0.png'", "dog"]
+    lines = ["<image>red cat", "owl", f"/image {folder}/1-0.png", f"/image '{folder}/3-0.png'", "dog"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
     assert printed("chat", output, f"--max_new_tokens={NEW}", f"--image={folder}/0-0.png") == printable(wanted)
 

@@ -2,11 +2,13 @@
 
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file
+from transformers import Idefics3Model
 
 from tests.backends.xla import inside
 from tests.checkpoint.test_resume import result_bytes
@@ -148,3 +150,16 @@ def test_a_killed_run_resumes_to_the_same_bits_and_not_with_another_image(cpu, s
     images.noise(images.SIZES[0], 999).save(tmp_path / "0-0.png")
     with pytest.raises(UserError, match="data"):
         train(stopped)
+
+
+def test_a_model_whose_own_pass_gives_something_else_is_refused(seeing):
+    own = Idefics3Model.inputs_merger
+
+    def doubling(self, image_hidden_states, **others):
+        return own(self, image_hidden_states=2 * image_hidden_states, **others)
+
+    refusal = pytest.raises(
+        UserError, match="cannot show images to Idefics3.*do not give what each gives.*ignore_images"
+    )
+    with patch.object(Idefics3Model, "inputs_merger", doubling), refusal:
+        train(seeing("smolvlm", backend="cpu"))

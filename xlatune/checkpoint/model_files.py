@@ -39,6 +39,7 @@ def model_files(blueprint: Blueprint, tokenizer: Any, end_tokens: Sequence[int])
             adapter.save_pretrained(name)
         else:
             Path(name, MODEL_CONFIG).write_bytes(config_file(blueprint.base))
-        return (blueprint.files.processing.files if blueprint.files.sees else {}) | {
+        processor = blueprint.files.processing.files if blueprint.files.sees else blueprint.files.inherited_processor
+        return dict(processor or {}) | {
             str(path.relative_to(name)): path.read_bytes() for path in sorted(Path(name).rglob("*")) if path.is_file()
         }

@@ -33,6 +33,7 @@ CONTEXTS = ("input", "context", "passage", "choices", "options")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 TEXTS = ("text", "content")
 IMAGES, SOUND_AND_FILM = ("image", "images"), ("audio", "audios", "video", "videos")
+OUTER_IMAGES = "outer_images"  # of the record whose list this one stood in
 CAPTIONS = (*TEXTS, "caption", *ANSWERS)
 TOOLS = ("tools", "functions", "toolconfig")
 REASONING = ("reasoning", "reasoning_content", "thinking")

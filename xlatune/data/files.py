@@ -14,6 +14,7 @@ from upath import UPath
 from xlatune.config import SFTConfig
 from xlatune.data import outputs, readers, splits
 from xlatune.data.example import CORRECTED
+from xlatune.data.images.placing import IMAGE_FILE
 from xlatune.data.readers import workbook
 from xlatune.data.readers.opening import DataFile, kind_of
 from xlatune.errors import UserError, did_you_mean
@@ -134,7 +135,7 @@ class Search:
 
     def _of_split(self, folder: str, files: dict[str, DataFile], own_name: str = "") -> list[DataFile]:
         shown = [name for name in files if not _NOT_DATA.search(name)]
-        if unknown := [name for name in shown if kind_of(name) not in _KINDS]:
+        if unknown := [name for name in shown if kind_of(name) not in _KINDS and not IMAGE_FILE.search(name)]:
             say(f"{folder}: not reading {_some(unknown)}, of no kind that xlatune reads.")
         data = [name for name in shown if kind_of(name) in _KINDS]
         data = [name for name in data if self._is_wanted(folder, name, files[name], data)]

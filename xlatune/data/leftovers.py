@@ -87,7 +87,7 @@ def warn_of(columns: Columns, example: Example) -> None:
         cell = columns.cells[name]
         if isinstance(cell, str | list | Mapping) and (not cell or cell in ("[]", "{}")):
             continue
-        if _is_media(name, cell):
+        if is_media(name, cell):
             columns.note(
                 f"warning: {name} holds a picture, a sound or a film, which the model is not shown. "
                 f"To show it a picture, set dataset_image_field={name}"
@@ -98,14 +98,16 @@ def warn_of(columns: Columns, example: Example) -> None:
             columns.note(f"warning: {warning}")
 
 
-def _is_media(name: str, cell: Any) -> bool:
-    cell = cell[0] if isinstance(cell, list) else cell
-    if isinstance(cell, int | float):
+def is_media(name: str, cell: Any) -> bool:
+    cell = next(iter(cell), None) if isinstance(cell, list) else cell
+    if isinstance(cell, int | float | None) or (isinstance(cell, str) and not cell):
         return False
     return bool(
         _MEDIA_NAME.search(name)
         or (isinstance(cell, str) and _MEDIA_TEXT.match(cell))
         or (isinstance(cell, Mapping) and cell.keys() & {"bytes", "sampling_rate"})
+        or (isinstance(cell, Mapping) and any(is_media(str(key), inner) for key, inner in cell.items()))
+        or (isinstance(cell, bytes) and cell.startswith((b"\xff\xd8", b"\x89PNG", b"GIF8", b"RIFF")))
         or type(cell).__module__.startswith(("PIL.", "torchcodec.", "datasets.features."))
     )
 

@@ -50,7 +50,8 @@ def to_sides(record: Any, config: DPOConfig, note: Note) -> list[Side]:
         return []
     unseen = SOUND_AND_FILM + IMAGES * (not config.ignore_images)
     if media := [name for name in columns.among(unseen) if columns.cells[name] and not config.dataset_prompt_field]:
-        raise BadRecord(f"it has {media[0]}, and {TEXT_ONLY}. To go without, set dataset_prompt_field.")
+        cure = "ignore_images=true" if media[0] in IMAGES else "dataset_prompt_field"
+        raise BadRecord(f"it has {media[0]}, and {TEXT_ONLY}. To go without, set {cure}.")
     reader = _Reader(columns, config, Struct if isinstance(record, Struct) else dict)
     chosen = _column(columns, CHOSEN, config.dataset_chosen_field, "dataset_chosen_field")
     rejected = _column(columns, REJECTED, config.dataset_rejected_field, "dataset_rejected_field")

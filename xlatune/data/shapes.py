@@ -57,6 +57,11 @@ def to_example(record: Any, config: SFTConfig, note: Note, why_blind: str | None
     kind, example = (is_shown and _captioned(columns, config)) or convert(columns, config, is_shown)
     if isinstance(example, Chat):
         example = placing.placed(example, images, config, why_blind, note)
+    elif kind == "tokens" and columns.among(["pixel_values"]) and not (why_blind or config.ignore_images):
+        raise BadRecord(
+            "it has pixel_values, and xlatune runs the processor itself. Give the conversations and their images as "
+            f"they were before that. {placing.TO_GO_WITHOUT}"
+        )
     elif example and is_shown:
         if not asked_for(config):
             raise BadRecord(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from xlatune.data.dialects import text_as_parts
 from xlatune.data.example import BadRecord, Message
+from xlatune.data.images.placing import without_marks
 from xlatune.data.images.processing import Processing
 from xlatune.data.images.shown import SLOT, Prompt
 from xlatune.data.prepare import Data
@@ -39,7 +40,7 @@ class Prompting(NamedTuple):
             return tokenizer("".join(turn["content"] for turn in turns))["input_ids"]
         turns = [*([{"role": "system", "content": system_prompt}] if system_prompt else []), *turns]
         images = [image for turn in turns for image in turn.get("images", ())]
-        turns = [{"role": t["role"], "content": SLOT * len(t.get("images", ())) + t["content"]} for t in turns]
+        turns = [{"role": turn["role"], "content": _with_slots(turn)} for turn in turns]
         text = self._text(tokenizer, turns)
         if _shown(turns, text) < len(turns):
             with suppress(UserError):  # some templates take a text only as a list of parts
@@ -58,6 +59,11 @@ class Prompting(NamedTuple):
             return tokenizer.apply_chat_template(with_image_parts(turns), **options)
         except Exception as error:  # a template can raise anything
             raise UserError(f"The chat template refuses the conversation: {first_line(error)}") from None
+
+
+def _with_slots(turn: Message) -> str:
+    count = len(turn.get("images", ()))
+    return SLOT * count + without_marks(turn["content"]) if count else turn["content"]
 
 
 def _shown(turns: Sequence[Message], text: str) -> int:

@@ -60,7 +60,8 @@ def add_adapter(model: Any, settings: Any, revision: str | None) -> Any:
             warnings.filterwarnings("ignore", "`lora_bias=True` was passed")  # our export merges more than peft's
             adapted = get_peft_model(model, settings, revision=revision)
     except (ValueError, TypeError, re.error) as error:
-        raise UserError(f"Cannot add the adapter: {first_line(error)} Check lora_target_modules.") from None
+        tower = " A vision tower's layers need train_vision_tower." * hasattr(model.config, "vision_config")
+        raise UserError(f"Cannot add the adapter: {first_line(error)} Check lora_target_modules.{tower}") from None
     for path, module in model.named_modules():
         if isinstance(module, LoraLayer) and only_looks_linear(module.get_base_layer()):
             raise UserError(f"{path} is not a plain linear layer, and takes no adapter. Check lora_target_modules.")

@@ -30,6 +30,7 @@ class ModelFiles:
     model_class: Any = None  # if it is known without asking transformers
     sees = False  # the run shows it images, so it is built with its tower
     saved_processor: Mapping[str, bytes] | None = None  # in place of the published files
+    inherited_processor: Mapping[str, bytes] | None = None  # a given adapter's, which a run on text passes on
 
     def __init__(self, config: SFTConfig, config_only: bool = False) -> None:
         self.config_only = config_only  # no weight may be fetched
@@ -78,7 +79,8 @@ class ModelFiles:
     @cached_property
     def processing(self) -> Processing:
         with self._explained("processor"):
-            files = self.saved_processor or {name: path.read_bytes() for name in FILES if (path := self._find(name))}
+            files = self.saved_processor or self.inherited_processor
+            files = files or {name: path.read_bytes() for name in FILES if (path := self._find(name))}
         return Processing(files, self.tokenizer(), self.config(), self._most_image_tokens)
 
     def generation_config(self, model_config: Any) -> Any:

@@ -6,6 +6,7 @@ from xlatune.backends.contract import Backend
 from xlatune.checkpoint.resume import Start
 from xlatune.errors import UserError
 from xlatune.model.blueprint import Blueprint
+from xlatune.model.weights import plain_name
 from xlatune.training.prefetch import Prefetcher
 from xlatune.training.schedule import Schedule
 from xlatune.utils.console import say, warn
@@ -19,10 +20,12 @@ def announce(start: Start, backend: Backend, blueprint: Blueprint, training: Pre
         f"{schedule.total:,} steps of {training.global_batch} sequences, {schedule.steps_per_epoch:,} an epoch; "
         f"peak learning rate {rate}."
     )
-    if blueprint.capabilities.vision and not config.adapter_name_or_path:
-        parts = {"train_vision_tower": "vision tower", "train_projector": "projector"}
-        for setting in (name for name in parts if not getattr(config, name)):
-            say(f"The {parts[setting]} is frozen. To train it too, set {setting}=true.")
+    if vision := blueprint.capabilities.vision:
+        trained = [f"{plain_name(weight.paths[0])}." for weight in blueprint.trained]
+        for part, paths in (("vision_tower", vision.tower), ("projector", vision.projector)):
+            if not any(name.startswith(f"{path}.") for name in trained for path in paths):
+                cure = "" if config.adapter_name_or_path else f" To train it too, set train_{part}=true."
+                say(f"The {part.replace('_', ' ')} is frozen.{cure}")
     if why := blueprint.capabilities.why_whole_logits:
         warn(f"This model's logits are held whole, which takes more memory, as {why}.")
     if blueprint.router_weight:

@@ -28,7 +28,7 @@ from xlatune.objectives.contract import Objective
 from xlatune.objectives.preference import Preference
 from xlatune.objectives.sft import SFT
 from xlatune.training import first_version
-from xlatune.training.given_adapter import reading_like_adapter
+from xlatune.training.given_adapter import needs_the_tower, reading_like_adapter, size_images_like_adapter
 from xlatune.training.inputs import RunInputs
 
 
@@ -139,6 +139,7 @@ def set_up(
     limits = replace(limits, why_unpacked=setup.why_unpacked, context=context)
 
     like_adapter = reading_like_adapter(config, files)
+    size_images_like_adapter(config, files)
 
     def read(reading: Reading, caches: bool = True, **changes: Any) -> Data:
         datasets, changes = (inputs.train_dataset, inputs.eval_dataset), like_adapter | changes
@@ -153,17 +154,17 @@ def set_up(
         return replace(setup, data_if_read=data, corrections=corrections)
     # With no step to repeat, the sequences may grow for new evaluation data.
     data = read(replace(reading, length=None) if inputs.only_evaluates else reading)
-    _meet_images(config, files, data.has_images or bool(earlier and earlier.get("sees")))
+    if data.has_images or (earlier.get("sees") if earlier else needs_the_tower(config, files)):
+        files.see()
+    if not inputs.only_evaluates:
+        _check_image_settings(config, data)
     return replace(_with_length(setup, data.train.length // config.sides) if is_open else setup, data_if_read=data)
 
 
-def _meet_images(config: SFTConfig, files: ModelFiles, has_images: bool) -> None:
-    if has_images:
-        files.see()
-        return
+def _check_image_settings(config: SFTConfig, data: Data) -> None:
     for name in ("dataset_image_field", "max_image_tokens", "train_projector", "train_vision_tower"):
-        if getattr(config, name):
-            raise UserError(f"{name} would have no effect: no record has an image that the model can be shown.")
+        if getattr(config, name) and not (data.train.examples.sight if "train" in name else data.has_images):
+            raise UserError(f"{name} would have no effect: no training record has an image that the model is shown.")
 
 
 def _with_length(setup: Setup, length: int) -> Setup:

@@ -9,6 +9,7 @@ from xlatune.data import frames
 from xlatune.data.cells import FILLED, UNFILLED, Struct, from_arrow
 from xlatune.data.columns import TOOLS
 from xlatune.data.example import CORRECTED
+from xlatune.data.leftovers import is_media
 from xlatune.data.replay import peek, replayable
 from xlatune.data.sources import REMARK, arrow_type, is_dataset
 from xlatune.errors import UserError
@@ -34,6 +35,11 @@ def formatted(dataset: Any, format: Format) -> Any:
             return dataset.map(_as_tokens, remove_columns=[name for name in first if name == "text"])
         records: Iterator[Any] = map(_as_tokens, dataset)
     else:
+        if shown := [name for name, cell in first.items() if is_media(name, cell) or "'type': 'image" in repr(cell)]:
+            warn(
+                f"formatting_func gives text alone, so the model is not shown the images in {shown[0]}. To train on "
+                "them, remove it, and give the records as conversations."
+            )
         kind = arrow_type(dataset) if is_dataset(dataset) else None
         texts = partial(_texts, format=format, takes_one=_takes_one(first, format), columns=tuple(first))
         if is_dataset(dataset):

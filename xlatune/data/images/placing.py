@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from xlatune.config import SFTConfig
-from xlatune.data.columns import IMAGES, Columns, asked_for, column_name
+from xlatune.data.columns import IMAGES, OUTER_IMAGES, Columns, asked_for, column_name
 from xlatune.data.example import BadRecord, Chat, Message, Note
 from xlatune.data.images.loading import is_address, source_in
 from xlatune.data.images.shown import SLOT
@@ -19,7 +20,9 @@ _MARK = re.compile(
     r"(?:<\|vision_end\|>|</img>)?"
 )
 _WITH_LINE_END = re.compile(rf"{_MARK.pattern}\n?|\n{_MARK.pattern}\s*\Z")
-_IMAGE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)\Z", re.I)
+_SUFFIX = r"\.(?:png|jpe?g|gif|webp|bmp|tiff?)"
+IMAGE_FILE = re.compile(rf"{_SUFFIX}\Z", re.I)
+_INLINE = re.compile(rf"<img>([^<>\n]+{_SUFFIX})</img>\n?", re.I)  # as for Qwen-VL
 TO_GO_WITHOUT = "To train on the text alone, set ignore_images=true."
 
 
@@ -27,8 +30,9 @@ def from_columns(columns: Columns, config: SFTConfig, why_blind: str | None) -> 
     """The images of a record's own columns. None if it has no such column, or if that is not shown."""
     asked = config.dataset_image_field
     names = [column_name(asked)] if asked else [name for name in IMAGES if name in columns.all]
-    if not asked and columns.among(["file_name"]) and _IMAGE_FILE.search(str(columns.cells["file_name"])):
-        names = names or (["file_name"] if not why_blind else [])  # as in an image folder's metadata
+    if not (names or why_blind):
+        is_of_a_folder = IMAGE_FILE.search(str(columns.cells.get("file_name")))  # as in an image folder's metadata
+        names = ["file_name"] if is_of_a_folder else columns.among([OUTER_IMAGES])
     if not names or (asked and names[0] not in columns.all):  # in JSON, a record of text alone may lack it
         return None
     sources = [source for name in names for source in listed(columns.cells.get(name), name)]
@@ -52,6 +56,12 @@ def listed(cell: Any, name: str) -> list[Any]:
 def placed(chat: Chat, column: list[Any] | None, config: SFTConfig, why_blind: str | None, note: Note) -> Chat:
     """With a slot for each image in its turns' texts, and the images in the same order."""
     messages = [dict(message) for message in chat.messages]
+    for message in () if why_blind else messages:
+        if message["role"] == "user" and IN_PARTS not in message:
+            message[IN_PARTS], message["content"] = (
+                _INLINE.findall(message["content"]),
+                _INLINE.sub(SLOT, message["content"]),
+            )
     attached, parts = ([message.pop(key, []) for message in messages] for key in (ATTACHED, IN_PARTS))
     sources = [source for own in parts for source in own]
     if any(message["content"].count(SLOT) != len(own) for message, own in zip(messages, parts, strict=True)):
@@ -60,7 +70,7 @@ def placed(chat: Chat, column: list[Any] | None, config: SFTConfig, why_blind: s
     if config.ignore_images and (column or sources or any(attached)):
         note("its images are left out, as ignore_images is set")
         for message in messages:
-            message["content"] = _WITH_LINE_END.sub("", message["content"].replace(SLOT, ""))
+            message["content"] = without_marks(message["content"].replace(SLOT, ""))
         return replace(chat, messages=messages)
     if why_blind and (column or sources):
         raise BadRecord(f"it has an image, and {why_blind}. {TO_GO_WITHOUT}")
@@ -91,11 +101,19 @@ def placed(chat: Chat, column: list[Any] | None, config: SFTConfig, why_blind: s
     return replace(chat, messages=messages, images=_filled(sources or [None] * marks, column or []))
 
 
+def without_marks(text: str) -> str:
+    return _WITH_LINE_END.sub("", text)
+
+
 def _filled(sources: Sequence[Any], column: Sequence[Any]) -> list[Any]:
     """Parts that bring their own images may be repeated in a column."""
     open_places, rest = sum(source is None for source in sources), iter(column)
     if open_places != len(column) and (open_places or len(column) != len(sources)):
         raise _mismatch(len(column), open_places, "image mark(s) or empty part(s) to put them in")
+    for own, other in () if open_places else zip(sources, column, strict=False):
+        names = {PurePath(one).name for one in (own, other) if isinstance(one, str) and IMAGE_FILE.search(one)}
+        if len(names) > 1:
+            raise BadRecord(f"a part has the image {own}, and its column has {other}. Make the two agree.")
     return [next(rest) if source is None else source for source in sources]
 
 

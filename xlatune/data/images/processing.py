@@ -63,10 +63,10 @@ class Processing:
                 )
             processor.image_token = str(processor.image_token)
         except (AttributeError, ImportError, KeyError, OSError, TypeError, ValueError) as error:
-            cure = "" if util.find_spec("torchvision") else " If it needs torchvision, install that."
-            raise UserError(
-                f"The data has images, and the model's processor fails: {first_line(error)}{cure}"
-            ) from None
+            is_lacking = isinstance(error, ImportError) or "torchvision" in str(error)
+            is_lacking &= not util.find_spec("torchvision")
+            cause = "needs torchvision. Install it." if is_lacking else f"fails: {first_line(error)}"
+            raise UserError(f"The data has images, and the model's processor {cause}") from None
         return processor
 
     def inputs(self, images: Sequence[Image.Image], text: str | None = None) -> dict[str, Any]:
@@ -142,7 +142,8 @@ class Processing:
         for name, content in self.files.items() if changes else ():
             settings = json.loads(content)
             if name == _OWN or "image_processor" in settings:
-                settings.get("image_processor", settings).update(changes)
+                part = settings.get("image_processor", settings)
+                part.update({key: value for key, value in changes.items() if key in part} or changes)
                 self.files[name] = json.dumps(settings, indent=2).encode() + b"\n"
         self.processor = self._built()
         if (least := self._tokens_of_large()) > most:

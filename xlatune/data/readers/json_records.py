@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from xlatune.config import SFTConfig
-from xlatune.data.columns import has_shape
+from xlatune.data.columns import IMAGES, OUTER_IMAGES, has_shape
 from xlatune.data.example import CORRECTED, BadRecord, Item
 from xlatune.data.json_values import DECODER, TOO_DEEP, check_depth
 from xlatune.data.readers.opening import MAX_RECORD, DataFile, too_large
@@ -145,6 +145,10 @@ def _unwrapped(item: Item, config: SFTConfig) -> Iterator[Item]:
                 f"{item.place}: it holds several lists ({', '.join(lists)}). Save each as a file of its own."
             )
         records = next(iter(lists.values()), None)
+        if images := next(
+            (value for key, value in content.items() if key.lower() in IMAGES and key not in lists), None
+        ):
+            records = records and [one | {OUTER_IMAGES: images} if isinstance(one, dict) else one for one in records]
     if records is None:
         yield item
     for number, record in enumerate(records or (), 1):
