@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,9 +18,10 @@ from trl.chat_template_utils import get_training_chat_template
 
 from tests.evaluation.conftest import evaluated, printed
 from tests.evaluation.test_eval import answers
+from tests.plan.test_plan import plan
 from tests.support import images, oracle, runs
 from tests.support.children import train
-from xlatune import SFTConfig, SFTTrainer
+from xlatune import SFTConfig, SFTTrainer, notebook
 from xlatune.utils.console import printable
 
 NEW = 5
@@ -139,3 +141,16 @@ def test_the_trainer_takes_a_processor_and_trls_form_of_data(miniature, pictured
     wanted = loss(oracle.load_output(saved, base), saved, pictured[1])
     assert trainer.evaluate(Dataset.from_list(records))["eval_loss"] == wanted != runs.column(args.output_dir)[0]
     assert loss(trainer.model, saved, pictured[1]).expected == wanted
+
+
+def test_a_plan_counts_the_images_and_a_tower_that_learns(miniature, pictured):
+    given = {"model_name_or_path": miniature("qwen3-vl"), "dataset_name": pictured[0], "tpu": "v5e-4", "compile": False}
+    cases = {"ignore_images": True}, {}, {"train_vision_tower": True}
+    blind, frozen, learning = (plan(**given, **case, max_length=128)["estimate"]["peak_hbm_gib"] for case in cases)
+    assert blind < frozen < learning
+
+
+def test_a_notebook_shows_the_images(miniature, pictured):
+    with patch("IPython.display.display") as display:
+        notebook.inspect({"model_name_or_path": miniature("smolvlm"), "dataset_name": pictured[0]}, examples=3)
+    assert [call.args[0].data.count('<img src="data:image/jpeg') for call in display.call_args_list] == [1, 2]
