@@ -8,7 +8,7 @@ import torch
 from gpu_backend.attention import ByExample, Flex
 from tests.gpu_backend.test_codes import assert_sharded, train_watched
 from tests.model.test_attention import compare_with_sdpa
-from tests.support import oracle, runs, tiny
+from tests.support import images, oracle, runs, tiny
 from tests.support.children import Ranks, train_until
 
 BACKEND = "cpu" if os.environ.get("XLATUNE_REHEARSE_CUDA") else "cuda"
@@ -79,3 +79,11 @@ def test_experts_hybrids_and_sinks_give_the_cpus_curve(gpus, cpu, settings, mini
     assert runs.column(on_gpu) == pytest.approx(runs.column(on_cpu), abs=1e-3 if dtype == "float32" else 0.1)
     if name != "lfm2" and dtype == "auto" and IS_RECENT:
         assert runs.facts(on_gpu)["experts_kernel"] == "grouped_mm"
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("gemma3", "float32"), ("qwen3-vl", "float32"), ("qwen3-vl", "auto")])
+def test_images_give_the_cpus_curve(gpus, cpu, settings, miniature, tmp_path, name, dtype):
+    shared = {"model_name_or_path": miniature(name), "dataset_name": images.chats(tmp_path)[0], "use_peft": True}
+    shared |= {"train_vision_tower": True, "train_projector": True}
+    on_gpu, on_cpu = gpus.train(settings(gpus.devices, dtype=dtype, **shared)), cpu(1).train(settings(**shared))
+    assert runs.column(on_gpu) == pytest.approx(runs.column(on_cpu), abs=1e-3 if dtype == "float32" else 0.1)
