@@ -109,7 +109,7 @@ def test_the_gpu_notebook_survives_an_interrupt_and_a_second_run(chat_files, tin
         assert notebooks.text(sitting.cells[train + 2].outputs).strip()
         assert "already holds this run" in notebooks.text(sitting.run(sitting.cells[train]))
         assert notebooks.text(sitting.run("print('torch' in sys.modules)")) == "False\n"
-    assert runs.column(output, "step") == list(range(1, 151))
+    assert [line["step"] for line in runs.lines(output) if "loss" in line] == list(range(1, 151))
     assert oracle.saved_loss(merged, None, chat_files["held_out"][1]) < runs.column(output)[0] - 1
 
 
