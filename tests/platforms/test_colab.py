@@ -60,7 +60,7 @@ def test_sparse_experts_packed_hybrids_and_sinks_give_the_cpu_backends_curve(wat
     assert facts["compiled_layers"]
     assert (facts["path"]["why_unpacked"], facts["attention_kernel"], facts["experts_kernel"]) == (
         None,
-        "sdpa",
+        "plain" if name == "gpt-oss" else "sdpa",
         "plain",
     )
     assert len(set(seen["compilations"][1:])) == 1

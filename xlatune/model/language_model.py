@@ -42,6 +42,10 @@ class Capabilities(NamedTuple):
     vision: Vision | None = None  # in a run that has images
 
     @property
+    def has_sinks(self) -> bool:
+        return any(heads.has_sinks for heads in self.heads)
+
+    @property
     def all_heads(self) -> tuple[attention.Heads, ...]:
         return self.heads + (self.vision.heads if self.vision else ())
 

@@ -128,6 +128,7 @@ def plan(
     placement = Placement(fit_mesh(config.mesh, target.devices), _dtype(config, target, files), XlaFourBitLinear)
     setup = set_up(config, placement, RunInputs(files=files), reads_data=reads_data and bool(config.dataset_name))
     fast = "splash" if config.backend == "xla" else "sdpa"
+    fast = "plain" if config.backend == "torchtpu" and setup.blueprint.capabilities.has_sinks else fast
     kernel = "model" if setup.blueprint.why_unpacked else "plain" if config.attention_kernel == "plain" else fast
     draft = Draft(setup, target, kernel)
     chosen, memory = draft.fit(), target.memory

@@ -56,7 +56,11 @@ class TorchTpuBackend(EagerBackend):
         blueprint, length = job.blueprint, min(job.train_shape.length, 1024)
         self._kernel = "model" if blueprint.why_unpacked else "plain"
         is_wanted = self._kernel == "plain" and self.config.attention_kernel != "plain"
-        if is_wanted and kernel_check.trusted(
+        if is_wanted and blueprint.capabilities.has_sinks:
+            # With sinks as extra keys, about one step in seven gets a wrong gradient for the queries on the CPU plugin.
+            # No check at start-up would catch that.
+            say("Attention: plain, as TorchTPU's own gives wrong gradients with sinks now and then.")
+        elif is_wanted and kernel_check.trusted(
             "sdpa", masked_sdpa, blueprint.capabilities.all_heads, self.dtype, length, self._on_device
         ):
             self._kernel = "sdpa"

@@ -7,30 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from xlatune.model.attention import Rule, plain, visible, with_sink_keys
+from xlatune.model.attention import Rule, plain, visible
 from xlatune.model.ops import TpuOps
 from xlatune.model.tiled_four_bit import TiledFourBitLinear
 
 tpu: Any = getattr(torch, "tpu", None)
-_LANES = 128
 
 
 def masked_sdpa(
     query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
 ) -> Tensor:
     """TorchTPU gives this to its flash kernel. Its splash kernel takes no segments."""
-    if rule.softcap or rule.dropout:
+    if rule.softcap or rule.dropout or sinks is not None:
         return plain(query, key, value, segments, rule, sinks)
     copies = query.shape[1] // key.shape[1]
     key, value = (tensor[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for tensor in (key, value))
     mask = visible(segments, rule.window, rule.ahead)[:, None]
-    if sinks is None:
-        return F.scaled_dot_product_attention(query, key, value, mask, scale=rule.scale).transpose(1, 2).contiguous()
-    is_first = torch.arange(_LANES, device=mask.device) == 0
-    mask = torch.cat([is_first.expand(*mask.shape[:-1], -1), mask], -1)
-    widened = with_sink_keys(query * rule.scale, key, value, sinks, _LANES, _LANES)
-    output = F.scaled_dot_product_attention(*widened, mask, scale=1.0)
-    return output[..., : value.shape[-1]].transpose(1, 2).contiguous()
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=rule.scale).transpose(1, 2).contiguous()
 
 
 class TorchTpuFourBitLinear(TiledFourBitLinear):
