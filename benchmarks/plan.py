@@ -22,10 +22,12 @@ FAMILIES = {
     "gpt-oss-20b, v5e-1, 2,048, QLoRA on attention": ("gpt-oss-20b in MXFP4", "v5e-1", 2048, f"{QLORA} {ATTENTION}"),
     "Qwen3-30B-A3B, v6e-1, 2,048, QLoRA, rank 4": ("Qwen3-30B-A3B", "v6e-1", 2048, f"{QLORA} --lora_experts_r 4"),
     "Gemma 4 E4B, v6e-1, 2,048": ("Gemma 4 E4B", "v6e-1", 2048, LORA),
+    "Gemma 4 E4B, v5e-8, 2,048": ("Gemma 4 E4B", "v5e-8", 2048, LORA),
 }
 IMAGES = {
     "gemma-3-4b, v6e-1, 2,048 with two images": ("gemma-3-4b", "v6e-1", 2048, LORA),
     "gemma-3-4b, v5e-1, 2,048 with two images, QLoRA": ("gemma-3-4b", "v5e-1", 2048, QLORA),
+    "gemma-3-4b, v5e-8, 2,048 with two images, QLoRA": ("gemma-3-4b", "v5e-8", 2048, QLORA),
     "qwen3-vl-8b, v5e-8, 4,096 with three images": ("qwen3-vl-8b", "v5e-8", 4096, LORA),
 }
 CASES = {

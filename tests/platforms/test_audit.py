@@ -31,6 +31,12 @@ def test_fine_tuning(xla, few_layers, family):
     assert faults == {} and kernels >= 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama3.2", "qwen3-moe"])
+def test_fine_tuning_in_4_bits(xla, few_layers, family):
+    assert xla(8).call(findings, few_layers(family, load_in_4bit=True), "training")[0] == {}
+
+
 @pytest.mark.slow(but=["training-llama3.2"])
 @pytest.mark.parametrize("family", ["llama3.2", "gpt-oss"])
 @pytest.mark.parametrize("graphs", ["training", "evaluation"], ids=str)

@@ -55,7 +55,8 @@ class TiledFourBitLinear(FourBitLinear):
     def columns(self, codes: Tensor, scales: Tensor) -> Tensor:
         """In one pass over the bytes. Joining their halves would take two more."""
         halves = (16 - 15 * torch.arange(2, device=codes.device)).to(torch.uint8).view(2, 1, 1)
-        bits = [(codes.unsqueeze(-3) & (halves * (1 << bit))) != 0 for bit in range(4)]
+        # Compared with a Python number, torch_xla would widen the bytes to 64 bits.
+        bits = [(codes.unsqueeze(-3) & (halves * (1 << bit))) != codes.new_zeros(()) for bit in range(4)]
         # A tree of choices, since a TPU is slow to look values up.
         values = [scales.new_full((), level) for level in self.levels]
         for bit in bits:

@@ -47,9 +47,26 @@ def test_only_layers_that_compute_alike_share_the_scan(xla, settings, chat_files
     runs.assert_matches_oracle(given["output_dir"], oracle.train(given, chat_files["few"][1]))
 
 
+def test_equal_layers_within_a_period_run_in_a_loop_of_their_own(xla, settings, chat_files, tmp_path):
+    """Dropout follows each layer's own number, so the masks are those of the unrolled step."""
+    kinds = {"layer_types": [*["sliding_attention"] * 2, "full_attention"] * 2, "sliding_window": 9}
+    model = tiny.model(tmp_path, "smollm3", num_hidden_layers=6, no_rope_layers=[1] * 6, **kinds)
+    given = {"model_name_or_path": model, "data": "few", "use_peft": True, "lora_dropout": 0.2, "max_steps": 2}
+    nested, unrolled = (xla(4).train(settings(4, scan_layers=scans, **given)) for scans in (True, False))
+    assert runs.facts(nested)["looped_layers"] == 6
+    expected = runs.column(unrolled), runs.column(unrolled, "grad_norm"), runs.final_state(unrolled)
+    runs.assert_matches_oracle(nested, expected, 1e-3)
+
+
 @pytest.mark.parametrize(
     ("kinds", "found"),
-    [("aaaa", (0, 1, 4)), ("baaab", (1, 1, 3)), ("aabaabaaba", (0, 3, 3)), ("abc", None), ([None, None, "a"], None)],
+    [
+        ("aaaa", (0, (1,), 4)),
+        ("baaab", (1, (1,), 3)),
+        ("aabaabaaba", (0, (2, 1), 3)),
+        ("abc", None),
+        ([None, None, "a"], None),
+    ],
 )
 def test_the_longest_repeats_are_found(xla, kinds, found):
     assert xla(1).call(inside.longest_repeats, list(kinds)) == found

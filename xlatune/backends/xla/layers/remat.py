@@ -7,6 +7,7 @@ saved activations, and differentiates that. torch's own checkpointing does not r
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,8 @@ from torch import Tensor, nn
 from xlatune.backends.xla.layers import shared_kv
 from xlatune.backends.xla.layers.repeats import Repeats, small_buffers
 from xlatune.backends.xla.layers.saved_activations import SavedActivations, keep, playing
-from xlatune.backends.xla.layers.scan import Body, scan
-from xlatune.backends.xla.lowering.primitives import take
+from xlatune.backends.xla.layers.scan import Body, Stage, scan_stages
+from xlatune.backends.xla.lowering.primitives import divided, take
 from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import Layout, Unit, slots_of
@@ -38,7 +39,7 @@ class Call(NamedTuple):
     number: int | Tensor
     tensors: Sequence[Tensor]  # among its arguments; the first is the hidden state
     arguments: Any
-    iteration: Tensor | None = None  # of the scan, if that runs it
+    iteration: Tensor | None = None  # its place in the stacks, if a scan runs it
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
         return self._replace(tensors=tensors)
@@ -57,6 +58,7 @@ class Layers:
     ) -> None:
         self.blueprint, self.sharding, self.state = blueprint, sharding, state
         self._run_of = {number: run for run in layout.repeats for number in run.layers}
+        self._stage_of = {stage[0]: stage for run in layout.repeats for stage in run.stages}
         self._rewrites, self._remat, self._routers = rewrites, remat, routers
         self._unit_at = {slot: unit for unit in layout.units for weight in unit.weights for slot in weight.slots}
         self.grads: dict[Unit, Tensor] = {}
@@ -113,8 +115,8 @@ class Layers:
     def _buffers_in_iteration(self, call: Call) -> Iterator[None]:
         with ExitStack() as undo:
             if call.iteration is not None:
-                run = self._run_of[first := self.blueprint.blocks.index(call.layer)]
-                alike = self.blueprint.blocks[first : run.layers.stop : run.period]
+                blocks = self.blueprint.blocks
+                alike = [blocks[number] for number in self._stage_of[blocks.index(call.layer)]]
                 for slots in zip(*map(small_buffers, alike), strict=True):
                     (module, name), values = slots[0], [part.get_buffer(name) for part, name in slots]
                     undo.callback(buffers_of(module).update, {name: values[0]})
@@ -122,9 +124,11 @@ class Layers:
             yield
 
     def scan(
-        self, run: Repeats, body: Body, carry: Sequence[Tensor], fixed: Sequence[Tensor], reverse: bool = False
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        return scan(body, run.iterations, carry, fixed, self.state.values(), self.sharding, reverse)
+        self, run: Repeats, bodies: Sequence[Body], carried: Tensor, fixed: Sequence[Tensor], reverse: bool = False
+    ) -> tuple[Tensor, list[list[Tensor]]]:
+        stages, inputs = list(map(Stage, bodies, run.counts)), self.state.values()
+        (last,), stacks = scan_stages(stages, run.iterations, [carried], fixed, inputs, self.sharding, reverse)
+        return last, stacks
 
     def _keep(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not isinstance(output, Tensor):  # a router that is a subclass of Linear
@@ -147,19 +151,20 @@ class Layers:
         if number != run.layers[-1]:
             return run.shaped(tensors[0])
         calls, self._waiting = self._waiting, []
-        places = [
-            place
-            for offset in range(run.period)
-            for place in zip(*(call.tensors[1:] for call in calls[offset :: run.period]), strict=True)
-        ]
-        varies = [any(tensor is not place[0] for tensor in place) for place in places]
-        given = [torch.stack(place) if differs else place[0] for place, differs in zip(places, varies, strict=True)]
-        return run.shaped(self._scanned(Iteration(run, calls[: run.period], varies), calls[0].tensors[0], given))
+        stages, given = list[Stacked](), list[Tensor]()
+        for count, numbers in zip(run.counts, run.stages, strict=True):
+            own = [calls[number - run.first] for number in numbers]
+            places = list(zip(*(call.tensors[1:] for call in own), strict=True))
+            varies = [any(tensor is not place[0] for tensor in place) for place in places]
+            stages.append(Stacked(own[0], count, run.period, varies, slice(len(given), len(given) + len(places))))
+            given += [
+                torch.stack(place) if differs else place[0] for place, differs in zip(places, varies, strict=True)
+            ]
+        return run.shaped(self._scanned(run, stages, calls[0].tensors[0], given))
 
-    def _scanned(self, first: "Iteration", hidden: Tensor, arguments: Sequence[Tensor]) -> Tensor:
-        hidden, *routed = _Scanned.apply(
-            self, first, torch.is_grad_enabled() and hidden.requires_grad, hidden, *arguments
-        )
+    def _scanned(self, run: Repeats, stages: list["Stacked"], hidden: Tensor, arguments: Sequence[Tensor]) -> Tensor:
+        learns = torch.is_grad_enabled() and hidden.requires_grad
+        hidden, *routed = _Scanned.apply(self, (run, stages), learns, hidden, *arguments)
         self._routers.give([logits for stack in routed for logits in stack.unbind()])
         return hidden
 
@@ -236,77 +241,72 @@ class _Remat(torch.autograd.Function):
         return None, None, None, *given
 
 
-class Iteration(NamedTuple):
-    """The first of a scan. A later one differs in its weights, its numbers, and the arguments that vary."""
+class Stacked(NamedTuple):
+    """A stage of a scan. Its layers differ from the first in their weights, their numbers and some arguments."""
 
-    run: Repeats
-    calls: list[Call]
-    varies: list[bool]  # for each argument of each call, but the hidden state. Those that do are stacked
+    first: Call
+    times: int  # in one period
+    period: int
+    varies: list[bool]  # for each argument but the hidden state. Those that do are stacked
+    span: slice  # of its arguments among the scan's
 
-    def calls_at(self, index: Tensor, arguments: Sequence[Tensor], learn: Sequence[bool] | None = None) -> list[Call]:
-        given = [take(t, index) if differs else t for t, differs in zip(arguments, self.varies, strict=True)]
-        rest = iter([t.requires_grad_(needs) for t, needs in zip(given, learn, strict=True)] if learn else given)
-        return [
-            call._replace(
-                number=index * len(self.calls) + call.number,
-                tensors=[call.tensors[0], *(next(rest) for _ in call.tensors[1:])],
-                iteration=index,
-            )
-            for call in self.calls
-        ]
+    def call_at(self, index: Tensor, hidden: Tensor, arguments: Sequence[Tensor], learn: Sequence[bool] = ()) -> Call:
+        given = [take(t, index) if differs else t for t, differs in zip(arguments[self.span], self.varies, strict=True)]
+        for tensor, needs in zip(given, learn[self.span], strict=False):
+            tensor.requires_grad_(needs)
+        passed = divided(index, self.times) * (self.period - self.times)  # the other stages' layers
+        return self.first._replace(number=index + passed + self.first.number, tensors=[hidden, *given], iteration=index)
 
 
 class _Scanned(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, layers: Layers, first: Iteration, learns: bool, hidden: Tensor, *arguments: Tensor
+        ctx: Any,
+        layers: Layers,
+        scanned: tuple[Repeats, list[Stacked]],
+        learns: bool,
+        hidden: Tensor,
+        *arguments: Tensor,
     ) -> tuple[Tensor, ...]:
-        """Gives the hidden state, and a stack of logits for each router in an iteration."""
-        ctx.layers, ctx.first, ctx.arguments = layers, first, arguments
-        ctx.kept, ctx.routed = [], []  # counts, for each call
+        """Gives the hidden state, and a stack of logits for each router in each stage."""
+        ctx.layers, ctx.scanned, ctx.arguments = layers, scanned, arguments
+        run, stages, ctx.routers = *scanned, []  # how many each stage has
 
-        def iteration(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
-            (hidden,), kept, routed = carry, [], []
-            for call in first.calls_at(index, fixed):
-                activations, unit_values = SavedActivations(), layers.values_of(layers.units(call.layer), index)
-                (output, logits, _), _ = layers.forward(
-                    call.with_tensors([hidden, *call.tensors[1:]]), unit_values, activations
-                )
-                kept += [(hidden, BETWEEN_LAYERS), *activations.written]
-                routed += [(tensor, PARTS) for tensor in logits]
-                ctx.kept.append(1 + len(activations.written))
-                ctx.routed.append(len(logits))
-                hidden = _tensors(output)[0]
-            return [hidden], routed + kept * learns
+        def body(stage: Stacked, index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
+            call, activations = stage.call_at(index, carry[0], fixed), SavedActivations()
+            (output, logits, _), _ = layers.forward(
+                call, layers.values_of(layers.units(call.layer), index), activations
+            )
+            ctx.routers.append(len(logits))
+            kept = [(carry[0], BETWEEN_LAYERS), *activations.written]
+            return _tensors(output)[:1], [(tensor, PARTS) for tensor in logits] + kept * learns
 
-        (hidden,), stacks = layers.scan(first.run, iteration, [hidden], arguments)
-        ctx.stacks = stacks[sum(ctx.routed) :]
-        return hidden, *stacks[: sum(ctx.routed)]
+        hidden, stacks = layers.scan(run, [partial(body, stage) for stage in stages], hidden, arguments)
+        ctx.kept = [own[count:] for own, count in zip(stacks, ctx.routers, strict=True)]
+        return hidden, *(stack for own, count in zip(stacks, ctx.routers, strict=True) for stack in own[:count])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *routed_grads: Tensor) -> tuple[Tensor | None, ...]:
-        layers, first, units, stacks = ctx.layers, ctx.first, [], [*ctx.stacks, *routed_grads]
-        given_grads: list[Tensor | None] = []  # of one iteration's arguments
+        layers, (run, stages), rest = ctx.layers, ctx.scanned, iter(routed_grads)
+        routed = [list(islice(rest, count)) for count in ctx.routers]
+        given, structure = pytree.tree_flatten((list(ctx.arguments), ctx.kept, routed))
+        found: dict[int, tuple[list[Unit], list[Tensor | None]]] = {}  # by stage, the gradients that one layer gives
 
-        def iteration(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
-            (grad,), yielded, fenced = carry, [], len(first.calls) > 1
-            saved = iter([take(stack, index) for stack in fixed[: len(stacks)]])
-            all_activations, routed = (
-                [[next(saved) for _ in range(n)] for n in counts] for counts in (ctx.kept, ctx.routed)
-            )
-            these = first.calls_at(index, fixed[len(stacks) :], ctx.needs_input_grad[4:])
-            for call, (hidden, *kept), more in reversed(list(zip(these, all_activations, routed, strict=True))):
-                unit_values = layers.values_of(layers.units(call.layer), index)
-                call = call.with_tensors([hidden, *call.tensors[1:]])
-                (grad, *others), learned = layers.backward(call, unit_values, kept, [grad, *more], fenced)
-                units.extend(learned)
-                given_grads[:0] = others
-                yielded += [(value, unit.spec) for unit, value in learned.items()]
-            found = [value for value in given_grads if value is not None]
-            return [grad], yielded + [(value, BATCH if value.shape[:1] == grad.shape[:1] else {}) for value in found]
+        def body(number: int, index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
+            stage, (arguments, *stacks) = stages[number], pytree.tree_unflatten(fixed, structure)
+            (hidden, *kept), more = ([take(stack, index) for stack in each[number]] for each in stacks)
+            call = stage.call_at(index, hidden, arguments, ctx.needs_input_grad[4:])
+            unit_values, is_fenced = layers.values_of(layers.units(call.layer), index), stage.times == 1 < len(stages)
+            (grad, *others), learned = layers.backward(call, unit_values, kept, [*carry, *more], is_fenced)
+            found[number] = list(learned), others
+            specs = [(t, BATCH if t.shape[:1] == grad.shape[:1] else {}) for t in others if t is not None]
+            return [grad], [(value, unit.spec) for unit, value in learned.items()] + specs
 
-        (grad,), learned = layers.scan(first.run, iteration, [grad], [*stacks, *ctx.arguments], reverse=True)
-        layers.add_grads(dict(zip(units, learned[: len(units)], strict=True)))
-        rest, pairs = iter(learned[len(units) :]), zip(given_grads, first.varies, strict=True)
-        summed = [None if one is None else next(rest) if differs else next(rest).sum(0) for one, differs in pairs]
+        grad, stacks = layers.scan(run, [partial(body, number) for number in range(len(stages))], grad, given, True)
+        summed: list[Tensor | None] = []
+        for number, stage in enumerate(stages):
+            (units, others), own = found[number], iter(stacks[number])
+            layers.add_grads({unit: next(own) for unit in units})
+            pairs = zip(others, stage.varies, strict=True)
+            summed += [None if one is None else next(own) if differs else next(own).sum(0) for one, differs in pairs]
         return None, None, None, grad, *summed

@@ -8,6 +8,7 @@ no other layer gets, such as a per-layer embedding, counts as the same.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -31,16 +32,29 @@ _LARGEST_BUFFER = 2**12
 
 
 class Repeats(NamedTuple):
-    """From layer `first` on, the same `period` layers come `iterations` times."""
+    """From layer `first` on, one period of layers comes `iterations` times.
+
+    A period is a stage of `counts[0]` equal layers, then one of `counts[1]`, and so on. Each stage is compiled once.
+    """
 
     first: int
-    period: int
+    counts: tuple[int, ...]
     iterations: int
     outputs: int = 0  # of a layer that returns a tuple: its hidden state, then Nones
 
     @property
+    def period(self) -> int:
+        return sum(self.counts)
+
+    @property
     def layers(self) -> range:
         return range(self.first, self.first + self.period * self.iterations)
+
+    @property
+    def stages(self) -> list[list[int]]:
+        """Each one's layers over all iterations, in the order in which their weights are stacked."""
+        edges = pairwise(accumulate(self.counts, initial=0))
+        return [[n for n in self.layers if low <= (n - self.first) % self.period < high] for low, high in edges]
 
     def shaped(self, hidden: Tensor) -> Any:
         return (hidden, *[None] * (self.outputs - 1)) if self.outputs else hidden
@@ -63,8 +77,8 @@ def longest_repeats(kinds: Sequence[object]) -> Repeats | None:
             ):
                 iterations += 1
             if iterations > 1:
-                found.append(Repeats(first, period, iterations))
-    return max(found, key=lambda run: (run.iterations - 1) * run.period, default=None)
+                found.append(Repeats(first, tuple(len(list(equal)) for _, equal in groupby(pattern)), iterations))
+    return max(found, key=lambda run: len(run.layers) - len(run.counts), default=None)
 
 
 def find_repeats(blueprint: Blueprint, shape: BatchShape) -> list[Repeats]:
@@ -156,7 +170,9 @@ class _Notes(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.note(func, (args, kwargs), result)
+        is_attribute = getattr(func, "__name__", None) == "__get__" and not isinstance(result, Tensor)
+        if self._names is not None or not is_attribute:  # between layers, asking for a shape uses no output
+            self.note(func, (args, kwargs), result)
         return result
 
     def note(self, what: object, arguments: Any, result: Any = None) -> None:

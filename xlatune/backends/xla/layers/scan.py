@@ -4,8 +4,8 @@ torch_xla's own scan stacks its inputs inside the graph, which copies every weig
 say how the stacks that it writes are sharded.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch_xla.core.xla_builder as xb
@@ -16,7 +16,7 @@ from xlatune.backends.xla.runtime import private
 from xlatune.backends.xla.spmd.sharding import Sharding, Spec, stacked
 
 # (the iteration's index, the carried tensors, the fixed ones) -> (the next carried ones, what the iteration yields)
-Body = Callable[[Tensor, list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[tuple[Tensor, Spec]]]]
+Body = Callable[[Tensor, list[Tensor], list[Tensor]], tuple[list[Tensor], Sequence[tuple[Tensor, Spec]]]]
 
 
 def scan(
@@ -33,25 +33,85 @@ def scan(
     `body` may use the graph's `inputs` as they are. Anything computed must come through `fixed`, or
     its whole history would be computed again in each iteration.
     """
-    count = torch.zeros((), dtype=torch.int32, device=carry[0].device)
-    inner_count, *inner = map(placeholder, (count, *carry, *fixed))
-    given = [tensor.clone() for tensor in inner]  # a barrier replaces what it is given
-    index = iterations - 1 - inner_count if reverse else inner_count
-    carried, yielded = body(index, given[: len(carry)], given[len(carry) :])
+    carried, (stacks,) = scan_stages([Stage(body, 1)], iterations, carry, fixed, inputs, sharding, reverse)
+    return carried, stacks
 
-    stacks, inner_stacks, written = [], [], []
-    for value, spec in yielded:
-        stacks.append(sharding.constrain(value.new_zeros(iterations, *value.shape), stacked(spec)))
-        inner_stacks.append(placeholder(stacks[-1]))
-        written.append(
-            sharding.constrain(put_at(inner_stacks[-1], sharding.constrain(value, spec), index), stacked(spec))
+
+class Stage(NamedTuple):
+    body: Body
+    times: int  # in each iteration. Its index counts on from one iteration to the next
+
+
+def scan_stages(
+    stages: Sequence[Stage],
+    iterations: int,
+    carry: Sequence[Tensor],
+    fixed: Sequence[Tensor],
+    inputs: Collection[Tensor],
+    sharding: Sharding,
+    reverse: bool = False,
+) -> tuple[list[Tensor], list[list[Tensor]]]:
+    """A scan whose iteration runs each stage in turn, in a loop of its own. It gives the stacks of each stage.
+
+    An inner loop writes straight into the outer one's stacks, so nothing is copied between them.
+    """
+    outer = _Loop(iterations, carry, fixed, reverse)
+    carried, stacks = outer.carry, [list[_Stack]() for _ in stages]
+    for (body, times), own in list(zip(stages, stacks, strict=True))[:: -1 if reverse else 1]:
+        inner = _Loop(times, carried, [outer.index, *outer.fixed], reverse) if times > 1 else None
+        index = inner.fixed[0] * times + inner.index if inner else outer.index
+        carried, yielded = body(index, inner.carry, inner.fixed[1:]) if inner else body(index, carried, outer.fixed)
+        own += [_Stack.of(value, spec, index, iterations * times, sharding) for value, spec in yielded]
+        if inner:
+            outside = [placeholder(stack.first) for stack in own]
+            carried, written = inner.run(
+                carried, [s._replace(first=o) for s, o in zip(own, outside, strict=True)], inputs
+            )
+            own[:] = [s._replace(before=o, after=w) for s, o, w in zip(own, outside, written, strict=True)]
+    carried, written = outer.run(carried, [stack for own in stacks for stack in own], inputs)
+    rest = iter(written)
+    return carried, [[sharding.constrain(next(rest), stack.spec) for stack in own] for own in stacks]
+
+
+class _Stack(NamedTuple):
+    """What a loop writes into: as it begins, and inside the body, before and after the writing."""
+
+    first: Tensor
+    before: Tensor
+    after: Tensor
+    spec: Spec
+
+    @classmethod
+    def of(cls, value: Tensor, spec: Spec, index: Tensor, depth: int, sharding: Sharding) -> "_Stack":
+        zeros = sharding.constrain(value.new_zeros(depth, *value.shape), stacked(spec))
+        after = put_at(before := placeholder(zeros), sharding.constrain(value, spec), index)
+        return cls(zeros, before, sharding.constrain(after, stacked(spec)), stacked(spec))
+
+
+class _Loop:
+    """Trace its body on `index`, `carry` and `fixed`, and then call `run` with what that gave."""
+
+    def __init__(self, iterations: int, carry: Sequence[Tensor], fixed: Sequence[Tensor], reverse: bool) -> None:
+        self._iterations, self._changing = iterations, 1 + len(carry)
+        self._known = [torch.zeros((), dtype=torch.int32, device=carry[0].device), *carry, *fixed]
+        self._stand_ins = count, *others = list(map(placeholder, self._known))
+        given = [tensor.clone() for tensor in others]  # a barrier replaces what it is given
+        self.carry, self.fixed = given[: len(carry)], given[len(carry) :]
+        self.index = iterations - 1 - count if reverse else count
+
+    def run(
+        self, carried: Sequence[Tensor], stacks: Sequence[_Stack], inputs: Collection[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        def with_stacks(tensors: Sequence[Tensor], own: Iterable[Tensor]) -> list[Tensor]:
+            return [*tensors[: self._changing], *own, *tensors[self._changing :], *inputs]
+
+        results = _while_below(
+            self._iterations,
+            [self._stand_ins[0] + 1, *carried, *(stack.after for stack in stacks)],
+            with_stacks(self._stand_ins, (stack.before for stack in stacks)),
+            with_stacks(self._known, (stack.first for stack in stacks)),
         )
-
-    stand_ins = [inner_count, *inner[: len(carry)], *inner_stacks, *inner[len(carry) :], *inputs]
-    known = [count, *carry, *stacks, *fixed, *inputs]
-    results = _while_below(iterations, [inner_count + 1, *carried, *written], stand_ins, known)
-    pairs = zip(results[len(carry) :], yielded, strict=True)
-    return results[: len(carry)], [sharding.constrain(stack, stacked(spec)) for stack, (_, spec) in pairs]
+        return results[: len(carried)], results[len(carried) :]
 
 
 def loop(

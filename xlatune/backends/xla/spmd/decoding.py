@@ -1,12 +1,13 @@
 """The cache of generation on the SPMD mesh. The layers of a scan share each of its tensors, as they do weights."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from xlatune.backends.xla.layers.remat import Iteration, Layers
+from xlatune.backends.xla.layers.remat import Layers, Stacked
 from xlatune.backends.xla.layers.repeats import Repeats
 from xlatune.backends.xla.lowering.primitives import put_along, take
 from xlatune.backends.xla.spmd.graph import Tensors
@@ -27,14 +28,14 @@ class _Held(NamedTuple):
 
 class CacheLayout:
     def __init__(self, shape: CacheShape, repeats: Sequence[Repeats], mesh: Mesh, dtype: torch.dtype) -> None:
-        run_of = {layer: run for run in repeats for layer in run.layers}
+        stage_of = {layer: stage for run in repeats for stage in run.stages for layer in stage}
         self.held: dict[str, _Held] = {}  # in the order in which a trace asks for them
         for number, slot in enumerate(shape.slots):
             has_heads = slot.kind != "inputs" and slot.sizes[0] % mesh.count(HEADS[1]) == 0
             sizes = slot.shape(shape.sequences_per_device * mesh.batch_shards, shape.capacity)
-            member, run = Place(sizes, slot.dtype(dtype), HEADS if has_heads else BATCH), run_of.get(slot.layer)
-            if not run or slot.layer < run.first + run.period:
-                self.held[f"/cache/{number}"] = _Held(slot, member, member.stacked(run.iterations) if run else member)
+            member, stage = Place(sizes, slot.dtype(dtype), HEADS if has_heads else BATCH), stage_of.get(slot.layer)
+            if not stage or slot.layer == stage[0]:
+                self.held[f"/cache/{number}"] = _Held(slot, member, member.stacked(len(stage)) if stage else member)
         self.places = {name: held.place for name, held in self.held.items()}
 
     def cache(self, inputs: Tensors) -> Cache:
@@ -58,17 +59,15 @@ class DecodingLayers(Layers):
     def _placed(self, unit: Unit, value: Tensor) -> Tensor:
         return self._rewrites.note_place(self.sharding.constrain(value, unit.spec), unit.spec)
 
-    def _scanned(self, first: Iteration, hidden: Tensor, arguments: Sequence[Tensor]) -> Tensor:
-        cache, before, select = self.cache, len(self.cache.updates), self.cache.select
+    def _scanned(self, run: Repeats, stages: list[Stacked], hidden: Tensor, arguments: Sequence[Tensor]) -> Tensor:
+        cache, start, select = self.cache, len(self.cache.updates), self.cache.select
 
-        def iteration(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
-            (hidden,), cache.select = carry, lambda stack: take(stack, index)
-            for call in first.calls_at(index, fixed):
-                unit_values = self.values_of(self.units(call.layer), index)
-                (output, *_), _ = self.forward(call.with_tensors([hidden, *call.tensors[1:]]), unit_values, None)
-                hidden = pytree.tree_leaves(output)[0]
-            return [hidden], list(zip(cache.updates[before:], self.specs[before:], strict=False))
+        def body(stage: Stacked, index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
+            call, before = stage.call_at(index, carry[0], fixed), len(cache.updates)
+            cache.select = lambda stack: take(stack, index)
+            (output, *_), _ = self.forward(call, self.values_of(self.units(call.layer), index), None)
+            return pytree.tree_leaves(output)[:1], list(zip(cache.updates[before:], self.specs[before:], strict=False))
 
-        (hidden,), cache.updates[before:] = self.scan(first.run, iteration, [hidden], arguments)
-        cache.select = select
+        hidden, stacks = self.scan(run, [partial(body, stage) for stage in stages], hidden, arguments)
+        cache.select, cache.updates[start:] = select, [stack for own in stacks for stack in own]
         return hidden

@@ -97,11 +97,8 @@ class Layout:
 def _alike(blueprint: Blueprint, repeats: Sequence[Repeats]) -> Iterator[tuple[Weight, ...]]:
     by_slot = {slot: weight for weight in blueprint.weights for slot in weight.slots}
     stacks: dict[Weight, tuple[Weight, ...]] = {}
-    for run, offset in [(each, offset) for each in repeats for offset in range(each.period)]:
-        iterations = [
-            [by_slot[slot] for slot in slots_of(blueprint.blocks[number])]
-            for number in run.layers[offset :: run.period]
-        ]
+    for stage in (stage for run in repeats for stage in run.stages):
+        iterations = [[by_slot[slot] for slot in slots_of(blueprint.blocks[number])] for number in stage]
         stacks |= {weight: members for members in zip(*iterations, strict=True) for weight in members}
     for weight in blueprint.weights:
         members = stacks.get(weight, (weight,))
