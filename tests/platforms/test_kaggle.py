@@ -43,9 +43,8 @@ def test_the_notebook_finishes_across_two_sittings(kaggle, cpu, settings, chat_f
     )
 
 
-def test_the_step_compiles_for_a_v5e_8_with_kaggles_libtpu(kaggle, tiny_model):
-    if "libtpu" not in kaggle.pins:
-        pytest.skip("needs libtpu, the TPU's compiler")
+def test_the_step_compiles_for_a_v5e_8(kaggle, tiny_model):
+    """With Kaggle's libtpu if it is there, and else with the CPU's compiler."""
     words = f"-m xlatune plan --model_name_or_path {tiny_model} --tpu v5e-8 --use_peft --json"
     found = json.loads(kaggle.run(*words.split()))
     assert (found["fits"], found["kernel_calls"]) == (True, 2 * 3)
