@@ -35,7 +35,7 @@ def inputs_on_the_host():
 
 
 def a_quarter_trained():
-    from xlatune.plan.planning import Draft
+    from xlatune.plan.draft import Draft
 
     def job(self, rows, whole=Draft.job):
         found = whole(self, rows)
@@ -67,14 +67,14 @@ CASES = {
 
 def changed_plan(run, change):
     from xlatune import cli
-    from xlatune.plan import planning
+    from xlatune.plan.draft import Draft
 
-    def compile_changed(*args, plain=planning._compile):  # by now XLA's variables are set
+    def trace_changed(*args, plain=Draft.tracer):  # by now XLA's variables are set
         if change:
             change()
         return plain(*args)
 
-    planning._compile = compile_changed
+    Draft.tracer = trace_changed
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
         cli.main(arguments(models.write(folder, run[0]), *run[1:]))
     return json.loads(printed.getvalue())
