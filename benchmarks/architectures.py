@@ -1,8 +1,9 @@
 """Every causal or multimodal type in transformers, built tiny, trained for a step and held to its own code.
 
-python -m benchmarks.architectures cpu|xla|v5e|generate [TYPE ...]
+python -m benchmarks.architectures cpu|xla|v5e|generate|check [TYPE ...]
 
 v5e only compiles a step of LoRA, for four chips. generate takes no step, and checks the cache of generation.
+check runs the step's own check in bf16, where nothing is wrong.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 from transformers.models.auto import modeling_auto
 
+from benchmarks import step_check
 from tests.generation import inside
 from tests.support import any_model, oracle, results, runs, tiny
 from tests.support.children import Child, train
@@ -125,6 +127,11 @@ def attempt(model_type, backend):
             return compiled(folder)
         if backend == "generate":
             return generated(model, folder)
+        if backend == "check":
+            *errors, _, verdict = step_check.row("cpu", "bfloat16", {}, folder)[1:]
+            return verdict.partition(":")[
+                0
+            ] if ":" in verdict or verdict == "agrees" else "WRONG", f"{errors} {verdict}"
         data = tiny.write_jsonl(Path(name, "data.jsonl"), RECORDS)
         given = {"model_name_or_path": folder, "dataset_name": data, "eval_dataset_name": data, "output_dir": output}
         given |= {"max_length": 128, "max_steps": 1, "learning_rate": 1e-3, "save_strategy": "no", "backend": backend}

@@ -50,7 +50,7 @@ _GLM |= {"hidden_size": 2048, "intermediate_size": 10240, "num_attention_heads":
 _GEMMA_3 = {"model_type": "gemma3_text", "vocab_size": 262208, "sliding_window": 1024, "sliding_window_pattern": 2}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 # For each miniature, a published model of its family and the few layers that hold each of its kinds.
-_FEW_LAYERS = {
+FAMILIES = {
     "llama3.2": (_llama(2048, 16, 32, 8192) | {"head_dim": 64, "tie_word_embeddings": True}, {}),
     "qwen3": (
         {"model_type": "qwen3", "vocab_size": 151936} | _layers(4096, 36, 32, 8, 128, intermediate_size=12288),
@@ -77,7 +77,7 @@ _FEW_LAYERS = {
 
 
 def with_few_layers(family):
-    config, changes = _FEW_LAYERS[family]
+    config, changes = FAMILIES[family]
     changes = changes | {"num_hidden_layers": len(changes.get("layer_types", "ab"))}
     return config | ({"text_config": config["text_config"] | changes} if "text_config" in config else changes)
 

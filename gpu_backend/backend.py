@@ -1,6 +1,6 @@
 """The contract, kept with FSDP2 in one process a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,27 +10,29 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from gpu_backend import checks, device, onednn, recompiles, sharding
+from gpu_backend import checks, device, float16, onednn, recompiles, sharding
 from gpu_backend.attention import ByExample, Flex
 from gpu_backend.codes import ShardedCodes
 from gpu_backend.update import FsdpShards
-from xlatune.backends.contract import Job
-from xlatune.backends.eager import EagerBackend
-from xlatune.backends.update import LossScale, Numbers
+from xlatune.backends.contract import Job, Update
+from xlatune.backends.eager import EagerBackend, Prepared
+from xlatune.backends.update import LossScale, Numbers, numbers_of
 from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
 from xlatune.distributed.mesh import FSDP_AXES, fit_mesh
 from xlatune.distributed.rank import Rank
+from xlatune.errors import Overflow
 from xlatune.model import attention, experts, kernel_check
 from xlatune.model.four_bit import FourBitLinear
 from xlatune.model.grouped import ByExpert, GroupedMm
-from xlatune.model.hub import ModelFiles
 from xlatune.model.language_model import Call
 from xlatune.model.layer_check import compiled_layers_work
 from xlatune.model.ops import DeviceOps, WholeLogitsOps
 from xlatune.model.prefixes import SharedPrefixes
+from xlatune.objectives.contract import BatchFunction
 from xlatune.optim import AdamW
 from xlatune.utils.console import say
+from xlatune.utils.patching import replaced
 
 KERNELS: dict[str, Callable[[Tensor], attention.Kernel]] = {"flex": Flex, "sdpa": ByExample}
 CPU_CHUNK_DIVISOR = 8  # a CPU gains nothing from larger chunks of logits
@@ -50,11 +52,9 @@ class FsdpBackend(EagerBackend):
         self.memory = torch.cuda.get_device_properties(self._device).total_memory if self._on_gpu else None
         self.peak_flops = device.peak_flops(self.device_kind)
         self._capability = torch.cuda.get_device_capability() if self._on_gpu else None
+        self.dtype = device.choose_dtype(config.asked_dtype, self._capability)
         self._owns_group = device.join_group(self._device, rank)
         self._undo, self._limit = ExitStack(), recompiles.LimitWatch()
-
-    def meet(self, files: ModelFiles) -> None:
-        self.dtype = device.choose_dtype(self.config.asked_dtype, self._capability, files.config().model_type)
 
     def _place(self, job: Job) -> None:
         self.padding = "all"  # as the layers' check has it, whatever was loaded before
@@ -77,6 +77,28 @@ class FsdpBackend(EagerBackend):
             self._scale = LossScale(self._device, job.saved_numbers.get("loss_scale"))
         # A compiled kernel needs one shape, and dense attention over one long sequence would cost more.
         self.padding = "none" if self._kernel == "sdpa" and not self._compiled else "tokens"
+        self._untried_layers = job.blueprint.blocks if self.tries_float16 else []
+        self._is_gradient_untried = self.tries_float16
+
+    def _run(self, function: BatchFunction, micro_batch: Prepared) -> dict[str, Tensor]:
+        if not self._untried_layers:
+            return super()._run(function, micro_batch)
+        layers, self._untried_layers = self._untried_layers, []
+        with float16.noting_largest(layers) as largest:
+            results = super()._run(function, micro_batch)
+        if not self._all(float16.have_room(largest) and float16.are_finite(results.values())):
+            raise Overflow("On its first batch, this model's activations are too large for float16.")
+        return results
+
+    def train_step(self, micro_batches: Sequence[Prepared], update: Update) -> Tensor:
+        if self._is_gradient_untried:
+            self._is_gradient_untried = False
+            self._model.train()
+            with replaced(self, "_scale", LossScale(self._device, [float16.LEAST_SCALE, 0.0])):
+                self._backward(micro_batches[0], numbers_of(update, self.optimizer))
+            if not self._all(float16.are_finite(self._take_gradients())):
+                raise Overflow("On its first batch, this model's gradients are too large for float16.")
+        return super().train_step(micro_batches, update)
 
     def _local_values(self) -> list[Tensor]:
         return [sharding.local(parameter) for parameter in self._parameters]
@@ -87,18 +109,28 @@ class FsdpBackend(EagerBackend):
             self._limit = self._undo.enter_context(recompiles.room_for(len(job.blueprint.layers)))
         trusted = (name for name in names if self._trusts(name, job))
         self._kernel = "model" if job.blueprint.why_unpacked else next(trusted, "plain")
+        self._experts = self._choose_experts(job)
         return self._kernel
+
+    @property
+    def _wants_compiling(self) -> bool:
+        return self._on_gpu if self.config.torch_compile is None else self.config.torch_compile
+
+    def fast_paths(self) -> list[tuple[str, Any]]:
+        paths: list[tuple[str, Any]] = [("torch_compile", False)] * self._wants_compiling
+        plainer = {"flex": ["sdpa", "plain"], "sdpa": ["plain"]}.get(self._kernel, [])
+        paths += [("attention_kernel", name) for name in plainer]
+        return paths + [("experts_kernel", "plain")] * (self._experts == "grouped_mm")
 
     def _choose_fast_paths(self, job: Job) -> None:
         blueprint = job.blueprint
-        self._experts = self._choose_experts(job)
         kernel = experts.sorting(GroupedMm if self._experts == "grouped_mm" else ByExpert)
         experts.use_kernel(blueprint.base, torch.compiler.disable(kernel))  # its length changes, or it reads back
         self._chunked = self._all(checks.chunked_loss_works(self._device, self.dtype))
         self._fused = isinstance(self.optimizer, AdamW) and self._all(
             checks.fused_adamw_works(self.optimizer, self._device)
         )
-        self._compiled = self._on_gpu if self.config.torch_compile is None else self.config.torch_compile
+        self._compiled = self._wants_compiling
         if self._compiled:
             say("Compiling one layer, to compare it with the eager one.")
             blueprint.move_buffers(self._device)
@@ -121,8 +153,8 @@ class FsdpBackend(EagerBackend):
         def kernel(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, *rest: Any, **named: Any) -> Tensor:
             return KERNELS[name](segments.cpu())(query, key, value, segments, *rest, **named)
 
-        heads, length = job.blueprint.capabilities.all_heads, min(job.train_shape.length, 512)
-        return self._all(kernel_check.trusted(name, kernel, heads, self.dtype, length, self._on_device))
+        model, length = job.blueprint.capabilities, min(job.train_shape.length, 512)
+        return self._all(kernel_check.trusted(name, kernel, model, self.dtype, length, self._on_device))
 
     def _all(self, passed: bool) -> bool:
         return all(self.process_group.gather(passed))

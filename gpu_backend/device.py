@@ -12,7 +12,7 @@ import torch.distributed as dist
 from xlatune.distributed.process_group import PATIENCE
 from xlatune.distributed.rank import Rank
 from xlatune.errors import UserError
-from xlatune.utils.console import say, warn
+from xlatune.utils.console import say
 
 # Dense bf16 (on a T4 or V100, fp16) FLOP a second, nominal. The first match counts.
 _PEAK_FLOPS = {
@@ -27,8 +27,6 @@ _PEAK_FLOPS = {
     "V100": 125e12,
     "Tesla T4": 65e12,
 }
-# The starts of model types whose activations or gradients are reported to pass float16's 65,504.
-_OVERFLOWING = ("gemma3", "gpt_oss", "qwen3_5")
 
 
 def attention_kernels(asked: str, capability: tuple[int, int] | None) -> list[str]:
@@ -71,7 +69,7 @@ def check_built_for(name: str, capability: tuple[int, int], architectures: Seque
     )
 
 
-def choose_dtype(asked: str, capability: tuple[int, int] | None, model_type: str = "") -> torch.dtype:
+def choose_dtype(asked: str, capability: tuple[int, int] | None) -> torch.dtype:
     """`capability` is the GPU's. torch's own test for bf16 counts emulation, and so passes a T4."""
     if capability is None:
         name, reason = "float32", "most CPUs are slow in 16 bits"
@@ -79,12 +77,8 @@ def choose_dtype(asked: str, capability: tuple[int, int] | None, model_type: str
         name, reason = "bfloat16", "this GPU has it"
     elif asked == "bfloat16":
         raise UserError("This GPU has no bfloat16. Leave dtype on auto, which takes float16 with loss scaling.")
-    elif model_type.startswith(_OVERFLOWING):
-        name, reason = "float32", f"this GPU has no bfloat16, and {model_type} models overflow float16"
-        if asked == "float16":
-            warn(f"{model_type} models are known to overflow float16. If this one does, leave dtype on auto.")
     else:
-        name, reason = "float16", "this GPU has no bfloat16. The loss is scaled"
+        name, reason = "float16", "this GPU has no bfloat16. The first batch will show if the model fits it"
     if asked == "auto":
         say(f"Computing in {name}: {reason}.")
     return getattr(torch, name if asked == "auto" else asked)

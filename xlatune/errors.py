@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class UserError(ValueError):
@@ -34,7 +35,16 @@ class OutOfMemory(RunError):
 
 
 class TunedStepFailed(RunError):
-    """XLA's tuned strategy could not take a first step, and not for lack of memory."""
+    """XLA's tuned strategy, or fsdpv2's loop over experts, could not take a first step, and not for lack of memory."""
+
+    def __init__(self, message: str, verdicts: Sequence[Any] = (), has_crashed: bool = False) -> None:
+        super().__init__(message)
+        self.has_crashed = has_crashed
+        self.verdicts = verdicts  # of the step's check, for the next start to keep
+
+
+class Overflow(RunError):
+    """The model's first batch does not fit float16, which nobody had asked for."""
 
 
 class Untraceable(UserError):
@@ -42,7 +52,8 @@ class Untraceable(UserError):
 
 
 def can_start_over(error: BaseException) -> bool:
-    return isinstance(error, TunedStepFailed) or isinstance(error, OutOfMemory) and error.retry_gib is not None
+    has_less_to_try = isinstance(error, OutOfMemory) and error.retry_gib is not None
+    return has_less_to_try or isinstance(error, TunedStepFailed | Overflow)
 
 
 def is_out_of_memory(error: Exception) -> bool:

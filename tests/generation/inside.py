@@ -45,7 +45,7 @@ def _answers(backend, calls):
     from xlatune.objectives.sft import SFT
     from xlatune.training.evaluation import load_for_inference
 
-    backend.meet(files := ModelFiles(backend.config))
+    files = ModelFiles(backend.config)
     blueprint = Blueprint(backend.config, files, backend.dtype, four_bit_layer=backend.four_bit_layer)
     backend.arrange(blueprint)
     load_for_inference(backend, Job(blueprint, SFT(), BatchShape(128, 32, 128, 1, backend.mesh.context), None))

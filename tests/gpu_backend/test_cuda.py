@@ -1,6 +1,7 @@
 """These need a GPU: `make gpu` runs them. `python -m benchmarks.gpu --backend cpu` rehearses them."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +23,18 @@ def gpus():
     ranks = Ranks(min(2, torch.cuda.device_count()) if ON_GPU else 2, BACKEND)
     yield ranks
     ranks.close()
+
+
+@pytest.fixture(scope="module")
+def settings(settings):
+    """The step's check would compile each case twice, so only its own test has it."""
+    return partial(settings, check_step=False)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float16"])
+def test_the_steps_check_finds_no_fault(gpus, settings, dtype):
+    output = gpus.train(settings(gpus.devices, use_peft=True, dtype=dtype, check_step=None if ON_GPU else True))
+    assert [verdict["fault"] for verdict in runs.facts(output)["step_checks"]] == [None]
 
 
 @pytest.mark.parametrize("kernel", [Flex] * IS_RECENT + [ByExample])

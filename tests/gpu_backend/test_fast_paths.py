@@ -87,13 +87,6 @@ def test_a_t4_gets_fp16_and_newer_gpus_bf16():
         device.choose_dtype("bfloat16", (7, 5))
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "gemma3_text", "gemma3n", "gpt_oss", "qwen3_5_moe"])
-def test_a_model_that_overflows_fp16_computes_in_fp32_on_a_t4(model_type, capsys):
-    assert [device.choose_dtype("auto", gpu, model_type) for gpu in ((7, 5), (8, 0))] == [torch.float32, torch.bfloat16]
-    assert device.choose_dtype("float16", (7, 5), model_type) == torch.float16
-    assert "known to overflow" in capsys.readouterr().err
-
-
 def test_a_t4_gets_sdpa_unless_flex_is_asked_for():
     asked = [("auto", (7, 5)), ("auto", (8, 0)), ("flex", (7, 5))]
     assert [device.attention_kernels(*case)[0] for case in asked] == ["sdpa", "flex", "flex"]

@@ -102,7 +102,7 @@ def infer(settings):
 
     def on(rank):
         backend = start(config, choose(config, look_around()), rank)
-        setup = set_up(config, Placement.of(backend, RunInputs()), RunInputs())
+        setup = set_up(config, Placement.of(backend), RunInputs())
         prefetcher = Prefetcher(setup.data.train, SFT(), backend, 1)
         job = Job(setup.blueprint, SFT(), prefetcher.shape, None)
         backend.choose_attention(job)

@@ -125,6 +125,22 @@ def test_it_answers_as_transformers_does_in_three_programs(colab, miniature, nam
 
 
 @pytest.mark.slow
+def test_a_wrong_gradient_in_compiled_layers_is_caught_and_the_run_ends_right(colab, settings, chat_files):
+    given = settings(data="few", backend="torchtpu", check_step=True, use_peft=True, adam_epsilon=1e-5)
+    program = f"import sys; sys.path.append({str(colab.source)!r}); from tests.training import faults\n"
+    said = colab.run("-c", program + f"print(faults.train_with('compiled layers', {given!r}))")
+    assert "Going on with torch_compile=False" in said and not runs.facts(given["output_dir"])["compiled_layers"]
+    runs.assert_matches_oracle(given["output_dir"], oracle.train(given, chat_files["few"][1]), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_compiled_gradient_is_still_wrong_after_where_on_a_view(colab):
+    """Once this fails, `Recurrence` needs no copy of its chunks."""
+    errors = json.loads(colab.run(Path(__file__).with_name("strides.py")).splitlines()[-1])
+    assert errors["view"] > 0.1 and errors["copy"] < 1e-5
+
+
+@pytest.mark.slow
 def test_images_give_the_cpu_backends_curve(colab, cpu, settings, miniature, tmp_path):
     images.assert_trains_as_here(
         colab,

@@ -21,7 +21,7 @@ from xlatune.training.launch import run_task
 EVERYTHING = {"train_projector": True, "train_vision_tower": True}
 ON_XLA = {
     "smolvlm": {"max_steps": 2},
-    "gemma3": {"gradient_checkpointing": False},
+    "gemma3": {"gradient_checkpointing": False, "attention_kernel": "splash"},
     "gemma4": {},
     "gemma4-large": {},
     "qwen3-vl": {"attention_kernel": "splash"},
@@ -45,6 +45,7 @@ def test_every_gradient_matches_transformers(xla, cpu, seeing, pictured, name):
     facts = runs.facts(on_xla["output_dir"])
     assert facts["data_summary"]["train"]["sequences"] < len(pictured[1])
     assert (facts["graphs"], seen["fallbacks"], len(set(seen["compilations"][1:]))) == (["train"], [], 1)
+    assert name != "smolvlm" or facts["looped_layers"] >= 4  # the tower's too
     assert all(shard * 4 == whole for whole, shard in seen["sizes"].values() if whole >= 2**15)
 
 
@@ -116,7 +117,7 @@ def _losses_by_example(backend):
     from xlatune.training.inputs import RunInputs
     from xlatune.training.setup import Placement, set_up
 
-    setup = set_up(backend.config, Placement.of(backend, RunInputs()), RunInputs())
+    setup = set_up(backend.config, Placement.of(backend), RunInputs())
     backend.config = setup.config
     backend.arrange(setup.blueprint)
     load_for_inference(backend, Job(setup.blueprint, setup.objective, shape_of(setup.data.train, 1), None))
@@ -167,3 +168,11 @@ def test_a_model_whose_own_pass_gives_something_else_is_refused(seeing):
     )
     with patch.object(Idefics3Model, "inputs_merger", doubling), refusal:
         train(seeing("smolvlm", backend="cpu"))
+
+
+@pytest.mark.parametrize("name", ON_XLA)
+@pytest.mark.slow(but=["qwen3-vl"])
+def test_the_steps_check_shows_an_image_too(seeing, name):
+    train(given := seeing(name, backend="cpu", check_step=True, use_peft=True, **EVERYTHING))
+    (verdict,) = runs.facts(given["output_dir"])["step_checks"]
+    assert verdict["fault"] is None and verdict["errors"]["gradient"] < 1e-3

@@ -22,7 +22,6 @@ from xlatune.generation.on_device import Decode
 from xlatune.model.blueprint import Blueprint
 from xlatune.model.cache import CacheShape
 from xlatune.model.four_bit import FourBitLinear
-from xlatune.model.hub import ModelFiles
 from xlatune.model.weights import Weight
 from xlatune.objectives.contract import BatchFunction, Objective
 from xlatune.optim import make_optimizer
@@ -108,8 +107,10 @@ class Backend(ABC):
         self.config = config
         self.optimizer = make_optimizer(config)
 
-    def meet(self, files: ModelFiles) -> None:  # noqa: B027
-        """Suit the compute type to the model, before anything is built in it."""
+    @property
+    def tries_float16(self) -> bool:
+        """If so, the first batch after a load may raise `Overflow`."""
+        return self.dtype == torch.float16 and self.config.asked_dtype == "auto"
 
     def arrange(self, blueprint: Blueprint) -> None:  # noqa: B027
         """Suit the mesh to the model. Each device keeps its sequences."""
@@ -117,6 +118,10 @@ class Backend(ABC):
     @abstractmethod
     def choose_attention(self, job: Job) -> str:
         """Check the fast kernels on the device, and name the one to use. It comes first, as memory depends on it."""
+
+    def fast_paths(self) -> list[tuple[str, Any]]:
+        """For each that `choose_attention` and `load` would take, the setting and its value that do without."""
+        return []
 
     @abstractmethod
     def load(self, job: Job) -> None:

@@ -341,4 +341,7 @@ class HardwareSettings:
     torch_compile: bool | None = setting(
         FREE, None, "Compile each layer, on any backend but xla. Unset: unless it is cpu."
     )
+    check_step: bool | None = setting(
+        FREE, None, "Before step 1, hold a few layers' step to transformers on the host. Unset: on a TPU or a GPU."
+    )
     compilation_cache: bool = setting(FREE, True, "Has no effect: torch_xla cannot load the programs that it has kept.")

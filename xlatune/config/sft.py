@@ -139,6 +139,11 @@ class SFTConfig(  # a dataclass lists the fields of its last base first
         return "bfloat16" if self.bf16 else "float16" if self.fp16 else self.dtype
 
     @property
+    def sorts_all_tokens(self) -> bool:
+        """For a mixture's experts, on every device. It is XLA's last resort, with no private call of torch_xla."""
+        return self.xla_strategy == "fsdpv2" and self.experts_kernel == "plain"
+
+    @property
     def sides(self) -> int:
         """Of an example. Each may have max_length tokens."""
         return 1

@@ -42,13 +42,21 @@ def _compared(text: str, found: float, wanted: float, dtype: str) -> Finding:
     return Finding("ok" if is_close else "problem", f"{text}: {found:.4f}, {wanted:.4f}.", REPORT_IT)
 
 
+def _step_checked(verdicts: list[dict[str, Any]]) -> Finding:
+    if not verdicts:
+        return Finding("warning", "Gradients and generation were not checked.", REPORT_IT)
+    if fault := verdicts[-1]["fault"]:
+        return Finding("warning", f"A plainer path was needed, since {fault}.", REPORT_IT)
+    return Finding("ok", "Gradients and greedy generation agree with plain transformers'.")
+
+
 def _learns(config: SFTConfig) -> list[Finding]:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
     models.write_llama(Path(config.model_name_or_path), models.TINY)
     records = models.counting(120)
-    lines = train(replace(config, eval_on_start=True), records, records[:8]).log_history
+    lines = train(replace(config, eval_on_start=True, check_step=True), records, records[:8]).log_history
     facts, model = _facts(config), AutoModelForCausalLM.from_pretrained(config.model_name_or_path, dtype="float32")
     if facts.get("xla_strategy", config.xla_strategy) != config.xla_strategy:
         return [Finding("problem", "It could not take a step.", REPORT_IT)]
@@ -63,6 +71,7 @@ def _learns(config: SFTConfig) -> list[Finding]:
             f"Attention: {facts['attention_kernel']}.",
             "The fast kernel was dropped, so long sequences take more memory.",
         ),
+        _step_checked(facts.get("step_checks", [])),
         _compared("The first loss, and plain transformers'", first, expected, facts["dtype"]),
         Finding("ok" if last < first else "problem", f"Six steps took it to {last:.4f}.", REPORT_IT),
         _compared("The last loss, and that of the saved adapter", last, reloaded, facts["dtype"]),

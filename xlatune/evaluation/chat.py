@@ -61,6 +61,8 @@ def chat(
             say(f"{cut:,} answer(s) were cut before their end. max_new_tokens is {chosen.max_new_tokens:,}.")
         return [generator.text(pair.tokenizer, answer) for answer in answers]
     conversation = _Conversation(pair, chosen, shown)
+    if backend.tries_float16:  # starting over would lose a question that has been read
+        pair.generate([_prompt(pair, [{"role": "user", "content": "Hello"}], None)], Sampling(1))
     heartbeat.stop()
     if sys.stdin.isatty():
         with suppress(ImportError):

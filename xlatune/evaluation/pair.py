@@ -102,7 +102,6 @@ class Pair:
     @cached_property
     def _built(self) -> tuple[Blueprint, dict[str, Callable[[], Tensor]]]:
         backend, trained = self.backend, self.trained
-        backend.meet(self.files)
         if trained.is_adapter:
             blueprint, adapter = rebuilt.with_adapter(trained, backend.config, backend.dtype, backend.four_bit_layer)
             return blueprint, {name: tensor.make for name, tensor in adapter.items()}

@@ -59,6 +59,7 @@ class Estimator:
     shape: BatchShape
     holds_scores: bool  # as plain attention does
     is_one_graph: bool = True  # else each operation keeps what its gradient needs
+    sorts_all_tokens: bool = False  # each device has the rows of all, for a mixture
 
     def __call__(self, plan: MicroBatchPlan) -> Estimate:
         blueprint, shards = self.blueprint, self.mesh.copy_size
@@ -147,6 +148,7 @@ class Estimator:
         expanded = mixture.experts * mixture.hidden * mixture.up * size * any(weight.is_packed for weight in own)
         expanded = min(expanded // ways, 2**30) if self.is_one_graph else expanded
         rows = 3 * self._rows_width(layer) * (ROUND_ROOM if ways > 1 else 1)
+        rows *= self.mesh.batch_shards if self.sorts_all_tokens else 1
         return weights // ways + expanded + self._activations(plan, rows + 5 * ways * mixture.hidden)
 
     def _recurrence(self, layer: nn.Module, plan: MicroBatchPlan) -> int:
@@ -160,9 +162,7 @@ class Estimator:
 
     def _scores(self, plan: MicroBatchPlan) -> int:
         counts = [heads.queries for heads in self.blueprint.capabilities.heads]
-        vision = self.blueprint.capabilities.vision
-        is_blocked = self.is_one_graph and vision is not None and vision.ahead != "none"  # splash takes no such mask
-        heads = max(counts, default=self._hidden // 64) * (self.holds_scores or is_blocked)
+        heads = max(counts, default=self._hidden // 64) * self.holds_scores
         return 6 * plan.batch_size * heads * self.shape.length**2 // (self.mesh.context * self.mesh.tensor)
 
     def _for_layer(self, layer: nn.Module, plan: MicroBatchPlan) -> int:

@@ -1,6 +1,7 @@
 """Compare a fast path with the plain one, on the device that is about to use it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,6 +11,7 @@ from xlatune.errors import first_line
 from xlatune.model.attention import Heads, Kernel, Rule, plain
 from xlatune.model.experts import Mixture
 from xlatune.model.grouped import ByExpert, Grouped, Stack
+from xlatune.model.language_model import Capabilities
 from xlatune.model.recurrence import Recurrence, State
 from xlatune.utils.console import say, warn
 
@@ -25,18 +27,19 @@ Runner = Callable[[Function, Probe], Probe]
 _WIDEST = 3072  # of an expert's matrix in a probe. A wider one only has more of the same tiles
 
 
-def trusted(name: str, kernel: Kernel, layers: Sequence[Heads], dtype: torch.dtype, length: int, run: Runner) -> bool:
+def trusted(name: str, kernel: Kernel, model: Capabilities, dtype: torch.dtype, length: int, run: Runner) -> bool:
     """Whether `kernel` agrees with fp32 attention on the CPU, forward and backward, for this model's heads."""
     rules: dict[Heads, list[Rule]] = {}
-    for heads in dict.fromkeys(layers):
+    for heads in dict.fromkeys(model.all_heads):
         window = length // 3 if heads.is_windowed else None
         rule = Rule(heads.width**-0.5, window, heads.softcap, ahead=0 if heads.is_causal else (window or length) - 1)
         rules.setdefault(heads._replace(softcap=None, is_windowed=False), []).append(rule)
 
-    cases = [
-        (partial(_both_ways, kernel, these), partial(_both_ways, plain, these), _probe(heads, length, dtype))
-        for heads, these in rules.items()
-    ]
+    cases: list[tuple[Function, Function, Probe]] = []
+    for heads, these in rules.items():
+        has_image = heads.is_causal and model.vision is not None and model.vision.ahead != "none"
+        probe = _probe(heads, length, dtype) | (_image(length) if has_image else {})
+        cases.append((partial(_both_ways, kernel, these), partial(_both_ways, plain, these), probe))
     if not _all_agree(f"The {name} attention kernel", "plainer attention", cases, dtype, run):
         return False
     say(f"Attention: the {name} kernel, which agrees with plain attention on this device.")
@@ -141,12 +144,20 @@ def _segments(length: int) -> Probe:
     return {"segments": (torch.arange(length)[None, :, None] >= edges).sum(-1).int() + 1}
 
 
+def _image(length: int) -> Probe:
+    """Inside the second of `_segments`, and over the edge of a kernel's first block."""
+    places, end = torch.arange(length, dtype=torch.int32)[None], length * 3 // 8
+    return {"ahead": torch.where(places >= length // 4, end - places, 0).clamp(min=0)}
+
+
 def _both_ways(kernel: Kernel, rules: list[Rule], probe: Probe) -> Probe:
     results: Probe = {}
     for number, rule in enumerate(rules):
         leaves = [probe[name].detach().requires_grad_() for name in ("query", "key", "value", "sinks") if name in probe]
         query, key, value, *sinks = leaves
-        output = kernel(query, key, value, probe["segments"], rule, *sinks)
+        output = kernel(
+            query, key, value, probe["segments"], replace(rule, ahead=probe.get("ahead", rule.ahead)), *sinks
+        )
         grads = torch.autograd.grad(output, leaves, probe["grad"])
         results |= {f"{number}/{index}": tensor.detach() for index, tensor in enumerate((output, *grads))}
     return results

@@ -38,7 +38,7 @@ class Recurrence:
         def chunks(tensor: Tensor) -> Tensor:
             """[chunks, sequences, heads, tokens, width]"""
             padded = F.pad(tensor, (0, 0, 0, 0, 0, -length % self.chunk))
-            # With a view, a layer compiled by TorchTPU gets wrong gradients.
+            # TorchTPU's compiled backward pass would misread what `where` makes of a view: see docs/backends.md.
             return padded.unflatten(1, (-1, self.chunk)).permute(1, 0, 3, 2, 4).contiguous()
 
         query, key, value, decay = (chunks(tensor).float() for tensor in (query, key, value, decay))

@@ -37,10 +37,10 @@ class Draft:
         self.config, self.blueprint = setup.config, setup.blueprint
         self.is_tuned = self.config.backend == "xla" and self.config.xla_strategy == "spmd"
         self.mesh = setup.placement.mesh
-        if self.is_tuned:
+        if self.config.backend == "xla":
             self.mesh = with_expert_axis(self.mesh, self.config, self.blueprint)
         has_experts = bool(self.blueprint.capabilities.mixtures)
-        fast = "megablox" if self.is_tuned else "grouped_mm"
+        fast = "megablox" if self.is_tuned else "loop" if self.config.backend == "xla" else "grouped_mm"
         self.experts = ("plain" if self.config.experts_kernel == "plain" else fast) if has_experts else None
         self.optimizer = make_optimizer(self.config)
 
@@ -79,6 +79,7 @@ class Draft:
             self.job(1).train_shape,
             self.kernel in ("plain", "model"),
             self.is_tuned,
+            self.config.sorts_all_tokens,
         )
         config = replace(self.config, device_memory_gib=memory_gib) if memory_gib else self.config
         return fit(config, estimator, self.target.memory, estimator.allows_whole_base)
@@ -119,7 +120,9 @@ def draft_of(config: SFTConfig, target: Target | OtherDevices, reads_data: bool 
     check_kernels(config, config.backend)
     if config.xla_strategy == "fsdpv2" or config.backend == "torchtpu":
         config = config.checkpointed_by_default()
-    if config.xla_strategy == "fsdpv2" or (config.backend == "xla" and not target.tpu):
+    if config.xla_strategy == "fsdpv2":
+        config = replace(config, attention_kernel="plain")
+    elif config.backend == "xla" and not target.tpu:
         config = replace(config, attention_kernel="plain", experts_kernel="plain")
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
@@ -129,7 +132,7 @@ def draft_of(config: SFTConfig, target: Target | OtherDevices, reads_data: bool 
         )
     check_matmul_precision(config.matmul_precision, target.tpu)
     files = ModelFiles(config, config_only=True)
-    placement = Placement(fit_mesh(config.mesh, target.devices), _dtype(config, target, files), XlaFourBitLinear)
+    placement = Placement(fit_mesh(config.mesh, target.devices), _dtype(config, target), XlaFourBitLinear)
     setup = set_up(config, placement, RunInputs(files=files), reads_data=reads_data and bool(config.dataset_name))
     fast = "splash" if config.backend == "xla" else "sdpa"
     fast = "plain" if config.backend == "torchtpu" and setup.blueprint.capabilities.has_sinks else fast
@@ -137,8 +140,8 @@ def draft_of(config: SFTConfig, target: Target | OtherDevices, reads_data: bool 
     return Draft(setup, target, kernel)
 
 
-def _dtype(config: SFTConfig, target: Target | OtherDevices, files: ModelFiles) -> torch.dtype:
+def _dtype(config: SFTConfig, target: Target | OtherDevices) -> torch.dtype:
     if config.backend in ("xla", "torchtpu"):
         return getattr(torch, choose_dtype(config.asked_dtype, target.tpu))
     capability = torch.cuda.get_device_capability() if config.backend == "cuda" else None
-    return import_module("gpu_backend.device").choose_dtype(config.asked_dtype, capability, files.config().model_type)
+    return import_module("gpu_backend.device").choose_dtype(config.asked_dtype, capability)

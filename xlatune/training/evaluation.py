@@ -35,7 +35,7 @@ def evaluate(backend: Backend, inputs: RunInputs) -> TrainResult:
     earlier = None
     if trained:
         earlier = find_earlier(replace(config, resume_from_checkpoint=None, overwrite_output_dir=False), trained)
-    setup = set_up(config, Placement.of(backend, inputs), inputs, earlier)
+    setup = set_up(config, Placement.of(backend), inputs, earlier)
     metrics = load_trained(backend, setup, trained).evaluate()
     for hook in inputs.hooks:
         hook.meet(LiveModel(backend, setup))

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from xlatune.config import SFTConfig
 from xlatune.errors import RunError, TunedStepFailed
@@ -36,11 +36,15 @@ def forget_the_trace(error: BaseException | None) -> None:
 
 
 def instead_of_tuned(config: SFTConfig, error: TunedStepFailed) -> SFTConfig:
+    if config.xla_strategy == "fsdpv2":
+        warn(f"The loop over experts failed ({str(error).rstrip('.')}). Going on with experts_kernel=plain.")
+        return replace(config, experts_kernel="plain")
     lead = f"The tuned XLA step failed before its first step ({str(error).rstrip('.')})."
     if config.matmul_precision == "int8":
         raise RunError(f"{lead} Its fallback, xla_strategy=fsdpv2, has no int8. Remove matmul_precision.") from error
     warn(f"{lead} Going on with xla_strategy=fsdpv2, which gives the same result more slowly.")
-    return replace(config, xla_strategy="fsdpv2", attention_kernel="auto", experts_kernel="auto")
+    experts: Any = "plain" if error.has_crashed else "auto"  # nothing would outlive a second crash
+    return replace(config, xla_strategy="fsdpv2", attention_kernel="auto", experts_kernel=experts)
 
 
 def in_a_worker(job: Callable[..., TrainResult], given: RunInputs) -> TrainResult:
@@ -56,7 +60,7 @@ def in_a_worker(job: Callable[..., TrainResult], given: RunInputs) -> TrainResul
             # Another host's crash looks like any other end. If that host is gone, the next meeting fails.
             if mark.exists() or (-error.status not in _CRASHES and error.status != watchdog.VANISHED):
                 raise
-            raise TunedStepFailed(f"its process ended with {error.how}") from None
+            raise TunedStepFailed(f"its process ended with {error.how}", has_crashed=True) from None
 
 
 def _marking(job: Callable[..., TrainResult], given: RunInputs, mark: Path, rank: Rank) -> TrainResult:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from xlatune.model.hub import ModelFiles
     from xlatune.model.initial_adapter import InitialAdapter
     from xlatune.objectives.contract import Objective
+    from xlatune.training.step_check.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class RunInputs:
     eval_dataset: Any = None
     objective: Objective | None = None  # SFT, if None
     task: Callable[[Backend], Any] | None = None  # what to do on the started backend, in place of a run
+    verdicts: Sequence[Verdict] = ()  # of the step's check, from a start that was given up
     # These stay in the caller's process.
     files: ModelFiles | None = None
     reference_files: ModelFiles | None = None  # of a reference that was passed loaded

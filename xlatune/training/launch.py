@@ -1,4 +1,4 @@
-"""Choose a backend, start its processes, and start over if memory runs out or XLA's tuned step fails.
+"""Choose a backend, start its processes, and start over if memory, float16 or XLA's tuned step gives out.
 
 The imports inside functions are on purpose: `--help` loads no torch, and a backend must set its
 variables before transformers is imported.
@@ -18,7 +18,7 @@ from xlatune.backends.choose import Choice, choose, look_around, start
 from xlatune.backends.hardware import keep_off_metadata_server
 from xlatune.config import SFTConfig
 from xlatune.distributed.signals import pass_on
-from xlatune.errors import OutOfMemory, TunedStepFailed, UserError, first_line
+from xlatune.errors import OutOfMemory, Overflow, TunedStepFailed, UserError, first_line
 from xlatune.result import TrainResult
 from xlatune.training import fallback
 from xlatune.training.inputs import RunInputs
@@ -94,6 +94,10 @@ def run_given(config: SFTConfig, given: RunInputs) -> TrainResult:
         except TunedStepFailed as error:
             fallback.forget_the_trace(error)
             config = fallback.instead_of_tuned(config, error)
+            given = replace(given, verdicts=error.verdicts or given.verdicts)
+        except Overflow as error:
+            say(f"{error} Starting over in float32.")
+            config = replace(config, dtype="float32")
         else:
             pass_on(result.stopped_for)
             return result

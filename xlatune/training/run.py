@@ -21,6 +21,7 @@ from xlatune.checkpoint.saver import Contents, Saver
 from xlatune.config import DPOConfig, SFTConfig
 from xlatune.data.summary import summary_of
 from xlatune.distributed.signals import Stopper
+from xlatune.errors import Overflow
 from xlatune.export import exporting, hub
 from xlatune.export.card import hub_datasets
 from xlatune.export.folder import Target
@@ -50,6 +51,7 @@ from xlatune.training.reference import Loading, load_with_reference
 from xlatune.training.samples import Samples, are_written
 from xlatune.training.schedule import Schedule
 from xlatune.training.setup import Placement, Setup, set_up
+from xlatune.training.step_check.verdict import Verdict, check_step, known_verdicts
 from xlatune.utils import storage
 from xlatune.utils.console import forget_warnings, say, warn
 from xlatune.utils.filenames import DIGESTS
@@ -59,9 +61,14 @@ def run(backend: Backend, started: float, inputs: RunInputs) -> TrainResult:
     forget_warnings()
     backend.config = backend.config.for_devices(backend.mesh.batch_shards)
     config, process_group, output = backend.config, backend.process_group, storage.locate(backend.config.output_dir)
-    inputs, placement = replace(inputs, files=inputs.files or ModelFiles(config)), Placement.of(backend, inputs)
+    inputs, placement = replace(inputs, files=inputs.files or ModelFiles(config)), Placement.of(backend)
     check_models(config, output)
-    setup = set_up(config, placement, inputs, process_group.first(lambda: _same_run(config, output)))
+    earlier = process_group.first(lambda: _same_run(config, output))
+    if earlier and backend.tries_float16:
+        last = process_group.first(lambda: read_run(output)) or {}
+        if (last.get("device"), last.get("dtype")) == (backend.device_kind, "float32"):
+            raise Overflow("On this kind of GPU, the run has computed in float32 so far.")
+    setup = set_up(config, placement, inputs, earlier)
     host.check_host_memory(setup.blueprint, backend)
     repository = None
     if config.push_to_hub:
@@ -130,10 +137,11 @@ def _train(
     announce(start, backend, blueprint, training, schedule)
     saves = schedule.count_saves(saved.get("step", 0))
     process_group.first(lambda: host.check_output_disk(output, blueprint, backend, saves))
-    chosen = _fit(backend, _job(setup, training, evaluation, start))
-    check_length(chosen, data.why_long)
-    backend.config, cures = chosen.config, host.experts_cure(blueprint) + data.why_long
+    verdicts = known_verdicts(process_group.first(lambda: read_run(output)), setup.inputs.verdicts)
+    chosen = _fit_and_check(backend, setup, _job(setup, training, evaluation, start), verdicts)
+    cures = host.experts_cure(blueprint) + data.why_long
     sitting = contents.facts | {"estimated_memory_gib": chosen.estimate.total / GIB, "data_summary": summary_of(data)}
+    sitting |= {"step_checks": verdicts} if verdicts else {}
     training, evaluation = _prefetchers(setup, backend)
     job = replace(_job(setup, training, evaluation, start), whole_base=chosen.whole_base)
     stopper, folders = Stopper(started, config.max_minutes), [output]
@@ -212,11 +220,24 @@ def _job(setup: Setup, training: Prefetcher, evaluation: Prefetcher | None, star
     return Job(setup.blueprint, setup.objective, training.shape, eval_shape, start.checkpoint, numbers)
 
 
+def _fit_and_check(backend: Backend, setup: Setup, job: Job, verdicts: list[Verdict]) -> Fit:
+    """The backend gets the settings that fit its memory and give a right step."""
+    asked, identity = backend.config, setup.identity
+    check_length(chosen := _fit(backend, job), setup.data.why_long)
+    backend.config = chosen.config
+    adapter = setup.blueprint.is_adapter and [(weight.name, weight.shape) for weight in setup.blueprint.trained]
+    model = [identity.model, adapter, setup.blueprint.is_four_bit]
+    if changes := check_step(backend, replace(job, whole_base=chosen.whole_base), model, verdicts):
+        backend.config = replace(asked, **changes)
+        chosen = _fit(backend, job)  # a plainer path may take more memory
+        backend.config = chosen.config
+    return chosen
+
+
 def _fit(backend: Backend, job: Job) -> Fit:
     holds_scores = backend.choose_attention(job) in ("plain", "model")
-    estimator = Estimator(
-        job.blueprint, backend.optimizer, backend.mesh, job.train_shape, holds_scores, backend.is_one_graph
-    )
+    path = holds_scores, backend.is_one_graph, backend.config.sorts_all_tokens
+    estimator = Estimator(job.blueprint, backend.optimizer, backend.mesh, job.train_shape, *path)
     smallest = min(backend.process_group.gather(backend.memory or 0))  # all must choose alike
     chosen = fit(backend.config, estimator, smallest or None, estimator.allows_whole_base)
     if chosen.reason:

@@ -49,8 +49,7 @@ class Placement:
     backend: Backend | None = None  # is told the sequence length, if that follows from the data
 
     @classmethod
-    def of(cls, backend: Backend, inputs: RunInputs) -> "Placement":
-        backend.meet(inputs.files or ModelFiles(backend.config))
+    def of(cls, backend: Backend) -> "Placement":
         return cls(backend.mesh, backend.dtype, backend.four_bit_layer, backend.process_group, backend)
 
 

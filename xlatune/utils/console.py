@@ -36,6 +36,15 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+@contextmanager
+def silence() -> Iterator[None]:
+    before = speaking.set(False)
+    try:
+        yield
+    finally:
+        speaking.reset(before)
+
+
 def forget_warnings() -> None:
     """A process may hold one run after another."""
     _warnings.clear()

@@ -287,6 +287,41 @@ def splash_on(settings, layouts, window, has_sinks):
     return [compare_with_sdpa(OnXla.apply, 640, lengths, window, None, has_sinks) for lengths in layouts], is_finite
 
 
+def splash_around_images(settings):
+    """The largest error against torch's attention. Two sequences have their images in other places."""
+    backend, private = _modules(settings)
+    from xlatune.backends.xla.kernels.splash import Splash
+    from xlatune.backends.xla.spmd.graph import Graph
+    from xlatune.config import SFTConfig
+    from xlatune.model.attention import Rule
+
+    torch.manual_seed(0)
+    sharding, places = backend.XlaBackend(SFTConfig(**settings), None).sharding, torch.arange(600)
+    segments, images = 1 + (places >= torch.tensor([[420], [90]])).int(), torch.zeros(2, 600, dtype=torch.int32)
+    images[0, 100:400], images[1, 250:260], images[1, 500:590] = 1, 2, 3
+    together = (images[:, :, None] == images[:, None]) & (images[:, None] > 0)
+    given = {name: torch.randn(2, 2, 600, 16) for name in ("query", "key", "value", "grad")}
+    given |= {"segments": segments, "ahead": together.triu(1).sum(-1).int()}
+
+    @torch.enable_grad()
+    def both_ways(attend, tensors):
+        leaves = [tensors[name].detach().requires_grad_() for name in ("query", "key", "value")]
+        output = attend(*leaves, tensors)
+        return dict(enumerate([output.detach(), *torch.autograd.grad(output, leaves, tensors["grad"])]))
+
+    def splash(query, key, value, tensors):
+        rule = Rule(0.3, 200, ahead=tensors["ahead"])
+        return Splash(sharding, 510, None)(query, key, value, tensors["segments"], rule).transpose(1, 2)
+
+    back = places[:, None] - places
+    mask = (segments[:, :, None] == segments[:, None]) & ((back >= 0) | together) & (back < 200)
+    sdpa = partial(torch.nn.functional.scaled_dot_product_attention, attn_mask=mask[:, None], scale=0.3)
+    wanted = both_ways(lambda query, key, value, _: sdpa(query, key, value), given)
+    inputs = {name: sharding.put_whole(tensor) for name, tensor in given.items()}
+    found = Graph(partial(both_ways, splash), inputs)(inputs)
+    return max((private.to_shards(found[name])[0] - wanted[name]).abs().max().item() for name in wanted)
+
+
 def with_tpu_lowering(function, *args):
     """torch_xla's C++ asks the variable how to lower while it traces. Its Python, and the runtime, keep the CPU."""
     _, private = _modules(args[0])

@@ -83,6 +83,21 @@ def test_shared_keys_experts_and_recurrences_keep_their_gradients(
     runs.assert_matches_oracle(output, expected, 1e-3, has_buffers=True)
 
 
+@pytest.mark.slow(but=["loop"])
+@pytest.mark.parametrize("kernel", ["loop", "plain"])
+def test_experts_stay_in_place_unless_a_private_call_fails(xla, settings, chat_files, miniature, kernel):
+    shared = {"model_name_or_path": miniature("qwen3-moe"), **LONG, "max_steps": 3}
+    expected = oracle.train(settings(**shared), chat_files["long"][1], as_trained(miniature("qwen3-moe"), "qwen3-moe"))
+    given = xla(4).settings(settings(per_device_train_batch_size=1, mesh="expert=4", **SAFE | shared))
+    if kernel == "loop":
+        seen = xla(4).call(inside.watch, given)
+        assert seen["compilations"][1] == seen["compilations"][2]
+    else:
+        xla(4).call(falling_back, inside.without_private_calls, given)
+    assert runs.facts(given["output_dir"])["experts_kernel"] == kernel
+    runs.assert_matches_oracle(given["output_dir"], expected, 1e-3, has_buffers=True)
+
+
 @pytest.mark.slow
 def test_a_run_moves_between_the_two(xla, settings, tuned):
     given = xla(4).settings(settings(4, max_steps=4, **METHODS["lora"]))

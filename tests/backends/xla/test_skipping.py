@@ -26,20 +26,33 @@ def test_a_block_is_computed_if_and_only_if_one_of_its_queries_sees_one_of_its_k
     assert (computed_blocks(segments, 8) == expected).all()
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_after_the_diagonal_a_block_is_computed_if_and_only_if_an_image_reaches_it(seed):
+    ahead = np.random.RandomState(seed).choice([0] * 40 + [3, 9, 20], (2, 64))
+    sees = (np.arange(64) <= (np.arange(64) + ahead)[..., None]).reshape(-1, 8, 8, 8, 8).any((0, 2, 4))
+    assert (computed_blocks(np.ones((2, 64), int), 8, ahead) == sees).all()
+
+
+def test_an_images_tokens_see_each_other_across_blocks(xla, settings):
+    assert xla(1).call(in_small_blocks, inside.splash_around_images, xla(1).settings(settings())) < 1e-4
+
+
 def test_a_long_sequence_is_padded_to_large_blocks():
     assert [block_size(length) for length in (100, 272, 640, 2176, 3200)] == [128, 384, 384, 512, 512]
     assert all(block_size(length + -length % block_size(length)) == block_size(length) for length in range(1, 9000))
 
 
-def in_small_blocks(*arguments):
+def in_small_blocks(function, *arguments):
     with patch.object(blocks, "LARGEST_BLOCK", 128):
-        return inside.splash_on(*arguments)
+        return function(*arguments)
 
 
 @pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (200, True)])
 def test_one_graph_is_right_for_any_packing_and_never_reads_a_skipped_block(xla, settings, window, has_sinks):
     """A block that is computed and then masked would still pass a NaN on."""
-    errors, is_finite = xla(1).call(in_small_blocks, xla(1).settings(settings()), LAYOUTS, window, has_sinks)
+    errors, is_finite = xla(1).call(
+        in_small_blocks, inside.splash_on, xla(1).settings(settings()), LAYOUTS, window, has_sinks
+    )
     assert max(errors) < 1e-4
     assert is_finite == [False, True, False, True]
 

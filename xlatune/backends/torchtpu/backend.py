@@ -54,6 +54,7 @@ class TorchTpuBackend(EagerBackend):
 
     def choose_attention(self, job: Job) -> str:
         blueprint, length = job.blueprint, min(job.train_shape.length, 1024)
+        self._experts = self._choose_experts(job)
         self._kernel = "model" if blueprint.why_unpacked else "plain"
         is_wanted = self._kernel == "plain" and self.config.attention_kernel != "plain"
         if is_wanted and blueprint.capabilities.has_sinks:
@@ -61,10 +62,15 @@ class TorchTpuBackend(EagerBackend):
             # No check at start-up would catch that.
             say("Attention: plain, as TorchTPU's own gives wrong gradients with sinks now and then.")
         elif is_wanted and kernel_check.trusted(
-            "sdpa", masked_sdpa, blueprint.capabilities.all_heads, self.dtype, length, self._on_device
+            "sdpa", masked_sdpa, blueprint.capabilities, self.dtype, length, self._on_device
         ):
             self._kernel = "sdpa"
         return self._kernel
+
+    def fast_paths(self) -> list[tuple[str, Any]]:
+        paths: list[tuple[str, Any]] = [("torch_compile", False)] * (self.config.torch_compile is not False)
+        paths += [("attention_kernel", "plain")] * (self._kernel == "sdpa")
+        return paths + [("experts_kernel", "plain")] * (self._experts == "grouped_mm")
 
     def _choose_experts(self, job: Job) -> str | None:
         """Its grouped matmul is a ragged dot, which only a TPU's compiler takes."""
@@ -85,7 +91,7 @@ class TorchTpuBackend(EagerBackend):
         return works
 
     def _place(self, job: Job) -> None:
-        blueprint, masters, self._experts = job.blueprint, [], self._choose_experts(job)
+        blueprint, masters = job.blueprint, []
         self._ops = TorchTpuOps(masked_sdpa if self._kernel == "sdpa" else attention.plain)
         blueprint.move_buffers(self._device)
         experts.use_kernel(blueprint.base, experts.sorting(GroupedMm if self._experts == "grouped_mm" else Tiles))

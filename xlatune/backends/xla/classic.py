@@ -74,6 +74,9 @@ class ClassicBackend(EagerBackend):
         self._kernel = choose_attention(self.config.attention_kernel, self._tpu, job, UNSHARDED, self._run_once)
         return self._kernel
 
+    def fast_paths(self) -> list[tuple[str, Any]]:
+        return [("attention_kernel", "plain")] * (self._kernel == "splash")
+
     def _place(self, job: Job) -> None:
         blueprint = job.blueprint
         self._ops = XlaOps(make_attention(self._kernel, self._tpu, job, UNSHARDED), UNSHARDED)

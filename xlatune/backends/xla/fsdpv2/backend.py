@@ -13,7 +13,7 @@ from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla.fsdpv2.sharding import PublicSharding
 from xlatune.backends.xla.fsdpv2.step import WrappedStep
 from xlatune.backends.xla.spmd.base import SpmdBackend
-from xlatune.backends.xla.spmd.graph import Tensors, as_for_xla
+from xlatune.backends.xla.spmd.graph import Tensors, as_for_xla, tracing
 from xlatune.backends.xla.spmd.state import load_state
 from xlatune.backends.xla.spmd.step import batch_inputs
 from xlatune.config import SFTConfig
@@ -33,12 +33,19 @@ class Fsdpv2Backend(SpmdBackend):
         self._kernel = "model" if job.blueprint.why_unpacked else "plain"
         if self._kernel == "plain":
             say("Attention: plain, since fsdpv2 uses no kernels.")
+        kind = "plain" if self.config.sorts_all_tokens else "loop"
+        self._experts = kind if job.blueprint.capabilities.mixtures else None
+        self._has_fallback = self._experts == "loop"
         return self._kernel
 
+    def fast_paths(self) -> list[tuple[str, Any]]:
+        return [("experts_kernel", "plain")] * (self._experts == "loop")
+
     def load(self, job: Job) -> None:
-        self.step = step = WrappedStep(job, self.config, self.optimizer, self.sharding)
-        self.state = load_state(job, step.layout, self.sharding)
-        step.wrap(self.state)
+        with self._on_trial():
+            self.step = step = WrappedStep(job, self.config, self.optimizer, self.sharding)
+            self.state = load_state(job, step.layout, self.sharding)
+            step.wrap(self.state)
 
     def put(self, micro_batch: MicroBatch) -> Tensors:
         """It stays on the host. A sync in the main thread would take up a tensor that is not yet sharded."""
@@ -59,7 +66,8 @@ class Fsdpv2Backend(SpmdBackend):
 
     def _trace(self, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
         tensors = {name: self.sharding.put_batch(t) if t.is_cpu else t for name, t in tensors.items()}
-        with as_for_xla():
+        # Python's numbers must be constants where each device does its own work, and not inputs that all share.
+        with tracing() if self._experts == "loop" else as_for_xla():
             outputs = function({name: tensor.clone() for name, tensor in (self.state | tensors).items()})
         with torch.no_grad():
             for name in [name for name in outputs if name in self.state]:
@@ -72,3 +80,4 @@ class Fsdpv2Backend(SpmdBackend):
     def unload(self) -> None:
         super().unload()
         vars(self).pop("step", None)
+        self._graphs.clear()

@@ -13,6 +13,8 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 
 from xlatune.backends.contract import Job
 from xlatune.backends.xla.kernels.choice import Kernels, make_attention
+from xlatune.backends.xla.kernels.experts import ShardedExperts
+from xlatune.backends.xla.kernels.grouped import Looped
 from xlatune.backends.xla.layers.checkpointing import checkpoint_part
 from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.spmd.decoding import CacheLayout
@@ -35,8 +37,9 @@ class WrappedStep(Step):
     scans = False
 
     def __init__(self, job: Job, config: SFTConfig, optimizer: Optimizer, sharding: Sharding) -> None:
+        everywhere, in_place = experts.sorting(partial(_SpreadTiles, sharding)), ShardedExperts(Looped, sharding)
         attention = make_attention("plain", None, job, sharding)
-        kernels = Kernels(attention, experts.sorting(partial(_SpreadTiles, sharding)), TpuRecurrence())
+        kernels = Kernels(attention, everywhere if config.sorts_all_tokens else in_place, TpuRecurrence())
         super().__init__(job, config, optimizer, sharding, kernels)
         self._rewrites: Rewrites | None = None  # of the micro-batch in progress
 

@@ -19,11 +19,16 @@ def causal_blocks(length: int) -> int:
     return count * (count + 1) // 2
 
 
-def computed_blocks(segments: Any, block: int) -> Any:
-    """[query blocks, key blocks]: the diagonal, and before it those that share an example.
+def computed_blocks(segments: Any, block: int, ahead: Any = None) -> Any:
+    """[query blocks, key blocks]: the diagonal, before it those that share an example, and after it an image.
 
     One table serves all the sequences of a device's micro-batch, since one call of the kernel takes them all.
     """
     firsts, lasts = segments[:, ::block, None], segments[:, None, block - 1 :: block]
     count = segments.shape[1] // block
-    return ((firsts == lasts) & (firsts != 0)).any(0) & np.tri(count, dtype=bool) | np.eye(count, dtype=bool)
+    computed = ((firsts == lasts) & (firsts != 0)).any(0) & np.tri(count, dtype=bool) | np.eye(count, dtype=bool)
+    if ahead is None:
+        return computed
+    starts = np.arange(count) * block
+    furthest = (ahead + np.arange(count * block)).reshape(-1, count, block).max((0, 2))
+    return computed | (starts <= furthest[:, None]) & ~np.tri(count, dtype=bool)

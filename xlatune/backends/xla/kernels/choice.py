@@ -41,7 +41,7 @@ def choose_attention(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, 
     length = min(job.train_shape.length, 3 * LARGEST_BLOCK)  # with three blocks, the probe has one to skip
     # The probe's examples are shorter than this. Saying so probes the windowed mask too.
     kernel = Splash(sharding, length * 3 // 4 + 1, tpu)
-    is_trusted = kernel_check.trusted("splash", kernel, blueprint.capabilities.all_heads, blueprint.dtype, length, run)
+    is_trusted = kernel_check.trusted("splash", kernel, blueprint.capabilities, blueprint.dtype, length, run)
     return "splash" if is_trusted else "plain"
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.backends.hardware import Tpu
-from xlatune.backends.xla.kernels.blocked import Blocked
 from xlatune.backends.xla.kernels.blocks import TILE, block_size, computed_blocks
 from xlatune.backends.xla.kernels.pallas import lowered
 from xlatune.backends.xla.layers.saved_activations import keep
@@ -19,6 +18,9 @@ from xlatune.backends.xla.runtime import private
 from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, Sharding
 from xlatune.model.attention import Rule, beside_sinks, plain
 from xlatune.utils.console import warn
+
+# Around images, a query's place and how far it sees ahead share the 31 bits that the kernel has for the first.
+_PLACE_BITS, _MOST_AHEAD = 19, 2**12 - 1
 
 
 class Splash:
@@ -35,54 +37,62 @@ class Splash:
                 warn("This model drops attention weights, which the splash kernel cannot. Using plain attention.")
             self._warned = True
             return plain(query, key, value, segments, rule, sinks)
-        if not isinstance(rule.ahead, int):  # the kernel's mask is fixed when it is compiled, but for the segments
-            return Blocked(self._longest)(query, key, value, segments, rule, sinks)
+        has_images = not isinstance(rule.ahead, int)
+        is_tower = not (has_images or rule.is_causal)
+        tables = [segments] if isinstance(rule.ahead, int) else [segments, rule.ahead]
         length, width, given_dtype = query.shape[2], value.shape[3], query.dtype
         query = query * rule.scale
         if self._widens:
             query, key, value = query.float(), key.float(), value.float()
-        if rule.ahead and width % 64:  # a tower's heads are 72 or 80 wide
+        if is_tower and width % 64:  # a tower's heads are 72 or 80 wide
             query, key, value = (F.pad(tensor, (0, -width % TILE)) for tensor in (query, key, value))
         if extra := -length % block_size(length):
             query, key, value = (F.pad(tensor, (0, 0, 0, extra)) for tensor in (query, key, value))
-            segments = F.pad(segments, (0, extra), value=-1 if rule.ahead else 0)
+            tables = [F.pad(table, (0, extra), value=-1 if is_tower else 0) for table in tables]
         # No token attends further back than its example is long, so the kernel's grid ends there.
-        window = min(rule.window or length, length if rule.ahead else self._longest)
+        window = min(rule.window or length, length if is_tower else self._longest)
         shapes = tuple(self._sharding.local_shape(tensor.shape, HEADS) for tensor in (query, key, value))
         dtype = str(query.dtype).removeprefix("torch.")
         reach = window if window < length else None
-        programs = _lower(shapes, dtype, reach, rule.is_causal, rule.softcap, self._interpret)
-        output = _Attend.apply(query, key, value, sinks, segments, programs, self._sharding)
+        ahead = min(self._longest, length, _MOST_AHEAD) if has_images else 0
+        programs = _lower(shapes, dtype, reach, None if is_tower else ahead, rule.softcap, self._interpret)
+        output = _Attend.apply(query, key, value, sinks, tables, programs, self._sharding)
         return output[:, :, :length, :width].to(given_dtype).transpose(1, 2).contiguous()
 
 
 class _Programs(NamedTuple):
-    forward: Any  # query, key, value, segments -> the output, and the logarithm of each query's summed scores
-    backward: Any  # the output's gradient, those two, the four inputs -> the three gradients
+    forward: Any  # query, key, value, tables -> the output, and the logarithm of each query's summed scores
+    backward: Any  # the output's gradient, those two, the inputs -> the three gradients
 
 
 @functools.cache
 def _lower(
-    shapes: Any, dtype: str, window: int | None, is_causal: bool, softcap: float | None, interpret: bool
+    shapes: Any, dtype: str, window: int | None, ahead: int | None, softcap: float | None, interpret: bool
 ) -> _Programs:
+    """The tables are the segments and, unless `ahead` is 0, how far each token sees ahead. None is for a tower."""
     batch_size, heads, length, _ = shapes[0]
-    square = (length, length)
-    mask = splash.LocalMask(square, (window - 1, 0), 0) if window else splash.CausalMask(square)
-    if not is_causal:
-        mask = splash.LocalMask(square, (window - 1, window - 1), 0) if window else splash.FullMask(square)
+    square, back = (length, length), window - 1 if window else None
+    if ahead is None:
+        mask = splash.LocalMask(square, (back, back), 0) if window else splash.FullMask(square)
+    else:
+        mask = splash.LocalMask(square, (back, ahead), 0) if window or ahead else splash.CausalMask(square)
     block = block_size(length)
     blocks = splash.BlockSizes(
         block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
     )
 
-    def both_ways(query: Any, key: Any, value: Any, segments: Any) -> tuple[Any, list[Any], Any]:
+    def both_ways(query: Any, key: Any, value: Any, segments: Any, *aheads: Any) -> tuple[Any, list[Any], Any]:
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * heads), block_sizes=blocks, attn_logits_soft_cap=softcap, interpret=interpret
         )
-        if is_causal:
-            _skip_blocks(kernel, computed_blocks(segments, block))
-        each_sequence = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, segment_ids=splash.SegmentIds(ids, ids)))
-        output, pull_back = jax.vjp(lambda q, k, v: each_sequence(q, k, v, segments), query, key, value)
+        if ahead is not None and length > block:
+            _skip_blocks(kernel, computed_blocks(segments, block, *aheads))
+
+        def one_sequence(query: Any, key: Any, value: Any, ids: Any, *own: Any) -> Any:
+            masked = _seeing_ahead(kernel, window or length, *own) if own else kernel
+            return masked(query, key, value, segment_ids=splash.SegmentIds(ids, ids))
+
+        output, pull_back = jax.vjp(lambda *heads: jax.vmap(one_sequence)(*heads, segments, *aheads), query, key, value)
         return output, *jax.tree.flatten(pull_back)
 
     def forward(*inputs: Any) -> tuple[Any, Any]:
@@ -101,10 +111,23 @@ def _lower(
 
     inputs = [
         *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes),
-        jax.ShapeDtypeStruct((batch_size, length), "int32"),
+        *[jax.ShapeDtypeStruct((batch_size, length), "int32")] * (2 if ahead else 1),
     ]
     forward_program, outputs = lowered(forward, inputs, interpret)
     return _Programs(forward_program, lowered(backward, [outputs[0], *outputs, *inputs], interpret)[0])
+
+
+def _seeing_ahead(kernel: Any, window: int, ahead: Any) -> Any:
+    """The kernels make their mask from a number for each query, which they read at run time."""
+
+    def is_visible(queries: Any, keys: Any) -> Any:
+        places = queries & (2**_PLACE_BITS - 1)
+        return (keys <= places + (queries >> _PLACE_BITS)) & (places - keys < window)
+
+    queries = jnp.arange(len(ahead), dtype="int32") + (ahead << _PLACE_BITS)
+    tables = (kernel.fwd_mask_info, kernel.dq_mask_info, kernel.dkv_mask_info)
+    partly = (table._replace(q_sequence=queries, block_mask=table.block_mask.clip(max=1)) for table in tables)
+    return type(kernel)(*partly, **kernel.kwargs | {"mask_function": is_visible})  # no block is wholly visible
 
 
 def _skip_blocks(kernel: Any, computed: Any) -> None:
@@ -112,21 +135,21 @@ def _skip_blocks(kernel: Any, computed: Any) -> None:
 
     A step that is struck out names a block that is in fast memory or is needed next, so nothing is fetched for it.
     """
-    numbers = jnp.arange(len(computed))
-    first_key = (numbers + 1 - computed.sum(1))[:, None]  # for each block of queries
-    last_query = numbers - 1 + computed.sum(0)  # for each block of keys
+    numbers, last = jnp.arange(len(computed)), len(computed) - 1
+    first_key, last_key = jnp.where(computed, numbers, last).min(1)[:, None], (computed * numbers).max(1)[:, None]
+    first_query, last_query = jnp.where(computed.T, numbers, last).min(1), (computed.T * numbers).max(1)
 
     def struck(table: Any, low: Any, high: Any, idle: Any) -> Any:
-        block, is_causal = table.data_next.astype("int32"), table.block_mask > 0
+        block, is_in_mask = table.data_next.astype("int32"), table.block_mask > 0
         return table._replace(
             block_mask=jnp.where((low <= block) & (block <= high), table.block_mask, 0),
-            data_next=jnp.where(is_causal, block.clip(low, high), idle).astype(table.data_next.dtype),
+            data_next=jnp.where(is_in_mask, block.clip(low, high), idle).astype(table.data_next.dtype),
         )
 
-    by_queries = first_key, numbers[:, None], jnp.roll(first_key, -1)
+    by_queries = first_key, last_key, jnp.roll(first_key, -1)
     kernel.fwd_mask_info = struck(kernel.fwd_mask_info, *by_queries)
     kernel.dq_mask_info = struck(kernel.dq_mask_info, *by_queries)
-    kernel.dkv_mask_info = struck(kernel.dkv_mask_info, numbers, last_query, numbers)
+    kernel.dkv_mask_info = struck(kernel.dkv_mask_info, first_query, last_query, first_query)
 
 
 class _Attend(torch.autograd.Function):
@@ -139,11 +162,11 @@ class _Attend(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         sinks: Tensor | None,
-        segments: Tensor,
+        tables: list[Tensor],
         programs: _Programs,
         sharding: Sharding,
     ) -> Tensor:
-        ctx.inputs = *(keep(tensor, HEADS) for tensor in (query, key, value)), segments
+        ctx.inputs = [keep(tensor, HEADS) for tensor in (query, key, value)], tables
         ctx.programs, ctx.sharding, ctx.sinks = programs, sharding, sinks
         results = private.call("splash", programs.forward, _local(sharding, *ctx.inputs))
         output, logsumexp = (keep(sharding.to_global(result, HEADS), HEADS) for result in results)
@@ -156,7 +179,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (output, logsumexp), sinks_grad = ctx.results, None
-        local = _local(ctx.sharding, grad, output, logsumexp, *ctx.inputs)
+        local = _local(ctx.sharding, [grad, output, logsumexp, *ctx.inputs[0]], ctx.inputs[1])
         grads = private.call("splash_backward", ctx.programs.backward, local)
         if ctx.needs_input_grad[3]:
             sunk = (ctx.sinks.float()[..., None] - logsumexp).exp()
@@ -164,6 +187,5 @@ class _Attend(torch.autograd.Function):
         return *(ctx.sharding.to_global(grad, HEADS) for grad in grads), sinks_grad, None, None, None
 
 
-def _local(sharding: Sharding, *tensors: Tensor) -> list[Tensor]:
-    """The last one is the segments."""
-    return [*(sharding.to_local(tensor, HEADS) for tensor in tensors[:-1]), sharding.to_local(tensors[-1], BATCH)]
+def _local(sharding: Sharding, by_head: list[Tensor], tables: list[Tensor]) -> list[Tensor]:
+    return [*(sharding.to_local(t, HEADS) for t in by_head), *(sharding.to_local(t, BATCH) for t in tables)]

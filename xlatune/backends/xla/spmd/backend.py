@@ -1,8 +1,7 @@
 """The contract, kept with compiled graphs on an SPMD mesh: the tuned strategy."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,25 +14,19 @@ from xlatune.backends.hardware import Tpu, check_matmul_precision
 from xlatune.backends.xla.kernels import choice
 from xlatune.backends.xla.runtime import private
 from xlatune.backends.xla.spmd.base import SpmdBackend
-from xlatune.backends.xla.spmd.expert_axis import with_expert_axis
 from xlatune.backends.xla.spmd.graph import Graph, Tensors
 from xlatune.backends.xla.spmd.sharding import BATCH, Sharding
 from xlatune.backends.xla.spmd.state import load_state
 from xlatune.backends.xla.spmd.step import Step
 from xlatune.config import SFTConfig
 from xlatune.distributed.mesh import Mesh
-from xlatune.errors import TunedStepFailed, Untraceable, UserError, first_line, is_out_of_memory
-from xlatune.generation.on_device import Decode
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.cache import CacheShape
-from xlatune.objectives.contract import BatchFunction
 from xlatune.utils.console import say
 
 _MOST_QUEUED = 16  # graphs. At 32 torch_xla waits with Python's lock held, which would silence the watchdog
 
 
 class XlaBackend(SpmdBackend):
-    is_one_graph = True
+    is_one_graph = _has_fallback = True
 
     def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
         self._running: Tensor | None = None  # the last step's ticket
@@ -42,25 +35,6 @@ class XlaBackend(SpmdBackend):
         check_matmul_precision(config.matmul_precision, tpu)
         self._graphs: dict[str, Graph] = {}
         self._queued = 0
-
-    @contextmanager
-    def _on_trial(self) -> Iterator[None]:
-        """Until a step has been taken, another strategy can start over with nothing lost."""
-        try:
-            yield
-        except Exception as error:
-            is_users = isinstance(error, UserError) and not isinstance(error, Untraceable)
-            if self._running is not None or is_users or is_out_of_memory(error):
-                raise
-            cause = (
-                first_line(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {first_line(error)}"
-            )
-            raise TunedStepFailed(cause) from error
-
-    def arrange(self, blueprint: Blueprint) -> None:
-        if (mesh := with_expert_axis(self.mesh, self.config, blueprint)) != self.mesh:
-            say(f"Keeping the experts in place on {mesh.expert} devices: their tokens take fewer bytes to move.")
-            self.mesh, self.sharding = mesh, Sharding(mesh, self.devices)
 
     def choose_attention(self, job: Job) -> str:
         by_sequence = Sharding(Mesh(1, self.mesh.size), self.devices)
@@ -84,6 +58,11 @@ class XlaBackend(SpmdBackend):
             self._recurrence = choice.choose_recurrence(is_checked, *checking)
         return self._kernel
 
+    def fast_paths(self) -> list[tuple[str, Any]]:
+        paths = [("attention_kernel", "plain")] * (self._kernel == "splash")
+        paths += [("experts_kernel", "plain")] * (self._experts == "megablox")
+        return [*paths, *[("scan_layers", False)] * self.config.scan_layers]
+
     def load(self, job: Job) -> None:
         with self._on_trial():
             kernels = choice.make_kernels(self._kernel, self._experts, self._recurrence, self._tpu, job, self.sharding)
@@ -91,24 +70,12 @@ class XlaBackend(SpmdBackend):
             self.state = load_state(job, self.step.layout, self.sharding)
 
     def train_step(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
-        with self._on_trial():
-            ticket = super().train_step(micro_batches, update)
-            if self._running is None and self.read([ticket])[0].first_bad_step:
-                raise FloatingPointError("its loss or gradient is not finite")
+        ticket = super().train_step(micro_batches, update)
         # Stay one step ahead of the device and no more, so that a stop or a time limit acts at once.
         if self._running is not None:
             on_ready_event(self._running).wait()
         self._running, self._queued = ticket, 0
         return ticket
-
-    def infer(self, name: str, function: BatchFunction, micro_batches: Iterator[Tensors]) -> list[Tensors]:
-        with self._on_trial():
-            return super().infer(name, function, micro_batches)
-
-    @contextmanager
-    def decoding(self, shape: CacheShape) -> Iterator[Decode]:
-        with self._on_trial(), super().decoding(shape) as decode:
-            yield decode
 
     def _run(self, name: str, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
         inputs = ChainMap(tensors, self.state)
@@ -125,7 +92,6 @@ class XlaBackend(SpmdBackend):
     def facts(self) -> dict[str, Any]:
         return super().facts() | {
             "graphs": list(self._graphs),
-            "experts_kernel": self._experts,
             "recurrence": self._recurrence,
             "looped_layers": sum(len(run.layers) for run in self.step.layout.repeats),
         }
@@ -133,3 +99,4 @@ class XlaBackend(SpmdBackend):
     def unload(self) -> None:
         super().unload()
         self._graphs.clear()
+        self._running = None

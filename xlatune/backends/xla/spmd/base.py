@@ -14,6 +14,7 @@ from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
 from xlatune.backends.xla.runtime import startup
 from xlatune.backends.xla.spmd.decoding import START
+from xlatune.backends.xla.spmd.expert_axis import with_expert_axis
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.sharding import Sharding
 from xlatune.backends.xla.spmd.state import load_entries, saved_shards
@@ -21,11 +22,12 @@ from xlatune.backends.xla.spmd.step import ARRAY, NUMBERS, REPORT, SCALAR, Step,
 from xlatune.config import SFTConfig
 from xlatune.data.batches import MicroBatch
 from xlatune.distributed.mesh import fit_mesh
-from xlatune.errors import UserError
+from xlatune.errors import TunedStepFailed, Untraceable, UserError, first_line, is_out_of_memory
 from xlatune.generation.on_device import Decode
+from xlatune.model.blueprint import Blueprint
 from xlatune.model.cache import CacheShape
 from xlatune.objectives.contract import BatchFunction
-from xlatune.utils.console import speaking
+from xlatune.utils.console import say, speaking
 
 
 class SpmdBackend(Backend):
@@ -35,6 +37,8 @@ class SpmdBackend(Backend):
     sharding_type = Sharding
     step: Step
     _kernel: str
+    _experts: str | None
+    _has_fallback = _has_stepped = False
 
     def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
         super().__init__(config)
@@ -55,6 +59,25 @@ class SpmdBackend(Backend):
         self._counted_before = startup.counters()
         self.state: Tensors = {}
 
+    @contextmanager
+    def _on_trial(self) -> Iterator[None]:
+        """Until a step has been taken, a plainer one can start over with nothing lost."""
+        try:
+            yield
+        except Exception as error:
+            is_users = isinstance(error, UserError) and not isinstance(error, Untraceable)
+            if self._has_stepped or not self._has_fallback or is_users or is_out_of_memory(error):
+                raise
+            cause = (
+                first_line(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {first_line(error)}"
+            )
+            raise TunedStepFailed(cause) from error
+
+    def arrange(self, blueprint: Blueprint) -> None:
+        if (mesh := with_expert_axis(self.mesh, self.config, blueprint)) != self.mesh:
+            say(f"Keeping the experts in place on {mesh.expert} devices: their tokens take fewer bytes to move.")
+            self.mesh, self.sharding = mesh, self.sharding_type(mesh, self.devices)
+
     @abstractmethod
     def _run(self, name: str, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
         """Start `function` on the state and `tensors`. Outputs that are named like the state replace it."""
@@ -63,6 +86,14 @@ class SpmdBackend(Backend):
         return {name: self.sharding.put_batch(tensor) for name, tensor in batch_inputs(micro_batch).items()}
 
     def train_step(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
+        with self._on_trial():
+            ticket = self._train(micro_batches, update)
+            if self._has_fallback and not self._has_stepped and self.read([ticket])[0].first_bad_step:
+                raise FloatingPointError("its loss or gradient is not finite")
+        self._has_stepped = True
+        return ticket
+
+    def _train(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
         numbers = {NUMBERS: self.sharding.put_whole(self.step.numbers(update))}
         if not self.step.accumulates:
             return self._run("train", self.step.train, micro_batches[0] | numbers)[REPORT]
@@ -74,8 +105,9 @@ class SpmdBackend(Backend):
         return [StepMetrics.of(self.sharding.shards_of(ticket)[0], self.step.objective) for ticket in tickets]
 
     def infer(self, name: str, function: BatchFunction, micro_batches: Iterator[Tensors]) -> list[Tensors]:
-        pending = [self._run(name, partial(self.step.infer, function), batch) for batch in micro_batches]
-        return [dict(self._on_host(*entry) for entry in outputs.items()) for outputs in pending]
+        with self._on_trial():
+            pending = [self._run(name, partial(self.step.infer, function), batch) for batch in micro_batches]
+            return [dict(self._on_host(*entry) for entry in outputs.items()) for outputs in pending]
 
     def _on_host(self, name: str, output: Tensor) -> tuple[str, Tensor]:
         if name.startswith(SCALAR):
@@ -96,9 +128,10 @@ class SpmdBackend(Backend):
             return self.sharding.take_batch(self._run(name, partial(self.step.decode, layout), inputs)[ARRAY + wanted])
 
         try:
-            for name, place in layout.places.items():
-                self.state[name] = self.sharding.put(torch.zeros(()).expand(place.shape), place)
-            yield decode
+            with self._on_trial():
+                for name, place in layout.places.items():
+                    self.state[name] = self.sharding.put(torch.zeros(()).expand(place.shape), place)
+                yield decode
         finally:
             for name in layout.places:
                 self.state.pop(name, None)
@@ -118,7 +151,8 @@ class SpmdBackend(Backend):
 
     def facts(self) -> dict[str, Any]:
         chosen = {"xla_strategy": self.config.xla_strategy, "attention_kernel": self._kernel}
-        return startup.counters(since=self._counted_before) | chosen
+        return startup.counters(since=self._counted_before) | chosen | {"experts_kernel": self._experts}
 
     def unload(self) -> None:
         self.state.clear()
+        self._has_stepped = False

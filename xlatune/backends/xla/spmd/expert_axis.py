@@ -20,7 +20,7 @@ def with_expert_axis(mesh: Mesh, config: SFTConfig, blueprint: Blueprint) -> Mes
         raise UserError("This model has no experts that xlatune can keep in place. Remove expert from mesh.")
     if count % mesh.expert:
         raise UserError(f"expert is {mesh.expert} in mesh, which does not divide a layer's {count} experts.")
-    if not mixtures or asked.keys() & {"fsdp", "expert"}:
+    if not mixtures or asked.keys() & {"fsdp", "expert"} or config.sorts_all_tokens:
         return mesh
     size, tokens = blueprint.dtype.itemsize, config.per_device_train_batch_size * config.sequence_length
     moved = _TOKEN_TRANSFERS * tokens * sum(m.hidden for m in mixtures) * size / (mesh.context * mesh.tensor)
