@@ -116,7 +116,9 @@ def test_the_cpus_compiler_gives_memory_work_and_time(tmp_path):
     assert time["largest"]["matmuls of gate_proj, up_proj, down_proj"] == pytest.approx(
         4 * 1024 * 3 * 3 * 4096 * 14336 / 197e12
     )
-    assert all(words in as_text(found) for words in ("for the CPU", "7% to 28% above", "Estimate, not a measurement"))
+    assert all(
+        words in as_text(found) for words in ("for the CPU", "10% below to 28% above", "Estimate, not a measurement")
+    )
 
 
 FUSED = """HloModule m

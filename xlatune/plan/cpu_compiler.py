@@ -15,8 +15,8 @@ from xlatune.distributed.signals import stop_with_stdin
 from xlatune.plan.target import Target
 from xlatune.plan.tpu_compiler import read_module
 
-# Its peak over the TPU compiler's, in the three steps that both have compiled.
-LEAST_EXCESS, MOST_EXCESS = 1.07, 1.28
+# Its peak over the TPU compiler's, in the ten steps that both have compiled.
+LEAST_RATIO, MOST_RATIO = 0.90, 1.28
 # The first three would widen bf16, and the fourth would take out the barriers that activation checkpointing rests on.
 _PASSES_OFF = "float-normalization-bf16,change-op-data-type,all-reduce-promotion,cse_barrier_expander"
 FLAGS = (

@@ -4,7 +4,7 @@ from typing import Any
 
 from xlatune.memory.estimate import MicroBatchPlan
 from xlatune.memory.fitting import describe
-from xlatune.plan.cpu_compiler import LEAST_EXCESS, MOST_EXCESS
+from xlatune.plan.cpu_compiler import LEAST_RATIO, MOST_RATIO
 
 
 def as_text(plan: dict[str, Any]) -> str:
@@ -28,8 +28,8 @@ def as_text(plan: dict[str, Any]) -> str:
     ]
     if plan["compiler"] == "cpu":
         lines.append(
-            f"There is no libtpu here. In three steps of Llamas, the CPU's peak was {LEAST_EXCESS - 1:.0%} to "
-            f"{MOST_EXCESS - 1:.0%} above the TPU's. It knows nothing of a TPU's tiles."
+            f"There is no libtpu here. In ten steps of Llamas, the CPU's peak was from {1 - LEAST_RATIO:.0%} below "
+            f"to {MOST_RATIO - 1:.0%} above the TPU's. It knows nothing of a TPU's tiles."
         )
     if "flops" in plan:
         moved = ", ".join(f"{size:.2f} GiB by {kind}" for kind, size in plan["collective_gib"].items())

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from xlatune.memory.fitting import GIB, Fit
 from xlatune.model.cache import CacheShape
 from xlatune.plan.compiler import Compiled, Compiler, Module, compile_module
-from xlatune.plan.cpu_compiler import MOST_EXCESS
+from xlatune.plan.cpu_compiler import LEAST_RATIO, MOST_RATIO
 from xlatune.plan.draft import Draft
 from xlatune.plan.target import Target
 from xlatune.utils.console import say
@@ -51,6 +51,6 @@ def _verdict(draft: Draft, chosen: Fit, modules: list[Module], compiler: Compile
     graphs = [compile_module(module, target, compiler) for module in modules]
     peak = max(graph.peak for graph in graphs)
     fits = peak <= target.memory and not any(graph.is_refused for graph in graphs)
-    if compiler == "cpu" and not fits:  # within that compiler's excess, the arithmetic decides
-        fits = peak / MOST_EXCESS <= target.memory and chosen.estimate.total <= target.memory
+    if compiler == "cpu" and LEAST_RATIO <= peak / target.memory <= MOST_RATIO:  # within that compiler's error
+        fits = chosen.estimate.total <= target.memory
     return Verdict(graphs, compiler, fits)
