@@ -109,6 +109,23 @@ def test_a_resumed_run_keeps_its_verdict_until_a_version_changes(settings, chat_
     runs.assert_matches_oracle(given["output_dir"], oracle.train(given, chat_files["few"][1]))
 
 
+@pytest.mark.parametrize("targets", [["model.layers.5.mlp.up_proj"], [r".*layers\.[3-5]\..*up_proj"]])
+def test_an_adapter_on_late_layers_is_checked_too(settings, tmp_path, targets):
+    adapter = {"lora_target_modules": targets, "lora_modules_to_save": ["layers.5.input_layernorm"]}
+    given = settings(**CHECKED | adapter, backend="cpu", model_name_or_path=tiny.model(tmp_path, num_hidden_layers=6))
+    with patch.object(trial, "gradient_errors", wraps=trial.gradient_errors) as compared:
+        train(given)
+    names = {name.split(".", 5)[-1] for name in compared.call_args.args[1]}
+    assert names == {"mlp.up_proj.lora_A.weight", "mlp.up_proj.lora_B.weight", "input_layernorm.weight"}
+    assert [verdict["fault"] for verdict in verdicts(given)] == [None]
+
+
+def test_a_run_that_overwrites_another_takes_none_of_its_verdicts(settings):
+    train(given := settings(**CHECKED, backend="cpu"))
+    train(given | {"overwrite_output_dir": True, "check_step": False})
+    assert "step_checks" not in runs.facts(given["output_dir"])
+
+
 def test_a_model_that_cannot_be_made_small_trains_with_a_warning(settings):
     with patch.object(small_model, "_MOST_WEIGHTS", 1000):
         train(given := settings(**CHECKED, backend="cpu"))

@@ -137,7 +137,8 @@ def _train(
     announce(start, backend, blueprint, training, schedule)
     saves = schedule.count_saves(saved.get("step", 0))
     process_group.first(lambda: host.check_output_disk(output, blueprint, backend, saves))
-    verdicts = known_verdicts(process_group.first(lambda: read_run(output)), setup.inputs.verdicts)
+    recorded = process_group.first(lambda: read_run(output)) if setup.earlier else None
+    verdicts = known_verdicts(recorded, setup.inputs.verdicts)
     chosen = _fit_and_check(backend, setup, _job(setup, training, evaluation, start), verdicts)
     cures = host.experts_cure(blueprint) + data.why_long
     sitting = contents.facts | {"estimated_memory_gib": chosen.estimate.total / GIB, "data_summary": summary_of(data)}

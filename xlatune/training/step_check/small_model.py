@@ -17,8 +17,9 @@ from xlatune.model.blueprint import Blueprint
 from xlatune.model.empty import empty_model, find_layers
 from xlatune.model.hub import ModelFiles
 from xlatune.model.initial_adapter import config_json
+from xlatune.model.peft_private import LoraLayer, ParamWrapper
 from xlatune.model.stored import StoredTensors
-from xlatune.model.weights import paths_by_parameter
+from xlatune.model.weights import paths_by_parameter, plain_name
 from xlatune.utils.seeds import derive_seed
 
 Settings = dict[str, Any]
@@ -86,8 +87,7 @@ def small_blueprint(blueprint: Blueprint, files: SmallFiles, config: SFTConfig, 
     """With the run's adapter, and in 4 bits if the run's model is."""
     layers = None
     if blueprint.is_adapter:
-        adapter = json.loads(config_json(blueprint.model.peft_config["default"]))
-        adapter |= {"lora_dropout": 0.0, "layers_to_transform": None, "layers_pattern": None}
+        adapter = _in_every_layer(blueprint) | {"lora_dropout": 0.0}
         if rows := adapter["trainable_token_indices"]:
             own = {name: _remainders(some) for name, some in rows.items()} if isinstance(rows, dict) else None
             adapter["trainable_token_indices"] = own or _remainders(rows)
@@ -95,6 +95,23 @@ def small_blueprint(blueprint: Blueprint, files: SmallFiles, config: SFTConfig, 
     config = replace(config, adapter_name_or_path=None, load_in_4bit=blueprint.is_four_bit, neftune_noise_alpha=None)
     rounds = blueprint.rounds_experts
     return Blueprint(config, files, blueprint.dtype, None, None, four_bit_layer, layers, rounds)
+
+
+def _in_every_layer(blueprint: Blueprint) -> Settings:
+    """The adapter's settings, such that what it trains in any layer it trains in all. The copy lacks the late ones."""
+    adapter = json.loads(config_json(blueprint.model.peft_config["default"]))
+    adapter |= {"layers_to_transform": None, "layers_pattern": None}
+    for name in ("modules_to_save", "target_parameters"):
+        adapter[name] = adapter[name] and sorted({re.split(r"(?:^|\.)\d+\.", path)[-1] for path in adapter[name]})
+    if re.search(r"\W\d", str([adapter["target_modules"], adapter["exclude_modules"]])):
+        adapted = (
+            plain_name(f"{path}.").removesuffix(".")
+            for path, layer in blueprint.base.named_modules()
+            if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper)
+        )
+        patterns = {re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(path)) for path in adapted}
+        adapter |= {"target_modules": "|".join(sorted(patterns)), "exclude_modules": None}
+    return adapter
 
 
 def _remainders(tokens: Sequence[int]) -> list[int]:

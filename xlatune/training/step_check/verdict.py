@@ -45,7 +45,7 @@ def check_step(backend: Backend, job: Job, model: Any, verdicts: list[Verdict]) 
         try:
             verdicts.append(verdict := _judged(backend, job, key))
         except CannotCheck as error:
-            warn(f"The step is not checked against transformers, as a few of its layers do not run alone: {error}")
+            warn(f"The step is not checked. The run goes on, but the check's small copy of the model failed: {error}")
             return {}
         finally:
             with silence():
