@@ -28,9 +28,9 @@ from tests.support import any_model, oracle, results, runs, tiny
 from tests.support.children import Child, train
 from xlatune import UserError, cli
 from xlatune.errors import first_line
-from xlatune.export.exporting import export
-from xlatune.model.cache_probe import caching_of
-from xlatune.model.hub import files_of
+from xlatune.export.export import export
+from xlatune.model.checks.kv_cache import caching_of
+from xlatune.model.loading.files import files_of
 
 PATIENCE = 240  # seconds for one type
 RECORDS = tiny.chats(4, seed=5)

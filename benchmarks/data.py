@@ -18,15 +18,15 @@ MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048
 
 def ours(data):
     from xlatune import SFTConfig
-    from xlatune.data.example import ModelLimits
-    from xlatune.data.prepare import DataRequest, prepare
-    from xlatune.model.hub import ModelFiles
+    from xlatune.data.build import DataRequest, build_data
+    from xlatune.data.tokenize import ModelLimits
+    from xlatune.model.loading.files import ModelFiles
 
     config = SFTConfig(model_name_or_path=MODEL, output_dir="unused", dataset_name=data, max_length=LENGTH)
     tokenizer = ModelFiles(config).tokenizer()
     with PeakMemory() as memory:
         started = time.perf_counter()
-        rows = prepare(DataRequest(config, tokenizer, ModelLimits(None, None, len(tokenizer)), 1)).train
+        rows = build_data(DataRequest(config, tokenizer, ModelLimits(None, None, len(tokenizer)), 1)).train
         return time.perf_counter() - started, rows.fullness, memory.peak
 
 

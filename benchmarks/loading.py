@@ -68,12 +68,12 @@ def load(settings):
 
         def measured_load(job):
             load(job)
-            blueprint = job.blueprint
-            held = sum(weight.nbytes for weight in blueprint.weights) + 2 * sum(
-                weight.nbytes for weight in blueprint.trained
+            meta_model = job.meta_model
+            held = sum(weight.nbytes for weight in meta_model.weights) + 2 * sum(
+                weight.nbytes for weight in meta_model.trained
             )
             figures.extend(
-                [held * len(backend.devices) / backend.mesh.fsdp, max(weight.nbytes for weight in blueprint.weights)]
+                [held * len(backend.devices) / backend.mesh.fsdp, max(weight.nbytes for weight in meta_model.weights)]
             )
             raise _Loaded
 

@@ -18,21 +18,21 @@ from xlatune import SFTConfig
 from xlatune.training.launch import run_task
 
 
-def measured(backend, name):
+def measured(backend, config, name):
     from xlatune.backends.contract import Job
-    from xlatune.data.batches import BatchShape
-    from xlatune.model.blueprint import Blueprint
-    from xlatune.model.hub import ModelFiles
+    from xlatune.data.collate import BatchShape
+    from xlatune.model.loading.files import ModelFiles
+    from xlatune.model.meta_model import MetaModel
     from xlatune.objectives.sft import SFT
     from xlatune.training.step_check.trial import CannotCheck, Trial
 
-    files = ModelFiles(backend.config, config_only=True)
-    files.sees = backend.config.train_vision_tower
-    blueprint = Blueprint(backend.config, files, backend.dtype, four_bit_layer=backend.four_bit_layer)
-    backend.arrange(blueprint)
-    job, started = Job(blueprint, SFT(), BatchShape(512, 512, 512, 1), None), time.perf_counter()
+    files = ModelFiles(config, config_only=True)
+    files.has_vision = config.train_vision_tower
+    meta_model = MetaModel(config, files, backend.dtype, four_bit_layer=backend.four_bit_layer)
+    backend.arrange(meta_model, config)
+    job, started = Job(config, meta_model, SFT(), BatchShape(512, 512, 512, 1), None), time.perf_counter()
     try:
-        errors, fault = Trial(backend, job).outcome(backend.config)
+        errors, fault = Trial(backend, job).outcome(config)
     except CannotCheck as error:
         return [name, "", "", "", "", f"not checked: {error}"]
     return [name, *(f"{error:.2g}" for error in errors), f"{time.perf_counter() - started:.0f}", fault or "agrees"]

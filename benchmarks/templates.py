@@ -27,10 +27,11 @@ from transformers.utils import chat_template_utils
 
 from benchmarks.children import print_table
 from xlatune import SFTConfig, UserError
-from xlatune.checkpoint.model_files import stop_tokens
-from xlatune.data.encode import Encoder
-from xlatune.data.example import Item, ModelLimits
-from xlatune.data.prepare import DataRequest, prepare
+from xlatune.data.build import DataRequest, build_data
+from xlatune.data.chat_template.stop_tokens import saved_stop_tokens
+from xlatune.data.encoder import Encoder
+from xlatune.data.tokenize import ModelLimits
+from xlatune.data.types import Item
 
 TRL = Path(trl.__file__).with_name("chat_templates")
 TAG = re.compile(r"<[^<>\s'\"=]+>|\[/?[A-Z][A-Z_]+\]|\[\|\w+\|\]")
@@ -140,7 +141,7 @@ class Outcome:
 def run(tokenizer, messages):
     try:
         with redirect_stderr(io.StringIO()) as said:
-            data = prepare(
+            data = build_data(
                 DataRequest(CONFIG, tokenizer, ModelLimits(None, None, len(tokenizer)), 1, [record(messages)])
             )
     except UserError as error:
@@ -149,7 +150,7 @@ def run(tokenizer, messages):
         return Outcome(faults=[f"a traceback: {error!r}"])
     tokens, trained = data.as_read[0]
     text_of = {token: tokenizer.decode([token]) for token in set(tokens.tolist())}
-    stops = {tokenizer.decode([token]) for token in stop_tokens(data.end_tokens, None, data.tokenizer)}
+    stops = {tokenizer.decode([token]) for token in saved_stop_tokens(data.end_tokens, None, data.tokenizer)}
     return Outcome("", said.getvalue(), [text_of[token] for token in tokens.tolist()], trained.tolist(), stops)
 
 

@@ -29,7 +29,7 @@ def inputs_on_the_host():
 
     from xlatune.backends.xla.layers import remat, scan
 
-    put_at, take = scan.put_at, scan.take
+    put_at, take = scan.put_at, remat.take
     scan.put_at = lambda stack, value, at: put_at(stack, place_to_host(value) if stack.dim() == 4 else value, at)
     remat.take = lambda stack, at: place_to_device(take(stack, at)) if stack.dim() == 4 else take(stack, at)
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import flex_attention as flex
 
-from xlatune.model.attention import Rule, beside_sinks, plain, visible, with_sink_keys
-from xlatune.utils import torch_private
+from xlatune.model.attention.packed import Rule, beside_sinks, plain, visible, with_sink_keys
+from xlatune.patches import torch_private
 
 
 class ByExample:
@@ -55,16 +55,8 @@ def _one(query: Tensor, key: Tensor, value: Tensor, *, rule: Rule, sinks: Tensor
         (query, key, value), scale = with_sink_keys(query * scale, key, value, sinks, 1, 8), 1.0
         query, mask = F.pad(query, (0, 0, 1, 0)), None if mask is None else F.pad(mask, (1, 0, 1, 0), value=True)
     grouped = query.shape[1] != key.shape[1]
-    output = F.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        mask,
-        rule.dropout,
-        is_causal=mask is None and rule.is_causal,
-        scale=scale,
-        enable_gqa=grouped,
-    )
+    options: dict[str, Any] = {"is_causal": mask is None and rule.is_causal, "scale": scale, "enable_gqa": grouped}
+    output = F.scaled_dot_product_attention(query, key, value, mask, rule.dropout, **options)
     return (output if sinks is None else output[:, :, 1:, :width]).transpose(1, 2)
 
 
@@ -98,10 +90,10 @@ def _block_mask(segments: Tensor, window: int | None) -> Any:
     reach = window or length
     padded = F.pad(segments, (0, -length % 128), value=-1)  # the kernel looks at whole blocks
 
-    def sees(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    def has_vision(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (padded[sequence, query] == padded[sequence, key]) & (query >= key) & (query - key < reach)
 
-    return _compiled(flex.create_block_mask)(sees, sequences, None, length, length, segments.device)
+    return _compiled(flex.create_block_mask)(has_vision, sequences, None, length, length, segments.device)
 
 
 @functools.cache

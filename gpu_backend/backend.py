@@ -16,20 +16,22 @@ from gpu_backend.codes import ShardedCodes
 from gpu_backend.update import FsdpShards
 from xlatune.backends.contract import Job, Update
 from xlatune.backends.eager import EagerBackend, Prepared
+from xlatune.backends.layer_check import compiled_layers_work
 from xlatune.backends.update import LossScale, Numbers, numbers_of
-from xlatune.config import SFTConfig
-from xlatune.data.batches import MicroBatch
+from xlatune.config import RunConfig
+from xlatune.data.collate import MicroBatch
 from xlatune.distributed.mesh import FSDP_AXES, fit_mesh
 from xlatune.distributed.rank import Rank
 from xlatune.errors import Overflow
-from xlatune.model import attention, experts, kernel_check
-from xlatune.model.four_bit import FourBitLinear
-from xlatune.model.grouped import ByExpert, GroupedMm
-from xlatune.model.language_model import Call
-from xlatune.model.layer_check import compiled_layers_work
+from xlatune.model.attention import packed as attention
+from xlatune.model.attention.shared_prefixes import SharedPrefixes
+from xlatune.model.checks import kernel_check
+from xlatune.model.forward import Call
+from xlatune.model.moe import experts
+from xlatune.model.moe.grouped_matmul import ByExpert, GroupedMm
 from xlatune.model.ops import DeviceOps, WholeLogitsOps
-from xlatune.model.prefixes import SharedPrefixes
-from xlatune.objectives.contract import BatchFunction
+from xlatune.model.quantization.four_bit import FourBitLinear
+from xlatune.objectives.contract import BatchFunction, Objective
 from xlatune.optim import AdamW
 from xlatune.utils.console import say
 from xlatune.utils.patching import replaced
@@ -41,8 +43,7 @@ CPU_CHUNK_DIVISOR = 8  # a CPU gains nothing from larger chunks of logits
 class FsdpBackend(EagerBackend):
     four_bit_layer = FourBitLinear
 
-    def __init__(self, config: SFTConfig, name: str, rank: Rank) -> None:
-        super().__init__(config)
+    def __init__(self, config: RunConfig, name: str, rank: Rank) -> None:
         self.name, self.process_group, self.devices = name, rank.process_group(), [rank.index]
         self.local_processes = rank.local_count
         self.mesh = fit_mesh(config.mesh, rank.count)
@@ -64,21 +65,21 @@ class FsdpBackend(EagerBackend):
         with device.without_greeting():
             devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=FSDP_AXES)
         over = devices if self.mesh.data > 1 else devices["fsdp"]
-        self._model = sharding.shard_model(job.blueprint, over, self._compiled, self.config.remat)
-        codes = ShardedCodes(job.blueprint, devices.get_group("fsdp"), self._device)
+        self._model = sharding.shard_model(job.meta_model, over, self._compiled, job.config.remat)
+        codes = ShardedCodes(job.meta_model, devices.get_group("fsdp"), self._device)
         sharding.fill(self._model, codes, job, self.mesh, self.process_group.index, self._device)
         codes.check(self.process_group)
         # FSDP puts gathered copies into the layers while they run, so the sharded ones are held here.
-        self._parameters = [weight.get() for weight in job.blueprint.trained]
+        self._parameters = [weight.get() for weight in job.meta_model.trained]
         values, add_shards = self._local_values(), partial(_all_reduce, group=devices.get_group("fsdp"))
-        self._shards = shards = FsdpShards(job, values, self.optimizer, self.mesh, self.process_group.index, add_shards)
+        self._shards = shards = FsdpShards(job, values, job.optimizer, self.mesh, self.process_group.index, add_shards)
         shards.is_fused = self._fused
         if self.dtype == torch.float16:
             self._scale = LossScale(self._device, job.saved_numbers.get("loss_scale"))
         # A compiled kernel needs one shape, and dense attention over one long sequence would cost more.
         self.padding = "none" if self._kernel == "sdpa" and not self._compiled else "tokens"
-        self._untried_layers = job.blueprint.blocks if self.tries_float16 else []
-        self._is_gradient_untried = self.tries_float16
+        self._untried_layers = job.meta_model.blocks if self.tries_float16(job.config) else []
+        self._is_gradient_untried = self.tries_float16(job.config)
 
     def _run(self, function: BatchFunction, micro_batch: Prepared) -> dict[str, Tensor]:
         if not self._untried_layers:
@@ -90,62 +91,61 @@ class FsdpBackend(EagerBackend):
             raise Overflow("On its first batch, this model's activations are too large for float16.")
         return results
 
-    def train_step(self, micro_batches: Sequence[Prepared], update: Update) -> Tensor:
+    def forward_backward(self, objective: Objective, micro_batches: Sequence[Prepared], update: Update) -> None:
         if self._is_gradient_untried:
             self._is_gradient_untried = False
             self._model.train()
             with replaced(self, "_scale", LossScale(self._device, [float16.LEAST_SCALE, 0.0])):
-                self._backward(micro_batches[0], numbers_of(update, self.optimizer))
+                self._backward(objective, micro_batches[0], numbers_of(update, self._optimizer))
             if not self._all(float16.are_finite(self._take_gradients())):
                 raise Overflow("On its first batch, this model's gradients are too large for float16.")
-        return super().train_step(micro_batches, update)
+        super().forward_backward(objective, micro_batches, update)
 
     def _local_values(self) -> list[Tensor]:
         return [sharding.local(parameter) for parameter in self._parameters]
 
     def choose_attention(self, job: Job) -> str:
-        names = device.attention_kernels(self.config.attention_kernel, self._capability)
-        if self._on_gpu or self.config.torch_compile:
-            self._limit = self._undo.enter_context(recompiles.room_for(len(job.blueprint.layers)))
+        names = device.attention_kernels(job.config.attention_kernel, self._capability)
+        if self._on_gpu or job.config.torch_compile:
+            self._limit = self._undo.enter_context(recompiles.room_for(len(job.meta_model.layers)))
         trusted = (name for name in names if self._trusts(name, job))
-        self._kernel = "model" if job.blueprint.why_unpacked else next(trusted, "plain")
+        self._kernel = "model" if job.meta_model.why_unpacked else next(trusted, "plain")
         self._experts = self._choose_experts(job)
         return self._kernel
 
-    @property
-    def _wants_compiling(self) -> bool:
-        return self._on_gpu if self.config.torch_compile is None else self.config.torch_compile
+    def _wants_compiling(self, config: RunConfig) -> bool:
+        return self._on_gpu if config.torch_compile is None else config.torch_compile
 
-    def fast_paths(self) -> list[tuple[str, Any]]:
-        paths: list[tuple[str, Any]] = [("torch_compile", False)] * self._wants_compiling
+    def fast_paths(self, config: RunConfig) -> list[tuple[str, Any]]:
+        paths: list[tuple[str, Any]] = [("torch_compile", False)] * self._wants_compiling(config)
         plainer = {"flex": ["sdpa", "plain"], "sdpa": ["plain"]}.get(self._kernel, [])
         paths += [("attention_kernel", name) for name in plainer]
         return paths + [("experts_kernel", "plain")] * (self._experts == "grouped_mm")
 
     def _choose_fast_paths(self, job: Job) -> None:
-        blueprint = job.blueprint
+        meta_model = job.meta_model
         kernel = experts.sorting(GroupedMm if self._experts == "grouped_mm" else ByExpert)
-        experts.use_kernel(blueprint.base, torch.compiler.disable(kernel))  # its length changes, or it reads back
+        experts.use_kernel(meta_model.base, torch.compiler.disable(kernel))  # its length changes, or it reads back
         self._chunked = self._all(checks.chunked_loss_works(self._device, self.dtype))
-        self._fused = isinstance(self.optimizer, AdamW) and self._all(
-            checks.fused_adamw_works(self.optimizer, self._device)
+        self._fused = isinstance(job.optimizer, AdamW) and self._all(
+            checks.fused_adamw_works(job.optimizer, self._device)
         )
-        self._compiled = self._wants_compiling
+        self._compiled = self._wants_compiling(job.config)
         if self._compiled:
             say("Compiling one layer, to compare it with the eager one.")
-            blueprint.move_buffers(self._device)
+            meta_model.move_buffers(self._device)
             batch, ops, _ = self.put(job.objective.filler(job.train_shape))
             call = Call(job.objective.sums, batch, ops)
             self._compiled = self._all(
-                compiled_layers_work(blueprint, self._device, call, partial(torch.compile, dynamic=False))
+                compiled_layers_work(meta_model, self._device, call, partial(torch.compile, dynamic=False))
             )
 
     def _choose_experts(self, job: Job) -> str | None:
         """torch's grouped matmul is no faster than a loop on a CPU, and an older GPU has none."""
-        if not (mixtures := job.blueprint.capabilities.mixtures):
+        if not (mixtures := job.meta_model.capabilities.mixtures):
             return None
         is_fast = (self._capability or (0, 0)) >= (8, 0)
-        is_wanted = self.config.experts_kernel == "grouped_mm" or (self.config.experts_kernel == "auto" and is_fast)
+        is_wanted = job.config.experts_kernel == "grouped_mm" or (job.config.experts_kernel == "auto" and is_fast)
         check = partial(kernel_check.trusted_grouped, "grouped_mm", GroupedMm, mixtures, self.dtype, self._on_device)
         return "grouped_mm" if self._all(is_wanted) and self._all(check()) else "plain"
 
@@ -153,7 +153,7 @@ class FsdpBackend(EagerBackend):
         def kernel(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, *rest: Any, **named: Any) -> Tensor:
             return KERNELS[name](segments.cpu())(query, key, value, segments, *rest, **named)
 
-        model, length = job.blueprint.capabilities, min(job.train_shape.length, 512)
+        model, length = job.meta_model.capabilities, min(job.train_shape.length, 512)
         return self._all(kernel_check.trusted(name, kernel, model, self.dtype, length, self._on_device))
 
     def _all(self, passed: bool) -> bool:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from gpu_backend.update import fused_adamw
-from xlatune.model import attention
-from xlatune.model.kernel_check import TOLERANCE, agrees
+from xlatune.model.attention import packed as attention
+from xlatune.model.checks.kernel_check import TOLERANCE, agrees
 from xlatune.model.ops import DeviceOps, WholeLogitsOps
 from xlatune.optim import AdamW, Whole
 

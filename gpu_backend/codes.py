@@ -23,9 +23,9 @@ from torch.autograd.graph import register_multi_grad_hook
 
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import RunError, UserError
-from xlatune.model.blueprint import Blueprint
+from xlatune.model.meta_model import MetaModel
 from xlatune.model.weights import Weight
-from xlatune.utils.torch_private import pytree
+from xlatune.patches.torch_private import pytree
 
 _ALIGNMENT = 256  # bytes; kernels load several at a time
 
@@ -44,10 +44,10 @@ class _Buffer:
 
 
 class ShardedCodes:
-    def __init__(self, blueprint: Blueprint, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(self, meta_model: MetaModel, group: dist.ProcessGroup, device: torch.device) -> None:
         """`group` holds one whole copy of the model."""
         self._group, self._device = group, device
-        layers = _packed_by_layer(blueprint) if group.size() > 1 else {}
+        layers = _packed_by_layer(meta_model) if group.size() > 1 else {}
         self._weights = list(layers.values())
         self._places: dict[Weight, tuple[int, int]] = {}  # its layer, and its first byte there
         self._stored: list[tuple[str, int, int, int]] = []  # of each piece kept here: name, start, stop, checksum
@@ -141,13 +141,13 @@ def take_out(weights: Sequence[Weight]) -> None:
             module.register_parameter(attribute, None)
 
 
-def _packed_by_layer(blueprint: Blueprint) -> dict[nn.Module, list[Weight]]:
+def _packed_by_layer(meta_model: MetaModel) -> dict[nn.Module, list[Weight]]:
     """What belongs to no one layer is left out. It stays whole, as FSDP's root does throughout a step."""
-    owners = [(module, layer) for layer in dict.fromkeys(blueprint.blocks) for module in layer.modules()]
+    owners = [(module, layer) for layer in dict.fromkeys(meta_model.blocks) for module in layer.modules()]
     counts = Counter(module for module, _ in owners)
     owner = {module: layer for module, layer in owners if counts[module] == 1}
     found: dict[nn.Module, list[Weight]] = {}
-    for weight in blueprint.weights:
+    for weight in meta_model.weights:
         if weight.is_packed and weight.slots[0][0] in owner:
             found.setdefault(owner[weight.slots[0][0]], []).append(weight)
     return found

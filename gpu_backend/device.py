@@ -60,12 +60,12 @@ def check_built_for(name: str, capability: tuple[int, int], architectures: Seque
     built = [(entry[1], (int(entry[2]), int(entry[3]))) for entry in found if entry]  # ROCm's are of another form
     if not built or any(own <= capability and (kind == "compute" or own[0] == capability[0]) for kind, own in built):
         return
-    cure = "Install a newer torch, built for the newest CUDA."
+    remedy = "Install a newer torch, built for the newest CUDA."
     if capability < min(own for _, own in built):
-        cure = "Choose another GPU (on Kaggle, T4 x2), or install a torch that is built for CUDA 12.6."
+        remedy = "Choose another GPU (on Kaggle, T4 x2), or install a torch that is built for CUDA 12.6."
     raise UserError(
         f"torch {torch.__version__} has no kernels for the {name}, of compute capability {capability[0]}."
-        f"{capability[1]}. It has {', '.join(architectures)}. {cure}"
+        f"{capability[1]}. It has {', '.join(architectures)}. {remedy}"
     )
 
 

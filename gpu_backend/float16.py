@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xlatune.utils.torch_private import pytree
+from xlatune.patches.torch_private import pytree
 
 # Later batches need some room, and a few models clamp their hidden states at the limit in place of overflowing.
 _LARGEST = 0.75 * torch.finfo(torch.float16).max

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from xlatune.model.kernel_check import TOLERANCE, agrees
-from xlatune.utils.patching import replaced
-from xlatune.utils.torch_private import onednn_linear
+from xlatune.model.checks.kernel_check import TOLERANCE, agrees
+from xlatune.patches.torch_private import onednn_linear, operations_by
 
 _LEAST_WEIGHTS, _LEAST_TOKENS = 10**5, 32  # below either, preparing each new shape costs more than it saves
 _plain = F.linear
@@ -20,7 +19,7 @@ def where_faster() -> AbstractContextManager[Any]:
     """It goes by the vendor and not by a timing, so that a resumed run rounds as it did."""
     with suppress(OSError):
         if "AuthenticAMD" in Path("/proc/cpuinfo").read_text() and torch.backends.mkldnn.is_available() and _works():
-            return replaced(F, "linear", linear)
+            return operations_by({"nn.functional.linear": linear})
     return nullcontext()
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from xlatune.utils import torch_private
+from xlatune.patches import torch_private
 from xlatune.utils.console import warn
 
 _FOR_A_LAYER = 8  # all layers share their code, and each may differ; in training, in evaluation and in the checks

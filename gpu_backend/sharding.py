@@ -12,9 +12,9 @@ from gpu_backend.codes import ShardedCodes, take_out
 from xlatune.backends.contract import Job
 from xlatune.config.groups import Remat
 from xlatune.distributed.mesh import Mesh
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.language_model import LanguageModel
-from xlatune.model.linears import wrap_layer
+from xlatune.model.activation_checkpointing import wrap_layer
+from xlatune.model.forward import LanguageModel
+from xlatune.model.meta_model import MetaModel
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -22,25 +22,21 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local()  # type: ignore[attr-defined]
 
 
-def shard_model(blueprint: Blueprint, devices: DeviceMesh, compiled: bool, remat: Remat) -> LanguageModel:
-    for weight in blueprint.weights:
+def shard_model(meta_model: MetaModel, devices: DeviceMesh, compiled: bool, remat: Remat) -> LanguageModel:
+    for weight in meta_model.weights:
         weight.put(nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.trained))
-    take_out([weight for weight in blueprint.weights if weight.is_packed])  # FSDP must never see them
+    take_out([weight for weight in meta_model.weights if weight.is_packed])  # FSDP must never see them
     # Masters are fp32 and are cast as they are gathered; gradients are summed in fp32.
-    policy = MixedPrecisionPolicy(blueprint.dtype, torch.float32, cast_forward_inputs=False)
-    model, compiler = blueprint.language_model(), partial(torch.compile, dynamic=False) if compiled else None
-    for layer in blueprint.blocks:  # a tower's shapes change with every micro-batch
-        wrap_layer(
-            layer,
-            remat,
-            compiler if layer in blueprint.layers else None,
-            remat_inside=remat == "mlp" and not model.routers,
-        )
+    policy = MixedPrecisionPolicy(meta_model.dtype, torch.float32, cast_forward_inputs=False)
+    model, compiler = meta_model.language_model(), partial(torch.compile, dynamic=False) if compiled else None
+    for layer in meta_model.blocks:  # a tower's shapes change with every micro-batch
+        is_inside = remat == "mlp" and not model.routers
+        wrap_layer(layer, remat, compiler if layer in meta_model.layers else None, remat_inside=is_inside)
         fully_shard(layer, mesh=devices, mp_policy=policy)
     # Embeddings and the output layer stay together in the root: in a unit of its own, a tied one comes untied.
     fully_shard(model, mesh=devices, mp_policy=policy, reshard_after_forward=False)
     if devices.device_type == "cpu" and devices.size() > 1:
-        for unit in (model, *blueprint.blocks):  # asked for a mean, torch 2.8's gloo gives the sum
+        for unit in (model, *meta_model.blocks):  # asked for a mean, torch 2.8's gloo gives the sum
             unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
     return model
 
@@ -51,8 +47,8 @@ def fill(model: nn.Module, codes: ShardedCodes, job: Job, mesh: Mesh, index: int
     model.to_empty(device=device)
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
-    for weight in job.blueprint.weights:
+    for weight in job.meta_model.weights:
         if weight.is_packed:
-            codes.fill(weight, job.blueprint.read(weight))
+            codes.fill(weight, job.meta_model.read(weight))
         else:
             local(weight.get()).copy_(job.weight(weight)[mesh.region(index, weight.shape, 0)])

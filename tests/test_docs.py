@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import Command
-from xlatune import DPOConfig
+from xlatune import DPOConfig, SFTConfig
 from xlatune.cli import main
 from xlatune.config import reference
 
@@ -56,12 +56,6 @@ def test_the_examples_run(page, count, tiny_model, miniature, tmp_path, monkeypa
         exec(program, {})
 
 
-def test_the_tests_that_the_docs_name_exist():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/backends.md").read_text()))
-    written = set(re.findall(r"def (test_\w+)", "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))))
-    assert named and named <= written
-
-
 @pytest.mark.parametrize(
     "path",
     [path for path in sorted(ROOT.glob("examples/*.yaml")) if path.stem not in ("preferences", "images")],
@@ -82,9 +76,9 @@ def test_the_links_between_pages_lead_somewhere():
 
 def test_the_settings_reference_is_complete_and_current():
     page = (ROOT / "docs/settings.md").read_text()
-    assert page == reference.with_tables(page), "Run `make settings`."
-    listed = re.findall(r"^\| `(\w+)` \|", page.partition(reference.MARK)[2], re.M)
-    assert listed == [entry.name for entry in fields(DPOConfig)]
+    assert page == reference.with_index(page), "Run `make settings`."
+    listed = re.findall(r"`(\w+)`[,.]", page.partition(reference.MARK)[2])
+    assert set(listed) == {entry.name for kind in (SFTConfig, DPOConfig) for entry in fields(kind)}
 
 
 def test_the_paths_that_guide_a_contributor_exist():

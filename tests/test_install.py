@@ -32,7 +32,7 @@ def test_the_demo_runs(tiny_model, tmp_path):
     ("module", "names"),
     [
         ("xlatune", "RunError SFTConfig SFTTrainer UserError train __version__"),
-        ("xlatune.sft", "train run_given run_as SFTConfig TrainResult"),
+        ("xlatune.sft", "train SFTConfig TrainResult"),
         ("xlatune.notebook", "doctor inspect train ask export"),
         ("xlatune.cli", "main"),
         ("xlatune.config", "SFTConfig"),

@@ -17,10 +17,9 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from tests.support import oracle, tiny
-from xlatune.backends.xla.runtime import jax_private
-from xlatune.data import datasets_private
-from xlatune.model import experts, peft_private, transformers_private
-from xlatune.utils import torch_private
+from xlatune.model.moe import experts
+from xlatune.patches import datasets_private, jax_private, peft_private, torch_private, transformers_private
+from xlatune.utils.patching import replaced
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,7 +30,7 @@ def private_names(node):
         names = [*(getattr(node, "module", None) or "").split("."), *(p for a in node.names for p in a.name.split("."))]
     elif isinstance(node, ast.Call):
         names = [keyword.arg or "" for keyword in node.keywords]
-        if getattr(node.func, "id", "") in ("getattr", "setattr", "hasattr", "replaced"):
+        if getattr(node.func, "id", "") in ("getattr", "setattr", "hasattr", "replaced", "patched"):
             is_foreign = getattr(node.args[0], "id", "") != "self"
             names += [str(getattr(node.args[1:2] and node.args[1], "value", ""))] * is_foreign
     else:
@@ -115,3 +114,22 @@ def test_jaxs():
         assert tpu_custom_call.get_ir_version(None) == 4
         assert lowering.is_cloud_tpu_older_than(2025, 6, 2)
         assert not lowering.is_cloud_tpu_older_than(2025, 5, 31)
+
+
+def test_the_operations_that_are_patched_are_there_and_come_back():
+    before, add = dict(vars(torch.Tensor)), torch.add
+    with torch_private.operations_by(dict.fromkeys(torch_private.OPERATIONS, add)):
+        assert torch.polar is torch.nn.functional.linear is torch.Tensor.unfold is add
+    assert torch.polar is not add and dict(vars(torch.Tensor)) == before
+
+
+@pytest.mark.parametrize("owner", [torch, torch.Tensor])
+def test_a_library_is_patched_only_in_its_module(owner):
+    with pytest.raises(AssertionError, match="belongs in xlatune.patches"):
+        replaced(owner, "add", None)
+
+
+def test_only_the_migrations_know_of_releases():
+    paths = [path for package in ("xlatune", "gpu_backend") for path in ROOT.glob(f"{package}/**/*.py")]
+    knowing = [path.name for path in paths if re.search(r"version 0\.\d\b", path.read_text(), re.I)]
+    assert knowing == ["migrations.py"]

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class UserError(ValueError):
-    """A mistake in the settings, the data or the environment. The message names cause and cure."""
+    """A mistake in the settings, the data or the environment. The message names cause and remedy."""
 
     exit_status = 2
 
@@ -57,7 +57,7 @@ def can_start_over(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """A kernel that overflows a TPU's fast memory is a fault, which no smaller batch mends."""
+    """A kernel that overflows a TPU's fast memory is a fault, which no smaller batch fixes."""
     marks = ("RESOURCE_EXHAUSTED", "Out of memory allocating", "Ran out of memory", "can't allocate memory")
     if re.search("memory space [vs]mem", str(error)):
         return False

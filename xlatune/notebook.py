@@ -17,8 +17,8 @@ from typing import Any
 import yaml
 from upath import UPath
 
-from xlatune.config.dpo import KINDS
 from xlatune.config.parsing import build_config
+from xlatune.config.registry import OBJECTIVES
 from xlatune.errors import RunError, UserError
 from xlatune.metrics.plot import loss_plot
 from xlatune.result import TrainResult, read_history
@@ -27,7 +27,7 @@ from xlatune.utils.filenames import REPORT, RUN
 from xlatune.utils.paths import child_environment
 
 # Settings for a first try, on 24 model-written chats in which a pirate answers.
-EXAMPLE = {"dataset_name": str(Path(__file__).parent / "data/pirate.jsonl"), "num_train_epochs": 20}
+EXAMPLE = {"dataset_name": str(Path(__file__).parent / "pirate.jsonl"), "num_train_epochs": 20}
 
 
 def doctor(backend: str = "auto", thorough: bool = False) -> None:
@@ -54,9 +54,9 @@ def train(settings: Mapping[str, Any], objective: str = "sft") -> TrainResult:
     """Train, with a live plot. An interrupt saves and stops; running it again goes on from there."""
     from IPython.display import SVG, display
 
-    if objective not in KINDS:
-        raise UserError(f"objective is {' or '.join(KINDS)}, not {objective!r}.")
-    name = build_config(dict(settings), KINDS[objective]).output_dir
+    if objective not in OBJECTIVES:
+        raise UserError(f"objective is {' or '.join(OBJECTIVES)}, not {objective!r}.")
+    name = build_config(dict(settings), OBJECTIVES[objective].config).output_dir
     output, shown = UPath(os.path.expanduser(name)), display(SVG(loss_plot([])), display_id=True)
     known: list[dict[str, Any]] = []
     with suppress(OSError, ValueError):

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 
 Shape = tuple[int, ...]
 Coefficients = Sequence[Tensor] | Sequence[float]
@@ -110,7 +110,7 @@ class NoState(Adafactor):
         return {}
 
 
-def make_optimizer(config: SFTConfig) -> Optimizer:
+def make_optimizer(config: RunConfig) -> Optimizer:
     if config.optim == "adafactor":
         return Adafactor(config.weight_decay)
     return AdamW(config.adam_beta1, config.adam_beta2, config.adam_epsilon, config.weight_decay)

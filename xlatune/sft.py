@@ -4,9 +4,9 @@ import sys
 
 from xlatune.config import SFTConfig
 from xlatune.result import TrainResult
-from xlatune.training.launch import run_as, run_given, train
+from xlatune.training.launch import train
 
-__all__ = ["SFTConfig", "TrainResult", "run_as", "run_given", "train"]
+__all__ = ["SFTConfig", "TrainResult", "train"]
 
 if __name__ == "__main__":
     from xlatune.cli import main

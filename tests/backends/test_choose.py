@@ -35,7 +35,7 @@ def test_auto(machine, name, processes, reason):
 
 
 @pytest.mark.parametrize(
-    ("machine", "settings", "cure"),
+    ("machine", "settings", "remedy"),
     [
         (Machine(Tpu("v5e", 1), 0, TORCHTPU), {"backend": "xla"}, "comes with TorchTPU"),
         (Machine(Tpu("v6e", 4), 0, TORCHTPU), {}, "one chip, not on 4. Use the xla backend"),
@@ -49,8 +49,8 @@ def test_auto(machine, name, processes, reason):
         (KAGGLE, {"backend": "cpu", "xla_strategy": "classic"}, "no effect"),
     ],
 )
-def test_what_cannot_run_is_refused_and_never_falls_to_the_cpu(machine, settings, cure):
-    with pytest.raises(UserError, match=cure):
+def test_what_cannot_run_is_refused_and_never_falls_to_the_cpu(machine, settings, remedy):
+    with pytest.raises(UserError, match=remedy):
         choose(config(**settings), machine)
 
 

@@ -53,7 +53,7 @@ def test_only_files_that_go_are_emptied(mount, tmp_path_factory):
 
 
 def test_the_last_checkpoint_that_arrived_is_kept_and_the_run_waits_for_the_rest(mount, settings, capsys):
-    output, publish, uploaded = mount / "run", retention.publish, threading.Event()
+    output, commit, uploaded = mount / "run", retention.commit, threading.Event()
 
     def upload():
         uploaded.set()
@@ -63,10 +63,10 @@ def test_the_last_checkpoint_that_arrived_is_kept_and_the_run_waits_for_the_rest
     def publishing(draft, final):
         for file in Path(draft).iterdir():
             os.setxattr(file, ID, b"1AbC" if final.name == "checkpoint-1" else b"local-7")
-        publish(draft, final)
+        commit(draft, final)
 
     with (
-        patch.object(retention, "publish", publishing),
+        patch.object(retention, "commit", publishing),
         patch("xlatune.training.output_folder.time", wraps=time) as clock,
     ):
         clock.sleep = lambda _: upload()

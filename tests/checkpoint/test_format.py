@@ -13,7 +13,7 @@ from xlatune import UserError
 from xlatune.backends.contract import Shard
 from xlatune.checkpoint import format, retention
 from xlatune.distributed.mesh import Mesh
-from xlatune.export.exporting import export
+from xlatune.export.export import export
 from xlatune.utils import storage
 
 # Written by version 1 and never to be written again: step 2 of 4 of the run in settings.json.

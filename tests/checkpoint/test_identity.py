@@ -13,9 +13,9 @@ import xlatune
 from tests.support import days, oracle, runs, tiny
 from tests.support.children import train, train_until
 from xlatune import SFTConfig, SFTTrainer, UserError
-from xlatune.data import batches
-from xlatune.data.example import ModelLimits
-from xlatune.data.prepare import DataRequest, prepare
+from xlatune.data.build import DataRequest, build_data
+from xlatune.data.sampler import EMPTY, steps_from
+from xlatune.data.tokenize import ModelLimits
 
 DATED = (
     "{{ strftime_now('%d %b %Y') }}"
@@ -67,10 +67,10 @@ def test_no_example_of_a_stream_repeats_and_reading_on_changes_no_earlier_step(s
     def read(max_steps, reading=None):
         config = SFTConfig("unused", max_steps=max_steps, max_length=12, per_device_train_batch_size=batch, **changes)
         stream = ({"text": f"{number}" + " cat" * words} for number in itertools.count())
-        data = prepare(DataRequest(config, tiny.tokenizer(), ModelLimits(None, None, 384), 1, stream, None, reading))
-        rows = np.concatenate(list(itertools.islice(batches.steps_from(data.train, batch, 0, 0), max_steps)))
-        members = [member for row in rows if row != batches.EMPTY for member in data.train.members(row)]
-        return data, [tuple(data.train.examples[member][0]) for member in members]
+        data = build_data(DataRequest(config, tiny.tokenizer(), ModelLimits(None, None, 384), 1, stream, None, reading))
+        rows = np.concatenate(list(itertools.islice(steps_from(data.train, batch, 0, 0), max_steps)))
+        members = [member for row in rows if row != EMPTY for member in data.train.members(row)]
+        return data, [tuple(data.train.examples[member].tokens) for member in members]
 
     short, seen = read(steps)
     long, further = read(3 * steps, short.reading)
@@ -144,7 +144,7 @@ def test_a_refusal_says_how_many_steps_overwriting_throws_away(settings, capsys)
 def test_evaluation_examples_that_are_also_trained_on_are_counted(chat_files, capsys):
     many, held_out = chat_files["many"][1], chat_files["held_out"][1]
     for evaluation, said in ((held_out + many[:7], "warning: 7 of 36 evaluation examples"), (held_out, "")):
-        prepare(
+        build_data(
             DataRequest(SFTConfig("unused"), tiny.tokenizer(), ModelLimits(None, None, 384), 1, many, iter(evaluation))
         )
         found = [line for line in capsys.readouterr().err.splitlines() if "also trained on" in line]

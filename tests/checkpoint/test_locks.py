@@ -11,8 +11,8 @@ import pytest
 from tests.support import servers, tiny
 from xlatune import SFTConfig, UserError
 from xlatune.checkpoint import lock
-from xlatune.data.example import ModelLimits
-from xlatune.data.prepare import DataRequest, prepare
+from xlatune.data.build import DataRequest, build_data
+from xlatune.data.tokenize import ModelLimits
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.utils import storage
 
@@ -39,7 +39,7 @@ def test_without_flock_the_token_cache_never_waits(no_flock, chat_files, tmp_pat
     config = SFTConfig("unused", dataset_name=chat_files["many"][0])
 
     def read(words):
-        return prepare(DataRequest(config, words, ModelLimits(None, None, 384), 1)).train.fingerprint
+        return build_data(DataRequest(config, words, ModelLimits(None, None, 384), 1)).train.fingerprint
 
     with ThreadPoolExecutor(3) as threads:
         prints = set(threads.map(read, [tiny.tokenizer() for _ in range(3)]))

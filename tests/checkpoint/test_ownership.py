@@ -15,7 +15,7 @@ from tests.support import oracle, servers, tiny
 from tests.support.children import train, train_until
 from xlatune import SFTConfig, SFTTrainer, UserError
 from xlatune.checkpoint import lock
-from xlatune.export.exporting import export
+from xlatune.export.export import export
 from xlatune.utils import storage
 
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}

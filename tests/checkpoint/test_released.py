@@ -14,10 +14,11 @@ from safetensors.torch import load_file
 from tests.support import days, oracle, runs, tiny
 from tests.support.children import train, train_until
 from xlatune import SFTConfig, UserError
+from xlatune.checkpoint import migrations
 from xlatune.checkpoint.format import Checkpoint
+from xlatune.data.packing import Stage
 from xlatune.distributed.mesh import Mesh
-from xlatune.export.exporting import export
-from xlatune.training import first_version
+from xlatune.export.export import export
 from xlatune.training.inputs import RunInputs
 from xlatune.training.setup import Placement, set_up
 from xlatune.utils import storage
@@ -94,7 +95,7 @@ def test_data_that_was_misread_goes_on_corrected_with_the_same_records_held_out(
 @pytest.mark.parametrize("name", ["0.1/lora", "0.1/dated"])
 def test_changed_data_is_not_taken_for_a_correction(stopped, name, monkeypatch):
     settings, _ = stopped(name)
-    monkeypatch.setattr(first_version, "_SEARCH_DAYS", 3)
+    monkeypatch.setattr(migrations, "_SEARCH_DAYS", 3)
     tiny.write_jsonl(Path("data.jsonl"), tiny.chats(12, seed=5))
     with pytest.raises(UserError, match="training data differs(.|\n)*throws away the 2 steps"):
         train(settings)
@@ -126,9 +127,11 @@ def test_a_stream_is_made_longer(stopped):
 def test_qlora_from_several_gpus_is_warned_of(stopped, capsys):
     settings, _ = stopped("0.1/qlora")
     run = runs.facts("run") | {"backend": "cuda", "num_devices": 2}
-    first_version.warn_of_faults(first_version.Identity.read(run), run | {"dtype": "float16"}, run, [])
+    migrations.warn_of_faults(
+        migrations.Corrections(), run | {"dtype": "float16"}, run, [Stage(1, run["fingerprints"]["data"])]
+    )
     assert "corrupted 4-bit weights" in capsys.readouterr().err
-    first_version.warn_of_faults(first_version.Identity.read(run), run, run, [])
+    migrations.warn_of_faults(migrations.Corrections(), run, run, [Stage(1, run["fingerprints"]["data"])])
     assert not capsys.readouterr().err
 
 

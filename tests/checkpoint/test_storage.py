@@ -12,7 +12,7 @@ from tests.support.servers import object_store
 from xlatune import RunError, UserError
 from xlatune.checkpoint import lock, retention
 from xlatune.distributed.process_group import ProcessGroup
-from xlatune.export.exporting import export
+from xlatune.export.export import export
 from xlatune.utils import storage
 
 

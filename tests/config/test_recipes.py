@@ -9,8 +9,8 @@ from tests.config.test_settings import FLAGS, NEEDED, parse
 from tests.support import oracle, runs, tiny
 from xlatune import SFTConfig, UserError
 from xlatune.cli import main
-from xlatune.data.example import ModelLimits
-from xlatune.data.prepare import DataRequest, prepare
+from xlatune.data.build import DataRequest, build_data
+from xlatune.data.tokenize import ModelLimits
 
 
 @pytest.fixture
@@ -129,7 +129,7 @@ def test_a_count_of_examples_is_held_out(recipe):
     def held_out(count):
         config = parse(recipe(dataset_mixture={"datasets": [{"id": "a"}], "test_split_size": count}), *FLAGS)
         request = DataRequest(replace(config, dataset_name=None), tiny.tokenizer(), ModelLimits(None, None, 384), 1)
-        return len(prepare(request._replace(train_dataset=tiny.chats(30))).eval.examples)
+        return len(build_data(request._replace(train_dataset=tiny.chats(30))).eval.examples)
 
     assert held_out(7) == 7
     for count, message in [(30, "and there are only 30"), (1, "share below 1"), (2.5, "share below 1")]:

@@ -9,8 +9,8 @@ import xlatune
 from tests.support import oracle, runs, tiny
 from xlatune import UserError
 from xlatune.config.parsing import SettingsParser, build_config
-from xlatune.data.example import ModelLimits
-from xlatune.data.prepare import DataRequest, prepare
+from xlatune.data.build import DataRequest, build_data
+from xlatune.data.tokenize import ModelLimits
 
 FIRST, SECOND = tiny.chats(29, seed=3), tiny.chats(3, seed=4)
 
@@ -18,7 +18,7 @@ FIRST, SECOND = tiny.chats(29, seed=3), tiny.chats(3, seed=4)
 @pytest.fixture
 def prepared(config):
     words, limits = tiny.tokenizer(), ModelLimits(None, None, 384)
-    return lambda evaluation, **settings: prepare(
+    return lambda evaluation, **settings: build_data(
         DataRequest(config(max_length=128, **settings), words, limits, 1, tiny.chats(2), evaluation)
     )
 

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.notes import CORRECTED, spelt
 from xlatune import SFTConfig, UserError
-from xlatune.data.roles import find_sources
+from xlatune.data.formats.schema import Schema
+from xlatune.data.sources.resolve import find_sources
 from xlatune.utils.storage import locate
 
 
@@ -22,7 +23,7 @@ def fill(folder, *names):
 def read(data, train_dataset=None, **settings):
     """The texts that are trained on, and those that are evaluated."""
     settings = {"model_name_or_path": "unused", "output_dir": "unused", "dataset_name": data and str(data)} | settings
-    train, evaluation = find_sources(SFTConfig(**settings), train_dataset, None)
+    train, evaluation = find_sources(config := SFTConfig(**settings), Schema(config), train_dataset, None)
     read.is_corrected = any(spelt(r).startswith(CORRECTED) for s in train for item in s.items() for r in item.remarks)
     return [[item.record["text"] for source in role for item in source.items()] for role in (train, evaluation)]
 

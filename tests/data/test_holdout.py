@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.support import tiny
 from xlatune import DPOConfig, SFTConfig
-from xlatune.data.reading import Reading
+from xlatune.data.types import Reading
 from xlatune.distributed.mesh import Mesh
 from xlatune.training.inputs import RunInputs
 from xlatune.training.setup import Placement, set_up
@@ -66,7 +66,7 @@ def test_records_with_one_prompt_stay_on_one_side(read, form):
 
 
 def test_a_stream_keeps_a_held_out_prompt_from_its_later_stages(read, monkeypatch):
-    monkeypatch.setattr(Reading, "anew", lambda *_: Reading(None, 4000))
+    monkeypatch.setattr("xlatune.training.setup.new_reading", lambda *_: Reading(None, 4000))
     stream = ({"question": f"#{number % 100}#", "answer": str(number)} for number in range(3000))
     data = read(stream, eval_fraction=0.2, max_steps=140, max_length=128, dataset_num_proc=1)
     assert len(data.train.stages) > 1 and numbers_in(data, data.train).isdisjoint(numbers_in(data, data.eval))

@@ -19,8 +19,8 @@ from PIL import Image
 from tests.support import images, tiny
 from xlatune import SFTConfig, UserError
 from xlatune.data.images.loading import decoded
-from xlatune.data.images.shown import images_of
 from xlatune.data.packing import pack_with_images, patch_budget
+from xlatune.data.types import images_of
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.training.inputs import RunInputs
 from xlatune.training.setup import Placement, set_up
@@ -67,7 +67,7 @@ def read(miniature, folder):
 def shown(data):
     """The first example's tokens and pixels."""
     example = data.as_read[0]
-    return example[0].tolist(), [decoded(image.content()).tobytes() for image in images_of(example)]
+    return example.tokens.tolist(), [decoded(image.content()).tobytes() for image in images_of(example)]
 
 
 @pytest.fixture(scope="module")
@@ -304,10 +304,10 @@ def test_an_images_tokens_are_never_cut_and_carry_no_loss(read):
     record = {"messages": turns, "images": BOTH}
     whole = read([record], assistant_only_loss=False).as_read[0]
     first, second = images_of(whole)
-    assert whole[1].sum() == len(whole[1]) - 1 - first.length - second.length
+    assert whole.loss_mask.sum() == len(whole.loss_mask) - 1 - first.length - second.length
     for end in (second.start + 1, second.start + second.length - 1):
         cut = read([record], max_length=end, assistant_only_loss=False).train.examples[0]
-        assert (len(cut[0]), len(images_of(cut))) == (second.start, 1)
+        assert (len(cut.tokens), len(images_of(cut))) == (second.start, 1)
 
 
 @pytest.mark.parametrize(("model", "most"), [("smolvlm", 4), ("qwen3.5", 4), ("qwen2.5-vl", 4), ("gemma4", 70)])

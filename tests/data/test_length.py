@@ -12,13 +12,13 @@ from tests.support.children import train, train_until
 from xlatune import SFTConfig, UserError
 from xlatune.cli import main
 from xlatune.config.parsing import SettingsParser, build_config
-from xlatune.data.example import ModelLimits
-from xlatune.data.prepare import DataRequest, prepare
+from xlatune.data.build import DataRequest, build_data
+from xlatune.data.tokenize import ModelLimits
 from xlatune.distributed.mesh import Mesh
 from xlatune.plan.planning import plan
 from xlatune.plan.target import Target
 from xlatune.training.inputs import RunInputs
-from xlatune.training.launch import run_given
+from xlatune.training.launch import launch
 from xlatune.training.setup import Placement, set_up
 
 TABLE, ROTARY = ModelLimits(None, 200, 384), ModelLimits(None, None, 384, context=200)
@@ -28,7 +28,7 @@ UNLIMITED = ModelLimits(None, None, 384)
 @pytest.fixture
 def prepared(config):
     words = tiny.tokenizer()
-    return lambda records, limits=UNLIMITED, devices=1, **settings: prepare(
+    return lambda records, limits=UNLIMITED, devices=1, **settings: build_data(
         DataRequest(config(max_length=None, **settings), words, limits, devices, records)
     )
 
@@ -141,7 +141,7 @@ def test_a_run_cuts_nothing_and_keeps_its_length_when_resumed(settings, chat_fil
     assert (runs.facts(output)["settings"]["max_length"], runs.facts(output)["reading"]["length"]) == (None, 256)
     assert "of 256 tokens" in Path(output, "README.md").read_text()
 
-    alone = run_given(SFTConfig(**given), RunInputs(None, longer, only_evaluates=True, trained=output))
+    alone = launch(SFTConfig(**given), RunInputs(None, longer, only_evaluates=True, trained=output))
     expected = oracle.mean_loss(oracle.load(output), list(oracle.labelled(output, longer))).item()
     assert alone.eval_loss == pytest.approx(expected, abs=1e-4)
 
@@ -152,14 +152,14 @@ def test_rotary_scaling_is_kept_where_the_data_reaches_it(config, tmp_path):
     for longest, kind in [(100, "default"), (200, "dynamic")]:
         given = config(model_name_or_path=folder, max_length=None)
         setup = set_up(given, Placement(Mesh(1, 1)), RunInputs(tiny.tokenised([longest])))
-        assert setup.blueprint.base.model.rotary_emb.rope_type == kind
+        assert setup.meta_model.base.model.rotary_emb.rope_type == kind
 
 
 def test_inspect_and_plan_take_it(tiny_model, chat_files, tmp_path, capsys):
     (tmp_path / "run.yaml").write_text(f"model_name_or_path: {tiny_model}\nmax_length: null\n")
     flags = [str(tmp_path / "run.yaml"), "--dataset_name", chat_files["long"][0]]
     assert main(["inspect", *flags]) == 0
-    assert "over 256         0" in capsys.readouterr().out
+    assert "over 256 0" in " ".join(capsys.readouterr().out.split())
     plans = [
         plan(
             build_config(SettingsParser("", "").read([*flags, *more, "--output_dir=o"])),

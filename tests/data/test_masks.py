@@ -11,9 +11,9 @@ from tokenizers import processors
 
 from tests.support import oracle, tiny
 from xlatune import UserError
-from xlatune.data.encode import Encoder
-from xlatune.data.example import Chat, Item
-from xlatune.data.template import Template
+from xlatune.data.chat_template.template import Template
+from xlatune.data.encoder import Encoder
+from xlatune.data.types import Chat, Item
 
 FOLDER = Path(trl.__file__).with_name("chat_templates")
 FOR_IMAGES = ("idefics", "llava", "smolvlm")  # they take content only as parts
@@ -145,8 +145,8 @@ def test_the_tokens_are_exactly_those_that_trl_marks_although_pad_is_eos(config)
     encoded, _ = Encoder(tokenizer, config(), len(tokenizer)).encode([Item("", record) for record in records])
     for ours, (ids, labels) in zip(encoded, oracle.labelled(name, records), strict=True):
         assert ours.tokens.tolist() == ids[0].tolist()
-        assert ours.trained.tolist() == (labels[0] != -100).tolist()
-        assert tokenizer.eos_token_id in ours.tokens[ours.trained]
+        assert ours.loss_mask.tolist() == (labels[0] != -100).tolist()
+        assert tokenizer.eos_token_id in ours.tokens[ours.loss_mask]
 
 
 def test_there_is_one_bos_and_one_eos(config):
@@ -168,7 +168,7 @@ def test_there_is_one_bos_and_one_eos(config):
         "<s>cat dog</s>",
         "<s>cat</s>dog</s>",
     ]
-    assert [tokenizer.decode(example.tokens[example.trained]) for example in encoded] == [
+    assert [tokenizer.decode(example.tokens[example.loss_mask]) for example in encoded] == [
         "cat</s>",
         "cat</s>",
         " dog</s>",

@@ -5,11 +5,13 @@ import re
 
 import pytest
 
-from tests.data.test_shapes import FUNCTION, SCHEMA, A, Q, turn
+from tests.data.sources import named_source
+from tests.data.test_formats import FUNCTION, SCHEMA, A, Q, turn
 from tests.support.notes import CORRECTED, spelt
-from xlatune.data import earlier, sources
-from xlatune.data.example import BadRecord, Text
-from xlatune.data.shapes import to_example
+from xlatune.checkpoint.migrations import RULES
+from xlatune.data.formats.sft import to_content
+from xlatune.data.notes import reading_by
+from xlatune.data.types import BadRecord, Text
 
 NO = turn("assistant", "no")
 
@@ -20,9 +22,9 @@ def read(config, tmp_path):
         (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(record, indent=indent) for record in records))
         notes, examples = [], []
         note = lambda one: notes.append(spelt(one))  # noqa: E731
-        for item in sources.from_name(str(tmp_path / "a.jsonl"), "train", config(**settings)).items():
+        for item in named_source(str(tmp_path / "a.jsonl"), "train", config(**settings)).items():
             notes += map(spelt, item.remarks)
-            examples.append(to_example(item.record, config(**settings), note))
+            examples.append(to_content(item.record, config(**settings), note))
         run.warnings = " ".join(note for note in notes if note.startswith("warning"))
         run.is_corrected = any(note.startswith(CORRECTED) for note in notes)
         return list(filter(None, examples))
@@ -30,7 +32,7 @@ def read(config, tmp_path):
     return run
 
 
-def cure(read, *records, match):
+def remedy(read, *records, match):
     """The setting that the refusal names."""
     with pytest.raises(BadRecord, match=match) as refusal:
         read(*records)
@@ -58,7 +60,7 @@ def test_single_turns_are_refused(read):
         for role, parent in (("prompter", None), ("assistant", "a"), ("assistant", "a"))
     ]
     for records in (tree, [tree]):
-        assert read(*records, **cure(read, *records, match="single turn")) == [Text("t")] * 3
+        assert read(*records, **remedy(read, *records, match="single turn")) == [Text("t")] * 3
     assert read([{"text": "t", "type": "human", "role": "nurse"}]) == [Text("t")]
 
 
@@ -71,7 +73,7 @@ def test_an_answer_that_is_marked_as_bad_stops_a_new_run_and_stays_out_of_an_old
     assert read(record | {name: good}) == read(record) and not read.warnings and not read.is_corrected
     with pytest.raises(BadRecord, match=f"--dataset_filter {name.lower()}!="):
         read(record | {name: bad})
-    with earlier.reading_by(earlier.Rules.EARLIER):
+    with reading_by(RULES["earlier"]):
         assert read(record | {name: bad}) == []
     assert "marks the answer as bad" in read.warnings and read.is_corrected
 
@@ -95,7 +97,7 @@ def test_a_label_that_is_the_answer_or_on_a_turn(read):
     ],
 )
 def test_a_preference_pair_is_refused_with_a_cure_that_works(read, record):
-    assert read(record, **cure(read, record, match="preference data"))[0].messages == [Q, A, Q, A]
+    assert read(record, **remedy(read, record, match="preference data"))[0].messages == [Q, A, Q, A]
 
 
 def test_conversations_under_names_of_their_own(read):
@@ -128,7 +130,7 @@ PAIR = {"question": "q", "answer": "a"}
 def test_an_unused_column_that_changes_the_meaning_stops_a_new_run_only(read, record, settings, words):
     with pytest.raises(BadRecord, match=words):
         read(record, **settings)
-    with earlier.reading_by(earlier.Rules.EARLIER):
+    with reading_by(RULES["earlier"]):
         assert len(read(record, **settings)) == 1 and not read.is_corrected
     assert re.search(words, read.warnings)
 

@@ -16,8 +16,9 @@ from tests.data.test_scripts_datasets import HOLDERS
 from tests.support import tiny
 from xlatune import DPOConfig, SFTConfig, SFTTrainer, UserError
 from xlatune.cli import main
-from xlatune.data.example import ModelLimits
-from xlatune.data.prepare import DataRequest, prepare
+from xlatune.data.build import DataRequest
+from xlatune.data.tokenize import ModelLimits
+from xlatune.training.setup import objective_of
 from xlatune.trl_compat.datasets import formatted
 
 DPO, KTO = "--objective dpo", "--objective dpo --loss_type kto"
@@ -41,7 +42,7 @@ def run(tiny_model, tmp_path, capsys):
     return inspect
 
 
-def cures(run, data, flags=""):
+def remedies(run, data, flags=""):
     """What the refusal offers, by each line's first flag."""
     with pytest.raises(UserError) as refusal:
         run(data, flags)
@@ -66,7 +67,9 @@ def table(path, rows):
 
 def in_memory(data, kind=SFTConfig, **settings):
     config = kind("unused", model_name_or_path="unused", **settings)
-    return prepare(DataRequest(config, tiny.tokenizer(), ModelLimits(None, None, 384), 1, data)).as_read
+    return (
+        objective_of(config).read(DataRequest(config, tiny.tokenizer(), ModelLimits(None, None, 384), 1, data)).as_read
+    )
 
 
 def with_column(name, *cells):
@@ -91,7 +94,7 @@ def with_column(name, *cells):
     ],
 )
 def test_no_record_is_dropped_or_learned_on_a_guess(run, name, good, bad):
-    found = cures(run, records := with_column(name, good, bad, good))
+    found = remedies(run, records := with_column(name, good, bad, good))
     assert answers(run(records, found["dataset_filter"])) == ["cat", "dog"]
     assert answers(run(records, found["dataset_ignore_columns"])) == ["cat", "owl", "dog"]
 
@@ -177,7 +180,7 @@ def test_no_answer_is_learned_without_what_it_rests_on(run, record, flags, uses)
         side = example.get("chosen", example)
         return side["text"].rpartition(side["trained"][-1])[0]
 
-    found = cures(run, [record], flags)
+    found = remedies(run, [record], flags)
     assert "moon" not in prompt(found["dataset_ignore_columns"])
     assert not uses or "green moon" in prompt(found[uses])
 
@@ -245,14 +248,14 @@ def test_class_names_decide_which_answers_are_good(run, tmp_path):
     for given in (data, data.to_iterable_dataset(), data.with_format("numpy")):
         assert in_memory(given, DPOConfig, loss_type="kto").table["is_good"].tolist() == wanted
     labelled("polite", "rude").to_parquet(path := tmp_path / "own.parquet")
-    assert good_ones(run(path, cures(run, path, KTO)["dataset_good_label"])) == wanted
+    assert good_ones(run(path, remedies(run, path, KTO)["dataset_good_label"])) == wanted
     assert answers(run(path, "--dataset_filter label=rude")) == ["owl"]
 
 
 @pytest.mark.parametrize("cells", [(False, True), ("N", "Y"), (0, 1)])
 def test_a_negative_name_is_refused_until_the_good_value_is_given(run, cells):
     records, flags = with_column("thumbs_down", *cells), f"{KTO} --dataset_label_field thumbs_down"
-    assert good_ones(run(records, cures(run, records, flags)["dataset_good_label"])) == [True, False]
+    assert good_ones(run(records, remedies(run, records, flags)["dataset_good_label"])) == [True, False]
     with pytest.raises(UserError, match="no record has that label"):
         run(records, f"{flags} --dataset_good_label fine")
 
@@ -268,7 +271,7 @@ def test_a_documents_title_is_no_split(run, tmp_path, name):
     (tmp_path / "docs/guide").mkdir(parents=True)
     for file, text in {name: "cat", "all-about-owls.txt": "owl", "setup.txt": "dog"}.items():
         (tmp_path / "docs" / file).write_text(text)
-    everything = cures(run, tmp_path / "docs")["dataset_train_split"]
+    everything = remedies(run, tmp_path / "docs")["dataset_train_split"]
     assert sorted(one["text"][:3] for one in run(tmp_path / "docs", everything)) == ["cat", "dog", "owl"]
 
 
@@ -282,7 +285,7 @@ def test_headers_of_other_names_are_listed_with_the_flags_that_work(run, tmp_pat
     path = table(tmp_path / name, [*title, *rows, ["2", "owl", "blue?", "mail"]])
     with pytest.raises(UserError, match="columns Question ID, Agent Reply, Customer Question, Channel"):
         run(path)
-    (flags,) = cures(run, path).values()
+    (flags,) = remedies(run, path).values()
     first, second = run(path, flags)
     assert answers([first, second]) == ["cat", "owl"] and "red?" in first["text"]
 
@@ -290,22 +293,22 @@ def test_headers_of_other_names_are_listed_with_the_flags_that_work(run, tmp_pat
 @pytest.mark.parametrize("header", [["", "Frage", "Antwort"], ["Solved?", "Customer Question", "Agent Reply"]])
 def test_a_header_may_have_an_index_or_a_question(run, tmp_path, header):
     path = table(tmp_path / "a.csv", [header, ["0", "red?", "cat"], ["1", "blue?", "owl"]])
-    assert answers(run(path, cures(run, path)["dataset_prompt_field"])) == ["cat", "owl"]
+    assert answers(run(path, remedies(run, path)["dataset_prompt_field"])) == ["cat", "owl"]
 
 
 def test_headers_of_other_names_for_pairs_and_in_a_folder(run, tmp_path):
     (folder := tmp_path / "books").mkdir()
     for name in ("may.xlsx", "june.xlsx"):
         table(folder / name, [["Worse Reply", "Customer Question", "Better Reply"], ["owl", "red", "cat"]])
-    (flags,) = cures(run, folder, DPO).values()
+    (flags,) = remedies(run, folder, DPO).values()
     assert answers(pair["chosen"] for pair in run(folder, flags)) == ["cat"] * 2
 
 
 def test_a_question_that_is_missing_or_not_computed_stops_the_run(run, tmp_path):
     records = [{"question": None, "answer": "owl"}, {"question": "red", "answer": "cat"}]
-    assert answers(run(records, cures(run, records)["dataset_filter"])) == ["cat"]
+    assert answers(run(records, remedies(run, records)["dataset_filter"])) == ["cat"]
     path = table(tmp_path / "a.xlsx", [["question", "answer"], ["=A1", "owl"], ["red", "cat"]])
-    assert answers(run(path, cures(run, path)["dataset_filter"])) == ["cat"]
+    assert answers(run(path, remedies(run, path)["dataset_filter"])) == ["cat"]
 
 
 @pytest.mark.parametrize(

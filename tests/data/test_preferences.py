@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.test_prepare import PUBLIC
+from tests.data.test_build import PUBLIC
 from tests.evaluation.conftest import printed
 from tests.support import tiny
 from xlatune.cli import main
@@ -130,7 +130,7 @@ def test_pairs_are_cut_dropped_and_left_out_whole_and_counted(shown, capsys):
         pair(16, " cat", " owl"),
         pair(10, " cat" * 7, " cat" * 6 + " owl"),
     ]
-    first, second, *moot = shown(records, "--max_length=16")
+    first, second, *ignored = shown(records, "--max_length=16")
     assert first["rejected"]["trained"] == [" owl" * 5 + "<|im_end|>"] and second["rejected"]["trained"] == [" owl" * 6]
     told = capsys.readouterr().err
     assert "1 record(s), the first at" in told and "left out, as its two sides are equal" in told

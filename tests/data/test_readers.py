@@ -14,11 +14,11 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
+from tests.data.sources import named_source
 from xlatune import UserError
 from xlatune.config.parsing import read_yaml
-from xlatune.data import sources
+from xlatune.data.formats.sft import to_content
 from xlatune.data.readers.opening import MAX_RECORD
-from xlatune.data.shapes import to_example
 
 PAIRS = [('Say "hi", twice; café', "hi,\thi\nสวัสดี"), ("4 + 4.5?", "8.50"), ("007", "NA")]
 RECORDS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -36,8 +36,8 @@ def table(separator=",", header=("question", "answer"), above=(), **dialect):
 @pytest.fixture
 def pairs(config):
     def read(name, split="train", **settings):
-        items = sources.from_name(str(name), split, config(**settings)).items()
-        chats = (to_example(item.record, config(**settings), lambda remark: None) for item in items)
+        items = named_source(str(name), split, config(**settings)).items()
+        chats = (to_content(item.record, config(**settings), lambda remark: None) for item in items)
         return [tuple(turn["content"] for turn in chat.messages) for chat in chats if chat]
 
     return read
@@ -91,7 +91,7 @@ def test_text_files_in_any_encoding_and_with_any_line_ends(pairs, tmp_path, name
 @pytest.mark.parametrize("line", ["Привет, мир\n", "text \x1b[31mred\x1b[0m\n"])
 def test_utf_16_with_no_mark_whatever_it_begins_with(config, tmp_path, line, encoding):
     (tmp_path / "a.txt").write_bytes((line * 20).encode(encoding))
-    (item,) = sources.from_name(str(tmp_path / "a.txt"), "train", config()).items()
+    (item,) = named_source(str(tmp_path / "a.txt"), "train", config()).items()
     assert item.record.text == line * 20
 
 

@@ -14,10 +14,12 @@ import pytest
 import trl
 from transformers import AutoTokenizer
 
+from tests.data.sources import named_source
 from tests.support.notes import CORRECTED, spelt
 from xlatune import SFTConfig
-from xlatune.data import sources
-from xlatune.data.encode import Encoder
+from xlatune.data.encoder import Encoder
+from xlatune.data.formats.schema import Schema
+from xlatune.data.sources.in_memory import from_memory
 from xlatune.trl_compat.datasets import formatted
 
 CONFIG = SFTConfig(model_name_or_path="unused", output_dir="unused")
@@ -45,9 +47,15 @@ def tokenizer(tiny_model):
 def encoded(tokenizer, data):
     """Each example's tokens and mask, and the remarks."""
     named = isinstance(data, Path)
-    source = sources.from_name(str(data), "train", CONFIG) if named else sources.from_memory("data", data, "train")
+    source = (
+        named_source(str(data), "train", CONFIG)
+        if named
+        else from_memory("data", data, "train", Schema(SFTConfig(output_dir="unused")))
+    )
     examples, notes = Encoder(tokenizer, CONFIG, len(tokenizer)).encode(list(source.items()))
-    return [(example.tokens.tolist(), example.trained.tolist()) for example in examples], " | ".join(map(spelt, notes))
+    return [(example.tokens.tolist(), example.loss_mask.tolist()) for example in examples], " | ".join(
+        map(spelt, notes)
+    )
 
 
 def as_jsonl(records, folder):

@@ -9,15 +9,18 @@ import pytest
 
 from tests.support.notes import CORRECTED, spelt
 from xlatune import UserError
-from xlatune.data import sources
-from xlatune.data.example import Text, Tokens
-from xlatune.data.shapes import to_example
+from xlatune.config import SFTConfig
+from xlatune.data.formats.schema import Schema
+from xlatune.data.formats.sft import to_content
+from xlatune.data.sources.in_memory import from_memory
+from xlatune.data.sources.iterators import replayable
+from xlatune.data.types import Text, Tokens
 from xlatune.trl_compat.datasets import formatted, text_field
 
 RECORDS = [{"question": "q", "answer": letter, "text": "t"} for letter in "abc"]
 HOLDERS = {
     "list": list,
-    "iterator": lambda records: sources.replayable(iter(records)),
+    "iterator": lambda records: replayable(iter(records)),
     "DataFrame": pd.DataFrame,
     "Dataset": datasets.Dataset.from_list,
     "IterableDataset": lambda records: datasets.Dataset.from_list(records).to_iterable_dataset(),
@@ -27,11 +30,11 @@ HOLDERS = {
 @pytest.fixture
 def read(config):
     def run(data, most=None):
-        source = sources.from_memory("data", data, "train")
+        source = from_memory("data", data, "train", Schema(SFTConfig(output_dir="unused")))
         items = list(itertools.islice(source.items(), most))
         run.is_stream = source.fingerprint is None
         run.is_corrected = any(spelt(remark).startswith(CORRECTED) for item in items for remark in item.remarks)
-        return [to_example(item.record, config(dataset_text_field="text"), lambda remark: None) for item in items]
+        return [to_content(item.record, config(dataset_text_field="text"), lambda remark: None) for item in items]
 
     return run
 
@@ -76,5 +79,5 @@ def test_an_endless_generator_is_formatted_lazily(read):
 
 
 def test_an_iterator_that_was_looked_at_reaches_other_processes_whole(read):
-    text_field(data := sources.replayable(iter(RECORDS)), "text")
+    text_field(data := replayable(iter(RECORDS)), "text")
     assert list(pickle.loads(pickle.dumps(data))) == RECORDS

@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
-from xlatune.data import batches
-from xlatune.data.corpus import Corpus
-from xlatune.data.encode import CHAT, DOCUMENT
+from xlatune.data import collate
+from xlatune.data.cache import Corpus
 from xlatune.data.examples import fit
-from xlatune.data.packing import pack
-from xlatune.data.sequences import PackedSequences
+from xlatune.data.packing import PackedSequences, pack
+from xlatune.data.sampler import EMPTY, epoch, steps_from, steps_per_epoch
+from xlatune.data.types import CHAT, DOCUMENT
 
 
 def random_corpus(rng, longest, documents=False):
@@ -25,6 +25,7 @@ def random_corpus(rng, longest, documents=False):
         trained,
         lengths,
         np.full(len(lengths), DOCUMENT if documents else CHAT),
+        *[np.arange(len(lengths))] * 3,
         "",
         {},
     )
@@ -51,9 +52,10 @@ def test_an_epoch_trains_each_marked_token_once_and_nothing_crosses_between_exam
     rows = PackedSequences(examples, 48, seed % 5 != 0, rng.permutation(len(examples)))
     record_of = np.repeat(np.arange(len(corpus.lengths)), corpus.lengths)
     predicted = []
-    for numbers in batches.epoch(rows, rng.randint(1, 9), seed):
-        batch = batches.collate([list(rows.examples_in([number])) for number in numbers], batches.shape_of(rows, 1))
-        for tokens, positions, segments, order, targets, shares in zip(*batch.values(), strict=True):
+    for numbers in epoch(rows, rng.randint(1, 9), seed):
+        batch = collate.collate([list(rows.examples_in([number])) for number in numbers], collate.shape_of(rows, 1))
+        arrays = (batch[name] for name in ("tokens", "positions", "segments", "order", "targets", "shares"))
+        for tokens, positions, segments, order, targets, shares in zip(*arrays, strict=True):
             assert shares.sum() == pytest.approx((targets >= 0).sum())
             assert sorted(order) == list(range(48))
             for segment in set(segments) - {0}:
@@ -64,19 +66,17 @@ def test_an_epoch_trains_each_marked_token_once_and_nothing_crosses_between_exam
             assert (tokens[places] + 1 == targets).all()
             assert (segments[places] == segments[places + 1]).all()
             predicted += targets.tolist()
-    assert sorted(predicted) == np.flatnonzero(corpus.trained).tolist()
+    assert sorted(predicted) == np.flatnonzero(corpus.loss_mask).tolist()
     assert rows.trained_tokens.sum() == len(predicted)
 
 
 def test_steps_go_on_from_any_point_and_epochs_differ():
     examples, _ = fit(random_corpus(np.random.RandomState(3), 48), 48)
     rows = PackedSequences(examples, 48, True, np.arange(len(examples)))
-    per_epoch = batches.steps_per_epoch(rows, 4)
+    per_epoch = steps_per_epoch(rows, 4)
 
     def steps(done, seed=7):
-        return [
-            step.tolist() for step in itertools.islice(batches.steps_from(rows, 4, seed, done), 3 * per_epoch - done)
-        ]
+        return [step.tolist() for step in itertools.islice(steps_from(rows, 4, seed, done), 3 * per_epoch - done)]
 
     assert all(steps(done) == steps(0)[done:] for done in range(2 * per_epoch))
     assert steps(0)[:per_epoch] != steps(0)[per_epoch : 2 * per_epoch]
@@ -84,13 +84,13 @@ def test_steps_go_on_from_any_point_and_epochs_differ():
 
 
 @pytest.mark.parametrize("padding", ["all", "tokens", "none"])
-@pytest.mark.parametrize("numbers", [[0, 1, batches.EMPTY], [batches.EMPTY] * 3])
+@pytest.mark.parametrize("numbers", [[0, 1, EMPTY], [EMPTY] * 3])
 def test_less_padding_keeps_the_targets_and_the_shape_stays_true(padding, numbers):
     examples, _ = fit(random_corpus(np.random.RandomState(3), 48), 48)
     packed = PackedSequences(examples, 48, True, np.arange(len(examples)))
     whole = [list(packed.examples_in([number])) for number in numbers]
-    sequences, shape = batches.unpadded(whole, batches.shape_of(packed, 3), padding)
-    batch = batches.collate(sequences, shape)
+    sequences, shape = collate.unpadded(whole, collate.shape_of(packed, 3), padding)
+    batch = collate.collate(sequences, shape)
     assert batch["tokens"].shape == (shape.sequences_per_device, shape.length)
     assert batch["targets"].shape == (shape.sequences_per_device, shape.targets) and batch["targets"].size
     wanted = [token for tokens, trained in packed.examples_in(numbers) for token in tokens[trained]]

@@ -1,11 +1,15 @@
 """system_prompt, chat_template and dataset_fractions."""
 
+import copy
+from dataclasses import fields
+
 import pytest
 from transformers import AutoTokenizer
 
 from tests.support import tiny
 from tests.support.children import train, train_until
-from xlatune import UserError
+from xlatune import DPOConfig, SFTConfig, UserError
+from xlatune.data.encoder import Encoder
 
 QUESTION, ANSWER = {"role": "user", "content": "red"}, {"role": "assistant", "content": "owl sings"}
 SYSTEM = {"role": "system", "content": "be a cat"}
@@ -96,3 +100,16 @@ def test_fractions_take_the_first_records_of_each_training_set(inspect, tmp_path
 def test_what_cannot_be_meant_is_refused(config, given, message):
     with pytest.raises(UserError, match=message):
         config(**given)
+
+
+@pytest.mark.parametrize("kind", [SFTConfig, DPOConfig])
+def test_an_encoder_sees_just_the_settings_that_key_its_cache(kind):
+    words, config = tiny.tokenizer(), kind("unused")
+    key = Encoder(words, config, len(words)).key
+    for entry in fields(config):
+        changed = copy.copy(config)
+        setattr(changed, entry.name, "another")
+        encoder = Encoder(words, changed, len(words))
+        assert (encoder.key != key) == hasattr(encoder.config, entry.name), entry.name
+        assert hasattr(encoder.config, entry.name) >= entry.metadata["changes_tokens"], entry.name
+    assert hasattr(encoder.config, "system_prompt") and not hasattr(encoder.config, "learning_rate")

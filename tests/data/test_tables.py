@@ -5,11 +5,13 @@ import datetime
 import openpyxl
 import pytest
 
+from tests.data.sources import named_source
 from tests.support.notes import CORRECTED, spelt
 from xlatune import UserError
-from xlatune.data import earlier, sources
-from xlatune.data.example import BadRecord
-from xlatune.data.shapes import to_example
+from xlatune.checkpoint.migrations import RULES
+from xlatune.data import notes
+from xlatune.data.formats.sft import to_content
+from xlatune.data.types import BadRecord
 
 HEADER = ["Question", "Answer"]
 
@@ -18,9 +20,9 @@ HEADER = ["Question", "Answer"]
 def pairs(config):
     def read(path, split="train", **settings):
         read.notes, found = [], []
-        for item in sources.from_name(str(path), split, config(**settings)).items():
+        for item in named_source(str(path), split, config(**settings)).items():
             read.notes += map(spelt, item.remarks)
-            if chat := to_example(item.record, config(**settings), lambda one: read.notes.append(spelt(one))):
+            if chat := to_content(item.record, config(**settings), lambda one: read.notes.append(spelt(one))):
                 found.append(tuple(turn["content"] for turn in chat.messages))
         read.warnings = " ".join(note for note in read.notes if note.startswith("warning"))
         return found
@@ -105,7 +107,7 @@ def test_questions_and_answers_of_other_names_are_not_passed_over(pairs, tmp_pat
     save(tmp_path / "b.xlsx", June=other)
     with pytest.raises(UserError, match="b.xlsx has the columns Customer Question"):
         pairs(tmp_path)
-    with earlier.reading_by(earlier.Rules.EARLIER):
+    with notes.reading_by(RULES["earlier"]):
         assert pairs(tmp_path) == [("q", "a")]
 
 
@@ -142,5 +144,5 @@ def test_a_tsv_that_can_be_read_in_two_ways_stops_a_new_run(pairs, tmp_path):
     by_line = [("a", '"One'), ("b", "two"), ("c", '3"')]
     assert pairs(path, dataset_quoted_cells=False) == by_line
     assert pairs(path, dataset_quoted_cells=True) == [("a", "One\nb\ttwo\nc\t3")] and not pairs.warnings
-    with earlier.reading_by(earlier.Rules.EARLIER):
+    with notes.reading_by(RULES["earlier"]):
         assert pairs(path) == by_line and any(note.startswith(CORRECTED) for note in pairs.notes)

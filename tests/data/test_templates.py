@@ -13,9 +13,10 @@ from benchmarks.templates import ANSWER, ASK, CALL, CONVERSATIONS, REASONED, RES
 from tests.support import tiny
 from tests.support.notes import CORRECTED, spelt
 from xlatune import UserError
-from xlatune.data.encode import Encoder
-from xlatune.data.example import Item, ModelLimits
-from xlatune.data.prepare import DataRequest, prepare
+from xlatune.data.build import DataRequest, build_data
+from xlatune.data.encoder import Encoder
+from xlatune.data.tokenize import ModelLimits
+from xlatune.data.types import Item
 
 STOCK = bench.gather([TRL])
 LIST_TOOLS = "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
@@ -78,7 +79,7 @@ def read(config, capsys):
         words = bench.tokenizer_for(template)
         limits = ModelLimits(None, None, len(words), tuple(words.convert_tokens_to_ids(list(published))))
         records = [record(given) if isinstance(given, list) else given for given in records]
-        data = prepare(DataRequest(config(**{"max_length": 4096} | settings), words, limits, 1, records))
+        data = build_data(DataRequest(config(**{"max_length": 4096} | settings), words, limits, 1, records))
         tokens, trained = data.as_read[0]
         shown = bench.Outcome(pieces=[words.decode([token]) for token in tokens], trained=trained.tolist()).shown()
         return SimpleNamespace(
@@ -321,5 +322,5 @@ def test_plain_chats_carry_no_correction_and_no_warning(read, name):
 
 
 def test_the_built_in_template_that_refusals_name_takes_every_conversation():
-    outcomes = bench.check(Path(xlatune.__file__).with_name("data").joinpath("chatml.jinja").read_text())
+    outcomes = bench.check(Path(xlatune.__file__).with_name("data").joinpath("chat_template/chatml.jinja").read_text())
     assert {bench.verdict(outcome) for outcome in outcomes.values()} == {"Clean"}

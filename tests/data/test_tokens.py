@@ -11,9 +11,10 @@ from tokenizers import Tokenizer
 from benchmarks import templates as bench
 from tests.support import tiny
 from xlatune import DPOConfig, SFTConfig, UserError
-from xlatune.data.example import ModelLimits
-from xlatune.data.prepare import DataRequest, prepare
-from xlatune.generation.prompts import Prompting
+from xlatune.data.build import DataRequest
+from xlatune.data.chat_template.prompt import Prompting
+from xlatune.data.tokenize import ModelLimits
+from xlatune.training.setup import objective_of
 
 END = tiny.END
 
@@ -27,7 +28,8 @@ def turn(role, content, **more):
 
 
 def read(words, records, kind=SFTConfig, **settings):
-    return prepare(DataRequest(kind("unused", **settings), words, ModelLimits(None, None, len(words)), 1, records))
+    config = kind("unused", **settings)
+    return objective_of(config).read(DataRequest(config, words, ModelLimits(None, None, len(words)), 1, records))
 
 
 def test_a_turn_is_tokenised_as_by_a_tokenizer_that_lacks_the_control_tokens():
@@ -159,7 +161,7 @@ def test_a_pair_that_the_template_gives_two_prompts_is_refused():
     ],
 )
 def test_the_form_of_prompt_is_the_one_that_was_trained(records, kind, expected):
-    assert Prompting.of(read(bench.tokenizer_for(stock("qwen3_5_nothink")), records, kind))[:2] == expected
+    assert read(bench.tokenizer_for(stock("qwen3_5_nothink")), records, kind).prompting[:2] == expected
 
 
 @pytest.mark.parametrize("template", ["glm4_7", "qwen3_5_think", "qwen3_5_nothink", "qwen3", "gptoss"])
@@ -167,6 +169,6 @@ def test_the_form_of_prompt_is_the_one_that_was_trained(records, kind, expected)
 def test_the_prompt_is_the_start_of_what_was_trained(template, reasoning):
     words = bench.tokenizer_for(stock(template))
     data = read(words, [{"question": "Why?", "answer": "So.", "reasoning": reasoning}])
-    prompt = words.decode(Prompting.of(data).tokens(words, [turn("user", "Why?")], None))
-    assert words.decode(data.as_read[0][0]).startswith(prompt)
+    prompt = words.decode(data.prompting.tokens(words, [turn("user", "Why?")], None))
+    assert words.decode(data.as_read[0].tokens).startswith(prompt)
     assert reasoning or not prompt.rstrip().endswith("<think>")

@@ -11,7 +11,7 @@ KAGGLE = {"torch": "2.8.0+cpu", "torch_xla": "2.8.0", "libtpu": "0.0.17", "jax":
 
 
 @pytest.mark.parametrize(
-    ("changes", "level", "cure"),
+    ("changes", "level", "remedy"),
     [
         ({"torch": "2.9.0"}, "problem", "torch==2.8.*"),
         ({"libtpu": "0.0.50"}, "warning", "libtpu==0.0.17"),
@@ -22,11 +22,11 @@ KAGGLE = {"torch": "2.8.0+cpu", "torch_xla": "2.8.0", "libtpu": "0.0.17", "jax":
         ({"torch": "2.5.1", "torch_xla": "2.5.1"}, "problem", "xlatune[tpu]"),
     ],
 )
-def test_versions_that_do_not_suit_each_other_get_a_cure(changes, level, cure):
+def test_versions_that_do_not_suit_each_other_get_a_cure(changes, level, remedy):
     assert [found.level for found in findings.about_versions(KAGGLE, Tpu("v5e", 8))] == ["ok"]
     versions = {name: version for name, version in (KAGGLE | changes).items() if version}
     _, found = findings.about_versions(versions, Tpu("v5e", 8))
-    assert found.level == level and cure in found.cure
+    assert found.level == level and remedy in found.remedy
 
 
 def test_the_process_that_holds_the_tpu_is_named(tmp_path):
@@ -34,7 +34,7 @@ def test_the_process_that_holds_the_tpu_is_named(tmp_path):
         (tmp_path / pid / "fd").mkdir(parents=True)
         (tmp_path / pid / "fd/7").symlink_to(opened)
         (tmp_path / pid / "comm").write_text("python3\n")
-    assert sorted(found.cure[-7:] for found in findings.about_holders(tmp_path)) == ["kill 12", "kill 14"]
+    assert sorted(found.remedy[-7:] for found in findings.about_holders(tmp_path)) == ["kill 12", "kill 14"]
 
 
 def test_secrets_are_taken_out():

@@ -14,6 +14,7 @@ from tests.support import any_model, oracle, tiny
 from tests.support.children import train
 from xlatune.evaluation import chat
 from xlatune.generation.on_device import DeviceGenerator
+from xlatune.utils.console import printable
 
 NEW = 7
 
@@ -33,7 +34,7 @@ def conversation(output, turns, asking):
         answer = answer.removesuffix(words.eos_token)
         histories[model] = [*turns, {"role": "assistant", "content": answer.strip() or answer}]
         text += f"{answer}\n"
-    return chat.printable(text)
+    return printable(text)
 
 
 @pytest.mark.parametrize("method", ["full", "dora"])
@@ -67,9 +68,7 @@ def test_a_model_that_our_cache_does_not_cover_answers_on_the_host(settings, tmp
     assert "transformers answers on the host, as its attention" in capsys.readouterr().err
     samples = json.loads(Path(output, "samples.jsonl").read_text())
     texts = samples["earlier"][0]["answer"], samples["answer"]
-    assert [chat.printable(f"{text}\n") for text in texts] == [
-        conversation(output, [], [(m, "owl")]) for m, _ in asking
-    ]
+    assert [printable(f"{text}\n") for text in texts] == [conversation(output, [], [(m, "owl")]) for m, _ in asking]
 
 
 def test_prompts_have_the_form_that_the_run_trained_on(settings, miniature, tmp_path):

@@ -10,7 +10,7 @@ from tests.support import miniatures, tiny
 from tests.support.children import train
 from xlatune.config import SFTConfig
 from xlatune.export.card import model_card
-from xlatune.model.hub import ModelFiles
+from xlatune.model.loading.files import ModelFiles
 from xlatune.utils.filenames import is_our_card
 
 

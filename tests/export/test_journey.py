@@ -28,7 +28,7 @@ def asking(folder, question):
     return [{"role": "system", "content": "Say."}] * has_long_default + [{"role": "user", "content": question}]
 
 
-@pytest.fixture(params=miniatures.NAMES)
+@pytest.fixture(params=miniatures.FAMILIES)
 def given(request, miniature, tmp_path):
     records = [
         {"messages": [*asking(miniature(request.param), question), {"role": "assistant", "content": answer}]}
@@ -110,7 +110,6 @@ def test_an_adapter_from_inspection_to_answers(given, tmp_path, capsys):
     assert_is_the_base_where_untrained(merged, base, f"{UNUSED}|{FROZEN}")
 
 
-@pytest.mark.slow(but=["qwen3.5", "gemma3", "mistral3", "glm4.7-flash"])
 def test_a_full_result_is_the_base_where_it_was_not_trained(given):
     base, result = given["model_name_or_path"], given["output_dir"]
     train(given | {"max_steps": STEPS // 2, "weight_decay": 0.1})

@@ -33,7 +33,7 @@ IN_FP32 = {
 }
 
 
-@pytest.mark.parametrize("name", miniatures.NAMES)
+@pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_what_is_stored(miniature, name):
     tensors = miniatures.tensors(miniature(name))
     assert set(STORED[name]) <= tensors.keys()
@@ -41,7 +41,7 @@ def test_what_is_stored(miniature, name):
     assert {key for key, tensor in tensors.items() if tensor.dtype != torch.bfloat16} == IN_FP32.get(name, set())
 
 
-@pytest.mark.parametrize("name", miniatures.NAMES)
+@pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_it_loads_on_its_class_and_attends_to_its_context(miniature, name):
     folder = miniature(name)
     model, report = miniatures.published_class(folder).from_pretrained(
@@ -55,7 +55,7 @@ def test_it_loads_on_its_class_and_attends_to_its_context(miniature, name):
     assert change.abs().max() > 0.1
 
 
-@pytest.mark.parametrize("name", miniatures.NAMES)
+@pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_its_tokenizer_spells_anything_as_its_file_does(miniature, name):
     folder = miniature(name)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -75,7 +75,7 @@ def test_the_older_ones_have_the_keys_of_transformers_4(miniature, name):
     assert tokenizer["added_tokens_decoder"] and isinstance(tokenizer.get("extra_special_tokens", {}), dict)
 
 
-@pytest.mark.parametrize("name", miniatures.NAMES)
+@pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_it_is_made_the_same_each_time(miniature, name, tmp_path):
     def files(folder):
         paths = (path for path in Path(folder).iterdir() if path.is_file())

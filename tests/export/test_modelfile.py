@@ -12,7 +12,7 @@ from trl import chat_template_utils
 from tests.support import miniatures, tiny
 from xlatune.export.gguf import tokens
 from xlatune.export.gguf.modelfile import layout_of, modelfile
-from xlatune.model.hub import files_of
+from xlatune.model.loading.files import files_of
 
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
@@ -26,7 +26,7 @@ def assert_gives_the_models_prompt(tokenizer):
         assert opening + prompt == tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
 
-@pytest.mark.parametrize("name", miniatures.NAMES)
+@pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_todays_models_get_their_prompt_and_their_stop_tokens(miniature, name):
     tokenizer = files_of(miniature(name), None, False).tokenizer()
     assert_gives_the_models_prompt(tokenizer)

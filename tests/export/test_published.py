@@ -18,7 +18,7 @@ from tests.support import oracle, results, runs, tiny
 from tests.support.children import train
 from xlatune import SFTConfig, SFTTrainer, UserError
 from xlatune.checkpoint.format import Checkpoint
-from xlatune.export.exporting import export
+from xlatune.export.export import export
 from xlatune.generation.answers import load_result
 from xlatune.utils import storage
 

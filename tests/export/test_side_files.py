@@ -22,9 +22,9 @@ from transformers import (
 from tests.support import miniatures, tiny
 from tests.support.children import train
 from xlatune import SFTConfig, UserError
-from xlatune.export import json_edit
-from xlatune.export.side_files import side_files
-from xlatune.model.hub import ModelFiles
+from xlatune.export.assets import json_edit
+from xlatune.export.assets.files import side_files
+from xlatune.model.loading.files import ModelFiles
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTER = {"adapter_config.json": b'{"peft_type":  "LORA"}'}
@@ -121,7 +121,7 @@ def assert_same_tokenizer(folder, expected):
     assert loaded.encode(text) == expected.encode(text)
 
 
-@pytest.mark.parametrize("name", miniatures.NAMES)
+@pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_what_a_run_left_alone_is_the_publishers_bytes(miniature, name, quiet):
     base = miniature(name)
     script = Script(base)
@@ -139,7 +139,7 @@ def test_what_a_run_left_alone_is_the_publishers_bytes(miniature, name, quiet):
     assert changes(base, files) == (own_class if "3.5" in name else {})
 
 
-@pytest.mark.parametrize("name", miniatures.NAMES)
+@pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_a_new_template_and_its_end_token_reach_every_file(miniature, name, tmp_path, quiet):
     base = miniature(name)
     script = Script(base)

@@ -3,7 +3,7 @@
 import pytest
 
 from xlatune import UserError
-from xlatune.export.exporting import _bytes_in
+from xlatune.export.export import _bytes_in
 
 
 def test_a_size_is_in_bytes_whatever_its_case():

@@ -8,7 +8,7 @@ import trl
 from transformers.utils.chat_template_utils import render_jinja_template
 from trl.chat_template_utils import has_generation_markers
 
-from xlatune.data.template_defaults import Defaults, split_defaults, takes_system_prompt, with_defaults
+from xlatune.data.chat_template.defaults import Defaults, split_defaults, takes_system_prompt, with_defaults
 
 TEMPLATES = {path.stem: path.read_text() for path in sorted(Path(trl.__file__).parent.glob("chat_templates/*.jinja"))}
 AWKWARD = 'Say "hi", it\'s {{ 7 * 7 }} {% generation %} {#- no -#} \\n\\é\\\n\r\n\t<tool_call> [INST] 你好 🙂\u2028 }}'

@@ -35,20 +35,22 @@ def calls():
     return (prompts(), Sampling(NEW)), (prompts((140, 3, 64), seed=1), Dictated(NEW))
 
 
-def _answers(backend, calls):
+def _answers(backend, config, calls):
     from xlatune.backends.contract import Job
-    from xlatune.data.batches import BatchShape
+    from xlatune.data.collate import BatchShape
     from xlatune.generation import on_device
-    from xlatune.model.blueprint import Blueprint
-    from xlatune.model.cache_probe import caching_of
-    from xlatune.model.hub import ModelFiles
+    from xlatune.model.checks.kv_cache import caching_of
+    from xlatune.model.loading.files import ModelFiles
+    from xlatune.model.meta_model import MetaModel
     from xlatune.objectives.sft import SFT
-    from xlatune.training.evaluation import load_for_inference
+    from xlatune.training.engine import Engine
 
-    files = ModelFiles(backend.config)
-    blueprint = Blueprint(backend.config, files, backend.dtype, four_bit_layer=backend.four_bit_layer)
-    backend.arrange(blueprint)
-    load_for_inference(backend, Job(blueprint, SFT(), BatchShape(128, 32, 128, 1, backend.mesh.context), None))
+    files = ModelFiles(config)
+    meta_model = MetaModel(config, files, backend.dtype, four_bit_layer=backend.four_bit_layer)
+    backend.arrange(meta_model, config)
+    Engine.for_inference(
+        backend, Job(config, meta_model, SFT(), BatchShape(128, 32, 128, 1, backend.mesh.context))
+    ).load()
     caching, before = caching_of(files), backend.facts()["compilations"]
     assert caching.why_not is None, caching.why_not
     generator = on_device.DeviceGenerator(backend, caching, ())

@@ -14,9 +14,9 @@ from xlatune import UserError
 from xlatune.distributed.mesh import Mesh
 from xlatune.generation import on_device
 from xlatune.generation.sampling import Sampling
-from xlatune.model.cache import Slot
-from xlatune.model.cache_probe import caching_of
-from xlatune.model.hub import files_of
+from xlatune.model.attention.kv_cache import Slot
+from xlatune.model.checks.kv_cache import caching_of
+from xlatune.model.loading.files import files_of
 
 CPU = {"backend": "cpu"}
 ON_XLA = {
@@ -37,8 +37,7 @@ def assert_as_transformers(found, model, tolerance=1e-4):
         assert (torch.tensor(found["logits"][number]) - wanted).abs().max() < tolerance * wanted.abs().max()
 
 
-@pytest.mark.parametrize("name", miniatures.NAMES)
-@pytest.mark.slow(but=["llama3.2", "qwen3.5-moe", "gemma4", "gpt-oss", "lfm2"])
+@pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_a_miniature_answers_as_in_transformers_from_two_programs(xla, miniature, name):
     given = {"model_name_or_path": miniature(name)}
     on_xla = xla(4).submit(inside.answers, xla(4).settings(given | ON_XLA.get(name, {})), *calls())

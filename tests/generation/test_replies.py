@@ -4,10 +4,10 @@ import pytest
 
 from tests.support import miniatures
 from xlatune import SFTConfig
-from xlatune.data.encode import Encoder
-from xlatune.data.example import Item
+from xlatune.data.encoder import Encoder
+from xlatune.data.types import Item
 from xlatune.generation.replies import Reader, Reply
-from xlatune.model.hub import files_of
+from xlatune.model.loading.files import files_of
 
 PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "Where."}}, "required": ["at"]}
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": PARAMETERS}}]
@@ -20,8 +20,8 @@ def read(folder, answer, **more):
         Encoder(words, config, len(words)),
         [{"role": "user", "content": "cat"}, {"role": "assistant"} | answer],
     )
-    ((tokens, trained, *_),), _ = encoder.encode([Item("here", {"messages": turns, **more})])
-    stops, start = encoder.control_tokens.stops(), trained.argmax()
+    ((tokens, trained),), _ = encoder.encode([Item("here", {"messages": turns, **more})])
+    stops, start = encoder.control_tokens.stops, trained.argmax()
     end = max(place for place, token in enumerate(tokens) if token in stops)
     return Reader(words, list(stops)).read(tokens[:start].tolist(), tokens[start : end + 1].tolist())
 

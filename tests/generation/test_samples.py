@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from tests.support import oracle, runs
 from tests.support.children import train, train_until
 from xlatune.backends.eager import EagerBackend
-from xlatune.export.exporting import export
+from xlatune.export.export import export
 
 ASKED = {"sample_prompts": ["red cat", "owl"], "sample_max_tokens": 8, "system_prompt": "moon"}
 LORA = {"use_peft": True, "learning_rate": 3e-2}

@@ -16,7 +16,7 @@ from tests.gpu_backend.test_parity import EXACT, in_4bit
 from tests.support import oracle, runs, tiny
 from tests.support.children import train
 from xlatune.errors import RunError, UserError
-from xlatune.model.four_bit import FourBitLinear
+from xlatune.model.quantization.four_bit import FourBitLinear
 from xlatune.result import TrainResult
 from xlatune.training.run import run
 
@@ -54,10 +54,10 @@ def train_watched(settings):
         gc.collect()
         before = live_bytes()
         load(self, job)
-        job.blueprint._four_bit._last = None
+        job.meta_model._four_bit._last = None
         gc.collect()
         seen["held"] = sum(size for place, size in live_bytes().items() if place not in before)
-        seen["whole"] = sum(weight.nbytes for weight in job.blueprint.weights if weight.is_packed)
+        seen["whole"] = sum(weight.nbytes for weight in job.meta_model.weights if weight.is_packed)
 
     def stepping(self, *args):
         gathers.clear()

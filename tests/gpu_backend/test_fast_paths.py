@@ -13,7 +13,7 @@ from tests.support import oracle, runs
 from tests.support.children import train
 from xlatune import RunError, UserError
 from xlatune.backends.update import LossScale
-from xlatune.model.attention import Rule, plain
+from xlatune.model.attention.packed import Rule, plain
 from xlatune.model.loss import LossOps
 
 
@@ -145,7 +145,7 @@ def test_flex_attention_at_the_limit_falls_to_sdpa_and_never_holds_every_score()
 
 
 @pytest.mark.parametrize(
-    ("capability", "last", "cure"),
+    ("capability", "last", "remedy"),
     [
         ((6, 0), "sm_90", "T4"),
         ((12, 0), "sm_90a", "newer torch"),
@@ -153,6 +153,6 @@ def test_flex_attention_at_the_limit_falls_to_sdpa_and_never_holds_every_score()
         ((12, 0), "compute_90", None),
     ],
 )
-def test_a_gpu_that_torch_has_no_kernels_for_is_refused(capability, last, cure):
-    with pytest.raises(UserError, match=cure) if cure else contextlib.nullcontext():
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused(capability, last, remedy):
+    with pytest.raises(UserError, match=remedy) if remedy else contextlib.nullcontext():
         device.check_built_for("GPU", capability, ["sm_75", "sm_80", "sm_86", last])

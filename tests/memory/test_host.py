@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.children import train
 from xlatune import SFTConfig, UserError
-from xlatune.model.hub import ModelFiles
+from xlatune.model.loading.files import ModelFiles
 from xlatune.utils import resources
 
 

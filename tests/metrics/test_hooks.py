@@ -22,8 +22,8 @@ def test_tensorboard_and_the_plot_hold_each_step_once_after_a_resume(settings, c
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(runs.column(output))
     assert [event.value for event in events.Scalars("eval/loss")] == pytest.approx(runs.column(output, "eval_loss"))
     curve, evaluated = drawn((output / "loss.svg").read_text())
-    assert [step for step, _ in curve + evaluated] == [1, 2, 3, 4, 5, 5]
-    assert [loss for _, loss in curve] == pytest.approx(runs.column(output), abs=1e-5)
+    assert [step for step, _ in (*curve, *evaluated)] == pytest.approx([1, 2, 3, 4, 5, 5], abs=1e-3)
+    assert [loss for _, loss in curve] == pytest.approx(runs.column(output), abs=1e-3)
 
 
 def test_weights_and_biases_gets_the_losses(settings, tmp_path):

@@ -1,12 +1,12 @@
 """report.html, as a parser reads it. tests/platforms/test_report.py opens it in a browser."""
 
+import html
 import json
 import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 from unittest.mock import patch
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -33,15 +33,10 @@ class Page(HTMLParser):
     def curves(self):
         """Each curve's points, read off its chart's labelled axes as a person would."""
         found = {}
-        for svg in map(ElementTree.fromstring, re.findall(r"<svg.*?</svg>", self.source, re.S)):
-            ticks = [
-                [(float(t.get(a)), float(t.text.replace(",", ""))) for t in svg.findall(f"text[@class='{a}']")]
-                for a in "xy"
-            ]
-            across, up = (np.poly1d(np.polyfit(*zip(*axis, strict=True), 1)) for axis in ticks)
-            for curve in svg.findall("g"):
-                places = [map(float, point.split(",")) for point in curve.find("polyline").get("points").split()]
-                found[curve.find("title").text] = np.array([(across(x), up(y)) for x, y in places])
+        for svg, legend in re.findall(r"(<svg.*?</svg>)(.*?)</figure>", self.source, re.S):
+            found |= zip(
+                map(html.unescape, re.findall("<bdi>(.*?)</bdi>", legend, re.S)), reports.drawn(svg), strict=True
+            )
         return found
 
 

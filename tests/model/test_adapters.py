@@ -14,9 +14,9 @@ from tests.support import any_model, oracle, runs, tiny
 from tests.support.children import train
 from xlatune import SFTConfig, SFTTrainer, UserError
 from xlatune.cli import main
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.hub import ModelFiles
-from xlatune.model.initial_adapter import InitialAdapter
+from xlatune.model.loading.files import ModelFiles
+from xlatune.model.lora.initial_adapter import InitialAdapter
+from xlatune.model.meta_model import MetaModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::peft.utils.warning.PeftWarning")
 
@@ -31,9 +31,9 @@ def trained_adapter(base, folder, **settings):
     return model
 
 
-def blueprint(base, layers=None, **changes):
+def meta_model(base, layers=None, **changes):
     config = SFTConfig(model_name_or_path=base, output_dir="unused", use_peft=True, **changes)
-    return Blueprint(config, ModelFiles(config), torch.float32, layers=layers)
+    return MetaModel(config, ModelFiles(config), torch.float32, layers=layers)
 
 
 def assert_saved_as_trained(output, base, records, folder):
@@ -66,7 +66,7 @@ def test_the_copies_that_peft_saves_are_no_fault(tmp_path):
     base = any_model.model(tmp_path / "base", "deepseek_v3")  # its router has a buffer
     model = trained_adapter(base, tmp_path, target_modules=["o_proj"], modules_to_save=["lm_head", "gate"])
     model.save_pretrained(tmp_path, save_embedding_layers=True)
-    made = blueprint(base, adapter_name_or_path=str(tmp_path))
+    made = meta_model(base, adapter_name_or_path=str(tmp_path))
     assert len(made.initial_adapter.tensors) > len(made.trained) + 2
 
 
@@ -87,7 +87,7 @@ def test_an_activated_lora_is_refused_by_every_way_in(settings, tiny_model, tmp_
         lambda: train(given | {"adapter_name_or_path": str(tmp_path)}),
         lambda: xlatune.train(SFTConfig(**given), adapter=model),
         lambda: SFTTrainer(model),
-        lambda: blueprint(tiny_model, (tmp_path / "adapter_config.json").read_bytes()),
+        lambda: meta_model(tiny_model, (tmp_path / "adapter_config.json").read_bytes()),
     ):
         with pytest.raises(UserError, match="cannot honour alora_invocation_tokens"):
             way()
@@ -96,8 +96,8 @@ def test_an_activated_lora_is_refused_by_every_way_in(settings, tiny_model, tmp_
 def test_tied_lora_is_refused_and_a_run_that_has_it_is_saved_as_it_is_trained(tiny_model, tmp_path):
     trained_adapter(tiny_model, tmp_path, target_modules=["embed_tokens"], ensure_weight_tying=True)
     with pytest.raises(UserError, match="cannot honour ensure_weight_tying"):
-        blueprint(tiny_model, adapter_name_or_path=str(tmp_path))
-    resumed = blueprint(tiny_model, (tmp_path / "adapter_config.json").read_bytes())
+        meta_model(tiny_model, adapter_name_or_path=str(tmp_path))
+    resumed = meta_model(tiny_model, (tmp_path / "adapter_config.json").read_bytes())
     resumed.model.peft_config["default"].save_pretrained(tmp_path)
     again = PeftModel.from_pretrained(oracle.load(tiny_model), tmp_path, is_trainable=True)
     apart = {weight.data_ptr() for weight in again.parameters() if weight.requires_grad}
@@ -123,8 +123,8 @@ def test_no_tensor_of_a_given_adapter_goes_unused(tiny_model, tmp_path, capfd, n
     file = tmp_path / "adapter_model.safetensors"
     save_file(load_file(file) | {f"base_model.model.{name}": torch.ones(384, 128)}, file)
     with pytest.raises(UserError, match=f"{name}, which is neither"):
-        blueprint(tiny_model, adapter_name_or_path=str(tmp_path))
-    blueprint(tiny_model, (tmp_path / "adapter_config.json").read_bytes(), adapter_name_or_path=str(tmp_path))
+        meta_model(tiny_model, adapter_name_or_path=str(tmp_path))
+    meta_model(tiny_model, (tmp_path / "adapter_config.json").read_bytes(), adapter_name_or_path=str(tmp_path))
     assert "This run began so" in capfd.readouterr().err
 
 
@@ -150,11 +150,11 @@ def test_experts_are_left_out_where_they_must_be(tmp_path, capfd):
     def has_experts(made):
         return any("experts" in weight.name for weight in made.trained)
 
-    assert has_experts(blueprint(base))
-    assert not has_experts(blueprint(base, lora_dropout=0.1))
+    assert has_experts(meta_model(base))
+    assert not has_experts(meta_model(base, lora_dropout=0.1))
     assert "the experts get no adapter" in capfd.readouterr().err
     earlier = {"peft_type": "LORA", "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
-    assert not has_experts(blueprint(base, json.dumps(earlier).encode()))
+    assert not has_experts(meta_model(base, json.dumps(earlier).encode()))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from transformers.models.llama import modeling_llama as llama
 from tests.backends.xla import inside
 from tests.support import any_model, oracle, runs
 from xlatune import SFTConfig, UserError
-from xlatune.model.hub import ModelFiles
-from xlatune.model.probe import capabilities_of
+from xlatune.model.checks.capabilities import capabilities_of
+from xlatune.model.loading.files import ModelFiles
 
 EXACT = {"data": "few", "adam_epsilon": 1e-4}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}

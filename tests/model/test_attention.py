@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from xlatune.model.attention import Rule, plain
+from xlatune.model.attention.packed import Rule, plain
 
 
 def one_example(query, key, value, window, softcap, sinks):

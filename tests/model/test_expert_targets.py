@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
-from tests.model.test_adapters import blueprint
+from tests.model.test_adapters import meta_model
 from tests.model.test_experts import LORA, STACKS
 from tests.support import any_model, oracle, runs, tiny
 from xlatune import SFTTrainer, UserError
@@ -63,7 +63,7 @@ def test_a_peft_config_reaches_the_experts_that_it_names(tmp_path, capfd, adapte
 )
 def test_names_that_cannot_be_honoured_are_refused(miniature, name, changes, words):
     with pytest.raises(UserError, match=words):
-        blueprint(miniature(name), **changes)
+        meta_model(miniature(name), **changes)
 
 
 def by_expert(base, folder, names, **settings):

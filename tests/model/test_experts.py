@@ -17,12 +17,12 @@ from tests.support import oracle, routing, runs
 from xlatune import SFTConfig, UserError
 from xlatune.backends.xla.spmd.expert_axis import with_expert_axis
 from xlatune.distributed.mesh import fit_mesh
-from xlatune.export.exporting import export
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.experts import sorting
+from xlatune.export.export import export
 from xlatune.model.flops import Flops
-from xlatune.model.grouped import ByExpert, GroupedMm, Tiles
-from xlatune.model.hub import ModelFiles
+from xlatune.model.loading.files import ModelFiles
+from xlatune.model.meta_model import MetaModel
+from xlatune.model.moe.experts import sorting
+from xlatune.model.moe.grouped_matmul import ByExpert, GroupedMm, Tiles
 
 LORA = {"data": "long", "max_length": 272, "max_steps": 2, "use_peft": True, "lora_r": 4, "adam_epsilon": 1e-3}
 STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -177,7 +177,7 @@ def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("30b")
     Path(folder, "config.json").write_text(json.dumps(QWEN_30B))
     config = SFTConfig(model_name_or_path=str(folder), output_dir="unused", use_peft=True, lora_experts_r=0)
-    return Blueprint(config, ModelFiles(config, config_only=True), torch.bfloat16)
+    return MetaModel(config, ModelFiles(config, config_only=True), torch.bfloat16)
 
 
 def test_only_the_weights_that_a_token_passes_are_counted(large):

@@ -11,8 +11,8 @@ from xlatune.model.ops import DeviceOps, TpuOps, WholeLogitsOps
 def test_chunks_give_torchs_loss_accuracy_and_gradients_and_never_the_full_logits(kind, length):
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(8, 30), torch.randn(3, 11, 8, requires_grad=True)
-    likeliest = head(hidden).argmax(-1)
-    targets = likeliest.where(torch.rand(3, 11) < 0.5, torch.randint(30, (3, 11)))
+    argmax = head(hidden).argmax(-1)
+    targets = argmax.where(torch.rand(3, 11) < 0.5, torch.randint(30, (3, 11)))
     targets, widths = targets.masked_fill(torch.rand(3, 11) < 0.4, -1), []
 
     def capped(part):
@@ -26,7 +26,7 @@ def test_chunks_give_torchs_loss_accuracy_and_gradients_and_never_the_full_logit
     with torch.no_grad():
         evaluated, evaluated_hits = ops.loss(hidden, targets.int(), capped, [], 30)
     logs, predicted = ops.predict(hidden, targets.int(), capped, 30)
-    assert hits == evaluated_hits == (likeliest == targets).sum() > 0 and predicted.equal(likeliest.int())
+    assert hits == evaluated_hits == (argmax == targets).sum() > 0 and predicted.equal(argmax.int())
     assert max(widths) == length
     want = F.cross_entropy(capped(hidden).flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum")
     torch.testing.assert_close([got, evaluated, -logs.sum()], [want] * 3)
@@ -57,6 +57,6 @@ def test_log_probabilities_and_their_gradients_are_torchs(kind, length):
 
 
 @pytest.mark.parametrize("kind", [DeviceOps, TpuOps])
-def test_of_equal_logits_the_first_is_the_likeliest(kind):
+def test_of_equal_logits_the_first_is_the_most_likely(kind):
     logits = torch.randint(3, (50, 7), generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert kind(None).likeliest(logits).tolist() == [row.index(max(row)) for row in logits.tolist()]
+    assert kind(None).argmax(logits).tolist() == [row.index(max(row)) for row in logits.tolist()]

@@ -8,6 +8,7 @@ from tests.backends.xla import inside
 from tests.support import miniatures, oracle, runs
 
 LONG = {"data": "long", "max_length": 272, "max_steps": 1, "adam_epsilon": 1e-3}
+MIXTURES = ("qwen3-moe", "qwen3.5-moe", "gpt-oss", "glm4.7-flash")
 ON_XLA = {
     "qwen3-moe": {"mesh": "fsdp=2,expert=2", "experts_kernel": "megablox"},
     "qwen3.5": {"mesh": "fsdp=2,context=2", "per_device_train_batch_size": 2},
@@ -23,8 +24,7 @@ def as_trained(folder, name):
     return oracle.load(folder)
 
 
-@pytest.mark.parametrize("name", miniatures.NAMES)
-@pytest.mark.slow(but=["qwen3.5", "gpt-oss"])
+@pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_packed_it_matches_transformers(xla, cpu, settings, chat_files, miniature, name):
     shared = {"model_name_or_path": miniature(name), **LONG}
     expected = oracle.train(settings(**shared), chat_files["long"][1], as_trained(miniature(name), name))
@@ -38,5 +38,8 @@ def test_packed_it_matches_transformers(xla, cpu, settings, chat_files, miniatur
         runs.assert_matches_oracle(output, expected, 1e-3 if name == "gemma4" else 2e-4, has_buffers=True)
     assert seen["fallbacks"] == []
     assert all(shard * 4 == whole for whole, shard in seen["sizes"].values() if whole >= 2**15)
-    for kernel in ("attention_kernel", "experts_kernel"):
-        assert runs.facts(on_xla["output_dir"])[kernel] == on_xla.get(kernel, runs.facts(on_xla["output_dir"])[kernel])
+    facts, experts = (
+        runs.facts(on_xla["output_dir"]),
+        on_xla.get("experts_kernel", "plain") if name in MIXTURES else None,
+    )
+    assert (facts["attention_kernel"], facts["experts_kernel"]) == (on_xla.get("attention_kernel", "plain"), experts)

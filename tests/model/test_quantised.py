@@ -11,10 +11,10 @@ from transformers import FineGrainedFP8Config, Mxfp4Config
 from tests.support import miniatures, oracle, runs
 from tests.support.miniatures import low_bit
 from xlatune import SFTConfig, UserError
-from xlatune.export.exporting import export
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.hub import ModelFiles
-from xlatune.model.quantised import decoded
+from xlatune.export.export import export
+from xlatune.model.loading.files import ModelFiles
+from xlatune.model.loading.low_bit import decoded
+from xlatune.model.meta_model import MetaModel
 
 SHORT = {"data": "long", "max_length": 272, "max_steps": 2, "adam_epsilon": 1e-3, "per_device_train_batch_size": 4}
 STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -34,15 +34,15 @@ def expanded(folder, kind):
     return oracle.load(folder, quantization_config=kind(dequantize=True)).float()
 
 
-def blueprint(folder, **changes):
+def meta_model(folder, **changes):
     config = SFTConfig(model_name_or_path=folder, output_dir="unused", **changes)
-    return Blueprint(config, ModelFiles(config), torch.float32)
+    return MetaModel(config, ModelFiles(config), torch.float32)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "fp8"])
 def test_every_value_is_that_of_transformers_and_a_full_result_is_in_plain_floats(published, cpu, settings, name):
     folder, model = published[name][0], expanded(*published[name])
-    ours = blueprint(folder)
+    ours = meta_model(folder)
     assert all(ours.read(weight).float().equal(model.get_parameter(weight.name)) for weight in ours.weights)
 
     output = cpu(1).train(settings(model_name_or_path=folder, learning_rate=0, **SHORT))
@@ -70,7 +70,7 @@ def test_an_adapter_trains_and_merges(published, xla, cpu, settings, chat_files,
 
 @pytest.mark.parametrize("load_in_4bit", [False, True])
 def test_under_an_adapter_mxfp4_is_held_as_it_is(published, load_in_4bit):
-    held = blueprint(published["mxfp4"][0], use_peft=True, lora_experts_r=0, load_in_4bit=load_in_4bit)
+    held = meta_model(published["mxfp4"][0], use_peft=True, lora_experts_r=0, load_in_4bit=load_in_4bit)
     packed = [weight for weight in held.expert_weights if weight.is_packed]
     stacks = [weight for weight in expanded(*published["mxfp4"]).parameters() if weight.dim() == 3]
     assert 8 * sum(weight.nbytes for weight in packed) == 4.5 * sum(stack.numel() for stack in stacks)
@@ -104,4 +104,4 @@ def test_another_form_is_refused_by_its_name(tmp_path):
         json.dumps({"model_type": "llama", "quantization_config": {"quant_method": "awq"}})
     )
     with pytest.raises(UserError, match=r"another form \(awq\) than MXFP4, FP8"):
-        blueprint(str(tmp_path))
+        meta_model(str(tmp_path))

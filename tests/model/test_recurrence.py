@@ -9,8 +9,8 @@ from transformers.models.lfm2 import modeling_lfm2 as lfm2
 
 from tests.backends.xla import inside
 from tests.support import oracle
-from xlatune.model import hybrids
-from xlatune.model.recurrence import Recurrence, TpuRecurrence
+from xlatune.model.linear_attention import hybrids
+from xlatune.model.linear_attention.recurrence import Recurrence, TpuRecurrence
 
 
 def token_by_token(query, key, value, decay, beta):

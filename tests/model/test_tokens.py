@@ -12,8 +12,8 @@ from tests.support import oracle, runs, tiny
 from tests.support.children import train
 from xlatune import SFTConfig, SFTTrainer
 from xlatune.cli import main
-from xlatune.model.untrained import blank_rows
-from xlatune.model.vocabulary import NewTokens
+from xlatune.model.lora.new_tokens import NewTokens
+from xlatune.model.lora.untrained_tokens import blank_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ADDED = ["<yes>", "<no>"]

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
 from xlatune import SFTConfig, UserError
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.hub import ModelFiles
+from xlatune.model.loading.files import ModelFiles
+from xlatune.model.meta_model import MetaModel
 
 LAYER, EXPERT = "model.layers.0.mlp.down_proj", "model.layers.0.block_sparse_moe.experts.1.w2"
 
@@ -19,7 +19,7 @@ def load(folder, change, use_peft=True, **model):
     tensors = load_file(file)
     save_file(tensors | change(tensors), file)
     config = SFTConfig(model_name_or_path=str(folder), output_dir="unused", use_peft=use_peft)
-    return Blueprint(config, ModelFiles(config), torch.float32).fingerprint()
+    return MetaModel(config, ModelFiles(config), torch.float32).fingerprint()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """An objective from outside the package trains on every backend, and a backend runs any function of a batch."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from tests.objectives import weighted
 from tests.support import oracle, runs
 from tests.support.children import train
 from xlatune.objectives.sft import SFT
+from xlatune.training.launch import run_task
 
 
 def log_probs_of(model, ids, labels):
@@ -90,38 +90,24 @@ def _targets_and_log_probs(model, batch):
     return {"targets": batch["targets"], "log_probs": log_probs, "by_example": at_starts, "sum": log_probs.sum()}
 
 
-def infer(settings):
-    """This process's pairs of a target and its log-probability, its examples' sums, and the sum over all processes."""
-    from xlatune.backends.choose import choose, look_around, start
-    from xlatune.backends.contract import Job
-    from xlatune.distributed import external
-    from xlatune.distributed.rank import Rank, launcher_variables
+def _inferred(backend, config):
+    """Pairs of a target and its log-probability, the examples' sums, and the sum over all, as each process has them."""
+    from xlatune.training.evaluation import load_trained
     from xlatune.training.inputs import RunInputs
-    from xlatune.training.prefetch import Prefetcher
     from xlatune.training.setup import Placement, set_up
 
-    def on(rank):
-        backend = start(config, choose(config, look_around()), rank)
-        setup = set_up(config, Placement.of(backend), RunInputs())
-        prefetcher = Prefetcher(setup.data.train, SFT(), backend, 1)
-        job = Job(setup.blueprint, SFT(), prefetcher.shape, None)
-        backend.choose_attention(job)
-        backend.load(job)
-        results = backend.infer("log_probs", _targets_and_log_probs, prefetcher.in_order())
-        backend.close()
-        kept = [[one[name][one["targets"] >= 0].tolist() for name in ("targets", "log_probs")] for one in results]
-        sums = [value for one in results for value in one["by_example"].flatten().tolist() if value]
-        return (
-            [pair for one in kept for pair in zip(*one, strict=True)],
-            sums,
-            sum(one["sum"].item() for one in results),
-        )
+    setup = set_up(config, Placement.of(backend), RunInputs())
+    engine, data = load_trained(backend, setup, None), setup.data.train
+    batches = (engine.put(data, numbers, engine.job.train_shape, {}) for numbers in engine.scorer.micro_batches(data))
+    results = backend.infer("log_probs", _targets_and_log_probs, batches)
+    kept = [[one[name][one["targets"] >= 0].tolist() for name in ("targets", "log_probs")] for one in results]
+    pairs = [pair for one in kept for pair in zip(*one, strict=True)]
+    sums = [value for one in results for value in one["by_example"].flatten().tolist() if value]
+    return backend.process_group.gather((pairs, sums, sum(one["sum"].item() for one in results)))
 
-    config = xlatune.SFTConfig(**settings)
-    if not (variables := launcher_variables(os.environ)):
-        return [on(Rank())]
-    with external.joined(variables) as rank:
-        return on(rank)
+
+def infer(settings):
+    return run_task(xlatune.SFTConfig(**settings, per_device_eval_batch_size=1), _inferred)
 
 
 @pytest.mark.parametrize("backend", ["xla", "cpu"])
@@ -129,14 +115,14 @@ def test_a_backend_returns_the_arrays_of_a_forward_only_function(xla, cpu, setti
     if backend == "xla":
         found = xla(4).call(infer, xla(4).settings(settings(2, "few", mesh="fsdp=2,context=2")))
     else:
-        found = cpu(2).call(infer, settings(2, "few", backend="cpu"))
+        found = cpu(2).call(infer, settings(2, "few", backend="cpu"))[0]
     model, examples = oracle.load(tiny_model), oracle.labelled(tiny_model, chat_files["few"][1])
     with torch.no_grad():
         each = [log_probs_of(model, *one) for one in examples]
     log_probs, targets = map(torch.cat, zip(*each, strict=True))
     by_example = sorted(own.sum().item() for own, _ in each)
     assert sorted(value for _, sums, _ in found for value in sums) == pytest.approx(by_example, rel=1e-5)
-    pairs = sorted(pair for own, *_ in found for pair in own)
+    pairs = sorted(pair for own, *_ in found for pair in map(tuple, own))
     expected = sorted(zip(targets.tolist(), log_probs.tolist(), strict=True))
     torch.testing.assert_close(torch.tensor(pairs), torch.tensor(expected), atol=1e-4, rtol=0)
     assert [total for *_, total in found] == pytest.approx([log_probs.sum().item()] * len(found), rel=1e-5)

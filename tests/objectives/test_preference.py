@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from tests.plan.test_plan import plan
 from tests.support import any_model, oracle, preferences, runs, tiny
 from tests.support.children import train
-from xlatune.model import language_model
+from xlatune.model import forward
 
 PAIRS, LABELLED = preferences.pairs(9), preferences.labelled(12)
 EXACT = {"objective": "dpo", "adam_epsilon": 1e-3, "weight_decay": 0.1, "learning_rate": 2e-3, "max_length": 192}
@@ -124,7 +124,7 @@ def test_a_shared_prefix_is_computed_once_unless_its_copies_draw_noise(case, tin
     everything = sum(map(len, sides))
     distinct = everything - sum(len(commonprefix(two)) for two in zip(sides, sides[1:], strict=False))
     given = case(loss, backend="cpu", max_steps=2, **changes)
-    with patch.object(language_model, "plain_arguments", wraps=language_model.plain_arguments) as called:
+    with patch.object(forward, "plain_arguments", wraps=forward.plain_arguments) as called:
         output = train(given).output_dir
     reference, *steps = (call.args[1].numel() for call in called.call_args_list[-3:])
     assert reference == distinct < 0.7 * everything and steps == [distinct if shares else everything] * 2

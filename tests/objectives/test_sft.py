@@ -9,10 +9,10 @@ from tests.support import oracle, runs
 from tests.support.children import train, train_until
 from xlatune import SFT, SFTConfig
 from xlatune import train as train_with
-from xlatune.model import attention
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.hub import ModelFiles
-from xlatune.model.language_model import Call, Forward
+from xlatune.model.attention import packed as attention
+from xlatune.model.forward import Call, Forward
+from xlatune.model.loading.files import ModelFiles
+from xlatune.model.meta_model import MetaModel
 from xlatune.model.ops import DeviceOps
 
 
@@ -22,7 +22,7 @@ def learned(settings):
     return train(settings(backend="cpu", max_steps=8, learning_rate=1e-2)).output_dir
 
 
-def test_a_steps_accuracy_is_the_share_of_its_trained_tokens_that_are_the_likeliest(
+def test_a_steps_accuracy_is_the_share_of_its_trained_tokens_that_are_the_most_likely(
     settings, xla, cpu, chat_files, learned
 ):
     shared = {"data": "few", "model_name_or_path": learned, "gradient_accumulation_steps": 2, "max_steps": 1}
@@ -51,16 +51,16 @@ def test_a_subclass_that_knows_nothing_of_the_accuracy_trains_without_it(setting
 
 def test_the_noise_is_uniform_within_alpha_over_the_root_of_each_examples_size(tiny_model):
     config = SFTConfig(output_dir="unused", model_name_or_path=tiny_model, neftune_noise_alpha=5)
-    blueprint = Blueprint(config, ModelFiles(config), torch.float32)
-    for weight in blueprint.weights:
-        weight.put(torch.nn.Parameter(blueprint.read(weight).clone()))
-    seen, model = [], blueprint.language_model()
-    blueprint.layers[0].register_forward_pre_hook(lambda layer, args: seen.append(args[0][0]))
+    meta_model = MetaModel(config, ModelFiles(config), torch.float32)
+    for weight in meta_model.weights:
+        weight.put(torch.nn.Parameter(meta_model.read(weight).clone()))
+    seen, model = [], meta_model.language_model()
+    meta_model.layers[0].register_forward_pre_hook(lambda layer, args: seen.append(args[0][0]))
     segments = torch.tensor([[1] * 16 + [2] * 100])
     batch = {"tokens": segments, "positions": segments, "segments": segments, "shares": segments.float()}
     for is_training in (True, False):
         model.train(is_training)(Call(Forward.hidden, batch, DeviceOps(attention.plain)))
-    assert seen[1].equal(blueprint.base.get_input_embeddings().weight[segments[0]])
+    assert seen[1].equal(meta_model.base.get_input_embeddings().weight[segments[0]])
     for noise in (seen[0] - seen[1]).split([16, 100]):
         size = 5 / math.sqrt(noise.numel())
         assert (noise.abs().max().item(), noise.std().item()) == pytest.approx((size, size / math.sqrt(3)), rel=0.04)

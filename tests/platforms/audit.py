@@ -7,9 +7,9 @@ from collections import Counter
 
 from tests.support import mosaic
 from xlatune.backends.xla.runtime import environment
-from xlatune.config.dpo import KINDS
-from xlatune.model.cache import CacheShape
-from xlatune.model.cache_probe import caching_of
+from xlatune.config.registry import OBJECTIVES
+from xlatune.model.attention.kv_cache import CacheShape
+from xlatune.model.checks.kv_cache import caching_of
 from xlatune.plan import hlo
 from xlatune.plan.compiler import compile_module
 from xlatune.plan.draft import draft_of
@@ -28,15 +28,15 @@ _AS_IT_IS = {"convert", "reshape", "copy", "slice", "transpose", "broadcast"}
 class Audit:
     def __init__(self, draft, sequences):
         """`sequences` are those of one chip."""
-        blueprint = draft.blueprint
-        self._weights, self._rows = set(weight_names(blueprint)), CHIPS * sequences
-        self._counts = {math.prod(weight.shape) for weight in blueprint.expert_weights}
-        self._vocabulary = blueprint.base.config.get_text_config().vocab_size
-        mixtures = blueprint.capabilities.mixtures * (draft.mesh.expert > 1)
+        meta_model = draft.meta_model
+        self._weights, self._rows = set(weight_names(meta_model)), CHIPS * sequences
+        self._counts = {math.prod(weight.shape) for weight in meta_model.expert_weights}
+        self._vocabulary = meta_model.base.config.get_text_config().vocab_size
+        mixtures = meta_model.capabilities.mixtures * (draft.mesh.expert > 1)
         # The chips of an expert axis exchange their tokens, with each one's choices.
         self._exchanged = {width for mixture in mixtures for width in (mixture.hidden, mixture.chosen)}
         self._large_weights = {
-            hlo.Array("", one.shape).sides for one in blueprint.weights if one.nbytes > _WHOLE_ANYWAY
+            hlo.Array("", one.shape).sides for one in meta_model.weights if one.nbytes > _WHOLE_ANYWAY
         }
 
     def faults(self, text, decodes):
@@ -114,11 +114,11 @@ def findings(settings, graphs):
     environment.prepare(None, CHIPS)
 
     settings = {"output_dir": "unused", "auto_fit": False, "mesh": None} | settings
-    config, target = KINDS[settings.pop("objective", "sft")](**settings), Target.named(f"v5e-{CHIPS}")
+    config, target = OBJECTIVES[settings.pop("objective", "sft")].config(**settings), Target.named(f"v5e-{CHIPS}")
     draft = draft_of(config, target)
     tracer, sequences = draft.tracer(draft.fit()), config.per_device_train_batch_size
     if graphs == "generation":
-        modules = tracer.generation(CacheShape(caching_of(draft.blueprint.files).slots, sequences, CAPACITY, 128))
+        modules = tracer.generation(CacheShape(caching_of(draft.meta_model.files).slots, sequences, CAPACITY, 128))
     else:
         modules = getattr(tracer, graphs)()
     audit, faults = Audit(draft, sequences), Counter()

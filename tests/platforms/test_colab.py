@@ -98,12 +98,12 @@ def test_the_notebook_trains_saves_and_reloads_and_leaves_torch_alone(colab, cha
     given = {"SOURCE": str(colab.source), "MODEL": tiny_model, "DATA": chat_files["many"][0], "BACKEND": "torchtpu"}
     given["SETTINGS"] = {"max_length": 128, "max_steps": 4, "learning_rate": 1e-3, "eval_dataset_name": path}
     opened = "colab-tpu", colab.python, colab.variables, tmp_path
-    with notebooks.sitting(*opened, OUTPUT=str(output), EXPORT=str(merged), **given) as sitting:
-        sitting.run_all()
+    with notebooks.attempt(*opened, OUTPUT=str(output), EXPORT=str(merged), **given) as attempt:
+        attempt.run_all()
     assert colab.versions() == colab.pins
     assert runs.facts(output)["backend"] == "torchtpu"
     assert runs.column(output, "eval_loss") == pytest.approx([oracle.saved_loss(merged, None, held_out)], abs=1e-3)
-    assert "mean_token_accuracy" in sitting.said("evaluate") and "Backend torchtpu" in sitting.said("evaluate")
+    assert "mean_token_accuracy" in attempt.said("evaluate") and "Backend torchtpu" in attempt.said("evaluate")
     scores = json.loads((output / "evaluation.json").read_text())
     assert scores["tuned"]["loss"] == pytest.approx(runs.column(output, "eval_loss")[0], abs=1e-4)
     assert scores["tuned"]["answers"] == 16 and scores["base"]["loss"] > scores["tuned"]["loss"]
@@ -169,10 +169,10 @@ def test_preference_losses_and_gradients_are_their_definitions(colab, case, tmp_
 def test_the_notebook_runs_on_the_example_with_the_steps_that_it_announces(colab, tiny_model, tmp_path):
     given = {"SOURCE": str(colab.source), "MODEL": tiny_model, "BACKEND": "torchtpu", "SETTINGS": {}}
     opened = "colab-tpu", colab.python, colab.variables, tmp_path
-    with notebooks.sitting(*opened, OUTPUT=str(tmp_path / "run"), **given) as sitting:
-        sitting.run_all(stop=sitting.index("train") + 1, skip=["doctor"])
-    assert "It fits on" in sitting.said("plan")
-    assert runs.facts(tmp_path / "run")["step"] == sitting.announced_steps() > 1
+    with notebooks.attempt(*opened, OUTPUT=str(tmp_path / "run"), **given) as attempt:
+        attempt.run_all(stop=attempt.index("train") + 1, skip=["doctor"])
+    assert "It fits on" in attempt.said("plan")
+    assert runs.facts(tmp_path / "run")["step"] == attempt.announced_steps() > 1
 
 
 def test_a_plan_is_for_the_backend_that_is_installed(colab, tiny_model):

@@ -27,10 +27,10 @@ from tests.support.children import train
 from tests.support.llama_cpp import forking, llama_server, ollama_server
 from xlatune import notebook
 from xlatune.cli import main
-from xlatune.data.template_defaults import Defaults, with_defaults
+from xlatune.data.chat_template.defaults import Defaults, with_defaults
 from xlatune.export.gguf import install, llama_cpp
 from xlatune.export.gguf.modelfile import modelfile
-from xlatune.model.hub import files_of
+from xlatune.model.loading.files import files_of
 from xlatune.utils import storage
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
@@ -78,7 +78,7 @@ def by_the_card(folder, question):
     return done.stdout.decode(errors="replace")
 
 
-def likeliest(ask, prompt):
+def argmax(ask, prompt):
     found = ask("/completion", prompt=prompt, n_predict=1, n_probs=5, cache_prompt=False)
     return {token["id"]: token["logprob"] for token in found["completion_probabilities"][0]["top_logprobs"]}
 
@@ -146,7 +146,7 @@ def taught(tmp_path_factory):
     words = PreTrainedTokenizerFast(tokenizer_object=miniatures.words.byte_level(), eos_token="<|endoftext|>")
     small = {"hidden_size": 64, "vocab_size": len(words), "eos_token_id": words.eos_token_id}
     base = tiny.model(folder / "base", words=words, **small)
-    chatml = Path(__file__).parents[2].joinpath("xlatune/data/chatml.jinja").read_text()
+    chatml = Path(__file__).parents[2].joinpath("xlatune/data/chat_template/chatml.jinja").read_text()
     tiny.tokenizer(chatml.replace(tiny.END, "<|over|>"), (tiny.START, "<|over|>")).save_pretrained(folder / "chatml")
     run = tuned(
         folder, base, chat_template_path=str(folder / "chatml"), learning_rate=1e-2, max_steps=25, max_length=128
@@ -198,7 +198,7 @@ def test_an_adapter_on_the_base_gives_pefts_probabilities_and_no_modelfile(minia
     prompt = AutoTokenizer.from_pretrained(run).apply_chat_template(TALK, add_generation_prompt=True)["input_ids"]
     expected = log_probs(PeftModel.from_pretrained(oracle.load(base), run), prompt)
     with llama_server(folder / "base.gguf", "--lora", folder / "adapter-f16.gguf") as ask:
-        for token, value in likeliest(ask, prompt).items():
+        for token, value in argmax(ask, prompt).items():
             assert value == pytest.approx(expected[token].item(), abs=0.02)
         bare = ask("/completion", prompt=prompt, n_predict=1, n_probs=1, lora=[{"id": 0, "scale": 0}])
         assert bare["completion_probabilities"][0]["top_logprobs"][0]["id"] != expected.argmax()

@@ -23,11 +23,11 @@ def test_the_notebook_finishes_across_two_sittings(kaggle, cpu, settings, chat_f
     small = epoch | {"eval_dataset_name": path}
     opened = "kaggle-tpu", kaggle.python, kaggle.variables | {"CPU_NUM_DEVICES": "8"}, tmp_path
 
-    with notebooks.sitting(*opened, SETTINGS=small | {"max_minutes": 1e-6}, **shared, **places) as first:
+    with notebooks.attempt(*opened, SETTINGS=small | {"max_minutes": 1e-6}, **shared, **places) as first:
         first.run_all()
         assert "Stopped after step 1" in notebooks.text(first.cells[-3].outputs)
     shutil.move(tmp_path / "working", tmp_path / "input/first-sitting")
-    with notebooks.sitting(*opened, SETTINGS=small, **shared, **places) as second:
+    with notebooks.attempt(*opened, SETTINGS=small, **shared, **places) as second:
         second.run_all(skip=["doctor"])
         assert "Resuming from" in second.said("train")
         assert "16 answers" in second.said("evaluate") and "Backend xla" in second.said("evaluate")
@@ -92,24 +92,24 @@ def test_the_gpu_notebook_survives_an_interrupt_and_a_second_run(chat_files, tin
     variables = os.environ | {"PIP_DRY_RUN": "1", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
     given = {"SOURCE": str(Path(__file__).parents[2]), "MODEL": tiny_model, "DATA": chat_files["many"][0]}
     given["SETTINGS"] = SMALL | {"max_steps": 150, "per_device_train_batch_size": 1}
-    with notebooks.sitting("gpu", sys.executable, variables, tmp_path, **given) as sitting:
-        train = sitting.index("train")
-        sitting.run_all(stop=train)
-        assert "problem" not in (report := sitting.said("doctor"))
+    with notebooks.attempt("gpu", sys.executable, variables, tmp_path, **given) as attempt:
+        train = attempt.index("train")
+        attempt.run_all(stop=train)
+        assert "problem" not in (report := attempt.said("doctor"))
         assert "Ran on 1 CPU device(s)" in report
 
-        sitting.interrupt_when(output / "metrics.jsonl")
-        assert sitting.run(sitting.cells[train])[-1]["ename"] == "KeyboardInterrupt"
+        attempt.interrupt_when(output / "metrics.jsonl")
+        assert attempt.run(attempt.cells[train])[-1]["ename"] == "KeyboardInterrupt"
         stopped = runs.facts(output)["step"]
         assert 0 < stopped < 150 and (output / f"checkpoint-{stopped}").exists()
-        assert notebooks.text(sitting.run("import psutil; print(psutil.Process().children())")) == "[]\n"
+        assert notebooks.text(attempt.run("import psutil; print(psutil.Process().children())")) == "[]\n"
 
-        sitting.run_all(start=train)
-        plot = next(shown for shown in sitting.cells[train].outputs if "data" in shown)["data"]["image/svg+xml"]
+        attempt.run_all(start=train)
+        plot = next(shown for shown in attempt.cells[train].outputs if "data" in shown)["data"]["image/svg+xml"]
         assert f"loss {runs.column(output)[-1]:.4f}" in plot
-        assert notebooks.text(sitting.cells[train + 2].outputs).strip()
-        assert "already holds this run" in notebooks.text(sitting.run(sitting.cells[train]))
-        assert notebooks.text(sitting.run("print('torch' in sys.modules)")) == "False\n"
+        assert notebooks.text(attempt.cells[train + 2].outputs).strip()
+        assert "already holds this run" in notebooks.text(attempt.run(attempt.cells[train]))
+        assert notebooks.text(attempt.run("print('torch' in sys.modules)")) == "False\n"
     assert [line["step"] for line in runs.lines(output) if "loss" in line] == list(range(1, 151))
     assert oracle.saved_loss(merged, None, chat_files["held_out"][1]) < runs.column(output)[0] - 1
 
@@ -119,6 +119,6 @@ def test_a_failed_install_shows_what_pip_said(name, tmp_path):
     given = {"SOURCE": str(tmp_path / "absent"), "OUTPUT": str(tmp_path), "SETTINGS": {}}
     with (
         pytest.raises(CellExecutionError, match="(?s)Is SOURCE filled in.*ERROR: Invalid requirement"),
-        notebooks.sitting(name, sys.executable, os.environ, tmp_path, **given) as sitting,
+        notebooks.attempt(name, sys.executable, os.environ, tmp_path, **given) as attempt,
     ):
-        sitting.run_all()
+        attempt.run_all()

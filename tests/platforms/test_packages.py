@@ -30,7 +30,8 @@ def test_the_main_job_runs_when_installed(settings, chat_files, tiny_model, tmp_
         package = f"git+file://{source}"
     run(*INSTALL, "--target", site, package)
     assert all(
-        (site / name).exists() for name in ("xlatune/py.typed", "gpu_backend/py.typed", "xlatune/data/chatml.jinja")
+        (site / name).exists()
+        for name in ("xlatune/py.typed", "gpu_backend/py.typed", "xlatune/data/chat_template/chatml.jinja")
     )
 
     path, held_out = chat_files["held_out"]

@@ -95,7 +95,7 @@ def test_the_users_text_stays_text_even_without_the_content_policy(browser, tmp_
     shown = browser.value("document.body.innerText")
     assert [place for place, said in text.items() if said not in shown] == []
     assert browser.value("document.title") == f"{text['run']}: fine-tuning report"
-    assert f"eval_{text['set']}_loss" in browser.value("all('svg title').map(one => one.textContent)")
+    assert f"eval_{text['set']}_loss" in browser.value("all('.legend bdi').map(one => one.textContent)")
     assert browser.value("all('script, img, iframe, [src], [href]:not([href^=\"data:\"])').length") == 0
     assert not re.search(r"url\(|@import", browser.value("all('style').map(one => one.textContent).join()"))
 
@@ -113,7 +113,7 @@ def test_the_curves_are_drawn_and_nothing_overflows(browser, tmp_path, width):
     (tmp_path / "report.png").write_bytes(base64.b64decode(browser.ask("/moz/screenshot/full", "GET")))  # to look at
     assert browser.value("document.documentElement.scrollWidth <= document.documentElement.clientWidth")
     drawn = browser.value(
-        """all('polyline').map(line => {
+        """all('svg path').map(line => {
             const [curve, chart] = [line, line.ownerSVGElement].map(one => one.getBoundingClientRect());
             return [curve.width / chart.width, curve.top >= chart.top && curve.bottom <= chart.bottom,
                     getComputedStyle(line).stroke];

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from tests.support import miniatures, oracle, transformers_4
 from tests.support.children import train
-from xlatune.export.exporting import export
+from xlatune.export.export import export
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A model, and how it is tuned. ChatML brings new tokens and a new end token to those two.

@@ -10,8 +10,10 @@ import pytest
 
 import xlatune
 from tests.support.servers import free_port
-from xlatune.config.dpo import KINDS
+from xlatune.config.registry import OBJECTIVES
 from xlatune.training import fallback
+from xlatune.training.inputs import RunInputs
+from xlatune.training.launch import launch
 
 # Tiny models spend their time in LLVM, not in the code that it makes.
 QUICK_COMPILER = (
@@ -108,24 +110,25 @@ def _start(environment):
         torch.set_num_threads(1)
 
 
-def train(settings):
+def config_of(settings):
     """The key "objective" chooses the class of the settings."""
     settings = dict(settings)
-    return xlatune.train(KINDS[settings.pop("objective", "sft")](**settings))
+    return OBJECTIVES[settings.pop("objective", "sft")].config(**settings)
 
 
-def train_until(settings, step):
+def train(settings, **objects):
+    return xlatune.train(config_of(settings), **objects)
+
+
+def train_until(settings, step, **objects):
     """Interrupt the run with a real signal in that step. Only the last process of a group gets it."""
-    from xlatune.training.schedule import Schedule
+    from xlatune.metrics.hooks import Hook
 
-    rate, is_last = Schedule.learning_rate, int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-    sent = []
+    class Interrupt(Hook):
+        def before_step(self, now):
+            if now == step and int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+                signal.raise_signal(signal.SIGINT)
 
-    def interrupting(self, now):
-        if now == step and is_last and not sent:
-            sent.append(signal.raise_signal(signal.SIGINT))
-        return rate(self, now)
-
-    with patch.object(Schedule, "learning_rate", interrupting), pytest.raises(KeyboardInterrupt):
-        train(settings)
+    with pytest.raises(KeyboardInterrupt):
+        launch(config_of(settings), RunInputs(hooks=[Interrupt()], **objects))
     return settings["output_dir"]

@@ -23,7 +23,7 @@ def _count(modules):
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     import jax
 
-    from xlatune.backends.xla.runtime.jax_private import compile_for, with_donors
+    from xlatune.patches.jax_private import compile_for, with_donors
 
     jax.config.update("jax_num_cpu_devices", max(devices for devices, _ in modules))
     programs = (compile_for(with_donors(proto, [])[0], jax.devices()[:devices]) for devices, proto in modules)

@@ -62,7 +62,7 @@ def text(outputs):
 
 
 @contextmanager
-def sitting(name, python, variables, folder, **parameters):
+def attempt(name, python, variables, folder, **parameters):
     spec = folder / "kernels" / "here"
     spec.mkdir(parents=True, exist_ok=True)
     argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]

@@ -2,7 +2,7 @@
 
 from xlatune.data.notes import Kind, as_remark
 
-CORRECTED = "corrected: "
+CORRECTED = f"{Kind.RULE}: "
 
 
 def spelt(remark):

@@ -9,8 +9,8 @@ from transformers.optimization import Adafactor
 from trl.chat_template_utils import get_training_chat_template
 
 from xlatune import SFTConfig
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.hub import ModelFiles
+from xlatune.model.loading.files import ModelFiles
+from xlatune.model.meta_model import MetaModel
 
 
 def labelled(folder, records):
@@ -113,9 +113,9 @@ def _with_adapter(model, config, changes):
     model = get_peft_model(model, settings)
     # The random start is the one thing taken from xlatune.
     files = ModelFiles(config)
-    files.sees = config.train_vision_tower
-    blueprint = Blueprint(config, files, torch.float32)
-    for weight in blueprint.trained:
+    files.has_vision = config.train_vision_tower
+    meta_model = MetaModel(config, files, torch.float32)
+    for weight in meta_model.trained:
         if "lora_A" in weight.name:
-            model.get_parameter(weight.paths[0]).data.copy_(blueprint.read(weight))
+            model.get_parameter(weight.paths[0]).data.copy_(meta_model.read(weight))
     return model

@@ -4,6 +4,9 @@ import json
 import math
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
 
 from tests.support import tiny
 
@@ -65,3 +68,24 @@ def full_folder(folder, markup=MARKUP, steps=300):
     }
     tiny.write_jsonl(folder / "answers.jsonl", [{"prompt": f"{text['question']} {n}"} | answered for n in range(50)])
     return text
+
+
+def drawn(svg):
+    """Each curve's points, in the units that the axes' labels give."""
+    root = ElementTree.fromstring(svg)
+
+    def on_axis(side, coordinate, pixel):
+        ticks = root.findall(f".//{{*}}g[@class='axis {side}']/{{*}}g[@class='tick']")
+        (start, first), *_, (end, last) = sorted(
+            (float(tick.find("{*}line").get(coordinate)), float(tick.find("{*}text").text)) for tick in ticks
+        )
+        assert start - 1e-3 <= float(pixel) <= end + 1e-3
+        return first + (last - first) * (float(pixel) - start) / (end - start)
+
+    def pixels(shape):
+        return [part.split() for part in shape.get("d", f"M{shape.get('cx')} {shape.get('cy')}")[1:].split("L")]
+
+    shapes = [shape for shape in root.iter() if shape.tag.endswith(("path", "circle"))]
+    return [
+        np.array([(on_axis("bottom", "x1", x), on_axis("left", "y1", y)) for x, y in pixels(one)]) for one in shapes
+    ]

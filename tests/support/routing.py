@@ -2,12 +2,12 @@
 
 import torch
 
-from xlatune.model.experts import Experts, Projection
-from xlatune.model.grouped import Stack
+from xlatune.model.moe.experts import Experts, Projection
+from xlatune.model.moe.grouped_matmul import Stack
 
 COUNT, CHOSEN, HIDDEN, INNER, RANK = 8, 3, 20, 12, 2
-SHAPES = {"up": (2 * INNER, HIDDEN), "up_bias": (2 * INNER,), "down": (INNER, HIDDEN), "down_bias": (HIDDEN,)}
-SHAPES |= {"first": (RANK, HIDDEN), "second": (RANK, 2 * INNER)}
+FIXED = {"up": (2 * INNER, HIDDEN), "up_bias": (2 * INNER,), "down": (INNER, HIDDEN), "down_bias": (HIDDEN,)}
+FIXED |= {"first": (RANK, HIDDEN), "second": (RANK, 2 * INNER)}
 
 
 def case(seed, tokens):
@@ -15,7 +15,7 @@ def case(seed, tokens):
     generator = torch.Generator().manual_seed(seed)
     numbers = torch.arange(COUNT)
     liking = [0 * numbers, -numbers, numbers, numbers % 2][seed % 4] + torch.rand(tokens, COUNT, generator=generator)
-    given = {name: torch.randn(COUNT, *shape, generator=generator) / 3 for name, shape in SHAPES.items()}
+    given = {name: torch.randn(COUNT, *shape, generator=generator) / 3 for name, shape in FIXED.items()}
     given |= {name: torch.randn(tokens, HIDDEN, generator=generator) for name in ("hidden", "grad")}
     return given | {
         "shares": torch.rand(tokens, CHOSEN, generator=generator),
@@ -28,7 +28,7 @@ def gated(both):
 
 
 def _with_gradients(function, given):
-    leaves = {name: given[name].detach().requires_grad_() for name in ("hidden", "shares", *SHAPES)}
+    leaves = {name: given[name].detach().requires_grad_() for name in ("hidden", "shares", *FIXED)}
     output = function(**leaves)
     grads = torch.autograd.grad(output, list(leaves.values()), given["grad"])
     return {"output": output.detach()} | {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}

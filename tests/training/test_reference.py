@@ -59,7 +59,7 @@ def test_a_resumed_run_computes_nothing_again_and_a_longer_one_only_what_is_new(
     assert last_evaluation(unbroken) == pytest.approx(wanted(unbroken, tiny_model, oracle.load(tiny_model)), abs=1e-3)
     train_until(given := dpo(), 2)
     elsewhere = given | {"resume_from_checkpoint": f"{given['output_dir']}/checkpoint-2", "output_dir": str(tmp_path)}
-    with patch.object(scoring, "log_probs_in", side_effect=AssertionError):
+    with patch.object(scoring.Scorer, "log_probs_in", side_effect=AssertionError):
         for output in (train(elsewhere).output_dir, train(given).output_dir):
             assert runs.column(output) == runs.column(unbroken) and Path(output, "reference.npz").exists()
     known = stored(tmp_path)
@@ -75,7 +75,7 @@ def test_a_resumed_run_computes_nothing_again_and_a_longer_one_only_what_is_new(
 
 
 def test_a_run_that_is_stopped_in_the_reference_keeps_what_it_has(dpo, capsys):
-    given, own, calls = dpo(max_steps=12), scoring.log_probs_in, []
+    given, own, calls = dpo(max_steps=12), scoring.Scorer.log_probs_in, []
 
     def interrupted(*args):
         calls.append(args)
@@ -84,7 +84,7 @@ def test_a_run_that_is_stopped_in_the_reference_keeps_what_it_has(dpo, capsys):
         return own(*args)
 
     with patch.object(reference, "_MICRO_BATCHES", 2):
-        with patch.object(scoring, "log_probs_in", interrupted), pytest.raises(KeyboardInterrupt):
+        with patch.object(scoring.Scorer, "log_probs_in", interrupted), pytest.raises(KeyboardInterrupt):
             train(given)
         result = train(given | {"max_minutes": 1e-6})
     assert (result.stopped_for, result.step, runs.facts(result.output_dir)["step"]) == ("max_minutes", 0, 0)
@@ -175,7 +175,7 @@ def test_a_named_reference_is_known_by_its_content(dpo, tiny_model, tmp_path):
     given = dpo(ref_model_name_or_path=name, max_steps=1)
     train(given)
     moved = given | {"ref_model_name_or_path": shutil.move(name, tmp_path / "moved")}
-    with patch.object(scoring, "log_probs_in", side_effect=AssertionError):
+    with patch.object(scoring.Scorer, "log_probs_in", side_effect=AssertionError):
         assert train(moved).finished and train(given).finished
     tiny.model(name, num_hidden_layers=1, initializer_range=0.15)
     for more in ({}, {"max_steps": 9, "resume_from_checkpoint": True}):

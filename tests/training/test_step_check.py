@@ -13,7 +13,7 @@ from tests.training import faults
 from xlatune import RunError
 from xlatune.distributed.mesh import Mesh
 from xlatune.training.step_check import small_model, trial
-from xlatune.training.step_check.results import sketch
+from xlatune.training.step_check.results import gradient_errors, sketch
 
 CHECKED = {"data": "few", "check_step": True, "use_peft": True, "adam_epsilon": 1e-5}
 
@@ -113,7 +113,7 @@ def test_a_resumed_run_keeps_its_verdict_until_a_version_changes(settings, chat_
 def test_an_adapter_on_late_layers_is_checked_too(settings, tmp_path, targets):
     adapter = {"lora_target_modules": targets, "lora_modules_to_save": ["layers.5.input_layernorm"]}
     given = settings(**CHECKED | adapter, backend="cpu", model_name_or_path=tiny.model(tmp_path, num_hidden_layers=6))
-    with patch.object(trial, "gradient_errors", wraps=trial.gradient_errors) as compared:
+    with patch.object(trial, "gradient_errors", wraps=gradient_errors) as compared:
         train(given)
     names = {name.split(".", 5)[-1] for name in compared.call_args.args[1]}
     assert names == {"mlp.up_proj.lora_A.weight", "mlp.up_proj.lora_B.weight", "input_layernorm.weight"}

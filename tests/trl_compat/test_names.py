@@ -14,7 +14,7 @@ from xlatune import ModelConfig, ScriptArguments, SFTConfig, SFTTrainer, TrlPars
 
 
 def test_every_name_is_there():
-    assert all(getattr(xlatune, name) for name in vars(xlatune)["_LATE"])
+    assert all(getattr(xlatune, name) for names in vars(xlatune)["_LATE"].values() for name in names.split())
     assert xlatune.get_peft_config is trl.get_peft_config
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from xlatune.utils.patching import replaced
+from xlatune.utils.patching import patched
 
 
 class Base:
@@ -13,12 +13,12 @@ class Child(Base):
 
 def test_own_and_inherited_names_are_put_back_after_an_error():
     before = dict(vars(Child))
-    with pytest.raises(ZeroDivisionError), replaced(Child, "own", 3), replaced(Child, "inherited", 0):
+    with pytest.raises(ZeroDivisionError), patched(Child, "own", 3), patched(Child, "inherited", 0):
         assert Base.inherited == 1
         Child.own / Child.inherited
     assert vars(Child) == before
 
 
 def test_a_name_that_has_moved_is_an_error():
-    with pytest.raises(AttributeError), replaced(Child, "gone", 3):
+    with pytest.raises(AttributeError), patched(Child, "gone", 3):
         pass

@@ -109,19 +109,13 @@ def test_a_frozen_tower_keeps_nothing_and_does_not_change(cpu, seeing, miniature
     assert needs_grad and not any(needs_grad) and changed == {"text_model", "weight"}
 
 
-def _losses_by_example(backend):
-    from xlatune.backends.contract import Job
-    from xlatune.data.batches import shape_of
-    from xlatune.training import scoring
-    from xlatune.training.evaluation import load_for_inference
+def _losses_by_example(backend, config):
+    from xlatune.training.evaluation import load_trained
     from xlatune.training.inputs import RunInputs
     from xlatune.training.setup import Placement, set_up
 
-    setup = set_up(backend.config, Placement.of(backend), RunInputs())
-    backend.config = setup.config
-    backend.arrange(setup.blueprint)
-    load_for_inference(backend, Job(setup.blueprint, setup.objective, shape_of(setup.data.train, 1), None))
-    return scoring.log_probs_of(backend, None, setup.data.as_read).tolist()
+    setup = set_up(config, Placement.of(backend), RunInputs())
+    return load_trained(backend, setup, None).log_probs(setup.data.as_read).tolist()
 
 
 def losses_by_example(settings):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from xlatune.backends.hardware import Tpu, find_tpu
 from xlatune.backends.xla.runtime import environment
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.distributed.mesh import FSDP_AXES, devices_asked, parse_mesh
 from xlatune.errors import UserError, first_line
 
@@ -44,15 +44,13 @@ def look_around() -> Machine:
     return Machine(find_tpu(), torch.cuda.device_count(), libraries, os.path.exists("/dev/nvidiactl"))
 
 
-def choose(config: SFTConfig, machine: Machine) -> Choice:
+def choose(config: RunConfig, machine: Machine) -> Choice:
     name, reason = (config.backend, "as asked") if config.backend != "auto" else _by_hardware(machine)
     check_kernels(config, name)
     asked = devices_asked(config.num_devices, config.mesh)
     if name == "xla":
         _check_xla(config, machine)
-        return Choice(
-            name, reason, machine.tpu.chips if machine.tpu and config.xla_strategy == "classic" else 1, machine.tpu
-        )
+        return Choice(name, reason, tpu.chips if (tpu := machine.tpu) and config.xla_strategy == "classic" else 1, tpu)
     if config.xla_strategy != "spmd":
         raise UserError(f"xla_strategy would have no effect on the {name} backend. Remove it, or set backend=xla.")
     if not config.scan_layers or parse_mesh(config.mesh).keys() - FSDP_AXES:
@@ -67,7 +65,7 @@ def choose(config: SFTConfig, machine: Machine) -> Choice:
     return Choice(name, reason, asked or 1, None)
 
 
-def expected_devices(config: SFTConfig, machine: Machine) -> int:
+def expected_devices(config: RunConfig, machine: Machine) -> int:
     """Those that a run would take here, without starting any. Settings for another machine give what they ask for."""
     asked = devices_asked(config.num_devices, config.mesh)
     try:
@@ -84,7 +82,7 @@ def expected_devices(config: SFTConfig, machine: Machine) -> int:
     return int(os.environ.get("WORLD_SIZE") or choice.processes)
 
 
-def check_kernels(config: SFTConfig, name: str) -> None:
+def check_kernels(config: RunConfig, name: str) -> None:
     if config.attention_kernel not in ("auto", "plain", *_KERNELS[name]):
         raise UserError(
             f"The {name} backend has no {config.attention_kernel} kernel; it has {', '.join(_KERNELS[name])} and plain."
@@ -119,7 +117,7 @@ def _check_torchtpu(machine: Machine, devices: int | None) -> None:
         )
 
 
-def _check_xla(config: SFTConfig, machine: Machine) -> None:
+def _check_xla(config: RunConfig, machine: Machine) -> None:
     if machine.tpu and "torch_xla" not in machine.libraries and "torch_tpu" in machine.libraries:
         raise UserError(
             "This TPU comes with TorchTPU, and torch_xla cannot share its environment. "
@@ -127,14 +125,12 @@ def _check_xla(config: SFTConfig, machine: Machine) -> None:
         )
     if missing := sorted({"torch_xla", "libtpu" if machine.tpu else "torch_xla"} - machine.libraries):
         extra, lead = ("tpu", "There is a TPU, but") if machine.tpu else ("cpu", "backend is xla, but")
-        raise UserError(
-            f"{lead} {' and '.join(missing)} cannot be found. Install xlatune[{extra}], or set backend=cpu."
-        )
+        raise UserError(f"{lead} {' and '.join(missing)} cannot be found. Install xlatune[{extra}] or set backend=cpu.")
     if config.torch_compile is not None:
         raise UserError("torch_compile would have no effect: the xla backend always compiles the whole step.")
 
 
-def start(config: SFTConfig, choice: Choice, rank: Rank) -> Backend:
+def start(config: RunConfig, choice: Choice, rank: Rank) -> Backend:
     if choice.name == "torchtpu":
         from xlatune.backends.torchtpu.backend import TorchTpuBackend
 

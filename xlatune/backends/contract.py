@@ -5,26 +5,27 @@ what is trained on, what the loss is, or when to log, evaluate or save.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from xlatune.config import SFTConfig
-from xlatune.data.batches import BatchShape, MicroBatch, Padding
+from xlatune.config import RunConfig
+from xlatune.data.collate import BatchShape, MicroBatch, Padding
 from xlatune.distributed.mesh import Mesh, Region
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.distributed.rank import Rank
 from xlatune.generation.on_device import Decode
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.cache import CacheShape
-from xlatune.model.four_bit import FourBitLinear
+from xlatune.model.attention.kv_cache import CacheShape
+from xlatune.model.meta_model import MetaModel
+from xlatune.model.quantization.four_bit import FourBitLinear
 from xlatune.model.weights import Weight
 from xlatune.objectives.contract import BatchFunction, Objective
-from xlatune.optim import make_optimizer
+from xlatune.optim import Optimizer, make_optimizer
 
 
 class Sliceable(Protocol):
@@ -60,23 +61,41 @@ class StepMetrics(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Lazy:
+    make: Callable[[], Tensor]
+
+    def __getitem__(self, region: Region) -> Tensor:
+        return self.make()[region]
+
+
+@dataclass(frozen=True)
 class Job:
     """What a backend is loaded with."""
 
-    blueprint: Blueprint
+    config: RunConfig
+    meta_model: MetaModel
     objective: Objective
     train_shape: BatchShape
-    eval_shape: BatchShape | None
-    saved: Mapping[str, Sliceable] | None = None  # trained weights and their moments, to resume from
+    eval_shape: BatchShape | None = None
+    saved: Mapping[str, Sliceable] | None = None  # trained weights and their moments, in place of first values
     saved_numbers: Mapping[str, Any] = field(default_factory=dict)  # what `numbers_to_save` gave
+    carried: Mapping[str, Sliceable] = field(default_factory=dict)  # frozen tensors that an adapter brings, by path
     whole_base: bool = False  # the frozen weights are not sharded
+    other_optimizer: Optimizer | None = None  # than that of the settings
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        return self.other_optimizer or make_optimizer(self.config)
 
     @property
     def longest_example(self) -> int:
         return max(shape.longest_example for shape in (self.train_shape, self.eval_shape) if shape)
 
     def weight(self, weight: Weight) -> Sliceable:
-        return self.saved[weight.name] if self.saved and weight.trained else self.blueprint.read(weight)
+        if self.saved and weight.trained:
+            return self.saved[weight.name]
+        carried = (self.carried[path] for path in weight.paths if path in self.carried and not weight.trained)
+        return next(carried, None) or self.meta_model.read(weight)
 
     def moment(self, name: str, shape: tuple[int, ...]) -> Sliceable:
         return self.saved[name] if self.saved else torch.zeros(()).expand(shape)
@@ -103,23 +122,22 @@ class Backend(ABC):
     is_one_graph = False  # the whole step, so that a compiler decides what is kept
     padding: Padding = "all"  # that its micro-batches need, once it is loaded
 
-    def __init__(self, config: SFTConfig) -> None:
-        self.config = config
-        self.optimizer = make_optimizer(config)
+    def settings_for(self, config: RunConfig) -> RunConfig:
+        """With what the settings leave to the hardware."""
+        return config.for_devices(self.mesh.batch_shards)
 
-    @property
-    def tries_float16(self) -> bool:
+    def tries_float16(self, config: RunConfig) -> bool:
         """If so, the first batch after a load may raise `Overflow`."""
-        return self.dtype == torch.float16 and self.config.asked_dtype == "auto"
+        return self.dtype == torch.float16 and config.asked_dtype == "auto"
 
-    def arrange(self, blueprint: Blueprint) -> None:  # noqa: B027
+    def arrange(self, meta_model: MetaModel, config: RunConfig) -> None:  # noqa: B027
         """Suit the mesh to the model. Each device keeps its sequences."""
 
     @abstractmethod
     def choose_attention(self, job: Job) -> str:
         """Check the fast kernels on the device, and name the one to use. It comes first, as memory depends on it."""
 
-    def fast_paths(self) -> list[tuple[str, Any]]:
+    def fast_paths(self, config: RunConfig) -> list[tuple[str, Any]]:
         """For each that `choose_attention` and `load` would take, the setting and its value that do without."""
         return []
 
@@ -132,8 +150,17 @@ class Backend(ABC):
         """Start moving this process's share of a micro-batch to its devices. Called from another thread."""
 
     @abstractmethod
-    def train_step(self, micro_batches: Sequence[Any], update: Update) -> Any:
-        """Start one step on batches from `put`. Returns a ticket for `read`, having read nothing back."""
+    def forward_backward(self, objective: Objective, micro_batches: Sequence[Any], update: Update) -> None:
+        """Start adding the gradients of batches from `put`. The objective has the same metrics as the job's."""
+
+    @abstractmethod
+    def optim_step(self, update: Update) -> Any:
+        """Start the update by those gradients. Returns a ticket for `read`, having read nothing back."""
+
+    def train_step(self, objective: Objective, micro_batches: Sequence[Any], update: Update) -> Any:
+        """The two together, which a backend may fuse."""
+        self.forward_backward(objective, micro_batches, update)
+        return self.optim_step(update)
 
     @abstractmethod
     def read(self, tickets: Sequence[Any]) -> list[StepMetrics]: ...

@@ -13,11 +13,12 @@ from torch import Tensor
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.local_shards import LocalShards
 from xlatune.backends.update import LossScale, Numbers, apply_gradients, numbers_of
-from xlatune.data.batches import MicroBatch
+from xlatune.data.collate import MicroBatch
 from xlatune.generation.on_device import Decode
-from xlatune.model import attention, kernel_check
-from xlatune.model.cache import Cache, CacheShape, write_in_place
-from xlatune.model.language_model import Call, LanguageModel, next_token
+from xlatune.model.attention import packed as attention
+from xlatune.model.attention.kv_cache import Cache, CacheShape, write_in_place
+from xlatune.model.checks import kernel_check
+from xlatune.model.forward import Call, LanguageModel, next_token
 from xlatune.model.ops import DeviceOps
 from xlatune.objectives.contract import BatchFunction, Objective
 
@@ -41,6 +42,7 @@ class EagerBackend(Backend):
     _objective: Objective
     _first_bad_step: Tensor
     _scale: LossScale | None = None
+    _open_step: tuple[Numbers, Tensor] | None  # with its totals so far
 
     @abstractmethod
     def _place(self, job: Job) -> None:
@@ -85,6 +87,7 @@ class EagerBackend(Backend):
 
     def load(self, job: Job) -> None:
         self._objective, self._first_bad_step = job.objective, torch.zeros(1).to(self._device)
+        self._config, self._optimizer, self._open_step = job.config, job.optimizer, None
         self._place(job)
 
     def put(self, micro_batch: MicroBatch) -> Prepared:
@@ -94,30 +97,36 @@ class EagerBackend(Backend):
     def _ops_for(self, micro_batch: MicroBatch) -> DeviceOps:
         return self._ops
 
-    def train_step(self, micro_batches: Sequence[Prepared], update: Update) -> Tensor:
+    def forward_backward(self, objective: Objective, micro_batches: Sequence[Prepared], update: Update) -> None:
         self._model.train()
-        numbers, totals = self._begin_step(numbers_of(update, self.optimizer))
+        numbers, totals = self._open_step = self._open_step or self._begin_step(numbers_of(update, self._optimizer))
         for micro_batch in micro_batches:
-            self._seed(micro_batch.seed)
-            totals += self._backward(micro_batch, numbers)
+            totals += self._backward(objective, micro_batch, numbers)
             self._after_backward()
+
+    def optim_step(self, update: Update) -> Tensor:
+        assert self._open_step
+        (numbers, totals), self._open_step = self._open_step, None
         self._first_bad_step, report = apply_gradients(
             self._shards,
             self._take_gradients(),
             self._sum_over_devices(totals).unbind(),
             numbers,
             self._first_bad_step,
-            self.config.max_grad_norm,
+            self._config.max_grad_norm,
             self._scale,
         )
         self._after_update()
         return report
 
-    def _backward(self, micro_batch: Prepared, numbers: Numbers) -> Tensor:
-        sums = self._run(self._objective.checked_sums, micro_batch)
-        loss, *others = (sums[name] * numbers[0] for name in self._objective.sum_names)
-        scaled = loss * self._scale.value if self._scale else loss
-        (scaled * self.mesh.size).backward()  # sharding wrappers average over devices, and the step sums
+    def _backward(self, objective: Objective, micro_batch: Prepared, numbers: Numbers) -> Tensor:
+        # Dropout draws from torch's global generator, which the user's callbacks draw from too.
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            self._seed(micro_batch.seed)
+            sums = self._run(objective.checked_sums, micro_batch)
+            loss, *others = (sums[name] * numbers[0] for name in objective.sum_names)
+            scaled = loss * self._scale.value if self._scale else loss
+            (scaled * self.mesh.size).backward()  # sharding wrappers average over devices, and the step sums
         return torch.stack([loss, *others]).detach()
 
     def _run(self, function: BatchFunction, micro_batch: Prepared) -> dict[str, Tensor]:

@@ -27,7 +27,7 @@ class LocalShards(TrainedState):
 
         `add_shards` sums a tensor over the devices that hold one copy of the model.
         """
-        self.weights, self.values, self.optimizer = job.blueprint.trained, values, optimizer
+        self.weights, self.values, self.optimizer = job.meta_model.trained, values, optimizer
         self._mesh, self._device, self._add_shards = mesh, device, add_shards
         self.moments: list[dict[str, Tensor]] = []
         for weight, value in zip(self.weights, values, strict=True):

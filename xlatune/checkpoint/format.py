@@ -48,10 +48,7 @@ def write_shards(folder: UPath, group: str, process: int, shards: Iterable[Shard
 
 def write_small_files(folder: UPath, of_model: Mapping[str, bytes], of_run: Mapping[str, bytes]) -> Listing:
     named = {f"{MODEL_FILES}/{name}": content for name, content in of_model.items()} | dict(of_run)
-    return {
-        "files": {name: storage.write_verified(folder / name, [data]) for name, data in named.items()},
-        "tensors": {},
-    }
+    return {"files": {name: storage.write_verified(folder / name, [own]) for name, own in named.items()}, "tensors": {}}
 
 
 def write_index(folder: UPath, facts: dict[str, Any], listings: Iterable[Listing]) -> None:
@@ -139,9 +136,7 @@ class SavedTensor:
             ]
             if all(low < high for low, high in shared):
                 inside = [slice(low - at, high - at) for (low, high), at in zip(shared, piece["start"], strict=True)]
-                outside = [
-                    slice(low - at.start, high - at.start) for (low, high), at in zip(shared, region, strict=True)
-                ]
+                outside = [slice(low - at.start, end - at.start) for (low, end), at in zip(shared, region, strict=True)]
                 data = self._checkpoint.file(piece["file"]).read(piece["key"], inside[0] if inside else None)
                 data = data[(slice(None), *inside[1:])] if inside else data
                 result[tuple(outside)] = data

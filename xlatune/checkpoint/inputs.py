@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from huggingface_hub import try_to_load_from_cache
 from upath import UPath
 
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.errors import UserError
 from xlatune.utils import storage
 from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
@@ -26,7 +26,7 @@ def folder_of_model(name: str, revision: str | None = None) -> UPath | None:
     return None
 
 
-def check_models(config: SFTConfig, output: UPath) -> list[UPath]:
+def check_models(config: RunConfig, output: UPath) -> list[UPath]:
     """Refuses an output that is a given model's folder. Returns the files of those models and of the template."""
     models = {
         "the base model": folder_of_model(config.model_name_or_path, config.model_revision),

@@ -13,28 +13,11 @@ from xlatune.checkpoint import retention
 from xlatune.checkpoint.record import read_run
 from xlatune.errors import UserError
 from xlatune.result import METRICS
-from xlatune.utils import storage
+from xlatune.utils import filenames, storage
 from xlatune.utils.console import warn
-from xlatune.utils.filenames import (
-    ADAPTER_CONFIG,
-    ANSWERS,
-    CARD,
-    DIGESTS,
-    EVALUATION,
-    MANIFEST,
-    MODEL_CONFIG,
-    PLOT,
-    REFERENCE,
-    REPORT,
-    RUN,
-    SAMPLES,
-    TEMPLATES,
-    is_our_card,
-    is_side_file,
-    kind_of,
-)
+from xlatune.utils.filenames import ADAPTER_CONFIG, CARD, MANIFEST, RUN, is_our_card, is_side_file, kind_of
 
-LOGS = (RUN, METRICS, PLOT)
+LOGS = (RUN, METRICS, filenames.PLOT)
 REPORT_MARK = '<meta name="generator" content="xlatune">'
 _TOKENIZER = "tokenizer.json"
 _OTHER_WEIGHTS = re.compile(r"(adapter|pytorch)_model.*\.bin")
@@ -76,7 +59,9 @@ class Manifest:
 
     def in_the_way(self, files: Mapping[str, bytes], kind: str, keeps_other_kind: bool = False) -> list[str]:
         """What must go for a model with these small files to load as it is meant. `kind` is its config's name."""
-        kinds = {kind} if keeps_other_kind else {kind, *filter(self._is_whole, (ADAPTER_CONFIG, MODEL_CONFIG))}
+        kinds = (
+            {kind} if keeps_other_kind else {kind, *filter(self._is_whole, (ADAPTER_CONFIG, filenames.MODEL_CONFIG))}
+        )
         found = []
         for name in _listing(self.folder):
             is_earlier = self.files.get(name, {}).get("of_model") and name != CARD
@@ -93,7 +78,9 @@ class Manifest:
         """Of `names`, those that may not go. `overwrite` gives up the model that is there, and no loose file."""
         if not overwrite:
             return self.foreign(names)
-        models = [kind for kind in (ADAPTER_CONFIG, MODEL_CONFIG) if kind not in self.files and self._is_whole(kind)]
+        models = [
+            kind for kind in (ADAPTER_CONFIG, filenames.MODEL_CONFIG) if kind not in self.files and self._is_whole(kind)
+        ]
         return [name for name in names if name not in self.files and not (models and kind_of(name) in (None, *models))]
 
     def saved_by_a_script(self, names: list[str], files: Mapping[str, bytes], is_this_model: bool) -> list[str]:
@@ -103,16 +90,18 @@ class Manifest:
         """
         vocabularies = [_parsed(content).get("model") for content in (self._read(_TOKENIZER), files.get(_TOKENIZER))]
         is_this_tokenizer = vocabularies[0] and vocabularies[0] == vocabularies[1]
-        kind = ADAPTER_CONFIG if ADAPTER_CONFIG in files else MODEL_CONFIG
+        kind = ADAPTER_CONFIG if ADAPTER_CONFIG in files else filenames.MODEL_CONFIG
         is_this_model = is_this_model and self._is_whole(kind)
-        is_stray_config = not self._is_whole(MODEL_CONFIG) and "model_type" in _parsed(self._read(MODEL_CONFIG))
+        is_stray_config = not self._is_whole(filenames.MODEL_CONFIG) and "model_type" in _parsed(
+            self._read(filenames.MODEL_CONFIG)
+        )
         return [
             name
             for name in names
             if name in self.files
             or (is_side_file(name) and (is_this_tokenizer or is_this_model))
             or (kind_of(name) == kind and is_this_model)
-            or (name == MODEL_CONFIG and is_stray_config and RUN in self.files)
+            or (name == filenames.MODEL_CONFIG and is_stray_config and RUN in self.files)
         ]
 
     def set_aside(self, name: str) -> None:
@@ -174,8 +163,8 @@ def _parsed(content: bytes | None) -> dict[str, Any]:
 
 def _listing(folder: UPath) -> list[str]:
     names = [path.name for path in storage.children(folder)]
-    templates = storage.children(folder / TEMPLATES) if TEMPLATES in names else []
-    return names + [f"{TEMPLATES}/{path.name}" for path in templates]
+    templates = storage.children(folder / filenames.TEMPLATES) if filenames.TEMPLATES in names else []
+    return names + [f"{filenames.TEMPLATES}/{path.name}" for path in templates]
 
 
 def _holds_run(folder: UPath) -> bool:
@@ -185,30 +174,30 @@ def _holds_run(folder: UPath) -> bool:
 def _evaluation_in(folder: UPath) -> list[str]:
     names = []
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        if "difference" in json.loads((folder / EVALUATION).read_bytes())["tuned"]:
-            names.append(EVALUATION)
-            with (folder / ANSWERS).open("rb") as file:
-                names += [ANSWERS] * ("answer" in json.loads(file.readline())["tuned"])
+        if "difference" in json.loads((folder / filenames.EVALUATION).read_bytes())["tuned"]:
+            names.append(filenames.EVALUATION)
+            with (folder / filenames.ANSWERS).open("rb") as file:
+                names += [filenames.ANSWERS] * ("answer" in json.loads(file.readline())["tuned"])
     return names
 
 
 def _inferred(folder: UPath) -> dict[str, dict[str, Any]]:
-    """Version 0.1 kept no list, and a copy may lack hidden files. A run's record, its report and a card still tell."""
+    """A folder may have no list: a copy often lacks hidden files. A run's record, its report and a card still tell."""
     run, logs, model = read_run(folder), [], []
     if _holds_run(folder):
         logs = list(LOGS)
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        logs += [REPORT] * (REPORT_MARK.encode() in (folder / REPORT).read_bytes())
+        logs += [filenames.REPORT] * (REPORT_MARK.encode() in (folder / filenames.REPORT).read_bytes())
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         card = (folder / CARD).read_bytes()
         if is_our_card(card):
-            kind = ADAPTER_CONFIG if b"library_name: peft" in card else MODEL_CONFIG
+            kind = ADAPTER_CONFIG if b"library_name: peft" in card else filenames.MODEL_CONFIG
             model = [CARD, *(name for name in _listing(folder) if kind_of(name) == kind or is_side_file(name))]
-            model += [DIGESTS] * (not run and (folder / DIGESTS).is_file())
+            model += [filenames.DIGESTS] * (not run and (folder / filenames.DIGESTS).is_file())
     if run and "model_files" in run:
-        model = run["model_files"] + [SAMPLES] * bool(run["settings"].get("sample_prompts"))
+        model = run["model_files"] + [filenames.SAMPLES] * bool(run["settings"].get("sample_prompts"))
     if run:
-        logs += [REFERENCE] * (run.get("objective") == "dpo" and (folder / REFERENCE).is_file())
-        logs += [DIGESTS] * ("train_digests" in run)
+        logs += [filenames.REFERENCE] * (run.get("objective") == "dpo" and (folder / filenames.REFERENCE).is_file())
+        logs += [filenames.DIGESTS] * ("train_digests" in run)
         model = model + _evaluation_in(folder)
     return {name: {} for name in logs} | {name: {"of_model": True} for name in model}

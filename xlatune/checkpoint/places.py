@@ -9,6 +9,7 @@ from typing import Any
 
 from upath import UPath
 
+from xlatune.checkpoint import migrations
 from xlatune.errors import UserError
 from xlatune.utils import storage
 from xlatune.utils.console import say
@@ -53,7 +54,7 @@ def run_folder(source: UPath) -> UPath:
 
 def unmoved(name: str, record: Mapping[str, Any]) -> list[str]:
     """A relative path means what it meant where the run was started. Else it is taken from here."""
-    return _existing([os.path.join(_working_folder(record), os.path.expanduser(name)), os.path.expanduser(name)])
+    return _existing([os.path.join(at, os.path.expanduser(name)) for at in (migrations.working_folder(record), "")])
 
 
 def places(name: str, record: Mapping[str, Any], source: UPath) -> list[str]:
@@ -61,7 +62,7 @@ def places(name: str, record: Mapping[str, Any], source: UPath) -> list[str]:
     output = record["settings"]["output_dir"]
     if "://" in name or "://" in output or not storage.is_local(source):
         return unmoved(name, record)
-    then, run = (os.path.join(_working_folder(record), os.path.expanduser(path)) for path in (name, output))
+    then, run = (os.path.join(migrations.working_folder(record), os.path.expanduser(path)) for path in (name, output))
     now = run_folder(source).path
     moved = (os.path.join(folder, os.path.relpath(then, run)) for folder in (now, os.path.realpath(now)))
     return _existing([*unmoved(name, record), *map(os.path.normpath, moved)])
@@ -71,13 +72,6 @@ def of_base(record: Mapping[str, Any], source: UPath) -> list[str]:
     """A hub id stands for itself. Empty if the base model is lost."""
     base = record["base_model"]
     return places(base, record, source) if os.path.isabs(base) else [base]
-
-
-def _working_folder(record: Mapping[str, Any]) -> str:
-    """Before version 0.4 it was not recorded, but a local base model's two names tell it."""
-    given, base = os.path.normpath(record["settings"]["model_name_or_path"]), record["base_model"]
-    told = base.removesuffix(given) if os.path.isabs(base) and base.endswith(os.sep + given) else os.getcwd()
-    return record.get("working_directory") or told
 
 
 def _existing(paths: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ from xlatune.checkpoint import retention
 from xlatune.checkpoint.format import INDEX, MODEL_FILES, Checkpoint, Damaged
 from xlatune.checkpoint.identity import LENGTH, Identity, refuse
 from xlatune.checkpoint.record import read_run
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
 from xlatune.utils import storage
@@ -23,16 +23,16 @@ from xlatune.utils.filenames import ADAPTER_CONFIG, holds_model
 class Start:
     checkpoint: Checkpoint | None = None
     discards: tuple[str, ...] = ()  # folders in the output, to delete once the run is sure to start
-    sitting: int = 1
+    attempt: int = 1
     finished: dict[str, Any] | None = None  # run.json, if the folder holds this run's result
 
     @property
     def earlier(self) -> dict[str, Any] | None:
-        """The record of the sitting that this one follows."""
+        """The record of the attempt that this one follows."""
         return self.checkpoint.index if self.checkpoint else self.finished
 
 
-def find_earlier(config: SFTConfig, output: UPath) -> dict[str, Any] | None:
+def find_earlier(config: RunConfig, output: UPath) -> dict[str, Any] | None:
     """The record that this run would go on from, if it proves to be the same run. No checkpoint is read through."""
     asked, source = config.resume_from_checkpoint, output
     if isinstance(asked, str):
@@ -63,45 +63,43 @@ def _about(folder: UPath, adapter_config: UPath, record: dict[str, Any]) -> dict
 
 
 def find_start(
-    config: SFTConfig, output: UPath, identity: Identity, devices: int, process_group: ProcessGroup
+    config: RunConfig, output: UPath, identity: Identity, devices: int, process_group: ProcessGroup
 ) -> Start:
     asked, may_overwrite = config.resume_from_checkpoint, config.overwrite_output_dir
     entries = [retention.Entry(*entry) for entry in process_group.first(lambda: retention.entries(output))]
-    run, has_model, others = process_group.first(
-        lambda: (read_run(output), holds_model(output), retention.foreign(output))
-    )
+    run, has_model = process_group.first(lambda: (read_run(output), holds_model(output)))
+    others = process_group.first(lambda: retention.foreign(output))
     everything = tuple(entry.name for entry in entries)
-    sitting = 1 + max((entry.sitting for entry in entries), default=0)
+    attempt = 1 + max((entry.attempt for entry in entries), default=0)
     # Asking to resume is also how a run is made longer.
     allowed = LENGTH if asked else ()
     is_finished = bool(run and run.get("finished"))
-    differences = identity.differences(Identity.read(run), devices, allowed) if run and (is_finished or entries) else []
+    has_trained = is_finished or entries
+    differences = identity.differences(identity.earlier(run), devices, allowed) if run and has_trained else []
     is_foreign = not run and bool(has_model or others or entries) and not any(entry.reason for entry in entries)
     start_over = f"choose another output_dir, or set overwrite_output_dir=true to discard it{_at_stake(run, entries)}."
 
     if not may_overwrite:
         if run and differences:
-            earlier, cure = Identity.read(run), f"Restore those settings, {start_over}"
+            earlier, remedy = identity.earlier(run), f"Restore those settings, {start_over}"
             if entries and not identity.differences(earlier, devices, LENGTH):
-                cure = (
+                remedy = (
                     "To go on from its last checkpoint with the new length, set resume_from_checkpoint=true. "
                     f"Or restore those settings, {start_over}"
                 )
-            raise refuse(output, differences, cure, identity.model != earlier.model)
+            raise refuse(output, differences, remedy, identity.model != earlier.model)
         if is_foreign:
             raise UserError(
                 f"{output} holds a model or checkpoints that xlatune did not write in a run. Move them, choose "
                 "another output_dir, or set overwrite_output_dir=true to replace the model."
             )
         is_whole = is_finished and has_model and not isinstance(asked, str)
-        if run and is_whole and not identity.differences(Identity.read(run), devices):
+        if run and is_whole and not identity.differences(identity.earlier(run), devices):
             if differences := identity.differences_in_result(run):
                 raise refuse(output, differences, f"Restore those settings, {start_over}")
             return Start(finished=run)
         if asked is False and entries:
-            raise UserError(
-                f"{output} holds checkpoints, but resume_from_checkpoint is false. Remove that, {start_over}"
-            )
+            raise UserError(f"{output} holds checkpoints, but resume_from_checkpoint is false. Unset it, {start_over}")
     if others and is_foreign:
         warn(f"Another program's {', '.join(others)} in {output} will stay. They are not this run's.")
 
@@ -118,22 +116,22 @@ def find_start(
             say(f"There is no checkpoint in {output} yet, so the run starts from the beginning.")
         if entries and not is_finished:
             warn(f"As overwrite_output_dir is set, the run in {output} is discarded{_at_stake(run, entries)}.")
-        return Start(discards=everything, sitting=sitting)
+        return Start(discards=everything, attempt=attempt)
     else:
         try:
             checkpoint, discards = newest_sound(output, process_group)
         except Damaged as error:
             if not may_overwrite:
                 raise UserError(f"{error}\nRestore a copy, {start_over}") from None
-            return Start(discards=everything, sitting=sitting)
+            return Start(discards=everything, attempt=attempt)
 
-    earlier = Identity.read(checkpoint.index)
+    earlier = identity.earlier(checkpoint.index)
     if differences := identity.differences(earlier, devices, allowed):
-        cure = "Restore those settings to resume it."
+        remedy = "Restore those settings to resume it."
         if not identity.differences(earlier, devices, LENGTH):
-            cure += " To go on with the new length, set resume_from_checkpoint=true."
-        raise refuse(checkpoint.folder, differences, cure, identity.model != earlier.model)
-    return Start(checkpoint, discards, sitting)
+            remedy += " To go on with the new length, set resume_from_checkpoint=true."
+        raise refuse(checkpoint.folder, differences, remedy, identity.model != earlier.model)
+    return Start(checkpoint, discards, attempt)
 
 
 def _at_stake(run: dict[str, Any] | None, entries: list[retention.Entry]) -> str:

@@ -16,7 +16,7 @@ _LEFTOVER = re.compile(r"\.(checkpoint-\d+|export)\.(partial|old)")
 
 class Entry(NamedTuple):
     # A run that goes back to an early checkpoint leaves later ones behind, so the step alone is no order.
-    sitting: int
+    attempt: int
     step: int
     name: str
     reason: str | None  # why it was saved; None if its index cannot be read
@@ -31,7 +31,7 @@ def draft_of(output: UPath, step: int) -> UPath:
 
 
 def entries(output: UPath) -> list[Entry]:
-    """Oldest first. One with no readable index counts as of the latest sitting, so that a resume reports it."""
+    """Oldest first. One with no readable index counts as of the latest attempt, so that a resume reports it."""
     sound, unreadable = [], []
     for folder in storage.children(output):
         if match := _NAME.fullmatch(folder.name):
@@ -41,7 +41,7 @@ def entries(output: UPath) -> list[Entry]:
             except Damaged:
                 if own_parts(folder) and (storage.is_local(folder) or (folder / INDEX).exists()):  # not a cut upload
                     unreadable.append((int(match[1]), folder.name))
-    latest = max((entry.sitting for entry in sound), default=0)
+    latest = max((entry.attempt for entry in sound), default=0)
     return sorted(sound + [Entry(latest, step, name, None) for step, name in unreadable], key=lambda entry: entry[:3])
 
 
@@ -49,9 +49,7 @@ def own_parts(folder: UPath) -> list[str]:
     """What xlatune wrote into a checkpoint's folder, the index first. A callback or the user may have added more."""
     names = [path.name for path in storage.children(folder)]
     tensors = [name for name in names if _TENSORS.fullmatch(name)]
-    return (
-        [name for name in (INDEX, MODEL_FILES, DIGESTS) if name in names] + tensors if tensors or INDEX in names else []
-    )
+    return [name for name in (INDEX, MODEL_FILES, DIGESTS) if name in names and (tensors or INDEX in names)] + tensors
 
 
 def foreign(output: UPath) -> list[str]:
@@ -73,7 +71,7 @@ def discard(folder: UPath) -> None:
     storage.remove_if_empty(folder)
 
 
-def publish(draft: UPath, final: UPath) -> None:
+def commit(draft: UPath, final: UPath) -> None:
     """On a disk."""
     discard(final)
     if not final.exists():

@@ -27,7 +27,7 @@ _SLOW_STORAGE = 30e6  # bytes a second, assumed until a save has been timed
 
 @dataclass(frozen=True)
 class Contents:
-    """What is the same in every checkpoint of a sitting."""
+    """What is the same in every checkpoint of an attempt."""
 
     facts: dict[str, Any]
     files: Mapping[str, bytes]
@@ -37,18 +37,17 @@ class Contents:
 
 
 class Saver:
-    def __init__(self, backend: Backend, output: UPath, claim: Claim, contents: Contents) -> None:
+    def __init__(self, backend: Backend, output: UPath, claim: Claim, contents: Contents, limit: int | None) -> None:
         self._backend, self._output, self._claim, self._contents = backend, output, claim, contents
+        self._limit = limit  # of the checkpoints that are kept
         self._process_group = backend.process_group.for_another_thread("saver")
         self._writing: Future[None] | None = None
         self.seconds = 1 + contents.nbytes / backend.process_group.count / _SLOW_STORAGE  # that a save takes
 
-    def save(self, progress: dict[str, Any], best_step: int | None) -> None:
+    def save(self, progress: dict[str, Any], groups: Mapping[str, Iterable[Shard]], best_step: int | None) -> None:
         """Returns once the state is copied to the host. The next step may then overwrite it."""
         self.wait()
         backend, started = self._backend, time.perf_counter()
-        progress = progress | {"numbers": backend.numbers_to_save()}
-        groups = {"weights": backend.weight_shards(), "optimizer": backend.moment_shards()}
         share = self._contents.nbytes * min(1, len(backend.devices) * backend.local_processes / backend.mesh.copy_size)
         if share < free_memory() / 2:
             copies = {group: list(shards) for group, shards in groups.items()}
@@ -85,17 +84,17 @@ class Saver:
         folder = retention.draft_of(self._output, progress["step"]) if storage.is_local(final) else final
         self._write(folder, progress, groups)
 
-        def publish() -> None:
+        def commit() -> None:
             with storage.writing_to(self._output):
                 if folder != final:
-                    retention.publish(folder, final)
+                    retention.commit(folder, final)
                 saved = retention.entries(self._output)
                 arrived = self._newest_arrived(saved)
-                for name in retention.surplus(saved, self._backend.config.save_total_limit, best_step):
+                for name in retention.surplus(saved, self._limit, best_step):
                     if name != arrived:
                         retention.discard(self._output / name)
 
-        self._process_group.first(publish)
+        self._process_group.first(commit)
         self.seconds = time.perf_counter() - started
         say(f"Saved {final}.")
 

@@ -3,17 +3,18 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from xlatune.cli import chat, doctor, dpo, evaluate, export, inspect, plan, sft
+from xlatune.cli import chat, doctor, evaluate, export, inspect, plan, train
+from xlatune.config.registry import OBJECTIVES
 from xlatune.distributed.signals import stop_with_stdin
 from xlatune.errors import RunError, UserError, did_you_mean
 from xlatune.training import fallback
-from xlatune.utils.console import printable, quieten_libraries
+from xlatune.utils.console import printable, quieten_libraries, table_lines
 from xlatune.utils.versions import VERSION
 
-COMMANDS = {
-    "sft": sft,
-    "dpo": dpo,
+COMMANDS: dict[str, Any] = {
+    **{name: train.Command(name) for name in OBJECTIVES},
     "inspect": inspect,
     "plan": plan,
     "eval": evaluate,
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
         print("usage: xlatune COMMAND [--help]\n")
-        print("\n".join(f"  {word:9}{command.SUMMARY}" for word, command in COMMANDS.items()))
+        print(*table_lines(([word, own.SUMMARY] for word, own in COMMANDS.items()), "ll", indent="  "), sep="\n")
         return 0
     if name == "--version":
         print(VERSION)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xlatune.cli.saved_run import SavedRunParser
+from xlatune.config import RunConfig
 from xlatune.config.values import coerce
 from xlatune.evaluation.settings import check_loadable, config_of, read_record
 from xlatune.training.launch import run_task
@@ -18,11 +19,9 @@ SUMMARY = "Talk to a run's model, or to its base. Each line of the input is a tu
 def run(argv: Sequence[str]) -> int:
     parser = SavedRunParser("xlatune chat", SUMMARY, ["system_prompt"])
     parser.add_switch("--base", "Begin with the base model. /base and /tuned switch later.")
+    parser.add_argument("--ask", action="append", metavar="TEXT", help="Answer this, and end. May be repeated.")
     parser.add_argument(
-        "--ask", action="append", metavar="TEXT", help="Answer this by itself, and end. May be repeated."
-    )
-    parser.add_argument(
-        "--image", action="extend", nargs="+", metavar="FILE", help="Show it with the first question, or each --ask."
+        "--image", action="extend", nargs="+", metavar="FILE", help="For the first turn, or each --ask."
     )
     parser.add_argument("--chat_template_kwargs", default="{}", metavar="JSON", help="Such as enable_thinking.")
     given = parser.read(argv)
@@ -42,7 +41,7 @@ def run(argv: Sequence[str]) -> int:
     return 0
 
 
-def _chat(backend: Any, **options: Any) -> list[str]:
+def _chat(backend: Any, config: RunConfig, **options: Any) -> list[str]:
     from xlatune.evaluation.chat import chat  # transformers comes after the backend has started
 
-    return chat(backend, **options)
+    return chat(backend, config, **options)

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xlatune.cli.saved_run import SavedRunParser
-from xlatune.config import DPOConfig
+from xlatune.config import RunConfig
+from xlatune.config.registry import SETTINGS
 from xlatune.errors import UserError
 from xlatune.evaluation import text
 from xlatune.evaluation.options import EvalOptions
@@ -19,7 +19,7 @@ from xlatune.utils.console import printable
 SUMMARY = "Compare a run's model with its base, on held-out data."
 _OF_TRAINING = ("dataset_weights", "dataset_fractions", "dataset_train_split", "dataset_streaming", "dataset_num_proc")
 _OF_DATA = [
-    *(entry.name for entry in fields(DPOConfig) if entry.name.startswith("dataset_")),
+    *(entry.name for entry in SETTINGS.values() if entry.name.startswith("dataset_")),
     *("eval_dataset_name", "system_prompt", "max_length", "use_chat_template", "allow_dropped_content"),
     *("ignore_images", "fetch_image_urls"),
 ]
@@ -27,9 +27,8 @@ _OF_DATA = [name for name in _OF_DATA if name not in _OF_TRAINING]
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = SavedRunParser(
-        "xlatune eval", SUMMARY, [*_OF_DATA, "ref_model_name_or_path", "per_device_eval_batch_size"]
-    )
+    settings = [*_OF_DATA, "ref_model_name_or_path", "per_device_eval_batch_size"]
+    parser = SavedRunParser("xlatune eval", SUMMARY, settings)
     parser.add_switch("--generate", "Let both models answer, and mark the answers.")
     parser.add_argument("--answer_pattern", help="A regular expression whose last match is the final answer.")
     parser.add_argument("--num_answers", type=int, metavar="N", help="Ask only this many questions, drawn at random.")
@@ -59,23 +58,22 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _check_own_data(record: dict[str, Any], given: Sequence[str]) -> None:
-    settings, cure = record["settings"], "Give data that it has not seen as --eval_dataset_name."
+    settings, remedy = record["settings"], "Give data that it has not seen as --eval_dataset_name."
     if not record["fingerprints"]["eval_data"]:
-        raise UserError(f"This run held no data out. {cure}")
+        raise UserError(f"This run held no data out. {remedy}")
     if (changed := [name for name in given if name != "dataset_name"]) and settings["eval_fraction"]:
         raise UserError(
             f"The held-out examples are drawn by their tokens, so --{changed[0]} could draw some that were trained on. "
-            f"Remove it. Or: {cure}"
+            f"Remove it. Or: {remedy}"
         )
     was_an_object = record.get("eval_was_an_object")
-    if not settings["eval_dataset_name"] and (
-        was_an_object or not (settings["dataset_name"] or "dataset_name" in given)
-    ):
-        cure += " Or give a file with its training data as --dataset_name." * (not was_an_object)
-        raise UserError(f"This run was passed its data in Python, so its folder does not say where that is. {cure}")
+    has_files = settings["dataset_name"] or "dataset_name" in given
+    if not settings["eval_dataset_name"] and (was_an_object or not has_files):
+        remedy += " Or give a file with its training data as --dataset_name." * (not was_an_object)
+        raise UserError(f"This run was passed its data in Python, so its folder does not say where that is. {remedy}")
 
 
-def _compare(backend: Any, options: EvalOptions) -> dict[str, Any]:
+def _compare(backend: Any, config: RunConfig, options: EvalOptions) -> dict[str, Any]:
     from xlatune.evaluation.comparing import compare  # transformers comes after the backend has started
 
-    return compare(backend, options)
+    return compare(backend, config, options)

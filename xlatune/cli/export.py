@@ -16,9 +16,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("source", help="A checkpoint, or a run's output_dir.")
     parser.add_argument("--output_dir", required=True, help="A folder or URL.")
     parser.add_switch("--merge", "Fold the adapter into its base model.")
-    parser.add_argument(
-        "--gguf", type=str.lower, choices=list(BITS), help="Write a merged GGUF file of this type, and a Modelfile."
-    )
+    parser.add_argument("--gguf", type=str.lower, choices=list(BITS), help="Write a merged GGUF file and a Modelfile.")
     parser.add_switch("--gguf_adapter", "With --gguf, write the adapter alone.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="Unset: as the run saves it.")
     parser.add_argument("--max_shard_size", default="5GB", help="Of a model's files; default 5GB.")
@@ -38,7 +36,7 @@ def run(argv: Sequence[str]) -> int:
 
         export_gguf(gguf=kind, gguf_adapter=as_adapter, **given)
     else:
-        from xlatune.export.exporting import export
+        from xlatune.export.export import export
 
         export(**given)
     return 0

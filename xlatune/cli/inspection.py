@@ -8,22 +8,21 @@ from pathlib import Path
 import numpy as np
 
 from xlatune.backends.choose import expected_devices, look_around
-from xlatune.config import SFTConfig
-from xlatune.data.batches import steps_per_epoch
+from xlatune.config import RunConfig
+from xlatune.data.build import Data
+from xlatune.data.images.budget import shortened
 from xlatune.data.images.loading import thumbnail
-from xlatune.data.images.shown import images_of, shortened
-from xlatune.data.prepare import Data
-from xlatune.data.reading import global_batch
+from xlatune.data.sampler import global_batch, steps_per_epoch
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.training.inputs import RunInputs
 from xlatune.training.schedule import Schedule, few_steps
 from xlatune.training.setup import Placement, set_up
-from xlatune.utils.console import printable
+from xlatune.utils.console import printable, table_lines
 
 _BINS, _BAR = 10, 40
 
 
-def inspect(config: SFTConfig, as_json: bool, shown: int, thumbnails: str | None = None) -> None:
+def inspect(config: RunConfig, as_json: bool, shown: int, thumbnails: str | None = None) -> None:
     """`thumbnails` is a file for those of the examples that are shown."""
     mesh = fit_mesh(config.mesh, expected_devices(config, look_around()))
     setup = set_up(config, Placement(mesh), RunInputs())
@@ -32,10 +31,7 @@ def inspect(config: SFTConfig, as_json: bool, shown: int, thumbnails: str | None
     if as_json:
         for index in range(len(data.as_read)):
             sides = {
-                name: {
-                    "text": "".join(text for text, _ in parts),
-                    "trained": [text for text, counts in parts if counts],
-                }
+                name: {"text": "".join(text for text, _ in parts), "trained": [text for text, on in parts if on]}
                 for name, parts in _sides(data, index).items()
             }
             images = {"images": int(counts[index])} if counts[index] else {}
@@ -47,8 +43,8 @@ def inspect(config: SFTConfig, as_json: bool, shown: int, thumbnails: str | None
         _show_images(data, counts)
     if thumbnails:
         examples = map(data.as_read.__getitem__, range(min(shown, len(counts)) * bool(counts.any())))
-        Path(thumbnails).write_text(json.dumps([[thumbnail(one.content()) for one in images_of(e)] for e in examples]))
-    batch, noun = global_batch(config, devices), "pairs" if config.sides == 2 else "examples"
+        Path(thumbnails).write_text(json.dumps([[thumbnail(one.content()) for one in e.images] for e in examples]))
+    batch, noun = global_batch(config, devices), "pairs" if config.group_size == 2 else "examples"
     schedule = Schedule(config, steps_per_epoch(data.train, batch, config.dataloader_drop_last))
     print(f"\n{len(data.train.examples):,} {noun} make {len(data.train):,} sequences, {data.train.fullness:.1%} full.")
     print(
@@ -61,10 +57,8 @@ def inspect(config: SFTConfig, as_json: bool, shown: int, thumbnails: str | None
 
 def _sides(data: Data, index: int) -> dict[str, list[tuple[str, bool]]]:
     """By "chosen" and "rejected", of which a labelled answer has one. An example of a fine-tune has no name."""
-    sides, names = list(data.as_read.where(np.array([index]))), ["chosen", "rejected"]
-    if len(sides) == 1:
-        names = [{None: "", True: "chosen", False: "rejected"}[getattr(sides[0], "is_good", None)]]
-    return {name: _parts(data, *side) for name, side in zip(names, sides, strict=True)}
+    names: dict[float | None, str] = {None: "", True: "chosen", False: "rejected"}
+    return {names[one.values.get("label")]: _parts(data, *one) for one in data.as_read.where(np.array([index]))}
 
 
 def _parts(data: Data, tokens: np.ndarray, trained: np.ndarray) -> list[tuple[str, bool]]:
@@ -73,9 +67,7 @@ def _parts(data: Data, tokens: np.ndarray, trained: np.ndarray) -> list[tuple[st
     # Each stretch is cut from a longer decoding, since a tokenizer may drop a text's first space.
     texts = [data.tokenizer.decode(tokens[:edge].tolist(), clean_up_tokenization_spaces=False) for edge in edges]
     ends = [len(os.path.commonprefix([text, texts[-1]])) for text in texts]
-    return [
-        (texts[-1][start:end], bool(trained[edge])) for start, end, edge in zip(ends, ends[1:], edges, strict=False)
-    ]
+    return [(texts[-1][start:end], bool(trained[at])) for start, end, at in zip(ends, ends[1:], edges, strict=False)]
 
 
 def _show_examples(data: Data, count: int) -> None:
@@ -85,7 +77,7 @@ def _show_examples(data: Data, count: int) -> None:
     for index in range(min(count, len(data.as_read))):
         entry = data.as_read.table[index]
         print(f"\n--- Example {index + 1}: {entry['length']:,} tokens, {entry['trained']:,} with a loss ---")
-        images = images_of(data.as_read[index]) if data.as_read.sight else ()
+        images = data.as_read[index].images
         for number, image in enumerate(images, 1):
             print(f"Image {number}: {image.width:,} × {image.height:,} pixels, {image.length:,} tokens")
         for name, parts in _sides(data, index).items():
@@ -111,5 +103,6 @@ def _show_lengths(lengths: np.ndarray, max_length: int) -> None:
     counts = np.bincount((fitting - 1) // width).tolist()
     rows = [(f"{bin * width + 1}-{min((bin + 1) * width, max_length)}", count) for bin, count in enumerate(counts)]
     rows.append((f"over {max_length}", len(lengths) - len(fitting)))
-    for label, count in rows:
-        print(f"{label:>15} {count:>9,} {'#' * -(-_BAR * count // max(count for _, count in rows))}")
+    most = max(count for _, count in rows)
+    bars = ([label, f"{count:,}", "#" * -(-_BAR * count // most)] for label, count in rows)
+    print(*table_lines(bars, "rrl", indent="  "), sep="\n")

@@ -2,13 +2,11 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any, get_origin
+from typing import Any
 
 from xlatune.checkpoint.places import run_of_model
-from xlatune.config import DPOConfig
-from xlatune.config.parsing import Parser
-from xlatune.config.values import alternatives
+from xlatune.config.parsing import Parser, add_setting
+from xlatune.config.registry import SETTINGS
 
 _OF_LOADING = ("model_name_or_path", "trust_remote_code", "dtype", "backend", "num_devices", "mesh", "xla_strategy")
 _OF_MOVING = {  # in place of the settings' own help
@@ -21,7 +19,7 @@ _SAMPLING = {
     "max_new_tokens": (int, "The most tokens in an answer."),
     "temperature": (float, "Sample at this temperature. Unset: greedy."),
     "top_k": (int, "Sample among this many tokens."),
-    "top_p": (float, "Sample among the likeliest tokens that have this share together."),
+    "top_p": (float, "Sample among the most likely tokens that have this share together."),
     "repetition_penalty": (float, "As in transformers."),
     "seed": (int, "Of the sampling; default 0."),
 }
@@ -37,14 +35,8 @@ class SavedRunParser(Parser):
         for name, (kind, text) in _SAMPLING.items():
             answering.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, metavar="X", help=text)
         group = self.add_argument_group("Settings. Unset: those of the run, on the best hardware here")
-        for entry in (entry for entry in fields(DPOConfig) if entry.name in self._settings):
-            kinds, options = alternatives(entry.type), dict[str, Any]()
-            if bool in kinds:
-                options = {"nargs": "?", "const": True}
-            elif any(get_origin(kind) is list for kind in kinds):
-                options = {"nargs": "+"}
-            text = _OF_MOVING.get(entry.name, entry.metadata["help"]).replace("%", "%%")
-            group.add_argument(f"--{entry.name}", default=argparse.SUPPRESS, metavar="X", help=text, **options)
+        for entry in (entry for entry in SETTINGS.values() if entry.name in self._settings):
+            add_setting(group, entry, _OF_MOVING.get(entry.name, entry.metadata["help"]))
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         """With the settings that were given under "changes", and the fields of a `Sampling` under "sampling"."""

@@ -1,13 +1,13 @@
-"""The settings of preference tuning: those of a fine-tune, and one group more."""
+"""The settings of preference tuning: the shared ones, and one group more."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
 from xlatune.config import dpo_names
-from xlatune.config.groups import INDIRECT, READING, SHAPES
-from xlatune.config.setting import Condition, Role, setting
-from xlatune.config.sft import SFTConfig, taking_trls_names
+from xlatune.config.groups import FIXED, INDIRECT
+from xlatune.config.run import RunConfig, taking_trls_names
+from xlatune.config.setting import Condition, setting, token_setting
 from xlatune.errors import UserError
 
 LossType = Literal[
@@ -27,53 +27,48 @@ _LABELLED = _with_loss(*sorted(_UNPAIRED))
 class PreferenceSettings:
     """Preferences, for `xlatune dpo` only."""
 
-    loss_type: list[LossType] = setting(SHAPES, ("sigmoid",), "The loss, or several to add up. sft adds the SFT term.")
-    loss_weights: list[float] | None = setting(SHAPES, None, "One for each of loss_type. Unset: 1 each.")
-    beta: float = setting(SHAPES, 0.1, "Scales the log-ratios; higher stays nearer the reference.", least=1e-9)
+    loss_type: list[LossType] = setting(FIXED, ("sigmoid",), "The loss, or several to add up. sft adds the SFT term.")
+    loss_weights: list[float] | None = setting(FIXED, None, "One for each of loss_type. Unset: 1 each.")
+    beta: float = setting(FIXED, 0.1, "Scales the log-ratios; higher stays nearer the reference.", least=1e-9)
     label_smoothing: float = setting(
-        SHAPES,
-        0.0,
-        "The share of preferences that are taken to be flipped.",
-        least=0,
-        below=0.5,
-        needs=[_with_loss("sigmoid", "robust", "simpo")],
+        FIXED, 0.0, "The share taken as flipped.", least=0, below=0.5, needs=[_with_loss("sigmoid", "robust", "simpo")]
     )
-    simpo_gamma: float = setting(SHAPES, 0.5, "SimPO's target margin.", least=0, needs=[_with_loss("simpo")])
-    desirable_weight: float = setting(SHAPES, 1.0, "KTO's weight of a good answer.", least=0, needs=[_LABELLED])
-    undesirable_weight: float = setting(SHAPES, 1.0, "KTO's weight of a bad answer.", least=0, needs=[_LABELLED])
+    simpo_gamma: float = setting(FIXED, 0.5, "SimPO's target margin.", least=0, needs=[_with_loss("simpo")])
+    desirable_weight: float = setting(FIXED, 1.0, "KTO's weight of a good answer.", least=0, needs=[_LABELLED])
+    undesirable_weight: float = setting(FIXED, 1.0, "KTO's weight of a bad answer.", least=0, needs=[_LABELLED])
     ref_model_name_or_path: str | None = setting(
         INDIRECT,
         None,
         "The reference, as a model or an adapter. Unset: the model that the run starts from.",
         needs=[Condition(lambda c: c.needs_reference, "this loss_type has no reference")],
     )
-    disable_dropout: bool = setting(SHAPES, True, "Train with no dropout, as the reference is computed.")
-    dataset_chosen_field: str | None = setting(SHAPES, None, "The column of the better answer.")
-    dataset_rejected_field: str | None = setting(SHAPES, None, "The column of the worse answer.")
-    dataset_label_field: str | None = setting(
-        SHAPES, None, "The column that says whether an answer is good.", needs=[_LABELLED]
-    )
-    dataset_good_label: str | bool | None = setting(
-        READING, None, "The label of a good answer; any other is bad. Unset: true, yes, 1, good.", needs=[_LABELLED]
+    disable_dropout: bool = setting(FIXED, True, "Train with no dropout, as the reference is computed.")
+    dataset_chosen_field: str | None = token_setting(FIXED, None, "The column of the better answer.")
+    dataset_rejected_field: str | None = token_setting(FIXED, None, "The column of the worse answer.")
+    dataset_label_field: str | None = token_setting(FIXED, None, "The column of good or bad labels.", needs=[_LABELLED])
+    dataset_good_label: str | bool | None = token_setting(
+        FIXED, None, "The label of a good answer; any other is bad. Unset: true, yes, 1, good.", needs=[_LABELLED]
     )
 
 
+@taking_trls_names
 @dataclass(kw_only=True)
-class DPOConfig(PreferenceSettings, SFTConfig):
+class DPOConfig(PreferenceSettings, RunConfig):
     """Every setting of preference tuning, as a keyword. `xlatune dpo --help` lists them."""
 
     objective: ClassVar[str] = "dpo"
-    other_names: ClassVar[frozenset[str]] = SFTConfig.other_names | dpo_names.NAMES
+    default_rates: ClassVar = 1e-6, 1e-5
+    other_names: ClassVar[frozenset[str]] = RunConfig.other_names | dpo_names.NAMES
 
     @classmethod
     def translate(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         rest, own = cls._apart(given)
-        return SFTConfig.translate(rest) | dpo_names.translate(own)
+        return dpo_names.translate(RunConfig.translate(rest) | own)
 
     @classmethod
     def combine(cls, *layers: Mapping[str, Any]) -> dict[str, Any]:
         rest, own = zip(*map(cls._apart, layers), strict=True)
-        return SFTConfig.combine(*rest) | dpo_names.translate({k: v for layer in own for k, v in layer.items()})
+        return dpo_names.translate(RunConfig.combine(*rest) | {k: v for layer in own for k, v in layer.items()})
 
     @staticmethod
     def _apart(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -87,11 +82,6 @@ class DPOConfig(PreferenceSettings, SFTConfig):
         if weights is not None and (len(weights) != len(kinds) or min(weights) < 0 or not any(weights)):
             raise UserError(f"loss_weights needs a weight for each of the {len(kinds)} in loss_type, and none below 0.")
         super()._check_together()
-        if not (self.assistant_only_loss and self.completion_only_loss) or self.dataset_text_field:
-            raise UserError(
-                "A preference is between answers. Remove assistant_only_loss, completion_only_loss and "
-                "dataset_text_field."
-            )
         if self.dataset_completion_field and not self.is_unpaired:
             raise UserError("Name a pair's answers with dataset_chosen_field and dataset_rejected_field.")
         if self.matmul_precision == "int8" and self.needs_reference:
@@ -106,19 +96,9 @@ class DPOConfig(PreferenceSettings, SFTConfig):
         return not _UNPAIRED.isdisjoint(self.loss_type)
 
     @property
-    def sides(self) -> int:
+    def group_size(self) -> int:
         return 1 if self.is_unpaired else 2
 
     @property
-    def peak_learning_rate(self) -> float:
-        if self.learning_rate is not None:
-            return self.learning_rate
-        return 1e-5 if self.use_peft else 1e-6
-
-
-DPOConfig.__init__ = taking_trls_names(DPOConfig.__init__)  # type: ignore[method-assign]
-KINDS: dict[str, type[SFTConfig]] = {kind.objective: kind for kind in (SFTConfig, DPOConfig)}
-
-
-def names_with(*roles: Role) -> tuple[str, ...]:
-    return tuple(entry.name for entry in fields(DPOConfig) if entry.metadata["role"] in roles)
+    def record_parts(self) -> tuple[str, ...]:
+        return ("prompt", "label", "completion") if self.is_unpaired else ("prompt", "chosen", "rejected")

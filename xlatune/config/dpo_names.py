@@ -34,13 +34,17 @@ _REFUSED = {
     "use_weighting": "Every pair counts alike.",
 }
 _SFT_TERMS = ("rpo_alpha", "cpo_alpha")
-NAMES = frozenset({*_UNUSED, *_IDLE, *_REFUSED, *_SFT_TERMS})
+# With the one value that a preference allows.
+_OF_SFT = {"assistant_only_loss": True, "completion_only_loss": True, "dataset_text_field": None}
+NAMES = frozenset({*_UNUSED, *_IDLE, *_REFUSED, *_SFT_TERMS, *_OF_SFT, "split_long_text"})
 
 
 def translate(given: Mapping[str, Any]) -> dict[str, Any]:
     """Only ours are left."""
     own = {name: value for name, value in given.items() if name not in NAMES}
     on = {name: value for name, value in given.items() if name in NAMES and plain(value) not in (None, 0, "reverse_kl")}
+    if wrong := [name for name, value in _OF_SFT.items() if plain(given.get(name, value)) != value]:
+        refuse(f"A preference is between answers. Remove {' and '.join(wrong)}.")
     for name, value in on.items():
         if name in _REFUSED:
             refuse(f"xlatune cannot honour {name}={str(value)[:200]}. {_REFUSED[name]}")

@@ -1,9 +1,9 @@
-"""Every setting, in groups. One that TRL also has keeps TRL's name and meaning."""
+"""The settings that all objectives share, in groups. One that TRL also has keeps TRL's name and meaning."""
 
 from dataclasses import MISSING, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from xlatune.config.setting import AtLeast, Condition, Role, setting
+from xlatune.config.setting import AtLeast, Condition, Role, setting, token_setting
 
 Scheduler = Literal[
     "linear",
@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # typeshed's MaybeNone: a caller may give None, and what read
 else:
     NoneUntilSetUp = None
 
-SHAPES, FREE, INDIRECT, LENGTH, READING = Role.SHAPES, Role.FREE, Role.INDIRECT, Role.LENGTH, Role.READING
+FIXED, FREE, INDIRECT, LENGTH = Role.FIXED, Role.FREE, Role.INDIRECT, Role.LENGTH
 
 _ADAPTER = Condition(lambda c: c.use_peft, "only an adapter has it. Add use_peft=true")
 NEW_ADAPTER = Condition(lambda c: not c.adapter_name_or_path, "the given adapter has settings of its own")
@@ -47,9 +47,7 @@ _SAVE_BY_STEPS = Condition(
 class ModelSettings:
     """Model."""
 
-    model_name_or_path: str = setting(
-        INDIRECT, "", "A hub id, or a folder with a config, a tokenizer and safetensors. Required."
-    )
+    model_name_or_path: str = setting(INDIRECT, "", "A hub id, or a model's folder with safetensors. Required.")
     model_revision: str | None = setting(INDIRECT, None, "The branch, tag or commit of a hub model.")
     trust_remote_code: bool = setting(FREE, False, "Run the Python code that a model's repository ships.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
@@ -63,151 +61,111 @@ class ModelSettings:
 class AdapterSettings:
     """Adapters."""
 
-    use_peft: bool = setting(SHAPES, False, "Train a LoRA adapter, not the whole model.")
+    use_peft: bool = setting(FIXED, False, "Train a LoRA adapter, not the whole model.")
     adapter_name_or_path: str | None = setting(
         INDIRECT, None, "An adapter to go on training, with its own rank and layers.", needs=[_ADAPTER]
     )
-    lora_r: int = setting(SHAPES, 16, "The adapter's rank.", least=1, needs=[_ADAPTER, NEW_ADAPTER])
+    lora_r: int = setting(FIXED, 16, "The adapter's rank.", least=1, needs=[_ADAPTER, NEW_ADAPTER])
     lora_experts_r: int | None = setting(
-        SHAPES,
+        FIXED,
         None,
         "Its rank on a mixture's experts, at the same scale; 0 leaves them out. Unset: lora_r.",
         least=0,
         needs=[_ADAPTER, NEW_ADAPTER],
     )
     lora_alpha: int = setting(
-        SHAPES, 32, "The adapter's output is scaled by lora_alpha / lora_r.", least=1, needs=[_ADAPTER, NEW_ADAPTER]
+        FIXED, 32, "The adapter's output is scaled by lora_alpha / lora_r.", least=1, needs=[_ADAPTER, NEW_ADAPTER]
     )
-    lora_dropout: float = setting(
-        SHAPES, 0.0, "Dropout on the adapter's input.", least=0, below=1, needs=[_ADAPTER, NEW_ADAPTER]
-    )
+    lora_dropout: float = setting(FIXED, 0.0, "Dropout on its input.", least=0, below=1, needs=[_ADAPTER, NEW_ADAPTER])
     lora_target_modules: list[str] | None = setting(
-        SHAPES, None, "Layer names, or one regular expression. Unset: all-linear.", needs=[_ADAPTER, NEW_ADAPTER]
+        FIXED, None, "Layer names, or one regular expression. Unset: all-linear.", needs=[_ADAPTER, NEW_ADAPTER]
     )
     lora_modules_to_save: list[str] | None = setting(
-        SHAPES, None, "Layers to train whole, beside the adapter.", needs=[_ADAPTER, NEW_ADAPTER]
+        FIXED, None, "Layers to train whole, beside the adapter.", needs=[_ADAPTER, NEW_ADAPTER]
     )
-    use_rslora: bool = setting(SHAPES, False, "Scale by lora_alpha / sqrt(lora_r).", needs=[_ADAPTER, NEW_ADAPTER])
+    use_rslora: bool = setting(FIXED, False, "Scale by lora_alpha / sqrt(lora_r).", needs=[_ADAPTER, NEW_ADAPTER])
     use_dora: bool = setting(
-        SHAPES, False, "Train each output's magnitude apart from its direction (DoRA).", needs=[_ADAPTER, NEW_ADAPTER]
+        FIXED, False, "Train each output's magnitude apart from its direction (DoRA).", needs=[_ADAPTER, NEW_ADAPTER]
     )
-    load_in_4bit: bool = setting(
-        SHAPES, False, "Hold the frozen linear layers and experts in 4 bits (QLoRA).", needs=[_ADAPTER]
-    )
-    bnb_4bit_quant_type: Literal["nf4", "fp4"] = setting(
-        SHAPES, "nf4", "The format of 4-bit weights.", needs=[_FOUR_BITS]
-    )
-    use_bnb_nested_quant: bool = setting(
-        SHAPES, False, "Round the 4-bit scales as double quantisation does.", needs=[_FOUR_BITS]
-    )
+    load_in_4bit: bool = setting(FIXED, False, "Hold frozen linears and experts in 4 bits (QLoRA).", needs=[_ADAPTER])
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = setting(FIXED, "nf4", "The 4-bit format.", needs=[_FOUR_BITS])
+    use_bnb_nested_quant: bool = setting(FIXED, False, "Quantise the 4-bit scales too.", needs=[_FOUR_BITS])
 
 
 @dataclass(kw_only=True)
 class DataSettings:
     """Data."""
 
-    dataset_name: str | list[str] | None = setting(
-        INDIRECT, None, "Training data: files, folders, globs, URLs or hub ids."
-    )
-    dataset_weights: list[float] | None = setting(
-        SHAPES, None, "Each set's share of an epoch's examples. Unset: its size."
-    )
+    dataset_name: str | list[str] | None = setting(INDIRECT, None, "Files, folders, globs, URLs or hub ids.")
+    dataset_weights: list[float] | None = setting(FIXED, None, "Each set's share of an epoch. Unset: its size.")
     dataset_fractions: list[float] | None = setting(
-        SHAPES, None, "For each set, the share of its training records to take, from its start. Unset: all."
+        FIXED, None, "For each set, the share of its training records to take, from its start. Unset: all."
     )
     dataset_config: str | None = setting(INDIRECT, None, "The configuration of a hub data set.")
     dataset_train_split: str = setting(INDIRECT, "train", "The split to train on.")
     dataset_test_split: str = setting(INDIRECT, "test", "The split to evaluate on.")
     dataset_streaming: bool = setting(INDIRECT, False, "Read only as much as max_steps or max_examples needs.")
-    max_examples: int | None = setting(SHAPES, None, "Read at most this many records of each set.", least=1)
+    max_examples: int | None = token_setting(FIXED, None, "Read at most this many records of each set.", least=1)
     eval_dataset_name: dict[str, str | list[str]] | str | list[str] | None = setting(
-        INDIRECT,
-        None,
-        "Evaluation data, given like dataset_name. A mapping names sets that each get their own metrics.",
+        INDIRECT, None, "Evaluation data, given like dataset_name. A mapping names sets with their own metrics."
     )
     eval_fraction: float | None = setting(
-        SHAPES,
-        None,
-        "Hold this share of the training data out for evaluation; above 1, this many examples.",
-        least=1e-9,
+        FIXED, None, "Hold this share of the training data out for evaluation; above 1, this many examples.", least=1e-9
     )
-    dataset_text_field: str | None = setting(READING, None, "The column to learn as plain text.")
-    dataset_messages_field: str | None = setting(READING, None, "The column that holds a conversation.")
-    dataset_prompt_field: list[str] | None = setting(READING, None, "The column of the question; several are joined.")
-    dataset_completion_field: str | None = setting(READING, None, "The column of the answer.")
-    dataset_filter: list[str] | None = setting(
-        READING, None, "Take only the records that meet each entry, such as safe=true, lang!=de or score>=4."
+    dataset_messages_field: str | None = token_setting(FIXED, None, "The column that holds a conversation.")
+    dataset_prompt_field: list[str] | None = token_setting(FIXED, None, "The question's column; several are joined.")
+    dataset_completion_field: str | None = token_setting(FIXED, None, "The column of the answer.")
+    dataset_filter: list[str] | None = token_setting(
+        FIXED, None, "Take only the records that meet each entry, such as safe=true, lang!=de or score>=4."
     )
-    dataset_ignore_columns: list[str] | None = setting(READING, None, "Read the records without these columns.")
-    dataset_system_field: str | None = setting(SHAPES, None, "The column of the system prompt.")
-    system_prompt: str | None = setting(
-        SHAPES, None, "The system turn of each conversation that has none. Unset: the one of a tuned model. '': none."
+    dataset_ignore_columns: list[str] | None = token_setting(FIXED, None, "Read the records without these columns.")
+    dataset_system_field: str | None = token_setting(FIXED, None, "The column of the system prompt.")
+    system_prompt: str | None = token_setting(
+        FIXED, None, "The system turn of each conversation that has none. Unset: the one of a tuned model. '': none."
     )
-    dataset_columns: list[str] | None = setting(INDIRECT, None, "The columns' names, for a table with no header row.")
-    dataset_encoding: str | None = setting(
-        INDIRECT, None, "The encoding of files that are not Unicode, such as cp1252."
-    )
-    dataset_quoted_cells: bool | None = setting(
-        READING, None, "Whether quotes in a TSV enclose a cell, or are characters. Unset: as the file shows."
+    dataset_columns: list[str] | None = token_setting(INDIRECT, None, "Column names, for a table with no header.")
+    dataset_encoding: str | None = token_setting(INDIRECT, None, "That of files that are not Unicode, as cp1252.")
+    dataset_quoted_cells: bool | None = token_setting(
+        FIXED, None, "Whether quotes in a TSV enclose a cell, or are characters. Unset: as the file shows."
     )
     dataset_num_proc: int | None = setting(FREE, None, "Processes that tokenise. Unset: one a core, up to 16.", least=1)
-    chat_template_path: str | None = setting(
-        INDIRECT, None, "A Jinja file, a tokenizer to take the template from, or chatml."
+    chat_template_path: str | None = token_setting(INDIRECT, None, "A Jinja file, a tokenizer's name, or chatml.")
+    chat_template: str | None = token_setting(INDIRECT, None, "Jinja text, in place of chat_template_path.")
+    use_chat_template: bool | None = token_setting(
+        FIXED, None, "For a question and its answer. Unset: unless they are named prompt and completion."
     )
-    chat_template: str | None = setting(INDIRECT, None, "The template as Jinja text, in place of chat_template_path.")
-    use_chat_template: bool | None = setting(
-        SHAPES, None, "For a question and its answer. Unset: unless they are named prompt and completion."
-    )
-    allow_dropped_content: bool = setting(READING, False, "Train although the template leaves out tools or a turn.")
-    eos_token: str | None = setting(SHAPES, None, "The token that ends a text. Unset: the tokenizer's.")
-    overlong_examples: Literal["cut", "drop"] = setting(
-        SHAPES, "cut", "What to do with an example longer than max_length."
-    )
-    split_long_text: bool = setting(
-        SHAPES, True, "Spread a long plain text over sequences, where it would count as over-long."
-    )
+    allow_dropped_content: bool = token_setting(FIXED, False, "Train although the template leaves out tools or a turn.")
+    eos_token: str | None = token_setting(FIXED, None, "The token that ends a text. Unset: the tokenizer's.")
+    overlong_examples: Literal["cut", "drop"] = setting(FIXED, "cut", "For an example longer than max_length.")
     max_length: int | NoneUntilSetUp = setting(
-        SHAPES,
+        FIXED,
         AtLeast(1024),
         "The sequence length. Unset, it grows to hold every example whole. None fits the longest, however short.",
         least=2,
     )
-    packing: bool = setting(SHAPES, True, "Pack several examples into a sequence. They never see each other.")
-    assistant_only_loss: bool = setting(SHAPES, True, "In a conversation, learn the assistant's turns only.")
-    completion_only_loss: bool = setting(SHAPES, True, "Of a prompt and a completion, learn the completion only.")
+    packing: bool = setting(FIXED, True, "Pack several examples into a sequence. They never see each other.")
     train_sampling_strategy: Literal["random", "sequential"] = setting(
-        SHAPES, "random", "The order of the packed sequences in an epoch."
+        FIXED, "random", "The order of the packed sequences in an epoch."
     )
-    data_seed: int | None = setting(SHAPES, None, "The seed of the data's order. Unset: seed.", least=0, below=2**53)
-    dataloader_drop_last: bool = setting(SHAPES, False, "Leave out an epoch's last step if it has too few sequences.")
+    data_seed: int | None = setting(FIXED, None, "The seed of the data's order. Unset: seed.", least=0, below=2**53)
+    dataloader_drop_last: bool = setting(FIXED, False, "Leave out an epoch's last step if it has too few sequences.")
 
 
 @dataclass(kw_only=True)
 class ImageSettings:
     """Images."""
 
-    dataset_image_field: str | None = setting(
-        SHAPES, None, "The column of the images. Unset: image or images.", needs=[_IMAGES]
-    )
-    ignore_images: bool = setting(SHAPES, False, "Train on the text alone, without the images and their marks.")
-    fetch_image_urls: bool = setting(
-        FREE, False, "Download the images that the data gives as web addresses.", needs=[_IMAGES]
-    )
-    max_image_tokens: int | None = setting(
-        SHAPES,
-        None,
-        "Scale images down to this many tokens at most. Unset: the processor's own size.",
-        least=1,
-        needs=[_IMAGES],
+    dataset_image_field: str | None = token_setting(FIXED, None, "Unset: image or images.", needs=[_IMAGES])
+    ignore_images: bool = token_setting(FIXED, False, "Train on the text alone, without the images and their marks.")
+    fetch_image_urls: bool = token_setting(FREE, False, "Download images from web addresses.", needs=[_IMAGES])
+    max_image_tokens: int | None = token_setting(
+        FIXED, None, "Scale images down to this many tokens. Unset: the processor's size.", least=1, needs=[_IMAGES]
     )
     train_projector: bool = setting(
-        SHAPES,
-        False,
-        "Train the layers between the vision tower and the language model, whole.",
-        needs=[_IMAGES, NEW_ADAPTER],
+        FIXED, False, "Train the layers between the tower and the language model, whole.", needs=[_IMAGES, NEW_ADAPTER]
     )
     train_vision_tower: bool = setting(
-        SHAPES, False, "Train the vision tower too; with use_peft, through the adapter.", needs=[_IMAGES, NEW_ADAPTER]
+        FIXED, False, "Train the vision tower too; with use_peft, through the adapter.", needs=[_IMAGES, NEW_ADAPTER]
     )
 
 
@@ -215,59 +173,45 @@ class ImageSettings:
 class OptimisationSettings:
     """Optimisation."""
 
-    per_device_train_batch_size: int = setting(
-        INDIRECT, 4, "Packed sequences on each device in a micro-batch.", least=1
-    )
-    per_device_eval_batch_size: int | None = setting(
-        FREE, None, "The same for evaluation. Unset: as in training.", least=1
-    )
+    per_device_train_batch_size: int = setting(INDIRECT, 4, "Packed sequences a device and micro-batch.", least=1)
+    per_device_eval_batch_size: int | None = setting(FREE, None, "For evaluation. Unset: as in training.", least=1)
     batch_is_global: bool = setting(INDIRECT, False, "Read both batch sizes as those of all devices together.")
     gradient_accumulation_steps: int = setting(INDIRECT, 1, "Micro-batches in a step.", least=1)
     gradient_checkpointing: Remat | None = setting(
         FREE, None, "Activation checkpointing of layers or MLPs. Unset: as little as fits; on a CPU or TorchTPU, all."
     )
-    auto_fit: bool = setting(
-        FREE, True, "Use smaller micro-batches and more checkpointing as memory needs. The global batch stays."
-    )
+    auto_fit: bool = setting(FREE, True, "Split micro-batches and checkpoint as memory needs. The global batch stays.")
     device_memory_gib: float | None = setting(
         FREE, None, "The memory to fit into. Unset: all of a device's.", least=1e-9, needs=[_FITTING]
     )
     num_train_epochs: float = setting(LENGTH, 3.0, "Epochs to train for.", least=0)
     max_steps: int = setting(LENGTH, -1, "Steps to train for. When positive, it overrides num_train_epochs.", least=-1)
     optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw", "adafactor"] = setting(
-        SHAPES, "adamw_torch", "The optimizer. All spellings of AdamW mean the same."
+        FIXED, "adamw_torch", "The optimizer. All spellings of AdamW mean the same."
     )
-    learning_rate: float | None = setting(
-        SHAPES, None, "The peak rate. Unset: 2e-4 for an adapter, else 2e-5.", least=0
-    )
-    lr_scheduler_type: Scheduler = setting(SHAPES, "linear", "The schedule, as transformers defines it.")
-    lr_scheduler_kwargs: dict[str, Any] | None = setting(
-        SHAPES, None, 'The schedule\'s arguments, such as {"min_lr_rate": 0.1}.'
-    )
-    warmup_steps: float = setting(SHAPES, 0, "Steps of warm-up; below 1, a share of the run.", least=0, needs=[_WARMUP])
-    weight_decay: float = setting(SHAPES, 0.0, "Decoupled weight decay, on all but biases and norms.", least=0)
-    adam_beta1: float = setting(SHAPES, 0.9, "AdamW's decay of the mean gradient.", least=0, below=1, needs=[_ADAMW])
-    adam_beta2: float = setting(
-        SHAPES, 0.999, "AdamW's decay of the mean squared gradient.", least=0, below=1, needs=[_ADAMW]
-    )
-    adam_epsilon: float = setting(SHAPES, 1e-8, "Added to AdamW's denominator.", least=1e-30, needs=[_ADAMW])
-    max_grad_norm: float = setting(SHAPES, 1.0, "Clip the gradient to this norm; 0 does not clip.", least=0)
+    learning_rate: float | None = setting(FIXED, None, "The peak rate. Unset: 2e-4 for an adapter, else 2e-5.", least=0)
+    lr_scheduler_type: Scheduler = setting(FIXED, "linear", "The schedule, as transformers defines it.")
+    lr_scheduler_kwargs: dict[str, Any] | None = setting(FIXED, None, 'Such as {"min_lr_rate": 0.1}.')
+    warmup_steps: float = setting(FIXED, 0, "Steps of warm-up; below 1, a share of the run.", least=0, needs=[_WARMUP])
+    weight_decay: float = setting(FIXED, 0.0, "Decoupled weight decay, on all but biases and norms.", least=0)
+    adam_beta1: float = setting(FIXED, 0.9, "AdamW's decay of the mean gradient.", least=0, below=1, needs=[_ADAMW])
+    adam_beta2: float = setting(FIXED, 0.999, "AdamW's decay of its second moment.", least=0, below=1, needs=[_ADAMW])
+    adam_epsilon: float = setting(FIXED, 1e-8, "Added to AdamW's denominator.", least=1e-30, needs=[_ADAMW])
+    max_grad_norm: float = setting(FIXED, 1.0, "Clip the gradient to this norm; 0 does not clip.", least=0)
     router_aux_loss_coef: float | None = setting(
-        SHAPES, None, "The weight of a mixture of experts' balancing loss. Unset: the model's own.", least=0
+        FIXED, None, "The weight of a mixture of experts' balancing loss. Unset: the model's own.", least=0
     )
     neftune_noise_alpha: float | None = setting(
-        SHAPES, None, "Add noise of this size to the embeddings while training (NEFTune). Usually 5 to 15.", least=0
+        FIXED, None, "Add noise of this size to the embeddings while training (NEFTune). Usually 5 to 15.", least=0
     )
-    seed: int = setting(SHAPES, 42, "Decides the order of the data, new weights and dropout.", least=0, below=2**53)
+    seed: int = setting(FIXED, 42, "Decides the order of the data, new weights and dropout.", least=0, below=2**53)
 
 
 @dataclass(kw_only=True)
 class OutputSettings:
     """Output."""
 
-    output_dir: str = setting(
-        FREE, MISSING, "A folder or URL for the model, the metrics and the checkpoints. Required."
-    )
+    output_dir: str = setting(FREE, MISSING, "A folder or URL for the model, metrics and checkpoints. Required.")
     logging_steps: float = setting(FREE, 10, "Steps between log lines; below 1, a share of the run.", least=1e-9)
     eval_strategy: Strategy | None = setting(FREE, None, "When to evaluate, besides at the end. Unset: by eval_steps.")
     eval_steps: float | None = setting(
@@ -284,9 +228,7 @@ class OutputSettings:
     sample_max_tokens: int = setting(FREE, 200, "The most tokens in such an answer.", least=1)
     profile_steps: list[int] | None = setting(FREE, None, "The step to profile, or the first and the last.")
     push_to_hub: bool = setting(FREE, False, "Upload the result to the Hugging Face hub.")
-    hub_model_id: str | None = setting(
-        FREE, None, "The result's name on the hub. Unset: that of output_dir.", needs=[PUSH]
-    )
+    hub_model_id: str | None = setting(FREE, None, "Its name on the hub. Unset: that of output_dir.", needs=[PUSH])
     hub_private_repo: bool = setting(FREE, True, "Make a new repository private.", needs=[PUSH])
 
 
@@ -302,7 +244,7 @@ class CheckpointSettings:
         FREE, None, "The longest time with no checkpoint. Unset: 30, or never with save_strategy=no.", least=1e-9
     )
     save_total_limit: int | None = setting(FREE, None, "Checkpoints to keep. Unset: all.", least=1)
-    load_best_model_at_end: bool = setting(SHAPES, False, "Make the step with the lowest evaluation loss the result.")
+    load_best_model_at_end: bool = setting(FIXED, False, "Make the step with the lowest evaluation loss the result.")
     max_minutes: float | None = setting(FREE, None, "Save and stop before this much time has passed.", least=1e-9)
     resume_from_checkpoint: bool | str | None = setting(
         FREE, None, "A checkpoint, or true for the latest. Unset: resume if there is one."
@@ -314,16 +256,12 @@ class CheckpointSettings:
 class HardwareSettings:
     """Hardware."""
 
-    backend: Literal["auto", "xla", "torchtpu", "cuda", "cpu"] = setting(
-        FREE, "auto", "auto prefers a TPU, then a GPU."
-    )
+    backend: Literal["auto", "xla", "torchtpu", "cuda", "cpu"] = setting(FREE, "auto", "auto takes a TPU, else a GPU.")
     num_devices: int | None = setting(
         FREE, None, "GPUs, CPU processes, or virtual devices for XLA on a CPU. Unset: every accelerator.", least=1
     )
     mesh: str | None = setting(
-        FREE,
-        None,
-        "Sizes of the axes data, fsdp, expert, context and tensor, as in data=2,fsdp=4. Unset: fsdp and expert.",
+        FREE, None, "Sizes of data, fsdp, expert, context and tensor, as in data=2,fsdp=4. Unset: fsdp and expert."
     )
     attention_kernel: Literal["auto", "plain", "splash", "flex", "sdpa"] = setting(
         FREE, "auto", "auto takes the device's fast kernel. On a CPU, splash runs through Pallas' interpreter."
@@ -332,16 +270,28 @@ class HardwareSettings:
         FREE, "auto", "The same for a mixture's grouped matmuls. megablox is interpreted on a CPU too."
     )
     matmul_precision: Literal["default", "int8"] = setting(
-        SHAPES, "default", "int8 rounds both factors of the large matmuls while training, on XLA."
+        FIXED, "default", "int8 rounds both factors of the large matmuls while training, on XLA."
     )
     xla_strategy: Literal["spmd", "fsdpv2", "classic"] = setting(
         FREE, "spmd", "spmd is the tuned step. fsdpv2 and classic are torch_xla's two FSDP wrappers."
     )
     scan_layers: bool = setting(FREE, True, "On XLA, compile layers that are alike once, and run them in a scan.")
-    torch_compile: bool | None = setting(
-        FREE, None, "Compile each layer, on any backend but xla. Unset: unless it is cpu."
-    )
+    torch_compile: bool | None = setting(FREE, None, "Compile each layer, except on xla. Unset: unless on cpu.")
     check_step: bool | None = setting(
         FREE, None, "Before step 1, hold a few layers' step to transformers on the host. Unset: on a TPU or a GPU."
     )
-    compilation_cache: bool = setting(FREE, True, "Has no effect: torch_xla cannot load the programs that it has kept.")
+
+
+class OfSomeObjectives:
+    """Settings that shared code reads and only some objectives have, as they are for the others."""
+
+    assistant_only_loss: bool = True
+    completion_only_loss: bool = True
+    split_long_text: bool = True
+    dataset_text_field: str | None = None
+    dataset_chosen_field: str | None = None
+    dataset_rejected_field: str | None = None
+    dataset_label_field: str | None = None
+    dataset_good_label: str | bool | None = None
+    ref_model_name_or_path: str | None = None
+    disable_dropout: bool = False

@@ -2,16 +2,16 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
 import yaml
 
-from xlatune.config import SFTConfig, reference
-from xlatune.config.dpo import KINDS
+from xlatune.config import RunConfig, reference
 from xlatune.config.refusals import all_at_once, has_refused, noted
-from xlatune.config.sft import check_name
+from xlatune.config.registry import DEFAULT, OBJECTIVES
+from xlatune.config.run import check_name
 from xlatune.config.values import alternatives, coerce
 from xlatune.errors import UserError, did_you_mean
 
@@ -38,8 +38,15 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{self.prog} takes no argument {word}.{did_you_mean(word, self._option_string_actions)}")
 
 
+def add_setting(group: Any, entry: Field[Any], text: str) -> None:
+    kinds, text = alternatives(entry.type), text.replace("%", "%%")
+    is_list = any(get_origin(kind) is list for kind in kinds)
+    count = {"nargs": "?", "const": True} if bool in kinds else {"nargs": "+"} if is_list else {}
+    group.add_argument(f"--{entry.name}", default=argparse.SUPPRESS, metavar="X", help=text, **count)
+
+
 class SettingsParser(Parser):
-    def __init__(self, prog: str, description: str, kind: type[SFTConfig] = SFTConfig) -> None:
+    def __init__(self, prog: str, description: str, kind: type[RunConfig] = DEFAULT) -> None:
         super().__init__(prog, description)
         self.kind = kind
         self.usage = "%(prog)s [run.yaml] [--setting value ...]"
@@ -48,14 +55,7 @@ class SettingsParser(Parser):
         for title, entries in reference.by_group(kind).items():
             group = self.add_argument_group(title)
             for entry in entries:
-                kinds, options = alternatives(entry.type), dict[str, Any]()
-                if bool in kinds:
-                    options = {"nargs": "?", "const": True}
-                elif any(get_origin(one) is list for one in kinds):
-                    options = {"nargs": "+"}
-                default = f"; default {shown}" if (shown := reference.default_of(entry)) else ""
-                text = f"{entry.metadata['help']} [{reference.type_of(entry)}{default}]".replace("%", "%%")
-                group.add_argument(f"--{entry.name}", default=argparse.SUPPRESS, metavar="X", help=text, **options)
+                add_setting(group, entry, reference.help_of(entry))
         for name in sorted(kind.other_names - {entry.name for entry in fields(kind)}):
             self.add_argument(f"--{name}", nargs="?", const=True, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
@@ -84,9 +84,7 @@ class SettingsParser(Parser):
         files = [name for name in dict.fromkeys((given.pop("yaml_file"), *given.pop("config"))) if name]
         if len(files) > 1:
             self.error("give one settings file, not two")
-        given = {
-            name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in given.items()
-        }
+        given = {name: v[0] if isinstance(v, list) and len(v) == 1 else v for name, v in given.items()}
         if self.prog in ("xlatune inspect", "xlatune plan"):  # they never train, whatever the file says
             given["do_train"] = None
         written = read_yaml(files[0]) if files else {}
@@ -101,13 +99,9 @@ class SettingsParser(Parser):
 def for_any_objective(prog: str, description: str, argv: Sequence[str]) -> SettingsParser:
     """For a command that takes the settings of `sft`, or with --objective those of another."""
     first = Parser(prog, description, add_help=False)
-    option: dict[str, Any] = {
-        "choices": list(KINDS),
-        "default": "sft",
-        "help": "Whose settings these are; default sft.",
-    }
+    option: dict[str, Any] = {"choices": list(OBJECTIVES), "default": "sft", "help": "Whose settings; default sft."}
     first.add_argument("--objective", **option)
-    parser = SettingsParser(prog, description, KINDS[first.parse_known_args(argv)[0].objective])
+    parser = SettingsParser(prog, description, OBJECTIVES[first.parse_known_args(argv)[0].objective].config)
     parser.add_argument("--objective", **option)
     return parser
 
@@ -174,7 +168,7 @@ def read_yaml(path: str) -> dict[str, Any]:
         raise UserError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line}: {error.problem}. Mend the YAML there.") from None
+        raise UserError(f"{path}{line}: {error.problem}. Fix the YAML there.") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be settings. Write one `name: value` a line.") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -185,5 +179,5 @@ def read_yaml(path: str) -> dict[str, Any]:
 
 
 @all_at_once()
-def build_config(settings: dict[str, Any], kind: type[SFTConfig] = SFTConfig) -> SFTConfig:
+def build_config(settings: dict[str, Any], kind: type[RunConfig] = DEFAULT) -> RunConfig:
     return kind(**settings).with_model()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import Field, field
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 from xlatune.config.values import coerce
@@ -10,13 +11,12 @@ from xlatune.errors import UserError
 
 
 class Role(Enum):
-    """Whether a setting shapes the result, and so whether a resumed run may change it."""
+    """Whether a resumed run may change a setting."""
 
-    SHAPES = "fixed"
+    FIXED = "fixed"
     FREE = "free"
     INDIRECT = "by effect"  # the run knows what it leads to: the model's or the data's content, or the global batch
     LENGTH = "if asked"  # it may change under resume_from_checkpoint
-    READING = "fixed, but for 0.1"  # data that version 0.1 misread may now be refused until it is set
 
 
 class Condition(NamedTuple):
@@ -38,8 +38,14 @@ def setting(
     least: float | None = None,
     below: float | None = None,
     needs: Sequence[Condition] = (),
+    changes_tokens: bool = False,
 ) -> Any:
-    return field(default=default, metadata={"role": role, "help": help, "least": least, "below": below, "needs": needs})
+    about = {"role": role, "help": help, "least": least, "below": below, "needs": needs}
+    return field(default=default, metadata=about | {"changes_tokens": changes_tokens})
+
+
+# Readers and encoders see only these settings, which also key the token cache.
+token_setting = partial(setting, changes_tokens=True)
 
 
 def checked(entry: Field[Any], given: Any) -> Any:

@@ -1,208 +1,26 @@
-"""The settings of a run: all groups as one flat object, checked when it is built."""
+"""The settings of supervised fine-tuning."""
 
-import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import ClassVar
 
-from xlatune.config import groups, trl_names
-from xlatune.config.filters import Filter
-from xlatune.config.groups import NEW_ADAPTER, PUSH, Remat
-from xlatune.config.refusals import all_at_once, noted, refuse
-from xlatune.config.setting import Condition, checked
-from xlatune.config.values import shown
-from xlatune.distributed.mesh import parse_mesh
-from xlatune.errors import UserError, did_you_mean
+from xlatune.config.groups import FIXED
+from xlatune.config.run import RunConfig, taking_trls_names
+from xlatune.config.setting import setting, token_setting
 
 
 @dataclass(kw_only=True)
-class SFTConfig(  # a dataclass lists the fields of its last base first
-    groups.HardwareSettings,
-    groups.CheckpointSettings,
-    groups.OutputSettings,
-    groups.OptimisationSettings,
-    groups.DataSettings,
-    groups.ImageSettings,
-    groups.AdapterSettings,
-    groups.ModelSettings,
-):
+class SFTSettings:
+    """What carries loss, for `xlatune sft` only."""
+
+    dataset_text_field: str | None = token_setting(FIXED, None, "The column to learn as plain text.")
+    assistant_only_loss: bool = token_setting(FIXED, True, "In a conversation, learn the assistant's turns only.")
+    completion_only_loss: bool = token_setting(FIXED, True, "Of a prompt and a completion, learn the completion only.")
+    split_long_text: bool = setting(FIXED, True, "Spread a long plain text over sequences, and cut none of it.")
+
+
+@taking_trls_names
+@dataclass(kw_only=True)
+class SFTConfig(SFTSettings, RunConfig):
     """Every setting of a fine-tune, as a keyword. `xlatune sft --help` lists them."""
 
     objective: ClassVar[str] = "sft"
-    other_names: ClassVar[frozenset[str]] = frozenset(trl_names.NAMES)
-
-    @classmethod
-    def translate(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return trl_names.translate(given)
-
-    @classmethod
-    def combine(cls, *layers: Mapping[str, Any]) -> dict[str, Any]:
-        """Of defaults, what is written, and what overrides that."""
-        return trl_names.combine(*layers)
-
-    @all_at_once()
-    def __post_init__(self) -> None:
-        for entry in fields(self):
-            given, value = getattr(self, entry.name), entry.default  # the later checks go on with that
-            with noted():
-                value = checked(entry, given)
-            setattr(self, entry.name, value)
-        self._check_together()
-        self._check_data()
-        if (self.max_length or 0) % parse_mesh(self.mesh).get("context", 1):
-            refuse(f"The context axis of mesh={self.mesh} must divide max_length={self.max_length}.")
-
-    def _check_together(self) -> None:
-        if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs == 0):
-            refuse("The run would have no step. Set max_steps or num_train_epochs above 0.")
-        for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
-            value = getattr(self, name)
-            if value and value > 1 and not value.is_integer():
-                refuse(f"{name} is a whole number of steps or a share below 1, not {value}.")
-        if self.bf16 + self.fp16 + (self.dtype in ("bfloat16", "float16") and self.dtype != self.asked_dtype) > 1:
-            refuse("dtype, bf16 and fp16 ask for different types. Set only one of them.")
-        self._refuse_without_effect(lambda condition: condition is not PUSH and not condition.holds(self))
-        if (steps := self.profile_steps) and not (len(steps) <= 2 and 1 <= steps[0] <= steps[-1]):
-            refuse(f"profile_steps is one step, or the first and the last, not {steps}.")
-
-    def _check_data(self) -> None:
-        if (held_out := self.eval_fraction or 0.0) == 1 or (held_out > 1 and not held_out.is_integer()):
-            refuse(f"eval_fraction is a share below 1, or a whole number of examples above 1, not {held_out:g}.")
-        if any(weight <= 0 for weight in self.dataset_weights or ()):
-            refuse("dataset_weights must all be above 0. To leave a set out, remove it from dataset_name.")
-        if not all(0 < fraction <= 1 for fraction in self.dataset_fractions or ()):
-            refuse(
-                "dataset_fractions must all be above 0 and at most 1. To leave a set out, remove it from "
-                "dataset_name. To repeat one, use dataset_weights."
-            )
-        if self.dataset_streaming and min(self.dataset_fractions or [1]) < 1:
-            refuse("dataset_fractions needs each set's size, which a stream does not tell. Use max_examples.")
-        if isinstance(sets := self.eval_dataset_name, dict) and not all(name.strip() and sets[name] for name in sets):
-            refuse('Each set in eval_dataset_name needs a name and data, as in {"maths": "maths.jsonl"}.')
-        if self.system_prompt and not self.system_prompt.strip():
-            refuse("system_prompt is only spaces. Write one, or give '' for none.")
-        if self.chat_template is not None and self.chat_template_path is not None:
-            refuse("The chat template is given twice: as chat_template and as chat_template_path. Keep one.")
-        if self.chat_template is not None and "{{" not in self.chat_template:
-            refuse(
-                f"chat_template is a template's Jinja text, and {shown(self.chat_template)} writes no turn. "
-                "Give a file, a tokenizer or chatml as chat_template_path."
-            )
-        pair = self.dataset_prompt_field or self.dataset_completion_field
-        if sum(map(bool, (self.dataset_text_field, self.dataset_messages_field, pair))) > 1:
-            refuse("Name the columns of one shape only: a text, a conversation, or a prompt and a completion.")
-        if self.dataset_columns and len(self.dataset_columns) == 1:  # typed as a,b
-            self.dataset_columns = self.dataset_columns[0].split(",")
-        for entry in self.dataset_filter or ():
-            with noted():
-                Filter.parse(entry)
-        try:
-            "".encode(self.dataset_encoding or "utf-8")
-        except LookupError:
-            refuse(f"dataset_encoding {self.dataset_encoding} is no encoding that Python knows.")
-
-    def _refuse_without_effect(self, fails: Callable[[Condition], bool]) -> None:
-        for entry in fields(self):
-            failed = next(filter(fails, entry.metadata["needs"]), None)
-            if failed and getattr(self, entry.name) != entry.default:
-                refuse(f"{entry.name} would have no effect: {failed.otherwise.format_map(vars(self))}.")
-
-    def check_adapter_is_left_alone(self) -> None:
-        """For an adapter that is given as an object."""
-        self._refuse_without_effect(lambda condition: condition is NEW_ADAPTER)
-
-    def with_model(self) -> Self:
-        """A trainer is told its model apart from its settings, and may be told to upload later. A run is not."""
-        self._refuse_without_effect(lambda condition: condition is PUSH and not self.push_to_hub)
-        if not self.model_name_or_path:
-            raise UserError("Set model_name_or_path: a run needs a model.")
-        return self
-
-    def for_devices(self, count: int) -> Self:
-        """With batch sizes that are per device, for `count` devices that compute different sequences."""
-        if not self.batch_is_global:
-            return self
-        batch_size, evaluated = self.per_device_train_batch_size, self.per_device_eval_batch_size
-        if batch_size % count:
-            raise UserError(
-                f"per_device_train_batch_size is here the batch of all {count} devices, so {batch_size} cannot be."
-            )
-        sizes: dict[str, Any] = {
-            "per_device_train_batch_size": batch_size // count,
-            "per_device_eval_batch_size": evaluated and -(-evaluated // count),
-        }
-        return replace(self, batch_is_global=False, **sizes)
-
-    @property
-    def asked_dtype(self) -> str:
-        """`dtype`, with the `bf16` and `fp16` switches applied."""
-        return "bfloat16" if self.bf16 else "float16" if self.fp16 else self.dtype
-
-    @property
-    def sorts_all_tokens(self) -> bool:
-        """For a mixture's experts, on every device. It is XLA's last resort, with no private call of torch_xla."""
-        return self.xla_strategy == "fsdpv2" and self.experts_kernel == "plain"
-
-    @property
-    def sides(self) -> int:
-        """Of an example. Each may have max_length tokens."""
-        return 1
-
-    @property
-    def sequence_length(self) -> int:
-        return self.sides * self.max_length
-
-    @property
-    def remat(self) -> Remat:
-        return True if self.gradient_checkpointing is None else self.gradient_checkpointing
-
-    def checkpointed_by_default(self) -> Self:
-        """For where a compiler may keep a layer's gathered or expanded weights, which no estimate counts."""
-        return replace(self, gradient_checkpointing=self.remat)
-
-    @property
-    def chooses_template(self) -> bool:
-        return bool(self.chat_template or self.chat_template_path)
-
-    @property
-    def wants_evaluation(self) -> bool:
-        return bool(
-            self.eval_strategy in ("steps", "epoch")
-            or self.eval_steps
-            or self.eval_on_start
-            or self.load_best_model_at_end
-        )
-
-    @property
-    def peak_learning_rate(self) -> float:
-        if self.learning_rate is not None:
-            return self.learning_rate
-        return 2e-4 if self.use_peft else 2e-5
-
-
-def check_name(name: str, kind: type[SFTConfig] = SFTConfig) -> None:
-    known = [entry.name for entry in fields(kind)]
-    if name not in known and name not in kind.other_names:
-        cure = did_you_mean(name, known) or f" `xlatune {kind.objective} --help` lists all."
-        raise UserError(f"There is no setting {name}.{cure}")
-
-
-def taking_trls_names(initialise: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(initialise)
-    @all_at_once()
-    def translating(self: SFTConfig, output_dir: str | None = None, **given: Any) -> None:
-        for name in given:
-            with noted():
-                check_name(name, type(self))
-        if not output_dir:
-            refuse("Set output_dir: a run needs a folder to save to.")
-        known = {entry.name for entry in fields(self)}
-        given = {name: value for name, value in self.translate(given).items() if name in known}
-        if given.get("report_to") in ([], ["none"]):
-            del given["report_to"]
-        initialise(self, output_dir=output_dir or "", **given)
-
-    return translating
-
-
-SFTConfig.__init__ = taking_trls_names(SFTConfig.__init__)  # type: ignore[method-assign]

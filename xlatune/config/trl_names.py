@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from xlatune.config import handbook
+from xlatune.config.ignored import ignored_settings, is_default
 from xlatune.config.mappings import four_bit_settings, mapping, only
-from xlatune.config.moot import is_default, moot_settings
 from xlatune.config.precedence import Choice, settle
 from xlatune.config.refusals import all_at_once, noted, refuse
 from xlatune.config.values import coerce, plain
@@ -133,17 +133,10 @@ def _model_options(value: Any) -> Iterator[Choice]:
         with noted():
             for name, entry in four_bit_settings(quantisation).items():
                 yield Choice(name, entry, "model_init_kwargs.quantization_config")
-    ours = {
-        "dtype": "dtype",
-        "torch_dtype": "dtype",
-        "revision": "model_revision",
-        "trust_remote_code": "trust_remote_code",
-    }
-    only(
-        "model_init_kwargs",
-        options,
-        " ".join(ours) + " attn_implementation use_cache device_map low_cpu_mem_usage use_kernels",
-    )
+    ours = {"dtype": "dtype", "torch_dtype": "dtype", "revision": "model_revision"}
+    ours["trust_remote_code"] = "trust_remote_code"
+    idle = "attn_implementation use_cache device_map low_cpu_mem_usage use_kernels"
+    only("model_init_kwargs", options, " ".join([*ours, idle]))
     _note_idle(f"model_init_kwargs.{key}" for key in options.keys() - ours.keys() if _is_on(options[key]))
     for key, entry in options.items():
         if key in ours and entry is not None:
@@ -270,14 +263,12 @@ def _is_formality(choice: Choice, spellings: Collection[str]) -> bool:
         return choice.value == "train" and "datasets" in spellings
     is_off = choice.name == "gradient_checkpointing" and plain(choice.value) == 0
     if is_off and "fsdp_config.activation_checkpointing" in spellings:  # it refuses to have both on
-        say(
-            f"fsdp_config.activation_checkpointing checkpoints each layer although {choice.spelling} is off, as in TRL."
-        )
+        say(f"fsdp_config.activation_checkpointing checkpoints each layer though {choice.spelling} is off, as in TRL.")
         return True
     return False
 
 
-def _note_moot(names: Collection[str]) -> None:
+def _note_ignored(names: Collection[str]) -> None:
     if names:
         say(f"With no effect beside the other settings, as in TRL: {', '.join(names)}.")
 
@@ -287,11 +278,9 @@ def translate(given: Mapping[str, Any]) -> dict[str, Any]:
     """The same settings under our names."""
     settings = {name: choice.value for name, (_, choice) in settle([_choices(given)]).items()}
     # The hub's settings stay, since a script may call trainer.push_to_hub.
-    moot = [
-        name for name in moot_settings(settings) if not (name.startswith("hub_") or is_default(name, settings[name]))
-    ]
-    _note_moot(moot)
-    return {name: value for name, value in settings.items() if name not in moot}
+    ignored = [k for k in ignored_settings(settings) if not (k.startswith("hub_") or is_default(k, settings[k]))]
+    _note_ignored(ignored)
+    return {name: value for name, value in settings.items() if name not in ignored}
 
 
 @all_at_once()
@@ -301,12 +290,12 @@ def combine(defaults: Mapping[str, Any], written: Mapping[str, Any], overriding:
     settled = settle([_choices(layer) for layer in (defaults, written, overriding)])
     settings = {name: choice.value for name, (_, choice) in settled.items()}
     in_writing, last = ([name for name in settled if settled[name][0] == layer] for layer in (1, 2))
-    moot = moot_settings(settings)
-    _note_moot([name for name in in_writing if name in moot])
+    ignored = ignored_settings(settings)
+    _note_ignored([name for name in in_writing if name in ignored])
     for name in last:
-        if name in moot and not is_default(name, settings[name]):
-            refuse(f"{name} would have no effect: {moot[name]}.")
+        if name in ignored and not is_default(name, settings[name]):
+            refuse(f"{name} would have no effect: {ignored[name]}.")
     steps = plain(settings.get("max_steps"))
     if "num_train_epochs" in in_writing + last and isinstance(steps, float) and steps > 0:
         say("max_steps overrides num_train_epochs, as in TRL. To go by epochs, set max_steps=-1.")
-    return {name: value for name, value in settings.items() if name not in moot}
+    return {name: value for name, value in settings.items() if name not in ignored}

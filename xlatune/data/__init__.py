@@ -1,1 +1,1 @@
-"""Files to records, to examples, to tokens with a loss mask, to packed sequences, to batches. Knows no device."""
+"""From files to batches. The folders and files are stages, which `build.py` calls in turn. It knows no device."""

@@ -1,21 +1,28 @@
-"""The examples of a run: stretches of one or more corpora, none longer than a sequence."""
+"""A set of examples, as a table of stretches of one or more corpora. None is longer than a sequence."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from xlatune.data.corpus import Corpus
-from xlatune.data.encode import DOCUMENT
-from xlatune.data.images.shown import Sight, WithImages
+from xlatune.data.cache import Corpus
+from xlatune.data.images.budget import VisionConfig
+from xlatune.data.types import DOCUMENT, Example
 
 ENTRY = np.dtype([("corpus", np.int32), ("start", np.int64), ("length", np.int64), ("trained", np.int64)])
 
 
 @dataclass(frozen=True)
 class Examples:
+    """A row is a group, which stays in one sequence. Here that is one example; an objective may have others."""
+
     corpora: Sequence[Corpus]
     table: np.ndarray  # of ENTRY
+
+    @staticmethod
+    def of(examples: Sequence[Example]) -> "Examples":
+        rows = [(0, at, len(one.tokens), np.count_nonzero(one.loss_mask[1:])) for at, one in enumerate(examples)]
+        return _Listed((), np.array(rows, ENTRY), examples)
 
     @staticmethod
     def joined(parts: Sequence["Examples"]) -> "Examples":
@@ -29,26 +36,27 @@ class Examples:
     def __len__(self) -> int:
         return len(self.table)
 
-    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return map(self.__getitem__, range(len(self)))
+    def __iter__(self) -> Iterator[Example]:
+        members = self.members()
+        return map(members.__getitem__, range(len(members)))
 
     def where(self, chosen: np.ndarray) -> "Examples":
-        return type(self)(self.corpora, self.table[chosen])
+        return replace(self, table=self.table[chosen])
 
-    def sides(self) -> "Examples":
-        """The stretches that attend within themselves: as many for each example, in its order."""
+    def members(self) -> "Examples":
+        """With a row for each example. Every group has as many."""
         return self
 
-    def side_lengths(self) -> np.ndarray:
-        """[examples, sides]"""
-        return self.sides().table["length"].reshape(len(self), -1)
+    def member_lengths(self) -> np.ndarray:
+        """[groups, members]"""
+        return self.members().table["length"].reshape(len(self), -1)
 
     def records(self) -> np.ndarray:
         """For each example, the number in its corpus of the record in which it begins."""
         found = np.zeros(len(self), np.int64)
         for number, corpus in enumerate(self.corpora):
             own = self.table["corpus"] == number
-            found[own] = np.searchsorted(np.cumsum(corpus.lengths), self.table["start"][own], "right")
+            found[own] = corpus.number_at(self.table["start"][own])
         return found
 
     def of_records(self, name: str) -> np.ndarray:
@@ -59,21 +67,20 @@ class Examples:
     def with_loss(self) -> "Examples":
         return self.where(self.table["trained"] > 0)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """An example's tokens, and which of them carry loss."""
+    def __getitem__(self, index: int) -> Example:
         number, start, length, *_ = self.table[index].item()
-        corpus = self.corpora[number]
-        trained = corpus.trained[start : start + length].copy()
-        trained[0] = False
-        tokens = corpus.tokens[start : start + length]
-        return (
-            WithImages.of(tokens, trained, corpus.images.within(start, length)) if corpus.images else (tokens, trained)
-        )
+        corpus, own = self.corpora[number], slice(start, start + length)
+        mask, record = corpus.loss_mask[own].copy(), corpus.number_at(start)
+        mask[0] = False
+        arrays = {name: array[own] for name, array in corpus.arrays.items()}
+        values = {name: array[record].item() for name, array in corpus.values.items()}
+        images = corpus.images.within(start, length) if corpus.images else ()
+        return Example(corpus.tokens[own], mask, arrays, values, images, (corpus.name, int(corpus.rows[record])))
 
     @property
-    def sight(self) -> Sight | None:
+    def vision_config(self) -> VisionConfig | None:
         """The model's, if their corpora have images."""
-        return next((corpus.images.sight for corpus in self.corpora if corpus.images), None)
+        return next((corpus.images.vision_config for corpus in self.corpora if corpus.images), None)
 
     def over_images(self, column: str | None) -> np.ndarray:
         """For each example, the sum of a column of its images' table, or their count."""
@@ -84,6 +91,14 @@ class Examples:
                 values = images.table[column] if column else np.ones(len(images.table), np.int64)
                 sums[own] = images.summed(values, self.table["start"][own], self.table["length"][own])
         return sums
+
+
+@dataclass(frozen=True)
+class _Listed(Examples):
+    listed: Sequence[Example]
+
+    def __getitem__(self, index: int) -> Example:
+        return self.listed[self.table["start"][index]]
 
 
 @dataclass(frozen=True)
@@ -110,12 +125,12 @@ def fit(corpus: Corpus, max_length: int, drop: bool = False, splits: bool = True
     record = np.repeat(np.arange(len(lengths)), pieces)
     offset = (np.arange(len(record)) - np.repeat(np.cumsum(pieces) - pieces, pieces)) * stride
     table = np.zeros(len(record), ENTRY)
-    table["start"] = (np.cumsum(lengths) - lengths)[record] + offset
+    table["start"] = (corpus.ends - lengths)[record] + offset
     table["length"] = np.minimum(lengths[record] - offset, max_length)
     if corpus.images:
         table["length"] = np.maximum(corpus.images.outside(table["start"] + table["length"]) - table["start"], 1)
     stretches = zip(table["start"].tolist(), table["length"].tolist(), strict=True)
-    table["trained"] = [np.count_nonzero(corpus.trained[start + 1 : start + length]) for start, length in stretches]
+    table["trained"] = [np.count_nonzero(corpus.loss_mask[start + 1 : start + length]) for start, length in stretches]
     cut = overlong & (not drop)
     fitting = Fitting(
         records=len(lengths),

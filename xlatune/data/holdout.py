@@ -1,6 +1,7 @@
 """Hold examples out for evaluation, and tell which ones a run has seen. Both go by the prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,7 +15,7 @@ _MOST_WITH_AN_OPENING, _MOST_WITH_A_PROMPT = 0.25, 0.8
 _MOST_TELLING = 0.5
 
 
-def _contents(examples: Examples, seed: int = 0) -> np.ndarray:
+def contents_of(examples: Examples, seed: int = 0) -> np.ndarray:
     def content(number: int, start: int, size: int, *_: object) -> bytes:
         corpus, images = examples.corpora[number], examples.corpora[number].images
         keys = images.table["key"][images.numbers(start, size)].tobytes() if images else b""
@@ -26,7 +27,7 @@ def _contents(examples: Examples, seed: int = 0) -> np.ndarray:
 
 def _keys(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Of each example's opening question, its whole prompt and its content. One that is not known is the next."""
-    contents, openings, prompts = _contents(examples), examples.of_records("openings"), examples.of_records("prompts")
+    contents, openings, prompts = contents_of(examples), examples.of_records("openings"), examples.of_records("prompts")
     prompts = np.where(prompts, prompts, contents)
     return np.where(openings, openings, prompts), prompts, contents
 
@@ -34,7 +35,7 @@ def _keys(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def among(examples: Examples, others: Examples) -> np.ndarray:
     """For each example, whether one of `others` has the same tokens and images."""
     as_long = others.where(np.isin(others.table["length"], examples.table["length"]))
-    return np.isin(_contents(examples), _contents(as_long))
+    return np.isin(contents_of(examples), contents_of(as_long))
 
 
 def digests(examples: Examples) -> np.ndarray:
@@ -80,62 +81,26 @@ def _shortest_prompts(examples: Examples, prompts: np.ndarray) -> np.ndarray:
     return prompts
 
 
-def _count(examples: Examples, fraction: float, groups: int) -> float:
+def count_to_hold_out(examples: Examples, fraction: float, groups: int) -> float:
     if groups < 2:
         raise UserError("eval_fraction needs at least two different examples.")
     count = fraction if fraction > 1 else fraction * len(examples)
     if count >= len(examples):
-        raise UserError(
-            f"eval_fraction holds out {count:,.0f} examples, and there are only {len(examples):,}. Lower it."
-        )
+        raise UserError(f"eval_fraction holds out {count:,.0f} examples, but there are only {len(examples):,}.")
     return count
 
 
-class ByPrompt:
+class Split(NamedTuple):
+    is_held_out: np.ndarray
+    belong: Callable[[Examples], np.ndarray]  # which of a stream's later examples must not be trained on
+
+
+def by_prompt(examples: Examples, fraction: float, seed: int) -> Split:
     """Whole groups are drawn by a hash, until they have about the share that was asked for."""
-
-    def __init__(self, examples: Examples, fraction: float, seed: int) -> None:
-        keys = _groups(examples)
-        groups, sizes = np.unique(keys, return_counts=True)
-        count = _count(examples, fraction, len(groups))
-        draws = [xxhash.xxh3_64_intdigest(group.tobytes(), seed) for group in groups]
-        order = np.lexsort((np.array(draws, np.uint64), np.maximum(sizes, count)))  # one that is too large comes last
-        last = np.abs(np.cumsum(sizes[order])[:-1] - count).argmin()
-        self._held_out = groups[order[: last + 1]]
-        self.is_held_out: np.ndarray = np.isin(keys, self._held_out)
-
-    def belong(self, later: Examples) -> np.ndarray:
-        """Which of a stream's later examples must not be trained on."""
-        return np.logical_or.reduce([np.isin(keys, self._held_out) for keys in _keys(later)])
-
-
-class ByExample:
-    """As runs that began before version 0.5 are split: by a hash of the tokens, so only duplicates stay together.
-
-    `as_then` is what such a run held out, if its tokens have been corrected since.
-    """
-
-    def __init__(self, examples: Examples, fraction: float, seed: int, as_then: Examples | None = None) -> None:
-        if as_then:
-            held_out = set(_places(as_then))
-            self.is_held_out: np.ndarray = np.array([place in held_out for place in _places(examples)])
-        else:
-            keys = _contents(examples, seed)
-            groups, sizes = np.unique(keys, return_counts=True)
-            count = _count(examples, fraction, len(groups))
-            self.is_held_out = keys <= groups[np.abs(np.cumsum(sizes)[:-1] - count).argmin()]
-        self._held_out = examples.where(self.is_held_out)
-
-    def belong(self, later: Examples) -> np.ndarray:
-        return among(later, self._held_out)
-
-
-def _places(examples: Examples) -> Sequence[tuple[int, ...]]:
-    """Each one's source, its row there, and its side of that row or its offset in a text that is split."""
-    rows, within = examples.of_records("rows"), np.zeros(len(examples), np.int64)
-    for number, corpus in enumerate(examples.corpora):
-        own = examples.table["corpus"] == number
-        starts, records = examples.table["start"][own], examples.records()[own]
-        offsets = starts - (np.cumsum(corpus.lengths) - corpus.lengths)[records]
-        within[own] = offsets + records - np.searchsorted(corpus.rows, rows[own])
-    return list(zip(examples.table["corpus"].tolist(), rows.tolist(), within.tolist(), strict=True))
+    keys = _groups(examples)
+    groups, sizes = np.unique(keys, return_counts=True)
+    count = count_to_hold_out(examples, fraction, len(groups))
+    draws = [xxhash.xxh3_64_intdigest(group.tobytes(), seed) for group in groups]
+    order = np.lexsort((np.array(draws, np.uint64), np.maximum(sizes, count)))  # one that is too large comes last
+    held_out = groups[order[: np.abs(np.cumsum(sizes[order])[:-1] - count).argmin() + 1]]
+    return Split(np.isin(keys, held_out), lambda later: np.isin(_keys(later), held_out).max(0))

@@ -1,4 +1,4 @@
-"""The sequence length of a run whose max_length is unset or None: the least that cuts nothing, rounded up."""
+"""Choose the sequence length, fit the examples to it, and say what became of them."""
 
 import itertools
 import math
@@ -8,26 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.config.setting import AtLeast
-from xlatune.data.corpus import Corpus
-from xlatune.data.encode import DOCUMENT
-from xlatune.data.example import ModelLimits
+from xlatune.data.cache import Corpus
+from xlatune.data.encoder import Encoder
+from xlatune.data.examples import Examples
+from xlatune.data.notes import Kind, is_lenient
+from xlatune.data.packing import PackedSequences
+from xlatune.data.tokenize import ModelLimits
+from xlatune.data.types import DOCUMENT
 from xlatune.distributed.mesh import parse_mesh
 from xlatune.errors import UserError
 from xlatune.utils.console import say, warn
 
+_MOST_REMARKS = 12
 # The attention kernels' smallest and largest block. Short sequences would waste too much of the largest.
 _TILE, _BLOCK, _SHORT = 128, 512, 1024
 
 
-def is_open(config: SFTConfig) -> bool:
+def is_open(config: RunConfig) -> bool:
     """Whether the data decides. Whoever drops long examples means the default for a limit."""
     is_unset = isinstance(config.max_length, AtLeast) and config.overlong_examples == "cut"
     return is_unset or config.max_length is None
 
 
-def longest_records(corpora: Sequence[Corpus], config: SFTConfig, limit: int) -> str:
+def longest_records(corpora: Sequence[Corpus], config: RunConfig, limit: int) -> str:
     """Names those that are longer, and cannot be split. Empty if there are none."""
     corpora = list({corpus.digest: corpus for corpus in corpora}.values())
     long = [one for corpus in corpora for one in corpus.longest if one.tokens > limit and _is_whole(one.kind, config)]
@@ -43,14 +48,14 @@ def to_cut(limit: int) -> str:
     return f"Set max_length={limit} to cut them, and with it overlong_examples=drop to leave them out."
 
 
-def _is_whole(kinds: Any, config: SFTConfig) -> Any:
+def _is_whole(kinds: Any, config: RunConfig) -> Any:
     return (kinds != DOCUMENT) | (not config.split_long_text)
 
 
 def choose_length(
     streams: Sequence[Iterator[Corpus]],
     evaluation: Sequence[Corpus],
-    config: SFTConfig,
+    config: RunConfig,
     limits: ModelLimits,
     needed: int | None,
 ) -> tuple[int, list[Iterator[Corpus]]]:
@@ -59,7 +64,7 @@ def choose_length(
     while True:
         training = list(itertools.chain.from_iterable(stages))
         length, reason = (_at_least if config.max_length else _fitting)([*training, *evaluation], config, limits)
-        if needed and sum(len(corpus.tokens) for corpus in training) >= needed * length * config.sides:
+        if needed and sum(len(corpus.tokens) for corpus in training) >= needed * length * config.group_size:
             break
         further = [list(itertools.islice(stream, 1)) for stream in streams]
         if not any(further):
@@ -72,12 +77,12 @@ def choose_length(
     return length, [itertools.chain(read, stream) for read, stream in zip(stages, streams, strict=True)]
 
 
-def _longest_whole(corpora: Sequence[Corpus], config: SFTConfig) -> int:
+def _longest_whole(corpora: Sequence[Corpus], config: RunConfig) -> int:
     """A text that is split loses nothing, so it is no reason for a longer sequence."""
     return max(int(corpus.lengths[_is_whole(corpus.kinds, config)].max(initial=0)) for corpus in corpora)
 
 
-def _too_long(corpora: Sequence[Corpus], config: SFTConfig, most: int) -> UserError:
+def _too_long(corpora: Sequence[Corpus], config: RunConfig, most: int) -> UserError:
     images = " max_image_tokens makes images shorter." * any(corpus.images for corpus in corpora)
     return UserError(
         f"This model has too few positions to hold every example whole. {longest_records(corpora, config, most)}\n"
@@ -85,7 +90,7 @@ def _too_long(corpora: Sequence[Corpus], config: SFTConfig, most: int) -> UserEr
     )
 
 
-def _at_least(corpora: Sequence[Corpus], config: SFTConfig, limits: ModelLimits) -> tuple[int, str]:
+def _at_least(corpora: Sequence[Corpus], config: RunConfig, limits: ModelLimits) -> tuple[int, str]:
     """The length, and what to say if it is not the usual one."""
     parts, whole, least = parse_mesh(config.mesh).get("context", 1), _longest_whole(corpora, config), config.max_length
     ceiling = limits.positions or (limits.context and max(limits.context, least))
@@ -95,13 +100,11 @@ def _at_least(corpora: Sequence[Corpus], config: SFTConfig, limits: ModelLimits)
     if whole <= least:
         return min(int(least), most), f"The sequence length is {most:,}, the model's positions." * (most < least)
     length = min(_rounded(whole, parts), most)
-    return (
-        length,
-        f"The sequence length is {length:,}, so that nothing is cut. {longest_records(corpora, config, least)}",
-    )
+    longest = longest_records(corpora, config, least)
+    return length, f"The sequence length is {length:,}, so that nothing is cut. {longest}"
 
 
-def _fitting(corpora: Sequence[Corpus], config: SFTConfig, limits: ModelLimits) -> tuple[int, str]:
+def _fitting(corpora: Sequence[Corpus], config: RunConfig, limits: ModelLimits) -> tuple[int, str]:
     """The length, and how it follows from the longest example."""
     longest, whole = max(int(corpus.lengths.max()) for corpus in corpora), _longest_whole(corpora, config)
     parts, ceiling = parse_mesh(config.mesh).get("context", 1), limits.positions or limits.context
@@ -124,3 +127,69 @@ def _unit(tokens: int, parts: int) -> int:
 
 def _rounded(tokens: int, parts: int) -> int:
     return tokens + -tokens % _unit(tokens, parts)
+
+
+def refuse_to_cut(corpora: list[Corpus], config: RunConfig) -> None:
+    """For a run whose length followed from its data, and can no longer grow."""
+    if not is_lenient() and (records := longest_records(corpora, config, config.max_length)):
+        raise UserError(
+            f"This run's sequence length is fixed by now. {records}\nSet max_length={config.max_length} to cut them. "
+            "`xlatune eval` takes evaluation data of any length."
+        )
+
+
+def fitted(corpora: list[Corpus], encoder: Encoder, config: RunConfig, needs_loss: bool = True) -> Examples:
+    parts, limit = [], f"max_length={config.max_length}"
+    for corpus in corpora:
+        notes = sorted(corpus.notes.items(), key=lambda note: note[0].kind != Kind.WARNING)
+        for remark, (count, place) in [note for note in notes if note[0].is_shown][:_MOST_REMARKS]:
+            if remark.kind == Kind.WARNING:
+                warn(f"{count:,} record(s), the first at {place}: {remark.text}.")
+            else:
+                say(f"{corpus.name}, {count:,} record(s): {remark.text}.")
+        examples, fitting = encoder.fit(corpus, config)
+        longest = f"The longest has {fitting.longest:,} tokens"
+        if corpus.images and fitting.longest > config.max_length:
+            longest += f", and an image up to {corpus.images.table['length'].max():,}, which max_image_tokens can lower"
+        if needs_loss and fitting.untrained == len(examples):
+            remedy = (
+                f"{longest}{'. Or' if corpus.images else ', so'} raise max_length."
+                if fitting.longest > config.max_length
+                else "Check its answers and their weights."
+            )
+            raise UserError(f"No token of {corpus.name} carries loss within {limit}. {remedy}")
+        of_all = f"of {fitting.records:,} {_noun(config)} in {corpus.name}"
+        if fitting.cut:
+            warn(
+                f"{fitting.cut:,} {of_all} are cut to {limit}, losing {fitting.cut_tokens:,} tokens and their "
+                f"endings. {longest}; overlong_examples=drop leaves them out."
+            )
+        if fitting.dropped:
+            warn(f"{fitting.dropped:,} {of_all} are dropped, being longer than {limit}. {longest}.")
+        if fitting.split:
+            say(f"Long text in {corpus.name} is split to fit {limit}, with nothing lost.")
+        if fitting.untrained:
+            lack = "two different answers" if config.group_size == 2 else "token with a loss"
+            warn(f"{fitting.untrained:,} {of_all} have no {lack} within {limit}, and are left out.")
+        parts.append(examples)
+    return Examples.joined(parts)
+
+
+def _noun(config: RunConfig) -> str:
+    return "pairs" if config.group_size == 2 else "examples"
+
+
+def announced(role: str, sequences: PackedSequences, config: RunConfig) -> PackedSequences:
+    share = sequences.trained_tokens.sum() / (tokens := sequences.tokens.sum())
+    say(
+        f"{role} data: {len(sequences.examples):,} {_noun(config)} in {len(sequences):,} sequences of "
+        f"{sequences.length}, {sequences.fullness:.1%} full; {share:.0%} of {tokens:,} tokens carry loss."
+    )
+    if (budget := sequences.image_budget) and budget.sequence:
+        count, patches = (sequences.examples.over_images(column).sum() for column in (None, "patches"))
+        say(
+            f"{role} images: {count:,}, in {sequences.examples.over_images('length').sum():,} tokens. They fill "
+            f"{patches / (budget.sequence * len(sequences)):.0%} of a budget of {budget.sequence:,} "
+            f"{budget.vision_config.processing.unit} a sequence."
+        )
+    return sequences

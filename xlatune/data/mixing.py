@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xlatune.data.batches import shuffled
 from xlatune.data.examples import Examples
+from xlatune.data.sampler import shuffled
 from xlatune.errors import UserError
 
 

@@ -1,6 +1,8 @@
-"""What the data pass finds out about records. Code goes by a remark's kind, and never by its wording."""
+"""What the data pass finds out about records, and the rules that it reads them by. No code reads a remark's wording."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -8,9 +10,8 @@ from typing import NamedTuple
 class Kind(StrEnum):
     INFO = "info"
     WARNING = "warning"
-    # The rest are not shown. These two say why an earlier release made other tokens of the record.
-    CORRECTED = "corrected"  # since version 0.1
-    MISREAD = "misread"  # up to version 0.4
+    # The rest are not shown.
+    RULE = "rule"  # the text is a `Rule` that decided the record's tokens
     # These say how the tuned model must be prompted.
     CONTINUES_TEXT = "continues text"  # an answer follows its prompt with no chat template
     SYSTEM_PROMPT = "system prompt"  # it was given the run's
@@ -28,8 +29,48 @@ class Remark(NamedTuple):
         return self.kind in (Kind.INFO, Kind.WARNING)
 
 
+class Rule(StrEnum):
+    """A stored run may have begun without one of these. `checkpoint/migrations.py` knows which runs did."""
+
+    CONTROL_TOKEN_AS_TEXT = "a control token in the text of a turn no longer divides it"
+    DEEP_IMAGE = "an image of more than 8 bits is no longer all white or black"
+    NUMBER_AS_SHOWN = "a number is learned as its cell shows it"
+    IMAGE_IN_RESULT = "an image in a tool's result is shown, and not its JSON"
+    TURNS_AS_REPR = "turns that a table holds as text are read as turns"
+    CLASS_BY_NAME = "good and bad answers no longer change places"
+    ONE_PROMPT = "the two sides of a pair are scored after one prompt"
+    UNKNOWN_NULL = "a null for an argument that its tool does not take is left out"
+    UNPAIRED_QUOTES = "a TSV's rows are not joined by two quotes that pair up"
+    ARROW_NULLS = "the nulls that Arrow adds to tool calls and schemas are left out"
+    ONE_SPELLING = "dates, numbers and missing values are learned in one form from every source"
+    ARROW_MAPS = "Arrow's maps and JSON are read as mappings"
+    LIST_OF_TURNS = "a list of turns is one conversation"
+    TRAILER = "what the chat template writes after the last turn carries no loss"
+    OPENING_ANSWER = "an answer that opens a conversation is trained"
+    HEADER = "the header of an answer carries no loss"
+    RESULT_IN_ANSWER = "a tool's result that the chat template writes inside an answer carries no loss"
+    CLOSER = "an answer is trained with the token that ends it, which only a next turn would write"
+    FALLBACK = "a conversation is given to the chat template in the form that it takes"
+    FIXED_TEXT = "the chat template's text no longer depends on chance or on the time of day"
+    RESULT_PART = "a tool's result is taken out of the part that holds it"
+    BAD_ANSWER = "an answer that is marked as bad is not learned"
+    ANSWER_COLUMN = "the answer beside a conversation is learned"
+    TURNS_AS_JSON = "turns that are stored as JSON text are read as turns"
+    TOOL_CONFIG = "the tools of toolConfig are shown to the model"
+    FRAME_TEXT = "a trainer reads a DataFrame's column of text as it reads a Dataset's"
+    RUN_FOLDER = "nothing in a run's folder is read as data"
+    LINKED_FOLDER = "linked folders are read"
+    WORKBOOK = "a folder's workbooks are read"
+    SPLIT_NAME = "a folder's files are chosen by the split's whole name, and held-out files are kept apart"
+    SLICE = "a split's slice or sum is honoured"
+    ITERATOR = "an iterator's first records are no longer lost"
+    FORMATTED_FRAME = "formatting_func is applied to a DataFrame"
+    FORMATTED_LIST = "formatting_func is given a list's records as they are, not as Arrow holds them"
+    FORMATTED_TOKENS = "records that have input_ids are not formatted"
+
+
 # Takes a remark about the record at hand; a bare text is INFO. Equal remarks are counted and shown once.
-Note = Callable[[Remark | str], object]
+Note = Callable[[Remark | Rule | str], object]
 Notes = dict[Remark, tuple[int, str]]  # how many records each is about, and the first one's place
 
 
@@ -37,12 +78,9 @@ def warning(text: str) -> Remark:
     return Remark(Kind.WARNING, text)
 
 
-def corrected(text: str) -> Remark:
-    return Remark(Kind.CORRECTED, text)
-
-
 def as_remark(remark: Remark | str) -> Remark:
-    return Remark(Kind.INFO, remark) if isinstance(remark, str) else remark
+    kind = Kind.RULE if isinstance(remark, Rule) else Kind.INFO
+    return Remark(kind, str(remark)) if isinstance(remark, str) else remark
 
 
 def add_note(notes: Notes, place: str, remark: Remark | str, count: int = 1) -> None:
@@ -52,3 +90,34 @@ def add_note(notes: Notes, place: str, remark: Remark | str, count: int = 1) -> 
 
 def texts_of(remarks: Iterable[Remark], kind: Kind) -> list[str]:
     return sorted({remark.text for remark in remarks if remark.kind == kind})
+
+
+class Rules(NamedTuple):
+    """How a run reads. Every new one has the defaults."""
+
+    name: str = "current"
+    is_lenient: bool = False  # it guesses where a new run stops and asks, or takes other records
+    waived: frozenset[Rule] = frozenset()
+
+
+CURRENT = Rules()
+_rules = ContextVar("rules", default=CURRENT)  # the workers that tokenise are forked, and inherit it
+
+
+@contextmanager
+def reading_by(rules: Rules) -> Iterator[None]:
+    token = _rules.set(rules)
+    try:
+        yield
+    finally:
+        _rules.reset(token)
+
+
+def is_lenient() -> bool:
+    return _rules.get().is_lenient
+
+
+def applies(rule: Rule, note: Note) -> bool:
+    """Ask where the rule is about to give the record at hand other tokens, images or labels."""
+    note(rule)
+    return rule not in _rules.get().waived

@@ -42,10 +42,7 @@ def launcher_variables(environ: Mapping[str, str]) -> dict[str, str] | None:
         }
     else:
         return None
-    return {
-        name: found[name]
-        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    }
+    return {k: found[k] for k in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")}
 
 
 def is_first_process(environ: Mapping[str, str], host: str) -> bool:

@@ -33,10 +33,8 @@ class WorkerEnded(RunError):
     """Without an exception. `status` is negative for a signal."""
 
     def __init__(self, index: int, status: int) -> None:
-        self.status, self.how = (
-            status,
-            f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}",
-        )
+        self.status = status
+        self.how = f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
         killed = f"Worker {index} was ended by signal 9. {PROBABLY_MEMORY}"
         ended = f"Worker {index} ended with {self.how}. What it printed is above."
         super().__init__(killed if status == -signal.SIGKILL else ended)
@@ -61,9 +59,7 @@ def supervise(count: int, job: Callable[[Rank], T]) -> T:
         try:
             (folder / JOB).write_bytes(pickle.dumps(job))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"The data cannot be sent to the workers ({error}). Pass a Dataset, a list or a file."
-            ) from None
+            raise UserError(f"The data cannot be sent to the workers ({error}). Pass a Dataset or a file.") from None
         try:
             for index in range(count):
                 workers.append(_start(folder, port, index, count))

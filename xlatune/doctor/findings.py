@@ -29,7 +29,7 @@ _STRAY = {
 class Finding(NamedTuple):
     level: Literal["ok", "warning", "problem"]
     text: str
-    cure: str = ""
+    remedy: str = ""
 
 
 def about_versions(versions: Mapping[str, str], tpu: Tpu | None) -> Iterator[Finding]:
@@ -70,17 +70,17 @@ def about_holders(proc: Path = Path("/proc")) -> Iterator[Finding]:
             opened = (os.readlink(link) for link in (folder / "fd").iterdir() if link.is_symlink())
             if any(re.fullmatch(r"/dev/(accel|vfio/)\d+", path) for path in opened):
                 name = (folder / "comm").read_text().strip()
-                cure = f"Restart that notebook kernel, or end it: kill {folder.name}"
-                yield Finding("problem", f"Process {folder.name} ({name}) holds the TPU.", cure)
+                remedy = f"Restart that notebook kernel, or end it: kill {folder.name}"
+                yield Finding("problem", f"Process {folder.name} ({name}) holds the TPU.", remedy)
 
 
 def about_room(models: Path) -> Iterator[Finding]:
     memory = free_memory()
-    cure = "Loading takes twice the largest tensor, and Python 2 GiB. End other processes."
-    yield Finding("ok" if memory >= 4 * 2**30 else "warning", f"{size_text(memory)} of RAM is free.", cure)
-    for what, folder, least, cure in (
+    remedy = "Loading takes twice the largest tensor, and Python 2 GiB. End other processes."
+    yield Finding("ok" if memory >= 4 * 2**30 else "warning", f"{size_text(memory)} of RAM is free.", remedy)
+    for what, folder, least, remedy in (
         ("downloaded models", models, 20, "An 8B model takes 15 GiB. Set HF_HOME to a larger disk."),
         ("this folder", Path.cwd(), 2, "Checkpoints need room. Choose an output_dir elsewhere, or a gs:// URL."),
     ):
         free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-        yield Finding("ok" if free >= least * 2**30 else "warning", f"{size_text(free)} of disk for {what}.", cure)
+        yield Finding("ok" if free >= least * 2**30 else "warning", f"{size_text(free)} of disk for {what}.", remedy)

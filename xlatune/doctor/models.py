@@ -24,9 +24,9 @@ def write_llama(folder: Path, sizes: dict[str, int]) -> None:
         model = LlamaForCausalLM(LlamaConfig(tie_word_embeddings=sizes != TINY, **config))
     model = model.to(torch.bfloat16).to_empty(device="cpu").requires_grad_(False)
     model.tie_weights()
-    torch.manual_seed(0)
+    draws = torch.Generator().manual_seed(0)
     for weight in model.parameters():  # transformers' own start would take a minute
-        weight.normal_(0, 1.6 * weight.shape[-1] ** -0.5) if weight.dim() > 1 else weight.fill_(1)
+        weight.normal_(0, 1.6 * weight.shape[-1] ** -0.5, generator=draws) if weight.dim() > 1 else weight.fill_(1)
     model.save_pretrained(folder)
 
 

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from xlatune.backends.choose import choose, look_around
 from xlatune.backends.hardware import find_tpu
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.doctor import findings, trials
 from xlatune.doctor.findings import Finding
 from xlatune.errors import UserError, first_line
@@ -25,10 +25,10 @@ def examine(backend: Any, environ: Mapping[str, str], thorough: bool = False) ->
     found = [*_about_hardware(backend), *findings.about_versions(installed(), tpu), *findings.about_variables(environ)]
     found += [*(findings.about_holders() if tpu else ()), *findings.about_room(Path(constants.HF_HUB_CACHE))]
     if any(finding.level == "problem" for finding in found):
-        found.append(Finding("warning", "The self-test was not run.", "Mend the problems above first."))
+        found.append(Finding("warning", "The self-test was not run.", "Fix the problems above first."))
     else:
         found += trials.run_all(backend, thorough)
-    lines = [f"{level:8}{text}" + (f"\n{'':8}-> {cure}" if level != "ok" else "") for level, text, cure in found]
+    lines = [f"{level:8}{text}" + (f"\n{'':8}-> {remedy}" if level != "ok" else "") for level, text, remedy in found]
     is_well = all(finding.level != "problem" for finding in found)
     return without_secrets(printable("\n".join(["xlatune doctor", *lines])), environ), is_well
 
@@ -37,7 +37,7 @@ def _about_hardware(backend: Any) -> Iterator[Finding]:
     yield Finding("ok", f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores.")
     try:
         machine = look_around()
-        choice = choose(SFTConfig(model_name_or_path="unused", output_dir="unused", backend=backend), machine)
+        choice = choose(RunConfig(model_name_or_path="unused", output_dir="unused", backend=backend), machine)
     except UserError as error:
         yield Finding("problem", "No backend can start.", str(error))
     except Exception as error:  # a broken torch fails in many ways

@@ -12,7 +12,7 @@ from typing import Any
 
 from xlatune.backends.choose import choose, look_around
 from xlatune.backends.xla.runtime import environment
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig, SFTConfig
 from xlatune.doctor import models
 from xlatune.doctor.findings import REPORT_IT, Finding
 from xlatune.training.launch import train
@@ -27,13 +27,11 @@ def _loss(model: Any, records: list[dict[str, Any]]) -> float:
 
     sequences = [torch.tensor([record["input_ids"]]) for record in records]
     with torch.no_grad():
-        total = sum(
-            model(input_ids=sequence, labels=sequence).loss.item() * (sequence.numel() - 1) for sequence in sequences
-        )
+        total = sum(model(input_ids=ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in sequences)
     return total / sum(sequence.numel() - 1 for sequence in sequences)
 
 
-def _facts(config: SFTConfig) -> dict[str, Any]:
+def _facts(config: RunConfig) -> dict[str, Any]:
     return json.loads(Path(config.output_dir, "run.json").read_text())
 
 
@@ -50,7 +48,7 @@ def _step_checked(verdicts: list[dict[str, Any]]) -> Finding:
     return Finding("ok", "Gradients and greedy generation agree with plain transformers'.")
 
 
-def _learns(config: SFTConfig) -> list[Finding]:
+def _learns(config: RunConfig) -> list[Finding]:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
@@ -78,7 +76,7 @@ def _learns(config: SFTConfig) -> list[Finding]:
     ]
 
 
-def _resumes(config: SFTConfig) -> list[Finding]:
+def _resumes(config: RunConfig) -> list[Finding]:
     models.write_llama(Path(config.model_name_or_path), models.TINY)
     records, config = models.counting(120), replace(config, load_in_4bit=True, logging_steps=1)
     first, *_, last = (line["loss"] for line in train(config, records).log_history)
@@ -91,7 +89,7 @@ def _resumes(config: SFTConfig) -> list[Finding]:
     ]
 
 
-def _timed(config: SFTConfig, folder: Path, is_rehearsal: bool) -> list[Finding]:
+def _timed(config: RunConfig, folder: Path, is_rehearsal: bool) -> list[Finding]:
     name, sizes, length = ("tiny", models.TINY, 256) if is_rehearsal else ("1B", models.ONE_BILLION, 2048)
     models.write_llama(Path(config.model_name_or_path), sizes)
     data = folder / "timed.jsonl"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xlatune.backends.choose import choose, look_around
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.doctor import self_test
 from xlatune.doctor.findings import REPORT_IT, Finding
 from xlatune.utils import storage
@@ -23,7 +23,7 @@ class _Failed(Exception):
 
 
 def run_all(backend: Any, thorough: bool) -> list[Finding]:
-    choice = choose(SFTConfig(model_name_or_path="unused", output_dir="unused", backend=backend), look_around())
+    choice = choose(RunConfig(model_name_or_path="unused", output_dir="unused", backend=backend), look_around())
     checks = [*(_STRATEGIES if choice.name == "xla" else ["LoRA"]), *(["QLoRA", "QDoRA", "speed"] if thorough else [])]
     with storage.scratch_folder() as folder:
         found = {check: _run(Path(folder, check), backend, check) for check in checks}
@@ -31,8 +31,8 @@ def run_all(backend: Any, thorough: bool) -> list[Finding]:
             found["plan"] = [_planned(timed, backend)]
     working = [name for name in _STRATEGIES if name in found and all(one.level != "problem" for one in found[name])]
     for name in set(_STRATEGIES) - set(working) if working else ():
-        cure = f"Set xla_strategy={working[0]}, which works here. {REPORT_IT}"
-        found[name] = [Finding("warning", one.text, cure) if one.level == "problem" else one for one in found[name]]
+        remedy = f"Set xla_strategy={working[0]}, which works here. {REPORT_IT}"
+        found[name] = [Finding("warning", one.text, remedy) if one.level == "problem" else one for one in found[name]]
     return [one._replace(text=f"{check}: {one.text}") for check, each in found.items() for one in each]
 
 

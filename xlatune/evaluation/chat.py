@@ -11,8 +11,9 @@ import torch
 from transformers import TextStreamer
 
 from xlatune.backends.contract import Backend
-from xlatune.data.example import BadRecord, Message
+from xlatune.config import RunConfig
 from xlatune.data.images.loading import Loaded, load
+from xlatune.data.types import BadRecord, Message
 from xlatune.errors import UserError
 from xlatune.evaluation.pair import Pair
 from xlatune.generation.replies import Reader
@@ -34,6 +35,7 @@ class _Printer(TextStreamer):
 
 def chat(
     backend: Backend,
+    config: RunConfig,
     starts_with_base: bool,
     sampling: dict[str, Any],
     questions: list[str] | None,
@@ -45,23 +47,23 @@ def chat(
 
     `images` come with each of those, or with a conversation's first.
     """
-    pair, chosen = Pair(backend, adapter), replace(Sampling(512), **sampling)
+    pair, chosen = Pair(backend, config, adapter), replace(Sampling(512), **sampling)
     pair.prompting = pair.prompting._replace(chat_template_kwargs={**pair.prompting.chat_template_kwargs, **options})
     if not pair.prompting.has_turns(pair.tokenizer):
         say("This run learned plain text, so each line is text to go on from, and a system prompt is not used.")
     if images:
-        pair.see()
+        pair.use_vision()
     pair.use("base" if starts_with_base else "tuned")
     shown = [_loaded(pair, name) for name in images]
     if questions:
         turns = ([{"role": "user", "content": question, "images": shown}] for question in questions)
-        prompts = [_prompt(pair, turn, backend.config.system_prompt) for turn in turns]
+        prompts = [_prompt(pair, turn, config.system_prompt) for turn in turns]
         answers, generator = pair.generate(prompts, chosen), pair.generator()
         if cut := sum(not generator.has_stopped(answer) for answer in answers):
             say(f"{cut:,} answer(s) were cut before their end. max_new_tokens is {chosen.max_new_tokens:,}.")
         return [generator.text(pair.tokenizer, answer) for answer in answers]
     conversation = _Conversation(pair, chosen, shown)
-    if backend.tries_float16:  # starting over would lose a question that has been read
+    if backend.tries_float16(config):  # starting over would lose a question that has been read
         pair.generate([_prompt(pair, [{"role": "user", "content": "Hello"}], None)], Sampling(1))
     heartbeat.stop()
     if sys.stdin.isatty():
@@ -79,7 +81,7 @@ def chat(
 
 
 def _loaded(pair: Pair, name: str) -> Loaded:
-    if not (pair.files.sees and pair.prompting.has_turns(pair.tokenizer)):
+    if not (pair.files.has_vision and pair.prompting.has_turns(pair.tokenizer)):
         raise UserError("This run had no images. To show its model some, give the first as --image.")
     try:
         return load(name, None, fetches=True)  # whoever types an address means it
@@ -104,7 +106,7 @@ def _read(side: str) -> Any:
 class _Conversation:
     def __init__(self, pair: Pair, sampling: Sampling, images: list[Loaded]) -> None:
         self._images = images  # for the next question
-        self.pair, self._sampling, self._system = pair, sampling, pair.backend.config.system_prompt
+        self.pair, self._sampling, self._system = pair, sampling, pair.config.system_prompt
         self._reader, self._generator = Reader(pair.tokenizer, pair.stop_tokens), pair.generator(_USUAL_HISTORY)
         self._turns: dict[str, list[Message]] = {}  # by side, or one model would copy the other's answers
         self._asked = 0  # moves the seed, so that asking again draws another answer
@@ -149,7 +151,7 @@ class _Conversation:
 
     def _fitting(self, turns: list[Message]) -> list[int]:
         """Drops the oldest turns, until the model has room for an answer."""
-        config = self.pair.blueprint.base.config.get_text_config()
+        config = self.pair.meta_model.base.config.get_text_config()
         limit = self._generator.positions or getattr(config, "max_position_embeddings", None)
         while True:
             prompt = _prompt(self.pair, turns, self._system)

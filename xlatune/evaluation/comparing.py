@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 
 from xlatune.backends.contract import Backend
-from xlatune.config import DPOConfig
-from xlatune.data.batches import shuffled
+from xlatune.config import DPOConfig, RunConfig
+from xlatune.data.images.budget import shortened
 from xlatune.data.images.loading import thumbnail
-from xlatune.data.images.shown import images_of, shortened
+from xlatune.data.packing import PackedSequences
+from xlatune.data.sampler import shuffled
+from xlatune.data.types import images_of
 from xlatune.evaluation import held_out, intervals, saving
+from xlatune.evaluation.grading import MARKS, Marker
 from xlatune.evaluation.held_out import HeldOut, Question
-from xlatune.evaluation.marking import MARKS, Marker
 from xlatune.evaluation.measures import Figures, OfPreferences, OfTokens
 from xlatune.evaluation.options import EvalOptions
 from xlatune.evaluation.pair import Pair
 from xlatune.evaluation.seen import seen_in_training
 from xlatune.generation.replies import Reader
 from xlatune.generation.sampling import Sampling
-from xlatune.training import scoring
 from xlatune.training.on_host import Side
 from xlatune.utils import storage
 from xlatune.utils.console import say, warn
@@ -30,14 +31,14 @@ _MOST_NEW_TOKENS = 1024  # unless more are asked for
 Line = dict[str, Any]
 
 
-def compare(backend: Backend, options: EvalOptions) -> dict[str, Any]:
+def compare(backend: Backend, config: RunConfig, options: EvalOptions) -> dict[str, Any]:
     """Returns what evaluation.json holds under "result", the first answers, and where the base model is."""
-    source = storage.locate(backend.config.output_dir)
+    source = storage.locate(config.output_dir)
     backend.process_group.first(lambda: saving.check_folder(source, options.output_dir, options.generate))
-    pair = Pair(backend, options.adapter)
+    pair = Pair(backend, config, options.adapter)
     found = held_out.read(pair, options)
     data, seen = found.data, seen_in_training(pair, found)
-    backend.config = replace(backend.config, max_length=data.length // backend.config.sides)
+    pair.config = replace(pair.config, max_length=data.length // config.group_size)
     if seen is None:
         _say_what_is_unknown(pair, found)
     unseen = np.arange(len(data.examples)) if seen is None else np.flatnonzero(~seen)
@@ -81,7 +82,7 @@ def _measured(
 ) -> tuple[dict[Any, Figures], list[Line]]:
     """Each side's figures of those examples, and the marked answers."""
     pair.use("base")  # which may stop, so it comes before the work
-    config, data, sampling = pair.backend.config, found.data, Sampling(**options.sampling)
+    config, data, sampling = pair.config, found.data, Sampling(**options.sampling)
     reader = Reader(pair.tokenizer, pair.stop_tokens)
     questions = _chosen(held_out.questions(pair, found, unseen, reader), options, pair) if options.generate else []
     marker, lines = Marker(questions, options.answer_pattern), [_line(pair, question) for question in questions]
@@ -90,7 +91,7 @@ def _measured(
         sampling = replace(sampling, max_new_tokens=min(max(64, 2 * longest), max(longest + 1, _MOST_NEW_TOKENS)))
         say(f"An answer may have {sampling.max_new_tokens:,} tokens, as the longest reference has {longest:,}.")
     if len(unseen) < len(data.examples):
-        data = scoring.packed(data.examples.where(unseen), data.length, is_packed=len(data) < len(data.examples))
+        data = PackedSequences(data.examples.where(unseen), data.length, packed=len(data) < len(data.examples))
     measure = OfPreferences(pair, data, config) if isinstance(config, DPOConfig) else OfTokens(pair, data)
     for side in _SIDES:
         pair.use(side)
@@ -109,7 +110,7 @@ def _chosen(questions: list[Question], options: EvalOptions, pair: Pair) -> list
     if too_long := sum(len(question.prompt) > limit for question in questions):
         warn(f"{too_long:,} question(s) are longer than the {limit:,} tokens that this model can go on from.")
     questions = [question for question in questions if len(question.prompt) <= limit]
-    drawn = shuffled(len(questions), pair.backend.config.seed, "questions")[: options.num_answers]
+    drawn = shuffled(len(questions), pair.config.seed, "questions")[: options.num_answers]
     return [questions[number] for number in sorted(drawn)]
 
 

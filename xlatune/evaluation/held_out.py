@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from xlatune.config import SFTConfig
-from xlatune.data.corpus import Corpus
-from xlatune.data.encode import CHAT, DOCUMENT
+from xlatune.config import RunConfig, SFTConfig
+from xlatune.data.cache import Corpus
 from xlatune.data.examples import Examples
-from xlatune.data.images.shown import Prompt
-from xlatune.data.reading import Reading
-from xlatune.data.sequences import PackedSequences
+from xlatune.data.packing import PackedSequences
+from xlatune.data.types import CHAT, DOCUMENT, Prompt, Reading
 from xlatune.errors import UserError
 from xlatune.evaluation.options import EvalOptions
 from xlatune.evaluation.pair import Pair
@@ -25,7 +23,7 @@ from xlatune.utils.console import warn
 class HeldOut(NamedTuple):
     data: PackedSequences
     run: RunData
-    config: SFTConfig  # with which it was read
+    config: RunConfig  # with which it was read
     reading: Reading
     is_the_runs_own: bool  # by its content
 
@@ -39,7 +37,7 @@ class Question(NamedTuple):
 
 
 def read(pair: Pair, options: EvalOptions) -> HeldOut:
-    config, facts = pair.backend.config, pair.trained.facts
+    config, facts = pair.config, pair.trained.facts
     run = RunData(pair, pair.source, facts, config.dataset_name if "dataset_name" in options.changes else None)
     if "dataset_name" in options.changes:
         _ = run.training  # it stops on other data
@@ -49,15 +47,15 @@ def read(pair: Pair, options: EvalOptions) -> HeldOut:
         found = HeldOut(data, run, config, reading, data.fingerprint == facts["fingerprints"]["eval_data"])
     else:
         found = _own(run, config, options.changes)
-    if found.data.examples.sight:
-        pair.see()
-    rows = pair.blueprint.base.config.get_text_config().vocab_size
+    if found.data.examples.vision_config:
+        pair.use_vision()
+    rows = pair.meta_model.base.config.get_text_config().vocab_size
     if any(corpus.tokens.max() >= min(rows, len(pair.tokenizer)) for corpus in found.data.examples.corpora):
         raise UserError("The data holds conversations, and this run learned plain text, with no chat template.")
     return found
 
 
-def _own(run: RunData, config: SFTConfig, changes: tuple[str, ...]) -> HeldOut:
+def _own(run: RunData, config: RunConfig, changes: tuple[str, ...]) -> HeldOut:
     """Data that is found elsewhere must be the same. Where it was, it may have been edited."""
     setting = "eval_dataset_name" if config.eval_dataset_name else "dataset_name"
     then, names = run.facts["settings"][setting], getattr(config, setting)
@@ -104,7 +102,7 @@ def questions(pair: Pair, held_out: HeldOut, chosen: np.ndarray, reader: Reader)
     labels, names, found = held_out.run.labels, set_names(held_out.data), []
     asked, masks = list(_records(held_out.data.examples, chosen)), _answer_masks(held_out)
     for example, corpus, record, whole in asked:
-        tokens, kind, trained = corpus.tokens[whole], corpus.kinds[record], corpus.trained[whole]
+        tokens, kind, trained = corpus.tokens[whole], corpus.kinds[record], corpus.loss_mask[whole]
         if kind == CHAT or not (labels and labels.response):  # in a text, only the collator knows the answer
             trained = trained if masks is None else masks.get(tokens.tobytes(), np.zeros(0, bool))
             if kind == DOCUMENT:
@@ -129,17 +127,17 @@ def _answer_masks(held_out: HeldOut) -> dict[bytes, np.ndarray] | None:
     config, run = held_out.config, held_out.run
     if config.assistant_only_loss and config.completion_only_loss and not run.labels:
         return None
-    config = replace(config, assistant_only_loss=True, completion_only_loss=True)
+    config = replace(cast(SFTConfig, config), assistant_only_loss=True, completion_only_loss=True)
     examples = run.again(config, held_out.reading, relabels=False)
     records = _records(examples, np.arange(len(examples)))
-    return {corpus.tokens[whole].tobytes(): corpus.trained[whole] for _, corpus, _, whole in records}
+    return {corpus.tokens[whole].tobytes(): corpus.loss_mask[whole] for _, corpus, _, whole in records}
 
 
 def _records(examples: Examples, chosen: np.ndarray) -> Iterator[tuple[int, Corpus, int, slice]]:
     """Each with its corpus, and its record's number and stretch there. No bad answer is a reference."""
-    ends, records = [np.cumsum(corpus.lengths) for corpus in examples.corpora], examples.records()
+    records = examples.records()
     for example in chosen.tolist():
         number, start, *_ = examples.table[example].item()
         corpus, record = examples.corpora[number], int(records[example])
-        if corpus.labels[record : record + 1].all():
-            yield example, corpus, record, slice(start, ends[number][record])
+        if "label" not in corpus.values or corpus.values["label"][record]:
+            yield example, corpus, record, slice(start, corpus.ends[record])

@@ -1,10 +1,10 @@
 """95% intervals for the difference between two models that were given the same examples."""
 
 import math
-from statistics import NormalDist
 from typing import TypedDict
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 _UPPER = 0.975
 _ROUNDING = 1e-5  # a smaller change says nothing, however steady it is
@@ -25,7 +25,7 @@ def of_means(before: np.ndarray, after: np.ndarray, counts: np.ndarray) -> Diffe
     if size < 2:
         return {"value": value, "low": None, "high": None}
     error = math.sqrt(size * np.var(after - before - value * counts, ddof=1)) / counts.sum()
-    margin = max(float(_student(size - 1) * error), _ROUNDING)
+    margin = max(float(stdtrit(size - 1, _UPPER) * error), _ROUNDING)
     return {"value": value, "low": value - margin, "high": value + margin}
 
 
@@ -46,17 +46,7 @@ def of_shares(before: np.ndarray, after: np.ndarray, examples: np.ndarray) -> Di
     sums, weights = np.bincount(groups, change) / counts.mean(), counts / counts.mean()
     sums, weights = np.append(sums, [1, -1]), np.append(weights, [1, 1])
     centre = sums.sum() / weights.sum()
-    margin = NormalDist().inv_cdf(_UPPER) * math.sqrt(((sums - centre * weights) ** 2).sum()) / weights.sum()
+    margin = float(ndtri(_UPPER)) * math.sqrt(((sums - centre * weights) ** 2).sum()) / weights.sum()
     value = float(change.mean())
-    return {
-        "value": value,
-        "low": max(-1.0, min(value, centre - margin)),
-        "high": min(1.0, max(value, centre + margin)),
-    }
-
-
-def _student(degrees: int) -> float:
-    """The upper quantile. With t = sqrt(degrees) tan(angle), the angle's density is cos(angle) ** (degrees - 1)."""
-    angles = np.linspace(0, math.atan(1e7 / degrees**6 + 12 / math.sqrt(degrees)), 20001)
-    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(np.interp(2 * _UPPER - 1, mass / mass[-1], angles[1:]))
+    low, high = min(value, centre - margin), max(value, centre + margin)
+    return {"value": value, "low": max(-1.0, low), "high": min(1.0, high)}

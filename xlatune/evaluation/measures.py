@@ -10,15 +10,16 @@ from upath import UPath
 from xlatune.backends.contract import Job
 from xlatune.checkpoint import places
 from xlatune.config import DPOConfig
-from xlatune.data.sequences import PackedSequences
-from xlatune.data.sides import Labelled
+from xlatune.data.packing import PackedSequences
 from xlatune.errors import RunError, UserError
 from xlatune.evaluation.pair import Pair
 from xlatune.objectives import preference_losses
-from xlatune.objectives.preference import Preference, key_of
+from xlatune.objectives.preference import Preference
+from xlatune.objectives.preference_data import Labelled
 from xlatune.objectives.preference_losses import Answers
-from xlatune.training import named_reference, scoring
-from xlatune.training.reference import Loading, Reference, Stored, read_stored
+from xlatune.training import models
+from xlatune.training.engine import Engine
+from xlatune.training.reference import Reference, Stored, Wanted, read_stored
 from xlatune.training.scoring import Scores
 
 
@@ -40,8 +41,8 @@ class OfTokens:
     def take(self) -> None:
         """Of the pair's present side."""
         pair = self._pair
-        pair.put(scoring.shape_for(pair.backend, self._scored))
-        self._scores[pair.side] = [scoring.scores_of(pair.backend, data) for data in self._scored]
+        pair.put(pair.engine.scorer.shape_for(self._scored))
+        self._scores[pair.side] = list(map(pair.engine.scorer.scores, self._scored))
         if not all(np.isfinite(scores.loss).all() for scores in self._scores[pair.side]):
             raise RunError(f"The {pair.side} model's loss is not finite. Try --dtype float32.")
 
@@ -54,9 +55,9 @@ class OfPreferences(OfTokens):
     def __init__(self, pair: Pair, data: PackedSequences, config: DPOConfig) -> None:
         super().__init__(pair, data)
         self._objective, self._config, self._examples = Preference(config), config, data.examples
-        sets = self._objective.referred_to(data.examples) or [data.examples.sides()]
-        self._scored = [scoring.packed(one, *scoring.layout_for(config, pair.blueprint.why_unpacked)) for one in sets]
-        self._keys = [list(map(key_of, one)) for one in sets]
+        sets = self._objective.referred_to(data.examples)
+        self._scored = list(map(pair.engine.scorer.packed, sets))
+        self._keys = [[example.key for example in one] for one in sets]
         if config.needs_reference:
             self._find_reference()
 
@@ -85,24 +86,23 @@ class OfPreferences(OfTokens):
         found = places.places(facts["settings"]["ref_model_name_or_path"], facts, pair.source)
         problems = []
         for place in found if found[:1] == [name] else [name]:
-            objective = Preference(replace(self._config, ref_model_name_or_path=place))
-            objective.references = self._objective.references
-            job = Job(pair.blueprint, objective, scoring.shape_for(pair.backend, self._scored), None)
-            loading = Loading(job, lambda: None, [self._examples], folders, has_begun=True)
+            config = replace(self._config, ref_model_name_or_path=place)
+            shape = pair.engine.scorer.shape_for(self._scored)
+            engine = Engine(pair.backend, Job(config, pair.meta_model, self._objective, shape))
             try:
                 self._check_reference(place)
-                Reference(pair.backend, objective, pair.blueprint, None, None).load(loading, None)
+                Reference(engine).compute(Wanted([self._examples], folders, has_begun=True))
                 return
             except UserError as error:
                 problems.append(error)
         raise UserError(f"{problems[0]}\nIf the run's reference has moved, give its place as --ref_model_name_or_path.")
 
     def _check_reference(self, name: str) -> None:
-        """Before version 0.5 only the stored values had its fingerprint, and `Reference` checks that."""
+        """If only the stored values have its fingerprint, `Reference` checks that."""
         pair = self._pair
         if wanted := pair.trained.facts["fingerprints"].get("reference"):
-            found = named_reference.blueprint_of(name, None, pair.blueprint, self._config, pair.backend.four_bit_layer)
-            if named_reference.fingerprint(found) != wanted:
+            found = models.named(name, None, pair.meta_model, self._config, pair.backend.four_bit_layer)
+            if models.fingerprint(found) != wanted:
                 raise UserError(f"{name} is not the reference that this run was trained against.")
 
     def _reference(self, number: int) -> np.ndarray:
@@ -121,9 +121,7 @@ class OfPreferences(OfTokens):
         if isinstance(examples, Labelled):
             kl = max(0.0, float(np.mean(-others[0].loss - self._reference(1)))) if others else 0.0
             labels, share = torch.tensor(is_good), torch.tensor(is_good.mean())
-            own, flipped = (
-                preference_losses.of_labelled(config, sides[0], one, kl, share) for one in (labels, ~labels)
-            )
+            own, flipped = (preference_losses.of_labelled(config, sides[0], y, kl, share) for y in (labels, ~labels))
         else:
             mean = sides[0].tokens.mean()
             own, flipped = (preference_losses.of_pairs(config, a, b, mean) for a, b in (sides, sides[::-1]))
@@ -137,5 +135,5 @@ class OfPreferences(OfTokens):
         if not isinstance(examples, Labelled):
             figures["rewards/margins"] = Figure(own["rewards/margins"].numpy(), each)
             figures["chosen_is_likelier"] = Figure((sides[0].mean > sides[1].mean).numpy(), None)
-        of_good = (values[:: config.sides] * is_good for values in (scores.hits, scores.tokens))
+        of_good = (values[:: config.group_size] * is_good for values in (scores.hits, scores.tokens))
         return figures | {"mean_token_accuracy": Figure(*of_good)}

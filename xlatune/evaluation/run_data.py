@@ -9,17 +9,18 @@ from typing import Any
 
 from upath import UPath
 
-from xlatune.config import SFTConfig
-from xlatune.data.earlier import Rules
+from xlatune.checkpoint import migrations
+from xlatune.config import RunConfig
+from xlatune.data.build import Data, DataRequest, build_data, build_evaluation
 from xlatune.data.examples import Examples
-from xlatune.data.prepare import Data, DataRequest, prepare, prepare_evaluation
-from xlatune.data.reading import Reading
-from xlatune.data.sequences import PackedSequences
+from xlatune.data.packing import PackedSequences
+from xlatune.data.types import Reading
 from xlatune.errors import UserError
 from xlatune.evaluation.pair import Pair
 from xlatune.evaluation.settings import config_of
-from xlatune.model.probe import limits_of
-from xlatune.objectives.relabelled import Labels
+from xlatune.model.checks.capabilities import limits_of
+from xlatune.objectives.collator_mask import Labels
+from xlatune.training.setup import objective_of
 from xlatune.utils.console import speaking
 
 
@@ -29,9 +30,10 @@ class RunData:
     def __init__(self, pair: Pair, source: UPath, facts: Mapping[str, Any], dataset_name: Any = None) -> None:
         """`dataset_name` is where the user says that its training data is now."""
         self._pair, self.source, self.facts, self._dataset_name = pair, source, facts, dataset_name
-        self.reading, self.labels = Reading.read(facts), Labels.read(facts)
+        self._readings, self.labels = migrations.readings_of(facts), Labels.read(facts)
+        self.reading = self._readings[0]
 
-    def _request(self, config: SFTConfig, reading: Reading, relabels: bool = True) -> DataRequest:
+    def _request(self, config: RunConfig, reading: Reading, relabels: bool = True) -> DataRequest:
         pair, facts, limits = self._pair, self.facts, limits_of(self._pair.files)
         vocabulary = max(limits.vocabulary, len(pair.tokenizer))
         context = getattr(pair.files.config().get_text_config(), "max_position_embeddings", None)
@@ -40,28 +42,28 @@ class RunData:
         # Only a stream's extent follows from the global batch.
         config = replace(config, per_device_train_batch_size=facts["global_batch"], gradient_accumulation_steps=1)
         reading = replace(reading, system_prompt=None)  # the settings have the one in force, and a flag may unset it
-        request = DataRequest(config, pair.tokenizer, limits, 1, reading=reading)
+        request = DataRequest(config, pair.tokenizer, limits, 1, reading=reading, encoder=objective_of(config).encoder)
         return self.labels.applied_to(request) if self.labels and relabels else request
 
-    def evaluation(self, config: SFTConfig, reading: Reading, relabels: bool = True) -> PackedSequences:
+    def evaluation(self, config: RunConfig, reading: Reading, relabels: bool = True) -> PackedSequences:
         if config.eval_dataset_name:
-            return prepare_evaluation(self._request(config, reading, relabels))
-        data = prepare(self._request(replace(config, eval_on_start=True), reading, relabels)).eval
+            return build_evaluation(self._request(config, reading, relabels))
+        data = _read(self._request(replace(config, eval_on_start=True), reading, relabels)).eval
         assert data
         return data
 
-    def again(self, config: SFTConfig, reading: Reading, relabels: bool = True) -> Examples:
+    def again(self, config: RunConfig, reading: Reading, relabels: bool = True) -> Examples:
         """Every example of the sources that `evaluation` takes its own from, with nothing said."""
 
         def read() -> Examples:
             speaking.set(False)
             if config.eval_fraction:
-                return prepare(self._request(replace(config, eval_fraction=None), reading, relabels)).as_read
+                return _read(self._request(replace(config, eval_fraction=None), reading, relabels)).as_read
             return self.evaluation(config, reading, relabels).examples
 
         return copy_context().run(read)
 
-    def is_held_out_set(self, data: PackedSequences, config: SFTConfig) -> bool:
+    def is_held_out_set(self, data: PackedSequences, config: RunConfig) -> bool:
         """Whether `data`, which `config` gave, is what the run evaluated on."""
         wanted = self.facts["fingerprints"]["eval_data"]
 
@@ -73,18 +75,12 @@ class RunData:
 
         return data.fingerprint == wanted or copy_context().run(was_so)
 
-    @property
-    def _readings(self) -> list[Reading]:
-        """What an earlier release misread is now corrected, and so no longer gives the stored fingerprint."""
-        is_earlier = self.reading.rules == Rules.EARLIER
-        return [self.reading, *[replace(self.reading, rules=Rules.UNCORRECTED)] * is_earlier]
-
     @cached_property
-    def training(self) -> tuple[Data, SFTConfig] | None:
+    def training(self) -> tuple[Data, RunConfig] | None:
         """None if no data is found that gives the run's fingerprints. Data that the user named must give them."""
         return copy_context().run(self._training)
 
-    def _training(self) -> tuple[Data, SFTConfig] | None:
+    def _training(self) -> tuple[Data, RunConfig] | None:
         speaking.set(False)
         prints, problem = self.facts["fingerprints"], None
         changes = {"model_name_or_path": self._pair.files.name, "eval_dataset_name": None}
@@ -93,7 +89,7 @@ class RunData:
         for config in configs[: 1 + (configs[0].dataset_name != configs[1].dataset_name)]:
             for reading in self._readings if config.dataset_name else ():
                 try:
-                    data = prepare(self._request(config, reading))
+                    data = _read(self._request(config, reading))
                 except UserError as error:
                     problem = problem or error
                     continue
@@ -105,3 +101,7 @@ class RunData:
                 "To evaluate on other data, give it as --eval_dataset_name."
             )
         return None
+
+
+def _read(request: DataRequest) -> Data:
+    return migrations.read_data(request, build_data)[0]

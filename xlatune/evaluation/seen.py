@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from xlatune.checkpoint import digests, places
+from xlatune.checkpoint import digests, migrations, places
 from xlatune.checkpoint.digests import Form, TrainedOn
 from xlatune.checkpoint.record import read_run
 from xlatune.data import holdout
-from xlatune.data.earlier import Rules
 from xlatune.data.examples import Examples
 from xlatune.errors import UserError
 from xlatune.evaluation.held_out import HeldOut
@@ -34,7 +33,7 @@ def seen_in_training(pair: Pair, held_out: HeldOut) -> np.ndarray | None:
 
 
 def _trained_on(run: RunData) -> TrainedOn | None:
-    """Before version 0.5 a run stored no digests."""
+    """By its data, if it has no digests."""
     with storage.reading_from(run.source):
         stored = digests.read(run.source, run.facts)
     return stored or (of_data(*run.training) if run.training else None)
@@ -72,7 +71,7 @@ def _seen_in_form(held_out: HeldOut, form: Form, known: np.ndarray) -> np.ndarra
     settings = {name: form[name] for name in ("system_prompt", "use_chat_template", "max_length")}
     try:
         config = replace(config, overlong_examples="cut", mesh=None, **settings)
-        again = held_out.run.again(config, replace(reading, date=date, rules=Rules(form["rules"])))
+        again = held_out.run.again(config, replace(reading, date=date, rules=migrations.RULES[form["rules"]]))
     except UserError:  # so no run has read it in that form
         return seen
     return np.isin(_rows(examples), _rows(again.where(holdout.seen(again, known))))

@@ -8,14 +8,13 @@ from typing import Any
 
 from upath import UPath
 
-from xlatune.checkpoint import places
-from xlatune.config import SFTConfig, groups
-from xlatune.config.dpo import KINDS
+from xlatune.checkpoint import migrations, places
+from xlatune.config import RunConfig, groups
 from xlatune.errors import UserError
 from xlatune.utils import storage
 from xlatune.utils.filenames import RUN, holds_model
 
-_OF_THAT_SITTING = (groups.HardwareSettings, groups.OutputSettings, groups.CheckpointSettings)
+_OF_THAT_ATTEMPT = (groups.HardwareSettings, groups.OutputSettings, groups.CheckpointSettings)
 # The saved tokenizer and adapter stand in for the first four. Whether to run a model's code is not for a file to say.
 _LEFT_OUT = ("chat_template_path", "chat_template", "eos_token", "adapter_name_or_path", "trust_remote_code")
 
@@ -33,7 +32,7 @@ def read_record(source: str) -> dict[str, Any]:
 
 def config_of(
     source: str, record: Mapping[str, Any], changes: Mapping[str, Any], prefers_moved: bool = False
-) -> SFTConfig:
+) -> RunConfig:
     """The run's model and data, on the hardware that `changes` and this machine choose."""
     folder, loaded = storage.locate(source), record.get("loaded") or {}
     bases = [changes["model_name_or_path"]] if changes.get("model_name_or_path") else places.of_base(record, folder)
@@ -41,8 +40,9 @@ def config_of(
         raise UserError(
             f"The run's base model is no longer in {record['base_model']}. Give its place as --model_name_or_path."
         )
-    left_out = {*_LEFT_OUT, *(entry.name for group in _OF_THAT_SITTING for entry in fields(group))}
-    kept = {name: value for name, value in record["settings"].items() if name not in left_out}
+    left_out = {*_LEFT_OUT, *(entry.name for group in _OF_THAT_ATTEMPT for entry in fields(group))}
+    names = (migrations.settings_in(record).keys() & record["settings"].keys()) - left_out
+    kept = {name: record["settings"][name] for name in names}
     kept |= loaded.get("settings", {}) | {"model_name_or_path": bases[0], "output_dir": source}
     if "system_prompt" in record.get("prompting", {}):  # which it may have had from a given adapter
         kept["system_prompt"] = record["prompting"]["system_prompt"]
@@ -52,7 +52,7 @@ def config_of(
         kept[name] = located(kept[name], record, folder, prefers_moved)
     if "dtype" in changes:
         kept |= {"bf16": False, "fp16": False}
-    return KINDS.get(record.get("objective", "sft"), SFTConfig)(**kept | dict(changes))
+    return migrations.config_class(record)(**kept | dict(changes))
 
 
 def check_loadable(record: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
@@ -78,9 +78,9 @@ def for_new_data(record: Mapping[str, Any], names: Any) -> dict[str, Any]:
     if not is_known:
         changes |= dict.fromkeys(("dataset_config", "dataset_filter"))
     if not is_known or "[" in settings["dataset_test_split"]:
-        changes["dataset_test_split"] = SFTConfig.dataset_test_split
-    if record.get("reading", {}).get("rules") != "current" and settings["max_length"] == SFTConfig.max_length:
-        changes["max_length"] = None  # before version 0.5 the default cut
+        changes["dataset_test_split"] = RunConfig.dataset_test_split
+    if migrations.cut_by_default(record):
+        changes["max_length"] = None
     return changes
 
 

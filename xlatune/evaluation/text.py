@@ -4,20 +4,17 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from xlatune.utils.console import table_lines
+
 _ENDING = 160  # characters of a question or an answer
 
 
 def table(result: Mapping[str, Any], title: str = "") -> list[str]:
     base, tuned = result["base"], result["tuned"]
-    counts = (
-        f"{tuned[name]:,} {name.replace('_', ' ')}" for name in ("examples", "answers", "tool_calls") if name in tuned
-    )
+    counts = (f"{tuned[k]:,} {k.replace('_', ' ')}" for k in ("examples", "answers", "tool_calls") if k in tuned)
     seen = tuned["seen_in_training"]
     lines = [f"{title}{', '.join(counts)}; seen_in_training: {_seen(seen)}"]
-    if tuned["examples"]:
-        lines.append(f"{'':20}{'base':>9}{'tuned':>9}{'change':>9}   95% interval")
-    else:
-        lines.append("No verdict: the model was trained on all of them. Give other data as --eval_dataset_name.")
+    rows = []
     for name, difference in tuned["difference"].items():
         form, (value, low, high) = (
             ".4f" if name in ("loss", "rewards/margins") else ".1%",
@@ -27,7 +24,11 @@ def table(result: Mapping[str, Any], title: str = "") -> list[str]:
         verdict = "better" if (value < 0) == (name == "loss") else "worse"
         verdict = "could be chance" if low is None or low <= 0 <= high else verdict
         span, verdict = ("none", "no verdict") if low is None and seen is None else (span, verdict)
-        lines.append(f"{name:20}{base[name]:>9{form}}{tuned[name]:>9{form}}{value:>+9{form}}   {span:22}{verdict}")
+        rows.append([name, f"{base[name]:{form}}", f"{tuned[name]:{form}}", f"{value:+{form}}", span, verdict])
+    if tuned["examples"]:
+        lines += table_lines(rows, "lrrrll", ["", "base", "tuned", "change", "95% interval", ""])
+    else:
+        lines.append("No verdict: the model was trained on all of them. Give other data as --eval_dataset_name.")
     for name, own in tuned.get("sets", {}).items():
         lines += ["", *table({"base": base["sets"][name], "tuned": own}, f"{name}: ")]
     return lines
@@ -45,7 +46,7 @@ def endings(answers: Sequence[Mapping[str, Any]]) -> list[str]:
     for line in answers:
         texts = {"question": line["prompt"], "reference": line["reference"]}
         texts |= {side: line[side]["answer"] for side in ("base", "tuned")}
-        lines += ["", *(f"{name:11}{ending(text)}" for name, text in texts.items())]
+        lines += ["", *table_lines([[name, ending(text)] for name, text in texts.items()], "ll")]
     return lines
 
 

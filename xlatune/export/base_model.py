@@ -8,11 +8,11 @@ from upath import UPath
 
 from xlatune.checkpoint import places
 from xlatune.errors import UserError
-from xlatune.export.publish import if_there
+from xlatune.export.result import if_there
 from xlatune.export.trained import Trained
-from xlatune.model import naming
-from xlatune.model.blueprint import model_fingerprint
-from xlatune.model.hub import files_of
+from xlatune.model.loading.files import files_of
+from xlatune.model.lora import key_mapping
+from xlatune.model.meta_model import model_fingerprint
 from xlatune.utils.console import say
 from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
 
@@ -42,12 +42,12 @@ def _is_the_base(trained: Trained, name: str, trust_remote_code: bool) -> bool:
     facts, files = trained.facts, files_of(name, None, trust_remote_code)
     wanted = (facts.get("loaded") or {}).get("fingerprint", facts["fingerprints"]["model"])
     with suppress(ValueError):
-        return model_fingerprint(files, files.tensors(naming.classes_of(files)[0])) == wanted
+        return model_fingerprint(files, files.tensors(key_mapping.classes_of(files)[0])) == wanted
     return False
 
 
 def check_is_language_model(trained: Trained) -> None:
-    """Before version 0.5 a run took a classifier's settings or files, and trained a language model under them."""
+    """A stored run may have a classifier's settings or files, and have trained a language model under them."""
     base = if_there(files_of(trained.facts["base_model"], trained.facts["settings"].get("model_revision"), False))
     configs = [json.loads(trained.files.get(MODEL_CONFIG, b"{}")), base.raw_config() if base else {}]
     kinds = [name for config in configs for name in config.get("architectures") or () if "Classification" in name]

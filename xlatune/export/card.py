@@ -7,12 +7,12 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from xlatune.data.files import is_on_the_hub
+from xlatune.data.sources.files import is_on_the_hub
+from xlatune.export.assets.chat_template import what_it_holds
 from xlatune.export.local_paths import HUB_ID, HubName, hub_name
-from xlatune.export.prompting import what_it_holds
 from xlatune.export.snippet import continues_text, snippet
-from xlatune.model import transformers_private
-from xlatune.model.hub import ModelFiles
+from xlatune.model.loading.files import ModelFiles
+from xlatune.patches import transformers_private
 from xlatune.utils.filenames import CARD, CARD_MARK, TEXT_TAG
 
 
@@ -79,11 +79,8 @@ def _training(facts: dict[str, Any], is_adapter: bool) -> dict[str, Any]:
     if settings["use_peft"]:
         settings = settings | facts.get("adapter", {})
         kind = ("Q" if settings["load_in_4bit"] else "") + ("DoRA" if settings["use_dora"] else "LoRA")
-        method = (
-            "a given adapter, trained further"
-            if settings["adapter_name_or_path"]
-            else f"{kind} of rank {settings['lora_r']}"
-        )
+        is_given = settings["adapter_name_or_path"]
+        method = "a given adapter, trained further" if is_given else f"{kind} of rank {settings['lora_r']}"
         method += "" if is_adapter else ", merged"
     if losses := settings.get("loss_type"):
         method += f", on preferences ({' + '.join(losses)}, beta {settings['beta']})"

@@ -14,7 +14,7 @@ from xlatune.checkpoint.inputs import keep_off_inputs
 from xlatune.checkpoint.ownership import Manifest
 from xlatune.checkpoint.tensorfile import Promise, TensorFile, in_files, serialise
 from xlatune.errors import UserError
-from xlatune.export.prompting import say_what_it_holds, with_run_defaults
+from xlatune.export.assets.chat_template import say_what_it_holds, with_run_defaults
 from xlatune.utils import storage
 from xlatune.utils.console import say
 from xlatune.utils.filenames import ADAPTER_CONFIG, CARD, MODEL_CONFIG, is_weights, kind_of
@@ -40,9 +40,7 @@ class Target:
         """Changes nothing. Returns the names in the way of a model with these files, and those to set aside."""
         manifest, kind = Manifest(self.folder), ADAPTER_CONFIG if ADAPTER_CONFIG in files else MODEL_CONFIG
         names = manifest.in_the_way(files, kind, self.keeps_other_kind)
-        changed = [
-            name for name in names if kind_of(name) or name not in files or not manifest.holds(name, files[name])
-        ]
+        changed = [one for one in names if kind_of(one) or one not in files or not manifest.holds(one, files[one])]
         keep_off_inputs(self.folder, changed, self.inputs)
         blocking = manifest.blocking(changed, self.overwrite)
         if blocking and not self.sets_aside:
@@ -145,9 +143,7 @@ def _replace_model(
         manifest.set_aside(name)
     if given_up := [name for name in old if name not in manifest.files and name not in blocking]:
         say(f"Replacing the model in {folder}, as asked: {', '.join(given_up)}.")
-    elif any(is_weights(name) and name not in blocking for name in old) and not (
-        target.is_this_model or target.sets_aside
-    ):
+    elif any(map(is_weights, {*old} - {*blocking})) and not (target.is_this_model or target.sets_aside):
         say(f"Replacing the model that was saved in {folder} earlier.")
     kept = [name for name in files if not kind_of(name) and manifest.holds(name, files[name])]
     new = {name: content for name, content in files.items() if name not in kept}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from xlatune.export import json_edit
+from xlatune.export.assets import json_edit
 from xlatune.utils.filenames import ADAPTER_CONFIG
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

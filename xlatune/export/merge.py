@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from xlatune.checkpoint.model_files import config_file
 from xlatune.checkpoint.tensorfile import Promise, promised
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.errors import UserError
 from xlatune.export import rebuilt
 from xlatune.export.trained import Trained
-from xlatune.model import biases
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.peft_private import LoraLayer, ParamWrapper, TrainableTokensWrapper
-from xlatune.model.weights import Weight, plain_name
+from xlatune.model.lora import biases
+from xlatune.model.lora.layers import plain_name
+from xlatune.model.meta_model import MetaModel
+from xlatune.model.weights import Weight
+from xlatune.patches.peft_private import LoraLayer, ParamWrapper, TrainableTokensWrapper
 from xlatune.utils.filenames import ADAPTER_CONFIG, MODEL_CONFIG
 
 Promises = dict[str, Promise]
@@ -32,15 +33,10 @@ def merged(trained: Trained, trust_remote_code: bool) -> Trained:
     names = ("model_revision", "seed", "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
     kept = {name: value for name, value in facts["settings"].items() if name in names} | loaded.get("settings", {})
     # Whether to run a model's code is for the person who exports to say, not for a file.
-    config = SFTConfig(
-        model_name_or_path=facts["base_model"],
-        output_dir="unused",
-        use_peft=True,
-        trust_remote_code=trust_remote_code,
-        **kept,
-    )
-    blueprint, adapter = rebuilt.with_adapter(trained, config, getattr(torch, facts["dtype"]))
-    merger, plain = _Merger(blueprint, adapter), biases.with_room(blueprint.base, blueprint.build_plain)
+    kept |= {"model_name_or_path": facts["base_model"], "trust_remote_code": trust_remote_code}
+    config = RunConfig(output_dir="unused", use_peft=True, **kept)
+    meta_model, adapter = rebuilt.with_adapter(trained, config, getattr(torch, facts["dtype"]))
+    merger, plain = _Merger(meta_model, adapter), biases.with_room(meta_model.base, meta_model.build_plain)
     if plain is None:
         raise UserError(f"{biases.NO_ROOM} Use the adapter as it is, without --merge.")
     weights: Promises = {}
@@ -51,50 +47,50 @@ def merged(trained: Trained, trust_remote_code: bool) -> Trained:
             continue
         if first != name:  # the adapter changed one end of a tied pair and not the other
             plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
-        weights[name] = Promise(tuple(parameter.shape), blueprint.dtype, partial(merger.value, name, parameter.shape))
-    buffers = {name: promised(buffer) for name, buffer in blueprint.load_buffers().items()}
+        weights[name] = Promise(tuple(parameter.shape), meta_model.dtype, partial(merger.value, name, parameter.shape))
+    buffers = {name: promised(buffer) for name, buffer in meta_model.load_buffers().items()}
     small = {name: content for name, content in trained.files.items() if name != ADAPTER_CONFIG}
     untouched = frozenset(filter(merger.is_untouched, weights))
     return Trained(facts, small | {MODEL_CONFIG: config_file(plain)}, weights, buffers, untouched=untouched)
 
 
 class _Merger:
-    def __init__(self, blueprint: Blueprint, adapter: Mapping[str, Promise]) -> None:
-        self._blueprint, self._adapter = blueprint, adapter
-        vision = blueprint.capabilities.vision
+    def __init__(self, meta_model: MetaModel, adapter: Mapping[str, Promise]) -> None:
+        self._meta_model, self._adapter = meta_model, adapter
+        vision = meta_model.capabilities.vision
         self._seeing = tuple(f"{part}." for part in (*vision.tower, *vision.projector)) if vision else ()
-        self._towers = tuple(f"{part}." for part in blueprint.towers)
+        self._towers = tuple(f"{part}." for part in meta_model.towers)
         # A layer that is trained whole stands beside its frozen original, and takes its place.
-        ordered = sorted(blueprint.weights, key=lambda weight: weight.trained)
+        ordered = sorted(meta_model.weights, key=lambda weight: weight.trained)
         self._weights = {plain_name(path): weight for weight in ordered for path in weight.paths}
 
     def _adapted(self, name: str) -> tuple[Any, list[Weight]]:
         """The adapter's layer that changes the tensor `name`, and its trained weights."""
         path, _, attribute = name.rpartition(".")
         try:
-            layer = self._blueprint.base.get_submodule(path)
+            layer = self._meta_model.base.get_submodule(path)
         except AttributeError:
             return None, []
         while isinstance(layer, ParamWrapper) and layer.parameter_name != attribute:  # one for each bare weight
             layer = layer.base_layer
         if isinstance(layer, ParamWrapper):
             own = {layer.lora_A["default"], layer.lora_B["default"]}
-            return layer, [weight for weight in self._blueprint.trained if weight.slots[0][0] in own]
+            return layer, [weight for weight in self._meta_model.trained if weight.slots[0][0] in own]
         if attribute != "weight" or not isinstance(layer, LoraLayer | TrainableTokensWrapper):
             return None, []
         inside = set(layer.modules())
-        return layer, [weight for weight in self._blueprint.trained if any(slot[0] in inside for slot in weight.slots)]
+        return layer, [weight for weight in self._meta_model.trained if any(slot[0] in inside for slot in weight.slots)]
 
     def recipe(self, name: str) -> tuple[Weight | None, list[Weight]]:
         return self._weights.get(name), self._adapted(name)[1]
 
     def is_untouched(self, name: str) -> bool:
         (weight, parts), path = self.recipe(name), name.rpartition(".")[0]
-        has_new_rows = self._blueprint.new_tokens.ids and path in self._blueprint.token_layers
+        has_new_rows = self._meta_model.new_tokens.ids and path in self._meta_model.token_layers
         has_more_bias = name.endswith(".bias") and f"{path}.lora_B.default.bias" in self._weights
         has_run = f"{path}.".startswith(self._seeing) or not f"{path}.".startswith(self._towers)
-        is_rounded = weight is None and (self._blueprint.is_published_in_4bit or has_run)
-        is_new = name not in self._blueprint.stored and weight is None
+        is_rounded = weight is None and (self._meta_model.is_published_in_4bit or has_run)
+        is_new = name not in self._meta_model.pretrained and weight is None
         return not (parts or (weight and weight.trained) or has_new_rows or has_more_bias or is_rounded or is_new)
 
     @torch.no_grad()
@@ -105,7 +101,7 @@ class _Merger:
         layer, parts = self._adapted(name)
         weight = self._weights.get(name)
         if weight is None:  # held in 4 bits; the adapter was trained against these rounded values
-            value = self._blueprint.weight_of(self._weights[f"{name.removesuffix('.weight')}.codes"].slots[0][0])
+            value = self._meta_model.weight_of(self._weights[f"{name.removesuffix('.weight')}.codes"].slots[0][0])
         else:
             value = self._own(weight)
         if layer is None:
@@ -130,11 +126,11 @@ class _Merger:
             return self._adapter[weight.name].make()
         if carried := next((self._adapter[path] for path in weight.paths if path in self._adapter), None):
             return carried.make()[: weight.shape[0]]
-        return self._blueprint.read(weight).to(self._blueprint.dtype)
+        return self._meta_model.read(weight).to(self._meta_model.dtype)
 
     def _bias(self, name: str, shape: torch.Size) -> Tensor:
         value = self._own(self._weights[name]) if name in self._weights else torch.zeros(shape)
         path = name.removesuffix(".bias")
         if extra := self._weights.get(f"{path}.lora_B.default.bias"):
-            return value + self._own(extra) * self._blueprint.base.get_submodule(path).scaling["default"]
+            return value + self._own(extra) * self._meta_model.base.get_submodule(path).scaling["default"]
         return value

@@ -41,7 +41,7 @@ def _rounded(values: Tensor, dtype: torch.dtype, noise: Tensor, name: str) -> Te
     """`noise` is in [0, 1]. No step here rounds but the first, so every CPU gives the same bits."""
     nearest = values.to(dtype)
     if not nearest.sum(dtype=torch.float32).isfinite():
-        _mend_extremes(nearest, values, name)
+        _fix_extremes(nearest, values, name)
     size = nearest.float().abs_()
     error = values.abs().sub_(size).nan_to_num_(0.0)
     # Below the sign, a float's bits count its magnitudes in order, subnormals included.
@@ -50,7 +50,7 @@ def _rounded(values: Tensor, dtype: torch.dtype, noise: Tensor, name: str) -> Te
     return (bits + step * (gap.mul_(noise) < error.abs_())).view(dtype)
 
 
-def _mend_extremes(nearest: Tensor, values: Tensor, name: str) -> None:
+def _fix_extremes(nearest: Tensor, values: Tensor, name: str) -> None:
     largest, overflows = torch.finfo(nearest.dtype).max, nearest.isinf() & values.isfinite()
     if nearest.dtype == torch.float16 and overflows.any():
         raise UserError(

@@ -7,17 +7,19 @@ from typing import Any
 
 import transformers
 
-from xlatune.data.template_defaults import takes_only_parts
+from xlatune.checkpoint import migrations
+from xlatune.data.chat_template.defaults import takes_only_parts
+from xlatune.export.assets.chat_template import templates_in
 from xlatune.export.local_paths import hub_name
-from xlatune.export.prompting import templates_in
-from xlatune.generation.prompts import Prompting
 
 _NEW_TOKENS = 512
 
 
 def continues_text(facts: Mapping[str, Any], files: Mapping[str, bytes] | None) -> bool:
     has_no_template = files is not None and not templates_in(files)
-    return Prompting.read(facts).as_text or facts["settings"].get("use_chat_template") is False or has_no_template
+    return (
+        migrations.prompting_of(facts).as_text or facts["settings"].get("use_chat_template") is False or has_no_template
+    )
 
 
 def snippet(
@@ -28,14 +30,14 @@ def snippet(
     files: Mapping[str, bytes] | None,
 ) -> str:
     """`config` is the base's config.json, and `files` are the result's small ones."""
-    settings, sees = facts["settings"] | (facts.get("loaded") or {}).get("settings", {}), bool(facts.get("sees"))
+    settings, has_vision = facts["settings"] | (facts.get("loaded") or {}).get("settings", {}), bool(facts.get("sees"))
     # For a multimodal model, AutoModelForCausalLM gives no class, or one whose layers have other names.
     published = (config.get("architectures") or [""])[0]
     loader = published if "text_config" in config and hasattr(transformers, published) else "AutoModelForCausalLM"
-    loader = "AutoModelForImageTextToText" if sees else loader
+    loader = "AutoModelForImageTextToText" if has_vision else loader
     trust = ", trust_remote_code=True" if settings.get("trust_remote_code") else ""
     rounds = bool(is_adapter and settings["load_in_4bit"] and not config.get("quantization_config"))
-    others = {"GenerationConfig": is_adapter, "AutoProcessor": sees, "BitsAndBytesConfig": rounds}
+    others = {"GenerationConfig": is_adapter, "AutoProcessor": has_vision, "BitsAndBytesConfig": rounds}
     imports = sorted(["AutoTokenizer", loader, *filter(others.get, others)])
     lines = [
         *["from contextlib import suppress", ""] * is_adapter,
@@ -105,9 +107,5 @@ def _inputs(facts: Mapping[str, Any], files: Mapping[str, bytes] | None, trust: 
         return ['inputs = tokenizer(prompt, return_tensors="pt")  # it learned to continue text, with no chat template']
     in_parts = any(map(takes_only_parts, templates_in(files or {})))
     content = '[{"type": "text", "text": prompt}]' if in_parts else "prompt"
-    return [
-        f'chat = [{{"role": "user", "content": {content}}}]',
-        "inputs = tokenizer.apply_chat_template(",
-        f"    chat, {asked}",
-        ")",
-    ]
+    chat = f'chat = [{{"role": "user", "content": {content}}}]'
+    return [chat, "inputs = tokenizer.apply_chat_template(", f"    chat, {asked}", ")"]

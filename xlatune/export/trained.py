@@ -13,9 +13,9 @@ from xlatune.checkpoint.resume import newest_sound, sound
 from xlatune.checkpoint.tensorfile import Promise
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
+from xlatune.export.assets.chat_template import without_defaults
 from xlatune.export.folder import read_folder
-from xlatune.export.prompting import without_defaults
-from xlatune.model.stored import StoredTensors
+from xlatune.model.loading.pretrained import PretrainedTensors
 from xlatune.utils.filenames import ADAPTER_CONFIG, holds_model
 
 
@@ -32,10 +32,10 @@ class Trained:
     def is_adapter(self) -> bool:
         return ADAPTER_CONFIG in self.files
 
-    def reader(self, model: Any) -> StoredTensors:
+    def reader(self, model: Any) -> PretrainedTensors:
         """Of a whole model's tensors, by the names that `model` has for them."""
         tensors = {**self.weights, **self.buffers}
-        return StoredTensors.published({key: tensor.make for key, tensor in tensors.items()}, model)
+        return PretrainedTensors.published({key: tensor.make for key, tensor in tensors.items()}, model)
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> Trained:

@@ -16,15 +16,15 @@ from peft import PeftConfig, PeftModel
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from yaml import YAMLError
 
-from xlatune.model.empty import auto_class
-from xlatune.model.hub import files_of
-from xlatune.model.initial_adapter import InitialAdapter
+from xlatune.model.loading.empty import auto_class
+from xlatune.model.loading.files import files_of
+from xlatune.model.lora.initial_adapter import InitialAdapter
 from xlatune.utils.console import quieten_libraries
 from xlatune.utils.filenames import CARD, GENERATION, TEXT_TAG
 
 
-def load_plain(name: str, device_map: str, sees: bool = False, **source: Any) -> Any:
-    return auto_class(AutoConfig.from_pretrained(name, **source), name, sees).from_pretrained(
+def load_plain(name: str, device_map: str, has_vision: bool = False, **source: Any) -> Any:
+    return auto_class(AutoConfig.from_pretrained(name, **source), name, has_vision).from_pretrained(
         name, device_map=device_map, **source
     )
 
@@ -36,19 +36,14 @@ def take_generation_config(model: Any, folder: str) -> None:
 
 
 def load_result(
-    folder: str, trust_remote_code: bool = False, is_trainable: bool = False, sees: bool = False
+    folder: str, trust_remote_code: bool = False, is_trainable: bool = False, has_vision: bool = False
 ) -> tuple[Any, Any]:
     """The model and its tokenizer, on a GPU if there is one. A TPU would compile for each new length."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     adapter = PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
     name, revision = (adapter.base_model_name_or_path, adapter.revision) if adapter else (folder, None)
-    model = load_plain(
-        name,
-        "auto" if torch.cuda.is_available() else "cpu",
-        sees,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
+    device = "auto" if torch.cuda.is_available() else "cpu"
+    model = load_plain(name, device, has_vision, revision=revision, trust_remote_code=trust_remote_code)
     if adapter is None:
         return model, tokenizer
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:

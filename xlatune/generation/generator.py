@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from xlatune.data.images.shown import Prompt, images_of
+from xlatune.data.types import Prompt, images_of
 from xlatune.errors import UserError
 from xlatune.generation.sampling import Sampling
 

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xlatune.data.images.shown import Budget, WithImages, images_of
+from xlatune.data.images.budget import Budget
+from xlatune.data.types import Example, images_of
 from xlatune.distributed.mesh import Mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.generation.generator import Generator, OnToken
 from xlatune.generation.sampling import Sampling
-from xlatune.model.cache import CacheShape, Slot, left_padded
-from xlatune.model.cache_probe import Caching
+from xlatune.model.attention.kv_cache import CacheShape, Slot, left_padded
+from xlatune.model.checks.kv_cache import Caching
 from xlatune.model.vision.traits import POSITIONS
 from xlatune.utils.console import progress
 
@@ -79,7 +80,8 @@ class DeviceGenerator(Generator):
     def _shape_for(self, prompts: Sequence[Sequence[int]], new: int) -> CacheShape:
         device, longest = self._device, max(map(len, prompts))
         has_images = any(map(images_of, prompts))
-        self._budget = Budget.of([[one] for one in prompts], self._vision) if has_images and self._vision else None
+        examples = [[Example(np.array(one), np.array(one), images=images_of(one))] for one in prompts if has_images]
+        self._budget = Budget.of(examples, self._vision) if has_images and self._vision else None
         is_too_small = self._shape and _round_up(longest, self._shape.chunk) + new > self._shape.capacity
         if not self._shape or is_too_small or (has_images and longest > self._shape.chunk):
             is_growing = self._shape and longest > self._longest  # as a chat's history does, turn after turn
@@ -123,7 +125,7 @@ class DeviceGenerator(Generator):
         on_token: OnToken,
     ) -> dict[int, list[int]]:
         """`rows` has the prompt's number for each of this process's sequences."""
-        group, wanted = self._device.process_group, "tokens" if sampling.takes_likeliest else "logits"
+        group, wanted = self._device.process_group, "tokens" if sampling.is_greedy else "logits"
         own = [[0] if number is None else prompts[number] for number in rows]
         whole, images = left_padded(own, length), self._images(own, length)
         for start in range(0, length, chunk):
@@ -157,8 +159,10 @@ class DeviceGenerator(Generator):
         rows = []
         for prompt in prompts:
             tokens, padding = np.array(prompt), np.zeros(length - len(prompt), int)
-            rows.append([(padding, padding)] * bool(len(padding)) + [WithImages.of(tokens, tokens, images_of(prompt))])
-        arrays = self._budget.sight.collate(rows, length, self._budget)
+            rows.append(
+                [Example(padding, padding)] * bool(len(padding)) + [Example(tokens, tokens, images=images_of(prompt))]
+            )
+        arrays = self._budget.vision_config.collate(rows, length, self._budget)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 

@@ -35,7 +35,7 @@ class Sampling:
             raise UserError(f"{'; '.join(broken)}.")
 
     @property
-    def takes_likeliest(self) -> bool:
+    def is_greedy(self) -> bool:
         return not self.temperature and self.repetition_penalty == 1
 
     def choose(self, logits: Tensor, so_far: Sequence[int], prompt_number: int) -> int:

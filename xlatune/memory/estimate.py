@@ -11,13 +11,13 @@ from typing import NamedTuple
 from torch import nn
 
 from xlatune.config.groups import Remat
-from xlatune.data.batches import BatchShape
+from xlatune.data.collate import BatchShape
 from xlatune.distributed.mesh import Mesh
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.experts import ROUND_ROOM, Mixture, expert_modules
-from xlatune.model.linears import linear_layers, saved_linear_layers, sides
+from xlatune.model.activation_checkpointing import linear_layers, saved_linear_layers, sides
+from xlatune.model.linear_attention.recurrence import TpuRecurrence
 from xlatune.model.loss import LossOps
-from xlatune.model.recurrence import TpuRecurrence
+from xlatune.model.meta_model import MetaModel
+from xlatune.model.moe.experts import ROUND_ROOM, Mixture, expert_modules
 from xlatune.model.weights import Weight
 from xlatune.optim import Optimizer
 
@@ -53,7 +53,7 @@ def moment_bytes(weight: Weight, optimizer: Optimizer) -> int:
 
 @dataclass(frozen=True)
 class Estimator:
-    blueprint: Blueprint
+    meta_model: MetaModel
     optimizer: Optimizer
     mesh: Mesh
     shape: BatchShape
@@ -62,33 +62,33 @@ class Estimator:
     sorts_all_tokens: bool = False  # each device has the rows of all, for a mixture
 
     def __call__(self, plan: MicroBatchPlan) -> Estimate:
-        blueprint, shards = self.blueprint, self.mesh.copy_size
-        trained = sum(weight.nbytes for weight in blueprint.trained)
-        fresh = trained * blueprint.dtype.itemsize // 4 if self.is_one_graph else trained
+        meta_model, shards = self.meta_model, self.mesh.copy_size
+        trained = sum(weight.nbytes for weight in meta_model.trained)
+        fresh = trained * meta_model.dtype.itemsize // 4 if self.is_one_graph else trained
         kept, for_tower = self._for_images(plan)
         return Estimate(
-            sum(weight.nbytes for weight in blueprint.weights if not weight.trained)
+            sum(weight.nbytes for weight in meta_model.weights if not weight.trained)
             // (1 if plan.whole_base else shards),
             trained // shards,
-            sum(moment_bytes(weight, self.optimizer) for weight in blueprint.trained) // shards,
+            sum(moment_bytes(weight, self.optimizer) for weight in meta_model.trained) // shards,
             (fresh + trained * (plan.micro_batches > 1 and self.is_one_graph)) // shards,
-            sum(self._kept(layer, plan) for layer in blueprint.layers) + kept,
-            max(self._for_loss(plan), for_tower, *(self._for_layer(layer, plan) for layer in blueprint.layers[-4:])),
+            sum(self._kept(layer, plan) for layer in meta_model.layers) + kept,
+            max(self._for_loss(plan), for_tower, *(self._for_layer(layer, plan) for layer in meta_model.layers[-4:])),
         )
 
     @property
     def allows_whole_base(self) -> bool:
         """The tensor and expert axes compute on their shards."""
         is_only_gathered = self.mesh.copy_size > 1 and self.mesh.tensor == self.mesh.expert == 1
-        return self.blueprint.is_adapter and self.is_one_graph and is_only_gathered
+        return self.meta_model.is_adapter and self.is_one_graph and is_only_gathered
 
     def _activations(self, plan: MicroBatchPlan, width: float) -> int:
         tokens = plan.batch_size * self.shape.length / self.mesh.context
-        return int(tokens * width * self.blueprint.dtype.itemsize / self.mesh.tensor)
+        return int(tokens * width * self.meta_model.dtype.itemsize / self.mesh.tensor)
 
     @property
     def _hidden(self) -> int:
-        return self.blueprint.base.get_input_embeddings().weight.shape[-1]
+        return self.meta_model.base.get_input_embeddings().weight.shape[-1]
 
     def _kept(self, layer: nn.Module, plan: MicroBatchPlan) -> int:
         kept = [sides(module) for module in saved_linear_layers(layer, plan.remat)]
@@ -103,11 +103,8 @@ class Estimator:
 
     def _for_images(self, plan: MicroBatchPlan) -> tuple[int, int]:
         """What is kept, and what one of the tower's layers works in. Both are counted from the code."""
-        vision, layers, size = (
-            self.blueprint.capabilities.vision,
-            self.blueprint.tower_layers,
-            self.blueprint.dtype.itemsize,
-        )
+        vision, layers = self.meta_model.capabilities.vision, self.meta_model.tower_layers
+        size = self.meta_model.dtype.itemsize
         if not (vision and self.shape.images):
             return 0, 0
         patches = plan.batch_size * vision.patches(self.shape.images)
@@ -118,12 +115,10 @@ class Estimator:
         pixels = 4 * patches * sum(math.prod(shape) for shape, _ in vision.inputs.values())
         keys = patches // plan.batch_size if vision.grid_functions else vision.tokens_per_patch
         scores = 6 * tokens * keys * vision.heads[0].queries * self.holds_scores // (4 if self.is_one_graph else 1)
-        return 2 * pixels + tokens * widths * size, int(
-            2.5 * tokens * size * sum(outputs for outputs, _ in shapes)
-        ) + scores
+        return 2 * pixels + tokens * widths * size, int(2.5 * tokens * size * sum(n for n, _ in shapes)) + scores
 
     def _mixture(self, layer: nn.Module) -> Mixture | None:
-        return max(self.blueprint.capabilities.mixtures, default=None) if expert_modules(layer) else None
+        return max(self.meta_model.capabilities.mixtures, default=None) if expert_modules(layer) else None
 
     def _dense_stacks(self, layer: nn.Module) -> list[nn.Parameter]:
         """Of experts that every token passes."""
@@ -141,8 +136,8 @@ class Estimator:
     def _for_experts(self, layer: nn.Module, plan: MicroBatchPlan, is_copied: bool) -> int:
         if not (mixture := self._mixture(layer)):
             return 0
-        inside, size, ways = set(layer.modules()), self.blueprint.dtype.itemsize, self.mesh.expert
-        own = [weight for weight in self.blueprint.expert_weights if weight.slots[0][0] in inside]
+        inside, size, ways = set(layer.modules()), self.meta_model.dtype.itemsize, self.mesh.expert
+        own = [weight for weight in self.meta_model.expert_weights if weight.slots[0][0] in inside]
         # A trained one has a gradient, and with rounds the sum of those.
         weights = sum(w.nbytes * size // 4 * (2 + (ways > 1)) if w.trained else w.nbytes * is_copied for w in own)
         expanded = mixture.experts * mixture.hidden * mixture.up * size * any(weight.is_packed for weight in own)
@@ -153,24 +148,24 @@ class Estimator:
 
     def _recurrence(self, layer: nn.Module, plan: MicroBatchPlan) -> int:
         """In fp32: a dozen tensors of a head's width, eight of a chunk's, and four of states."""
-        states = self.blueprint.capabilities.states
+        states = self.meta_model.capabilities.states
         if not states or not any(isinstance(module, nn.Conv1d) for module in layer.modules()):
             return 0
         (heads, keys, values), chunk = max(states), TpuRecurrence.chunk
         width = heads * (6 * (keys + values) + 8 * chunk + 4 * keys * values / chunk)
-        return self._activations(plan, width * 4 / self.blueprint.dtype.itemsize)
+        return self._activations(plan, width * 4 / self.meta_model.dtype.itemsize)
 
     def _scores(self, plan: MicroBatchPlan) -> int:
-        counts = [heads.queries for heads in self.blueprint.capabilities.heads]
+        counts = [heads.queries for heads in self.meta_model.capabilities.heads]
         heads = max(counts, default=self._hidden // 64) * self.holds_scores
         return 6 * plan.batch_size * heads * self.shape.length**2 // (self.mesh.context * self.mesh.tensor)
 
     def _for_layer(self, layer: nn.Module, plan: MicroBatchPlan) -> int:
         shapes = [sides(module) for module in linear_layers(layer)]
         count = sum(map(math.prod, shapes)) + sum(weight.numel() for weight in self._dense_stacks(layer))
-        is_copied = self._is_gathered or self.blueprint.is_four_bit or self.is_one_graph
-        copies = is_copied * (1 if self.blueprint.is_adapter else 2)  # the second is their gradient
-        weights = copies * count * self.blueprint.dtype.itemsize // self.mesh.tensor
+        is_copied = self._is_gathered or self.meta_model.is_four_bit or self.is_one_graph
+        copies = is_copied * (1 if self.meta_model.is_adapter else 2)  # the second is their gradient
+        weights = copies * count * self.meta_model.dtype.itemsize // self.mesh.tensor
         width = sum(outputs for outputs, _ in shapes) + self._dense_width(layer)
         mixing = self._scores(plan) + self._recurrence(layer, plan) + self._for_experts(layer, plan, is_copied)
         return weights + self._activations(plan, 2.5 * width) + mixing
@@ -180,13 +175,13 @@ class Estimator:
         return self.mesh.copy_size > self.mesh.tensor
 
     def _for_loss(self, plan: MicroBatchPlan) -> int:
-        head = self.blueprint.base.get_output_embeddings()
+        head = self.meta_model.base.get_output_embeddings()
         vocabulary, hidden = sides(head)
         is_trained = any(parameter.requires_grad for parameter in head.parameters())
-        size = self.blueprint.dtype.itemsize
+        size = self.meta_model.dtype.itemsize
         weights = vocabulary * hidden * (size * self._is_gathered + size * is_trained)
         copies = 1 if self.is_one_graph else 2  # in fp32: the logits, and their softmax
         logits = min(LossOps.chunk_logits, plan.batch_size * self.shape.targets * vocabulary) * (size + 4 * copies)
-        if self.blueprint.capabilities.why_whole_logits:
+        if self.meta_model.capabilities.why_whole_logits:
             logits += 4 * plan.batch_size * self.shape.length * vocabulary * size // self.mesh.context
         return (weights + logits) // self.mesh.tensor + self._activations(plan, 4 * hidden)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.config.groups import Remat
 from xlatune.distributed.mesh import parse_mesh
 from xlatune.errors import OutOfMemory, UserError, first_line, is_out_of_memory
@@ -19,12 +19,12 @@ _REMAT = {
     "mlp": "activation checkpointing of the MLPs",
     False: "every matmul's output kept",
 }
-CURES = "Lower max_length, set use_peft and load_in_4bit, use optim=adafactor, or take more or larger devices."
+REMEDIES = "Lower max_length, set use_peft and load_in_4bit, use optim=adafactor, or take more or larger devices."
 
 
 @dataclass(frozen=True)
 class Fit:
-    config: SFTConfig  # as given, with the micro-batch plan put in
+    config: RunConfig  # as given, with the micro-batch plan put in
     estimate: Estimate
     is_last: bool  # no plan that the settings allow takes less memory
     reason: str | None  # None if nothing was chosen
@@ -37,7 +37,7 @@ class Fit:
         return None if self.is_last else 0.9 * self.estimate.total / _FILLED / GIB
 
 
-def micro_batch_plans(config: SFTConfig, is_fitted: bool) -> list[MicroBatchPlan]:
+def micro_batch_plans(config: RunConfig, is_fitted: bool) -> list[MicroBatchPlan]:
     """The fastest first. Each micro-batch gathers all weights again, so checkpointing comes before splitting."""
     batch_size, micro_batches = config.per_device_train_batch_size, config.gradient_accumulation_steps
     is_free = is_fitted and config.gradient_checkpointing is None
@@ -47,7 +47,7 @@ def micro_batch_plans(config: SFTConfig, is_fitted: bool) -> list[MicroBatchPlan
 
 
 def fit(
-    config: SFTConfig,
+    config: RunConfig,
     estimator: Callable[[MicroBatchPlan], Estimate],
     memory: int | None,
     allows_whole_base: bool = False,
@@ -67,12 +67,8 @@ def fit(
             plan = whole if estimates[whole].total <= _FILLED * memory else plan
         taken = size_text(estimates[plan].total)
         reason = f"Each step takes {describe(plan)}: by estimate, {taken} of a device's {size_text(memory)}."
-    fitted = replace(
-        config,
-        per_device_train_batch_size=plan.batch_size,
-        gradient_accumulation_steps=plan.micro_batches,
-        gradient_checkpointing=plan.remat,
-    )
+    fitted = replace(config, per_device_train_batch_size=plan.batch_size, gradient_checkpointing=plan.remat)
+    fitted = replace(fitted, gradient_accumulation_steps=plan.micro_batches)
     return Fit(fitted, estimates[plan], plan == least, reason, plan.whole_base, memory)
 
 
@@ -92,7 +88,7 @@ def describe(plan: MicroBatchPlan) -> str:
 
 
 @contextmanager
-def explaining_memory(chosen: Fit, has_begun: Callable[[], bool], more_cures: str = "") -> Iterator[None]:
+def explaining_memory(chosen: Fit, has_begun: Callable[[], bool], more_remedies: str = "") -> Iterator[None]:
     """Until a step has been taken, a smaller plan can start over with nothing lost."""
     try:
         yield
@@ -100,6 +96,6 @@ def explaining_memory(chosen: Fit, has_begun: Callable[[], bool], more_cures: st
         if not is_out_of_memory(error):
             raise
         smaller = chosen.less_memory_gib
-        cure = f"Set device_memory_gib={smaller:.3g}, and run it again." if smaller else CURES + more_cures
-        message = f"The device ran out of memory ({first_line(error)}).\n{cure}"
+        remedy = f"Set device_memory_gib={smaller:.3g}, and run it again." if smaller else REMEDIES + more_remedies
+        message = f"The device ran out of memory ({first_line(error)}).\n{remedy}"
         raise OutOfMemory(message, None if has_begun() else smaller) from None

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from upath import UPath
 
 from xlatune.backends.contract import Backend
+from xlatune.config import RunConfig
+from xlatune.data.packing import PackedSequences
 from xlatune.errors import UserError
 from xlatune.metrics.plot import loss_plot
 from xlatune.utils import storage
@@ -25,21 +27,29 @@ class Schedule(Protocol):
     def learning_rate(self, step: int) -> float: ...
 
 
+class Followed(NamedTuple):
+    backend: Backend
+    config: RunConfig
+    schedule: Schedule
+    done: int  # steps, before this attempt
+    history: Sequence[Line]  # it grows meanwhile
+
+
 class Hook:
     """Is told of a run's steps, log lines and saves."""
 
     makes_requests = False
 
-    def meet(self, model: Any) -> None:
-        """Before `following`. `model` is a `training.live.LiveModel`, which every process must use alike."""
+    def setup(self, engine: Any) -> None:
+        """Before `following`. `engine` is a `training.engine.Engine`."""
 
-    def evaluated(self, step: int) -> dict[str, float]:
+    def evaluated(self, step: int, data: PackedSequences) -> dict[str, float]:
         """At each evaluation, before it is logged. Returns more metrics for its line."""
         return {}
 
     @contextmanager
-    def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
-        """Around all the steps of a sitting. `history` grows meanwhile."""
+    def following(self, run: Followed) -> Iterator[None]:
+        """Around all the steps of an attempt."""
         yield
 
     def before_step(self, step: int) -> None: ...
@@ -68,10 +78,10 @@ class Plot(Hook):
         self._output = output
 
     @contextmanager
-    def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
+    def following(self, run: Followed) -> Iterator[None]:
         yield
         with storage.writing_to(self._output):
-            storage.replace(self._output / PLOT, loss_plot(history).encode())
+            storage.replace(self._output / PLOT, loss_plot(run.history).encode())
 
 
 class Profiler(Hook):
@@ -79,11 +89,11 @@ class Profiler(Hook):
         self._folder, self._open = output / "profile", ExitStack()
 
     @contextmanager
-    def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
-        steps = backend.config.profile_steps or [0]
-        if steps[0] > schedule.total:
-            raise UserError(f"profile_steps begins at {steps[0]}, but the run has {schedule.total} steps.")
-        self._backend, self._first, self._last = backend, max(steps[0], done + 1), steps[-1]
+    def following(self, run: Followed) -> Iterator[None]:
+        steps = run.config.profile_steps or [0]
+        if steps[0] > run.schedule.total:
+            raise UserError(f"profile_steps begins at {steps[0]}, but the run has {run.schedule.total} steps.")
+        self._backend, self._first, self._last = run.backend, max(steps[0], run.done + 1), steps[-1]
         with self._open:
             yield
 

@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 from upath import UPath
 
 from xlatune.backends.contract import Backend, StepMetrics
-from xlatune.data.batches import Work
+from xlatune.config import RunConfig
+from xlatune.data.collate import Work
 from xlatune.metrics.hooks import Hook, Schedule
 from xlatune.metrics.plot import loss_plot
 from xlatune.model.flops import Flops
@@ -136,13 +137,13 @@ def rewrite_logs(output: UPath, history: Sequence[dict[str, Any]], run: dict[str
         storage.replace(output / RUN, json.dumps(run, indent=2).encode())
 
 
-def write_run(output: UPath, backend: Backend, facts: dict[str, Any]) -> None:
+def write_run(output: UPath, backend: Backend, config: RunConfig, facts: dict[str, Any]) -> None:
     hardware = {
         "backend": backend.name,
         "device": backend.device_kind,
         "num_devices": backend.mesh.size,
         "mesh": backend.mesh.sizes,
-        "pace": {name: getattr(backend.config, name) for name in _MICRO_BATCH_PLAN},
+        "pace": {name: getattr(config, name) for name in _MICRO_BATCH_PLAN},
     }
     content = json.dumps(
         hardware | backend.facts() | facts | {"warnings": warnings_so_far(), "versions": installed()}, indent=2

@@ -3,17 +3,18 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from importlib import util
+from typing import Any
 
 from upath import UPath
 
-from xlatune.backends.contract import Backend
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.errors import UserError, first_line
-from xlatune.metrics.hooks import Hook, Line, Schedule
+from xlatune.metrics.hooks import Followed, Hook, Line, Plot, Profiler
+from xlatune.utils import storage
 from xlatune.utils.console import warn
 
 Send = Callable[[Line], None]
@@ -25,14 +26,14 @@ class Tracker(Hook, ABC):
         self._send: Send | None = None
 
     @abstractmethod
-    def opened(self, config: SFTConfig, done: int) -> AbstractContextManager[Send]:
-        """A run for this sitting, or the one that the user's script has open. Raises UserError if there is none."""
+    def opened(self, config: RunConfig, done: int) -> AbstractContextManager[Send]:
+        """A run for this attempt, or the one that the user's script has open. Raises UserError if there is none."""
 
     @contextmanager
-    def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
+    def following(self, run: Followed) -> Iterator[None]:
         with ExitStack() as stack:
             try:
-                self._send = stack.enter_context(self.opened(backend.config, done))
+                self._send = stack.enter_context(self.opened(run.config, run.done))
             except UserError as error:
                 if self._is_named:
                     raise
@@ -43,7 +44,7 @@ class Tracker(Hook, ABC):
         if self._send:
             self._send(line)
 
-    def _name(self, config: SFTConfig) -> str:
+    def _name(self, config: RunConfig) -> str:
         return config.run_name or self._output.name
 
 
@@ -60,21 +61,21 @@ def _in_sections(line: Line) -> dict[str, float]:
 
 class _TensorBoard(Tracker):
     @contextmanager
-    def opened(self, config: SFTConfig, done: int) -> Iterator[Send]:
+    def opened(self, config: RunConfig, done: int) -> Iterator[Send]:
         from torch.utils.tensorboard import SummaryWriter
 
         def send(line: Line) -> None:
             for name, value in _in_sections(line).items():
                 writer.add_scalar(name, value, line["step"])
 
-        # Purging hides the steps that a cut-off sitting logged after its last checkpoint.
+        # Purging hides the steps that a cut-off attempt logged after its last checkpoint.
         with SummaryWriter(str(self._output / "tensorboard"), purge_step=done + 1 if done else 0) as writer:
             yield send
 
 
 class _Wandb(Tracker):
     @contextmanager
-    def opened(self, config: SFTConfig, done: int) -> Iterator[Send]:
+    def opened(self, config: RunConfig, done: int) -> Iterator[Send]:
         import wandb
 
         with ExitStack() as ours:
@@ -90,7 +91,7 @@ class _Wandb(Tracker):
 
 class _Trackio(Tracker):
     @contextmanager
-    def opened(self, config: SFTConfig, done: int) -> Iterator[Send]:
+    def opened(self, config: RunConfig, done: int) -> Iterator[Send]:
         with ExitStack() as ours:
             try:
                 import trackio
@@ -100,9 +101,7 @@ class _Trackio(Tracker):
                     run = trackio.init(project, self._name(config), group=self._output.name, config=asdict(config))
                     ours.callback(trackio.finish)
             except Exception as error:  # of its database, its server or the hub
-                raise UserError(
-                    f"Trackio did not start: {first_line(error)} Check TRACKIO_DIR and TRACKIO_PROJECT."
-                ) from None
+                raise UserError(f"Trackio did not start: {first_line(error)} Check the TRACKIO_ variables.") from None
             yield lambda line: run.log(_in_sections(line) | {"train/global_step": line["step"]}, step=line["step"])
 
 
@@ -111,7 +110,7 @@ class _MLflow(Tracker):
     _FORBIDDEN = re.compile(r"[^\w\- ]")  # it takes a name for a path, so it refuses some with a dot or a slash too
 
     @contextmanager
-    def opened(self, config: SFTConfig, done: int) -> Iterator[Send]:
+    def opened(self, config: RunConfig, done: int) -> Iterator[Send]:
         def send(line: Line) -> None:
             metrics = {self._FORBIDDEN.sub("_", name): value for name, value in _numbers(line).items()}
             # In the background, so that a server that is slow or gone does not stop the steps.
@@ -134,17 +133,19 @@ class _MLflow(Tracker):
             yield send
 
 
-_TRACKERS: dict[str, Callable[[UPath, bool], Tracker]] = {
-    "tensorboard": _TensorBoard,
-    "wandb": _Wandb,
-    "trackio": _Trackio,
-    "mlflow": _MLflow,
-}
+_TRACKERS: dict[str, Any] = {"tensorboard": _TensorBoard, "wandb": _Wandb, "trackio": _Trackio, "mlflow": _MLflow}
 
 
-def trackers_for(config: SFTConfig, output: UPath) -> list[Tracker]:
+def trackers_for(config: RunConfig, output: UPath) -> list[Tracker]:
     asked = set(config.report_to or ())
     if missing := [name for name in sorted(asked - {"all"}) if not util.find_spec(name)]:
         raise UserError(f"report_to names {missing[0]}, which is not installed. Run: pip install {missing[0]}")
     chosen = [name for name in _TRACKERS if asked & {name, "all"} and util.find_spec(name)]
     return [_TRACKERS[name](output, name in asked) for name in chosen]
+
+
+def hooks_for(config: RunConfig, output: UPath, is_first: bool) -> list[Hook]:
+    trackers = trackers_for(config, output)
+    if config.profile_steps and not storage.is_local(output):
+        raise UserError("profile_steps needs a local output_dir.")
+    return [Plot(output), *trackers, *([Profiler(output)] if config.profile_steps else [])] if is_first else []

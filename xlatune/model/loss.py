@@ -20,7 +20,7 @@ class LossOps:
     def loss(
         self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss of `targets`, and how many of them are the likeliest token.
+        """The summed loss of `targets`, and how many of them are the most likely token.
 
         `targets` [sequences, tokens] are negative where there is none. `trained` are the tensors inside `head`
         that need gradients.
@@ -37,14 +37,14 @@ class LossOps:
 
     @torch.no_grad()
     def predict(self, hidden: Tensor, targets: Tensor, head: Head, vocabulary: int) -> tuple[Tensor, Tensor]:
-        """Each target's log-probability, and the likeliest token in its place."""
+        """Each target's log-probability, and the most likely token in its place."""
         length = self._chunk_length(targets, vocabulary)
         logs: list[Tensor] = []
         tokens: list[Tensor] = []
         for part, wanted in zip(hidden.split(length, 1), targets.split(length, 1), strict=True):
             logits = self.rounded(head(self.after(part, [*logs[-1:], *tokens[-1:]])))
             logs.append(self.target_log_probs(logits, wanted))
-            tokens.append(self.likeliest(logits))
+            tokens.append(self.argmax(logits))
         return torch.cat(logs, 1), torch.cat(tokens, 1)
 
     def _chunk_length(self, targets: Tensor, vocabulary: int) -> int:
@@ -57,12 +57,12 @@ class LossOps:
         """
         return self.after(logits, ())
 
-    def likeliest(self, logits: Tensor) -> Tensor:
+    def argmax(self, logits: Tensor) -> Tensor:
         """Of logits that are `rounded`, as int32. Of equals it takes the first."""
         return logits.argmax(-1).int()
 
     def hits(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return (self.likeliest(logits) == targets).float().sum()
+        return (self.argmax(logits) == targets).float().sum()
 
     def log_probs(
         self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int
@@ -109,7 +109,7 @@ def log_probs_by_comparing(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.where(_is_target(logits, targets), logits.float().log_softmax(-1), 0.0).sum(-1)
 
 
-def likeliest_by_comparing(logits: Tensor) -> Tensor:
+def argmax_by_comparing(logits: Tensor) -> Tensor:
     """The maximum is the loss's own, so this adds one more reduction to a pass. argmax would be a pass in int64."""
     exact, count = logits.float(), logits.shape[-1]
     tokens = torch.arange(count, device=logits.device, dtype=torch.int32)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from xlatune.data.batches import NO_TARGET
-from xlatune.model import attention
-from xlatune.model.loss import Head, LossOps, cross_entropy_by_comparing, likeliest_by_comparing, log_probs_by_comparing
-from xlatune.model.prefixes import SharedPrefixes
-from xlatune.model.recurrence import Recurrence, TpuRecurrence
+from xlatune.data.collate import NO_TARGET
+from xlatune.model.attention import packed as attention
+from xlatune.model.attention.shared_prefixes import SharedPrefixes
+from xlatune.model.linear_attention.recurrence import Recurrence, TpuRecurrence
+from xlatune.model.loss import Head, LossOps, argmax_by_comparing, cross_entropy_by_comparing, log_probs_by_comparing
 
 
 def needing_grad(embedded: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class TpuOps(DeviceOps):
     recurrence: Recurrence = TpuRecurrence()
     cross_entropy = staticmethod(cross_entropy_by_comparing)
     target_log_probs = staticmethod(log_probs_by_comparing)
-    likeliest = staticmethod(likeliest_by_comparing)
+    argmax = staticmethod(argmax_by_comparing)
 
     def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
         return (segments[:, :, None] == segments[:, None, :]).to(values.dtype) @ values

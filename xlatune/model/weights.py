@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xlatune.model import adapters, four_bit
-from xlatune.utils.torch_private import parameters_of
+from xlatune.model.lora import layers as lora_layers
+from xlatune.model.lora.layers import plain_name
+from xlatune.model.quantization import four_bit
+from xlatune.patches.torch_private import parameters_of
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")  # the rule of transformers' Trainer
-_ADAPTER_WRAPPING = re.compile(
-    r"^base_model\.model\.|\.(token_adapter|base_layer|original_module|modules_to_save\.default)(?=\.)"
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +51,6 @@ def _is_packed(slot: tuple[nn.Module, str]) -> bool:
     return isinstance(slot[0], four_bit.FourBit) and slot[1] != "bias"
 
 
-def plain_name(path: str) -> str:
-    """A tensor's name in the model without its adapter."""
-    return _ADAPTER_WRAPPING.sub("", path)
-
-
 def paths_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     paths: dict[nn.Parameter, list[str]] = {}
     for path, parameter in model.named_parameters(remove_duplicate=False):
@@ -66,7 +60,7 @@ def paths_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 def list_weights(model: Any, is_adapter: bool, idle: Sequence[str], dtype: torch.dtype) -> list[Weight]:
     """`idle` are the parts that do not learn, and must stay as they are."""
-    saved = adapters.saved_names(model) if is_adapter else {}
+    saved = lora_layers.saved_names(model) if is_adapter else {}
     weights = []
     for parameter, found in paths_by_parameter(model).items():
         slots = tuple((model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2]) for path in found)

@@ -5,51 +5,42 @@ split over devices or micro-batches, whatever their number.
 """
 
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from xlatune.config import DPOConfig
-from xlatune.data import batches
-from xlatune.data.batches import Arrays, BatchShape, Example, MicroBatch, Sequences
-from xlatune.data.example import ModelLimits
+from xlatune.data.collate import Arrays, BatchShape, MicroBatch, Sequences
 from xlatune.data.examples import Examples
-from xlatune.data.prepare import Data, DataRequest, prepare
-from xlatune.data.sides import Labelled
-from xlatune.model.language_model import Batch, Forward
+from xlatune.data.tokenize import ModelLimits
+from xlatune.model.forward import Batch, Forward
 from xlatune.objectives import preference_losses
-from xlatune.objectives.contract import LogProbs, Objective
+from xlatune.objectives.contract import REFERENCE_SCORE, LogProbs, Objective
+from xlatune.objectives.preference_data import Labelled, PreferenceEncoder
 from xlatune.objectives.preference_losses import Answers
 
 _OF_MODEL = ("tokens", "positions", "segments", "order", "targets", "shares")
-_METRICS = (
-    *(f"rewards/{n}" for n in ("chosen", "rejected", "accuracies", "margins")),
-    "logps/chosen",
-    "logps/rejected",
-)
-
-
-def key_of(side: Example) -> int:
-    """By content, so that a reference's value holds however the data is ordered, packed or added to."""
-    return xxhash.xxh3_64_intdigest(side[0].tobytes() + side[1].tobytes())
+_REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/accuracies", "rewards/margins")
+_METRICS = (*_REWARDS, "logps/chosen", "logps/rejected")
 
 
 class Preference(Objective):
-    name = "dpo"
+    name, encoder, compares_with_start = "dpo", PreferenceEncoder, True
+    example_values = REFERENCE_SCORE, "label"
 
     def __init__(self, config: DPOConfig) -> None:
         self.config, self.metrics = config, _METRICS + ("kl", "has/chosen", "has/rejected") * config.is_unpaired
-        self.asks_the_model = config.loss_type == ["kto"]
-        self.references: dict[int, float] = {}  # by `key_of`. The run fills it in before its first step
+        self.needs_forward, self.needs_reference = config.loss_type == ["kto"], config.needs_reference
         self._is_split = False  # for a model that cannot be packed, each side is a sequence of its own to it
 
-    def meet(self, limits: ModelLimits) -> None:
-        self._is_split = bool(limits.why_unpacked) and not self.config.is_unpaired
+    @classmethod
+    def from_config(cls, config: DPOConfig) -> Self:
+        return cls(config)
 
-    def read(self, request: DataRequest) -> Data:
-        return prepare(request)
+    def setup(self, limits: ModelLimits) -> None:
+        self._is_split = bool(limits.why_unpacked) and not self.config.is_unpaired
 
     def normaliser(self, examples: Examples) -> float:
         return len(examples)
@@ -70,70 +61,48 @@ class Preference(Objective):
         return found
 
     def referred_to(self, examples: Examples) -> list[Examples]:
-        """All whose log-probability under the reference these examples need."""
-        if not self.config.needs_reference:
-            return []
-        others = [examples.mismatched()] if isinstance(examples, Labelled) and self.asks_the_model else []
-        return [examples.sides(), *others]
+        others = [examples.mismatched()] if isinstance(examples, Labelled) and self.needs_forward else []
+        return [examples.members(), *others]
 
     def constants(self, examples: Examples, log_probs: LogProbs) -> Mapping[str, float]:
-        trained = examples.sides().table["trained"]
-        found = {"mean_tokens": trained[:: self.config.sides].mean(), "per_token": len(examples) / trained.sum()}
+        trained = examples.members().table["trained"]
+        found = {"mean_tokens": trained[:: self.config.group_size].mean(), "per_token": len(examples) / trained.sum()}
         if isinstance(examples, Labelled):
             found |= {"kl": self.kl(examples, log_probs), "good_share": examples.table["is_good"].mean()}
         return found
 
     def kl(self, examples: Labelled, log_probs: LogProbs) -> float:
-        if not self.asks_the_model:
+        if not self.needs_forward:
             return 0.0
         others = examples.mismatched()
-        return max(0.0, float(np.mean(log_probs(others) - [self.references[key_of(side)] for side in others])))
+        return max(0.0, float(np.mean(log_probs(others) - [self.references[side.key] for side in others])))
 
     def collate(self, sequences: Sequences, shape: BatchShape) -> Arrays:
-        return self._collate(sequences, shape, self.references if self.config.needs_reference else None)
-
-    def filler(self, shape: BatchShape) -> MicroBatch:
-        sides = self.config.sides
-        ((side,), *_) = batches.filler(shape._replace(length=shape.length // sides))
-        sequences, count = [[side] * sides] * shape.sequences_per_device, shape.sequences_per_device
-        names = ("mean_tokens", "per_token", *("kl", "good_share") * self.config.is_unpaired)
-        arrays = self._collate(sequences, shape, None) | {name: np.full(count, 0.5, np.float32) for name in names}
-        return MicroBatch(arrays, batches.segments_of(sequences, shape.length), np.zeros(count, np.int32))
-
-    def _collate(self, sequences: Sequences, shape: BatchShape, references: Mapping[int, float] | None) -> Arrays:
-        """Beside the model's arrays, each target's side, and for each side [sequences, examples, sides] its facts."""
-        rows, own = sequences, shape
+        """The examples' values are [sequences, groups, members]."""
         if self._is_split:
-            rows = [sides[place : place + 1] for sides in sequences for place in (0, 1)]
-            own = shape._replace(length=shape.length // 2, targets=min(shape.targets, shape.length // 2 // shape.parts))
-        arrays = batches.collate(rows, own)
-        parts = arrays["segments"].reshape(len(rows) * shape.parts, -1)
-        sides = np.take_along_axis(parts, arrays["order"].reshape(parts.shape)[:, : own.targets], 1)
-        sides = sides.reshape(len(rows), -1) - 1 + (np.arange(len(rows), dtype=np.int32)[:, None] % 2) * self._is_split
-        arrays["sides"] = np.where(arrays["targets"] >= 0, sides, -1)
-        if self._is_split:
+            rows, half = [pair[member : member + 1] for pair in sequences for member in (0, 1)], shape.length // 2
+            own = shape._replace(length=half, targets=min(shape.targets, half // shape.parts), examples=1)
+            arrays = super().collate(rows, own)
+            arrays["examples"][1::2] += arrays["examples"][1::2] >= 0
             arrays = {name: array.reshape(len(sequences), -1) for name, array in arrays.items()}
-        most = max(shape.examples * self.config.sides, *map(len, sequences))
-        facts = np.zeros((3, len(sequences), most), np.float32)
-        for row, examples in enumerate(sequences):
-            for place, side in enumerate(examples):
-                reference = 0.0 if references is None else references[key_of(side)]
-                facts[:, row, place] = reference, np.count_nonzero(side[1][1:]), getattr(side, "is_good", 0)
-        by_example = facts.reshape(3, len(sequences), -1, self.config.sides)
-        return arrays | dict(zip(("reference", "counts", "is_good"), by_example, strict=True))
+        else:
+            arrays = super().collate(sequences, shape)
+        size = len(sequences), -1, self.config.group_size
+        return arrays | {name: arrays[name].reshape(size) for name in (*self.example_values, "counts")}
+
+    def filler(self, shape: BatchShape, group_size: int = 1, constants: Mapping[str, float] = {}) -> MicroBatch:
+        names = ("mean_tokens", "per_token", *("kl", "good_share") * self.config.is_unpaired)
+        return super().filler(shape, self.config.group_size, dict.fromkeys(names, 0.5))
 
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         count, counts = len(batch["tokens"]), batch["counts"]
         rows = {name: batch[name].reshape(2 * count, -1) for name in _OF_MODEL} if self._is_split else batch
-        by_target = model.log_probs(model.hidden_sharing_prefixes(rows), rows).reshape(count, -1, 1)
-        places = torch.arange(counts[0].numel(), device=counts.device, dtype=torch.int32)
-        # Not a matmul, which a TPU would round to bf16.
-        log_probs = torch.where(batch["sides"][..., None] == places, by_target, 0.0).sum(1).view(counts.shape)
+        log_probs = model.by_example(model.log_probs(model.hidden_sharing_prefixes(rows), rows), batch)
         # An empty place gets values at which every loss has a finite gradient.
-        everything = torch.where(counts > 0, log_probs, -1.0), batch["reference"], counts.clamp(min=1)
+        everything = torch.where(counts > 0, log_probs, -1.0), batch[REFERENCE_SCORE], counts.clamp(min=1)
         sides = [Answers(*parts) for parts in zip(*(tensor.unbind(-1) for tensor in everything), strict=True)]
         if self.config.is_unpaired:
-            facts = batch["is_good"][..., 0] > 0, batch["kl"][:, None], batch["good_share"][:, None]
+            facts = batch["label"][..., 0] > 0, batch["kl"][:, None], batch["good_share"][:, None]
             found = preference_losses.of_labelled(self.config, sides[0], *facts)
             shares = torch.zeros_like(found["kl"]) + facts[2]
             found |= {"has/chosen": (shares > 0).float(), "has/rejected": (shares < 1).float()}

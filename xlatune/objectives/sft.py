@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from xlatune.data.examples import Examples
-from xlatune.data.prepare import Data, DataRequest, prepare
-from xlatune.model.language_model import Batch, Forward
+from xlatune.model.forward import Batch, Forward
 from xlatune.objectives.contract import Objective
 
 ACCURACY = "mean_token_accuracy"
@@ -19,9 +18,6 @@ class SFT(Objective):
         super().__init_subclass__()
         if cls.metrics is SFT.metrics and "metrics" not in vars(cls):
             cls.metrics = ()
-
-    def read(self, request: DataRequest) -> Data:
-        return prepare(request)
 
     def normaliser(self, examples: Examples) -> float:
         return int(examples.table["trained"].sum())

@@ -48,7 +48,7 @@ def finish(folder: Path, target: Target) -> None:
 def _main(folder: Path, donated: list[int]) -> None:
     import jax
 
-    from xlatune.backends.xla.runtime import jax_private
+    from xlatune.patches import jax_private
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # it may abort as it makes code
     jax_private.compile_for(read_module(folder, donated), jax.devices())

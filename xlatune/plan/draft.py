@@ -12,14 +12,14 @@ from xlatune.backends.contract import Job
 from xlatune.backends.hardware import check_matmul_precision, choose_dtype
 from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
 from xlatune.backends.xla.spmd.expert_axis import with_expert_axis
-from xlatune.config import SFTConfig
-from xlatune.data.batches import BatchShape, shape_of, steps_per_epoch
-from xlatune.data.reading import global_batch
+from xlatune.config import RunConfig
+from xlatune.data.collate import BatchShape, shape_of
+from xlatune.data.sampler import global_batch, steps_per_epoch
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.errors import UserError
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import Fit, fit
-from xlatune.model.hub import ModelFiles
+from xlatune.model.loading.files import ModelFiles
 from xlatune.optim import make_optimizer
 from xlatune.plan.kernels import attention_block_share
 from xlatune.plan.target import OtherDevices, Target
@@ -34,12 +34,12 @@ if TYPE_CHECKING:
 class Draft:
     def __init__(self, setup: Setup, target: Target | OtherDevices, kernel: str) -> None:
         self.setup, self.target, self.kernel = setup, target, kernel
-        self.config, self.blueprint = setup.config, setup.blueprint
+        self.config, self.meta_model = setup.config, setup.meta_model
         self.is_tuned = self.config.backend == "xla" and self.config.xla_strategy == "spmd"
         self.mesh = setup.placement.mesh
         if self.config.backend == "xla":
-            self.mesh = with_expert_axis(self.mesh, self.config, self.blueprint)
-        has_experts = bool(self.blueprint.capabilities.mixtures)
+            self.mesh = with_expert_axis(self.mesh, self.config, self.meta_model)
+        has_experts = bool(self.meta_model.capabilities.mixtures)
         fast = "megablox" if self.is_tuned else "loop" if self.config.backend == "xla" else "grouped_mm"
         self.experts = ("plain" if self.config.experts_kernel == "plain" else fast) if has_experts else None
         self.optimizer = make_optimizer(self.config)
@@ -59,21 +59,18 @@ class Draft:
     def job(self, batch_size: int) -> Job:
         length, parts, data = self.config.sequence_length, self.mesh.context, self.setup.data_if_read
         # With no data, the worst case: one example fills a sequence, and all of it carries loss.
-        shape = (
-            shape_of(data.train, batch_size, parts)
-            if data
-            else BatchShape(length, length // parts, self.config.max_length, batch_size, parts)
-        )
+        worst = BatchShape(length, length // parts, self.config.max_length, batch_size, parts, self.config.group_size)
+        shape = shape_of(data.train, batch_size, parts) if data else worst
         evaluation, size = None, self.config.per_device_eval_batch_size or batch_size
         if data and data.eval:
             evaluation = shape_of(data.eval, size, parts)
         elif not data and (self.config.eval_steps or self.config.eval_fraction or self.config.eval_dataset_name):
-            evaluation = BatchShape(length, length // parts, self.config.max_length, size, parts)
-        return Job(self.blueprint, self.setup.objective, shape, evaluation)
+            evaluation = worst._replace(sequences_per_device=size)
+        return Job(self.config, self.meta_model, self.setup.objective, shape, evaluation)
 
     def fit(self, memory_gib: float | None = None) -> Fit:
         estimator = Estimator(
-            self.blueprint,
+            self.meta_model,
             self.optimizer,
             self.mesh,
             self.job(1).train_shape,
@@ -88,8 +85,10 @@ class Draft:
         from xlatune.plan.tracing import Tracer  # an estimate needs no torch_xla
 
         assert self.target.tpu
-        job = replace(self.job(chosen.config.per_device_train_batch_size), whole_base=chosen.whole_base)
-        return Tracer(chosen.config, job, self.mesh, self.kernel, self.experts, self.target.tpu)
+        job = replace(
+            self.job(chosen.config.per_device_train_batch_size), config=chosen.config, whole_base=chosen.whole_base
+        )
+        return Tracer(job, self.mesh, self.kernel, self.experts, self.target.tpu)
 
     @cached_property
     def fits_by_estimate(self) -> bool:
@@ -111,7 +110,7 @@ class Draft:
         return Schedule(config, steps_per_epoch(data.train, sequences, config.dataloader_drop_last)).total
 
 
-def draft_of(config: SFTConfig, target: Target | OtherDevices, reads_data: bool = True) -> Draft:
+def draft_of(config: RunConfig, target: Target | OtherDevices, reads_data: bool = True) -> Draft:
     if config.xla_strategy == "classic" or (target.tpu and config.backend not in ("auto", "xla", "torchtpu")):
         raise UserError("A TPU's plan is not for that backend or strategy. Remove backend, use_cpu or xla_strategy.")
     if config.backend == "auto":
@@ -127,20 +126,18 @@ def draft_of(config: SFTConfig, target: Target | OtherDevices, reads_data: bool 
     if config.num_devices not in (None, target.devices):
         raise UserError(f"num_devices is {config.num_devices}, but {target} has {target.devices}. Leave it unset.")
     if config.max_length is None and not (reads_data and config.dataset_name):
-        raise UserError(
-            "With max_length=None the sequence length follows from the data. Set dataset_name or max_length."
-        )
+        raise UserError("With max_length=None the length follows from the data. Set dataset_name or max_length.")
     check_matmul_precision(config.matmul_precision, target.tpu)
     files = ModelFiles(config, config_only=True)
     placement = Placement(fit_mesh(config.mesh, target.devices), _dtype(config, target), XlaFourBitLinear)
     setup = set_up(config, placement, RunInputs(files=files), reads_data=reads_data and bool(config.dataset_name))
     fast = "splash" if config.backend == "xla" else "sdpa"
-    fast = "plain" if config.backend == "torchtpu" and setup.blueprint.capabilities.has_sinks else fast
-    kernel = "model" if setup.blueprint.why_unpacked else "plain" if config.attention_kernel == "plain" else fast
+    fast = "plain" if config.backend == "torchtpu" and setup.meta_model.capabilities.has_sinks else fast
+    kernel = "model" if setup.meta_model.why_unpacked else "plain" if config.attention_kernel == "plain" else fast
     return Draft(setup, target, kernel)
 
 
-def _dtype(config: SFTConfig, target: Target | OtherDevices) -> torch.dtype:
+def _dtype(config: RunConfig, target: Target | OtherDevices) -> torch.dtype:
     if config.backend in ("xla", "torchtpu"):
         return getattr(torch, choose_dtype(config.asked_dtype, target.tpu))
     capability = torch.cuda.get_device_capability() if config.backend == "cuda" else None

@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.errors import UserError
 from xlatune.generation.on_device import cache_shape
 from xlatune.memory import host
 from xlatune.memory.fitting import GIB, Fit
-from xlatune.model.cache_probe import caching_of
-from xlatune.model.quantised import BITSANDBYTES, FP8, MXFP4
+from xlatune.model.checks.kv_cache import caching_of
+from xlatune.model.loading.low_bit import BITSANDBYTES, FP8, MXFP4
 from xlatune.plan import verdict
 from xlatune.plan.compiler import Compiler, best_installed
 from xlatune.plan.draft import Draft, draft_of
@@ -23,7 +23,7 @@ _TEMPLATE_TOKENS = 64
 
 
 def plan(
-    config: SFTConfig,
+    config: RunConfig,
     target: Target | OtherDevices,
     save_hlo: str | None = None,
     compiles: bool = True,
@@ -59,19 +59,20 @@ def plan(
     if config.sample_prompts:
         report["generation"] = _generation(draft, chosen, compiler if report["fits"] else None)
     shortfall = max(1.0, report.get("peak_hbm_gib", 0) * GIB / chosen.estimate.total)
-    return report | {"would_fit": [] if report["fits"] else _cures(draft, 0.9 * memory / shortfall)}
+    return report | {"would_fit": [] if report["fits"] else _remedies(draft, 0.9 * memory / shortfall)}
 
 
 def _generation(draft: Draft, chosen: Fit, compiler: Compiler | None) -> dict[str, Any]:
     """Of the answers to sample_prompts, beside the training state. A token is taken to be one byte of a prompt."""
-    config, blueprint, target, caching = chosen.config, draft.blueprint, draft.target, caching_of(draft.blueprint.files)
+    config, meta_model, target = chosen.config, draft.meta_model, draft.target
+    caching = caching_of(meta_model.files)
     if caching.why_not:
         return {"why_on_host": caching.why_not}
     lengths = [len(f"{config.system_prompt or ''}{prompt}".encode()) for prompt in config.sample_prompts or ()]
     sizes = len(lengths), max(lengths) + _TEMPLATE_TOKENS, config.sample_max_tokens
-    cache = cache_shape(caching.slots, *sizes, draft.mesh, blueprint.dtype, target.memory)
+    cache = cache_shape(caching.slots, *sizes, draft.mesh, meta_model.dtype, target.memory)
     report: dict[str, Any] = {"sequences_per_device": cache.sequences_per_device, "capacity": cache.capacity}
-    report["cache_gib"] = cache.bytes_per_device(blueprint.dtype) / GIB
+    report["cache_gib"] = cache.bytes_per_device(meta_model.dtype) / GIB
     if compiler:
         answering = verdict.of_inference(draft, chosen, compiler, cache)
         report |= answering.facts() | {"compiler_files": answering.compilation()["compiler_files"]}
@@ -79,14 +80,14 @@ def _generation(draft: Draft, chosen: Fit, compiler: Compiler | None) -> dict[st
 
 
 def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[str, Any]:
-    blueprint, config = draft.blueprint, chosen.config
+    meta_model, config = draft.meta_model, chosen.config
     parts = {name: size / GIB for name, size in chosen.estimate._asdict().items()}
     if peak_gib is not None:
         parts["working"] = max(0.0, peak_gib - sum(parts.values()) + parts["working"])
-    stored = sum(weight.numel() * weight.element_size() for weight in blueprint.build_plain().parameters())
-    frozen = sum(weight.nbytes for weight in blueprint.weights if not weight.trained)
-    is_as_held = blueprint.is_adapter and blueprint.published_form in (BITSANDBYTES, MXFP4)
-    checkpoint = host.state_bytes(blueprint, draft.optimizer)
+    stored = sum(weight.numel() * weight.element_size() for weight in meta_model.build_plain().parameters())
+    frozen = sum(weight.nbytes for weight in meta_model.weights if not weight.trained)
+    is_as_held = meta_model.is_adapter and meta_model.published_form in (BITSANDBYTES, MXFP4)
+    checkpoint = host.state_bytes(meta_model, draft.optimizer)
     return {
         "hbm_gib_by_use": parts,
         "mesh": draft.mesh.sizes,
@@ -97,13 +98,13 @@ def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[st
         "gradient_accumulation_steps": config.gradient_accumulation_steps,
         "gradient_checkpointing": config.gradient_checkpointing,
         "whole_base": chosen.whole_base,
-        "host_ram_gib": (host.loading_bytes(blueprint) + checkpoint / draft.target.hosts) / GIB,
-        "download_gib": (frozen if is_as_held else stored // (2 if blueprint.published_form == FP8 else 1)) / GIB,
+        "host_ram_gib": (host.loading_bytes(meta_model) + checkpoint / draft.target.hosts) / GIB,
+        "download_gib": (frozen if is_as_held else stored // (2 if meta_model.published_form == FP8 else 1)) / GIB,
         "checkpoint_gib": checkpoint / GIB,
     }
 
 
-def _cures(draft: Draft, most: float) -> list[str]:
+def _remedies(draft: Draft, most: float) -> list[str]:
     """Each one change that, by arithmetic, brings it down to `most` bytes."""
     config, devices = draft.config, draft.target.devices
 
@@ -124,12 +125,12 @@ def _cures(draft: Draft, most: float) -> list[str]:
         [{"optim": "adafactor"}] * (config.optim != "adafactor"),
         [{"use_peft": True}] * (not config.use_peft)
         + [{"use_peft": True, "load_in_4bit": True}] * (not config.load_in_4bit),
-        [{"lora_experts_r": rank} for rank in (4, 0) if draft.blueprint.adapts_experts and rank < config.lora_r],
+        [{"lora_experts_r": rank} for rank in (4, 0) if draft.meta_model.adapts_experts and rank < config.lora_r],
         [{"max_length": config.max_length // part} for part in halvings if config.max_length // part >= 128],
         [{"mesh": f"context={size}"} for size in halvings if devices % size == 0 and size > draft.mesh.context]
         * (config.backend == "xla"),
     ]
     larger = (target for target in draft.target.larger() if draft.on(target).fit().estimate.total <= most)
-    return [cure for options in lighter for cure in first_fitting(options)] + [
+    return [remedy for options in lighter for remedy in first_fitting(options)] + [
         f"--tpu {t}" for t in [next(larger, None)] if t
     ]

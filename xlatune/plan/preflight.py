@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xlatune.backends.xla.runtime import environment
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.config.parsing import SettingsParser, build_config
 from xlatune.errors import UserError, first_line
 from xlatune.plan.target import Target
@@ -75,7 +75,7 @@ def _is_readable(url: str) -> bool:
         return False
 
 
-def _check_fit(config: SFTConfig, tpu: str, reads_data: bool) -> None:
+def _check_fit(config: RunConfig, tpu: str, reads_data: bool) -> None:
     try:
         target = Target.named(tpu)
     except UserError:

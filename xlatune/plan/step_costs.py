@@ -6,9 +6,9 @@ from typing import Any
 from xlatune.backends.xla.kernels.blocks import block_size, causal_blocks
 from xlatune.errors import RunError, first_line
 from xlatune.memory.fitting import GIB, Fit
-from xlatune.model.blueprint import Blueprint
 from xlatune.model.flops import Flops
-from xlatune.model.weights import plain_name
+from xlatune.model.lora.layers import plain_name
+from xlatune.model.meta_model import MetaModel
 from xlatune.plan import costs, roofline
 from xlatune.plan.compiler import Compiled, Module, compile_module
 from xlatune.plan.draft import Draft
@@ -56,7 +56,7 @@ def step_costs(draft: Draft, chosen: Fit, modules: list[Module], verdict: Verdic
 
 def _by_arithmetic(draft: Draft, chosen: Fit, target: Target) -> tuple[float, dict[str, float]]:
     """A chip's useful matmuls outside attention, and all those inside each kernel."""
-    config, useful, mesh = chosen.config, Flops(draft.blueprint), draft.mesh
+    config, useful, mesh = chosen.config, Flops(draft.meta_model), draft.mesh
     sequences, length = config.per_device_train_batch_size * config.gradient_accumulation_steps, config.sequence_length
     targets, sharing = draft.job(sequences).train_shape.targets * mesh.context, mesh.context * mesh.tensor
     in_kernels = {}
@@ -65,17 +65,15 @@ def _by_arithmetic(draft: Draft, chosen: Fit, target: Target) -> tuple[float, di
         pairs = round(sequences * causal_blocks(length) * block_size(length) ** 2 * draft.block_share)
         in_kernels["attention"] = useful.of(0, 0, pairs) * (11 if config.remat is True else 9) / 6 / sharing
     if draft.experts == "megablox":
-        in_kernels["experts"] = sequences * length * megablox_flops(draft.blueprint, mesh, target.tpu) / sharing
+        in_kernels["experts"] = sequences * length * megablox_flops(draft.meta_model, mesh, target.tpu) / sharing
     return useful.of(sequences * length, sequences * targets, 0) / sharing, in_kernels
 
 
 def _time(
     draft: Draft, target: Target, graphs: list[tuple[Compiled, int]], in_kernels: dict[str, float]
 ) -> dict[str, Any]:
-    names, peak = weight_names(draft.blueprint), target.tpu.chip.peak_flops
-    seconds: Counter[Cost] = Counter(
-        {Cost(f"the {name} kernel", "matmuls"): n / peak for name, n in in_kernels.items()}
-    )
+    names, peak = weight_names(draft.meta_model), target.tpu.chip.peak_flops
+    seconds: Counter[Cost] = Counter({Cost(f"the {k} kernel", "matmuls"): n / peak for k, n in in_kernels.items()})
     for graph, runs in graphs:
         seconds.update({cost: runs * own for cost, own in roofline.seconds_of(graph.text, target, names).items()})
     by_name: Counter[str] = Counter()
@@ -96,10 +94,10 @@ def _time(
     }
 
 
-def weight_names(blueprint: Blueprint) -> roofline.Names:
+def weight_names(meta_model: MetaModel) -> roofline.Names:
     """The layers that have a matrix of each shape."""
     found: dict[tuple[int, ...], dict[str, None]] = {}
-    for weight in blueprint.weights:
+    for weight in meta_model.weights:
         module, _ = weight.slots[0]
         *_, layer, last = ["", *plain_name(weight.paths[-1]).split(".")]
         name = "the adapter" if ".lora_" in weight.paths[0] else last if "proj" in last else layer

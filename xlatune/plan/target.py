@@ -5,7 +5,7 @@ from typing import Any
 
 from xlatune.backends.choose import choose, expected_devices, look_around
 from xlatune.backends.hardware import Tpu
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.errors import UserError, did_you_mean
 from xlatune.utils.resources import free_memory
 
@@ -90,7 +90,7 @@ class OtherDevices:
         return []
 
 
-def target_here(config: SFTConfig) -> tuple[Target | OtherDevices, Any]:
+def target_here(config: RunConfig) -> tuple[Target | OtherDevices, Any]:
     """And the backend that would run on it."""
     import torch
 

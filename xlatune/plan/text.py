@@ -5,6 +5,7 @@ from typing import Any
 from xlatune.memory.estimate import MicroBatchPlan
 from xlatune.memory.fitting import describe
 from xlatune.plan.cpu_compiler import LEAST_RATIO, MOST_RATIO
+from xlatune.utils.console import table_lines
 
 
 def as_text(plan: dict[str, Any]) -> str:
@@ -13,15 +14,13 @@ def as_text(plan: dict[str, Any]) -> str:
         peak = plan["peak_hbm_gib"]
         source = f"says XLA's compiler for the {plan['compiler'].upper()}, after {plan['compile_seconds']:.0f} s"
     verdict = "fits" if plan["fits"] else "does not fit"
-    chosen = MicroBatchPlan(
-        plan["per_device_train_batch_size"],
-        plan["gradient_accumulation_steps"],
-        plan["gradient_checkpointing"],
-        plan["whole_base"],
-    )
+    keys = "per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing", "whole_base"
+    chosen = MicroBatchPlan(*(plan[key] for key in keys))
     lines = [
         f"It {verdict} on {plan['tpu']}: {peak:.2f} of {plan['hbm_gib']:.2f} GiB a device, {source}.",
-        *(f"  {name.replace('_', ' '):18}{size:7.2f} GiB" for name, size in plan["hbm_gib_by_use"].items()),
+        *table_lines(
+            ([k.replace("_", " "), f"{v:.2f} GiB"] for k, v in plan["hbm_gib_by_use"].items()), "lr", indent="  "
+        ),
         f"A step takes {describe(chosen)}.",
         f"A host needs {plan['host_ram_gib']:.1f} GiB of RAM beside Python's own. The model takes "
         f"{plan['download_gib']:.1f} GiB of disk, and each checkpoint {plan['checkpoint_gib']:.2f} GiB.",
@@ -55,7 +54,7 @@ def as_text(plan: dict[str, Any]) -> str:
         lines.append(
             "By arithmetic, any one of these would fit:" if plan["would_fit"] else "No one change makes it fit."
         )
-    return "\n".join(lines + [f"  {cure}" for cure in plan["would_fit"]])
+    return "\n".join(lines + [f"  {remedy}" for remedy in plan["would_fit"]])
 
 
 def _of_roofline(roofline: dict[str, Any]) -> list[str]:
@@ -66,7 +65,7 @@ def _of_roofline(roofline: dict[str, Any]) -> list[str]:
     ]
     if hours := roofline["run_hours"]:
         lines.append(f"The run's {roofline['steps']:,} steps would take {hours[0]:.2g} to {hours[1]:.2g} hours.")
-    largest = (f"  {seconds:8.3f} s  {name}" for name, seconds in roofline["largest"].items())
+    largest = table_lines(([f"{time:.3f} s", name] for name, time in roofline["largest"].items()), "rl", indent="  ")
     return [*lines, "The largest costs of a step:", *largest]
 
 

@@ -35,7 +35,7 @@ def finish(folder: Path, target: Target) -> None:
 
 
 def read_module(folder: Path, donated: list[int]) -> str:
-    from xlatune.backends.xla.runtime import jax_private
+    from xlatune.patches import jax_private
 
     program, given = jax_private.with_donors((folder / "traced.pb").read_bytes(), donated)
     (folder / "given.txt").write_text(given.as_hlo_text())
@@ -46,7 +46,7 @@ def read_module(folder: Path, donated: list[int]) -> str:
 def _main(folder: Path, target: Target, donated: list[int]) -> None:
     from jax.experimental.topologies import get_topology_desc
 
-    from xlatune.backends.xla.runtime import jax_private
+    from xlatune.patches import jax_private
 
     options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if target.devices == 1 else {}
     if target.generation in ("v4", "v5p"):

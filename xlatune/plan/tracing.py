@@ -17,28 +17,25 @@ from xlatune.backends.xla.spmd.decoding import START
 from xlatune.backends.xla.spmd.graph import Tensors, trace
 from xlatune.backends.xla.spmd.sharding import BATCH, Place, Sharding
 from xlatune.backends.xla.spmd.step import NUMBERS, Step, batch_inputs, decoding_inputs
-from xlatune.config import SFTConfig
 from xlatune.distributed.mesh import Mesh
 from xlatune.errors import UserError
-from xlatune.model.cache import CacheShape, left_padded
-from xlatune.optim import make_optimizer
+from xlatune.model.attention.kv_cache import CacheShape, left_padded
 from xlatune.plan.compiler import Module
 
 Graph = tuple[Callable[[Tensors], Tensors], Tensors]  # with one device's batch
 
 
 class Tracer:
-    def __init__(self, config: SFTConfig, job: Job, mesh: Mesh, kernel: str, experts: str | None, tpu: Tpu) -> None:
+    def __init__(self, job: Job, mesh: Mesh, kernel: str, experts: str | None, tpu: Tpu) -> None:
         startup.switch_spmd_on()
         if xr.device_type() != "CPU" or startup.count_devices(None) != mesh.size:
             raise UserError(f"XLA has already started in this process, on other devices. {startup.RESTART}")
-        startup.set_precision(job.blueprint.dtype)
+        startup.set_precision(job.meta_model.dtype)
         self._job, self._sharding = job, Sharding(mesh, range(mesh.size))
-        building = job, config, make_optimizer(config), self._sharding
-        if config.xla_strategy == "spmd":
-            self._step = Step(*building, make_kernels(kernel, experts, "scan", tpu, job, self._sharding))
+        if job.config.xla_strategy == "spmd":
+            self._step = Step(job, self._sharding, make_kernels(kernel, experts, "scan", tpu, job, self._sharding))
         else:
-            self._step = WrappedStep(*building)
+            self._step = WrappedStep(job, self._sharding)
 
     def training(self) -> list[Module]:
         """The first runs once for each micro-batch."""

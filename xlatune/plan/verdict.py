@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from xlatune.memory.fitting import GIB, Fit
-from xlatune.model.cache import CacheShape
+from xlatune.model.attention.kv_cache import CacheShape
 from xlatune.plan.compiler import Compiled, Compiler, Module, compile_module
 from xlatune.plan.cpu_compiler import LEAST_RATIO, MOST_RATIO
 from xlatune.plan.draft import Draft

@@ -5,40 +5,37 @@ import math
 from xlatune.backends.contract import Backend
 from xlatune.checkpoint.resume import Start
 from xlatune.errors import UserError
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.weights import plain_name
-from xlatune.training.prefetch import Prefetcher
+from xlatune.model.lora.layers import plain_name
+from xlatune.model.meta_model import MetaModel
+from xlatune.training.batch_source import BatchSource
 from xlatune.training.schedule import Schedule, few_steps
 from xlatune.utils.console import say, warn
 
 
-def announce(start: Start, backend: Backend, blueprint: Blueprint, training: Prefetcher, schedule: Schedule) -> None:
-    config, count = backend.config, sum(math.prod(weight.shape) for weight in blueprint.trained)
+def announce(start: Start, backend: Backend, meta_model: MetaModel, source: BatchSource, schedule: Schedule) -> None:
+    config, count = source.config, sum(math.prod(weight.shape) for weight in meta_model.trained)
     say(f"Training {count:,} weights on {backend.mesh.size} {backend.device_kind} device(s), mesh {backend.mesh}.")
     rate = f"{config.peak_learning_rate:g}" + (", the default for this method" if config.learning_rate is None else "")
     say(
-        f"{schedule.total:,} steps of {training.global_batch} sequences, {schedule.steps_per_epoch:,} an epoch; "
+        f"{schedule.total:,} steps of {source.global_batch} sequences, {schedule.steps_per_epoch:,} an epoch; "
         f"peak learning rate {rate}."
     )
-    if not start.checkpoint and (
-        advice := few_steps(config, training.examples, backend.mesh.batch_shards, schedule.total)
-    ):
+    advice = few_steps(config, len(source.data.train.examples), backend.mesh.batch_shards, schedule.total)
+    if advice and not start.checkpoint:
         warn(advice)
-    if vision := blueprint.capabilities.vision:
-        trained = [f"{plain_name(weight.paths[0])}." for weight in blueprint.trained]
+    if vision := meta_model.capabilities.vision:
+        trained = [f"{plain_name(weight.paths[0])}." for weight in meta_model.trained]
         for part, paths in (("vision_tower", vision.tower), ("projector", vision.projector)):
             if not any(name.startswith(f"{path}.") for name in trained for path in paths):
-                cure = "" if config.adapter_name_or_path else f" To train it too, set train_{part}=true."
-                say(f"The {part.replace('_', ' ')} is frozen.{cure}")
-    if why := blueprint.capabilities.why_whole_logits:
+                remedy = "" if config.adapter_name_or_path else f" To train it too, set train_{part}=true."
+                say(f"The {part.replace('_', ' ')} is frozen.{remedy}")
+    if why := meta_model.capabilities.why_whole_logits:
         warn(f"This model's logits are held whole, which takes more memory, as {why}.")
-    if blueprint.router_weight:
-        say(f"Adding the routers' balancing loss, weighted by {blueprint.router_weight:g}.")
-    elif (
-        getattr(blueprint.base.config.get_text_config(), "router_aux_loss_coef", 0)
-        and config.router_aux_loss_coef is None
-    ):
-        warn(f"This model trains without a router loss, as {blueprint.capabilities.why_no_router_loss}.")
+    text_config = meta_model.base.config.get_text_config()
+    if meta_model.router_weight:
+        say(f"Adding the routers' balancing loss, weighted by {meta_model.router_weight:g}.")
+    elif getattr(text_config, "router_aux_loss_coef", 0) and config.router_aux_loss_coef is None:
+        warn(f"This model trains without a router loss, as {meta_model.capabilities.why_no_router_loss}.")
     if start.checkpoint is None:
         return
     saved = start.checkpoint.index

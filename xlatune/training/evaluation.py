@@ -1,72 +1,74 @@
-"""An evaluation by itself, which writes nothing."""
+"""The objective's loss and metrics on evaluation data, in a run or by themselves."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
-import torch
 from upath import UPath
 
-from xlatune.backends.contract import Backend, Job, Sliceable
+from xlatune.backends.contract import Backend, Job
 from xlatune.checkpoint.resume import find_earlier
-from xlatune.distributed.mesh import Region
+from xlatune.config import RunConfig
+from xlatune.data.collate import shape_of
+from xlatune.data.examples import Examples
+from xlatune.data.packing import PackedSequences
+from xlatune.data.sampler import filled_up
 from xlatune.export.trained import open_trained
-from xlatune.optim import NoState
 from xlatune.result import TrainResult
+from xlatune.training import models
+from xlatune.training.engine import Engine
 from xlatune.training.inputs import RunInputs
-from xlatune.training.live import LiveModel
-from xlatune.training.prefetch import Prefetcher
-from xlatune.training.reference import Loading, load_with_reference
+from xlatune.training.prefetch import constants_of
+from xlatune.training.reference import Wanted, load_with_reference
 from xlatune.training.setup import Placement, Setup, set_up
 from xlatune.utils import storage
+from xlatune.utils.workers import ahead
 
 
-class _Later:
-    def __init__(self, make: Callable[[], torch.Tensor]) -> None:
-        self._make = make
+def metrics_on(engine: Engine, data: PackedSequences) -> dict[str, float]:
+    """Over all the data and each named set, under the names in the log."""
+    objective, shape = engine.objective, engine.scorer.shape_for([data])
 
-    def __getitem__(self, region: Region) -> torch.Tensor:
-        return self._make()[region]
+    def means(prefix: str, sums: Sequence[Mapping[str, Any]], examples: Examples) -> dict[str, float]:
+        normaliser = float(objective.normaliser(examples))
+        found = {name: sum(one[name].item() for one in sums) / normaliser for name in objective.sum_names}
+        return {f"{prefix}_{name}": mean for name, mean in objective.reported(found).items()}
+
+    # A micro-batch gives one sum, so no two sets share one.
+    sets = [filled_up(numbers, engine.scorer.micro_batch_size) for numbers in data.sets.values() or [range(len(data))]]
+    constants = [constants_of(engine, data.examples_in(own.ravel())) for own in sets]
+    items = [(numbers, fixed) for own, fixed in zip(sets, constants, strict=True) for numbers in own]
+    batches = ahead(lambda item: engine.put(data, item[0], shape, item[1]), items)
+    sums = engine.backend.infer("evaluate", objective.checked_sums, batches)
+    metrics, rest = means("eval", sums, data.examples), iter(sums)
+    for (name, numbers), own in zip(data.sets.items(), sets, strict=False):
+        metrics |= means(f"eval_{name}", list(itertools.islice(rest, len(own))), data.examples_in(numbers))
+    return metrics
 
 
-def evaluate(backend: Backend, inputs: RunInputs) -> TrainResult:
-    config = backend.config = backend.config.for_devices(backend.mesh.batch_shards)
+def evaluate(backend: Backend, config: RunConfig, inputs: RunInputs) -> TrainResult:
+    """It writes nothing."""
     trained = storage.locate(inputs.trained) if inputs.trained else None
-    earlier = None
-    if trained:
-        earlier = find_earlier(replace(config, resume_from_checkpoint=None, overwrite_output_dir=False), trained)
-    setup = set_up(config, Placement.of(backend), inputs, earlier)
-    metrics = load_trained(backend, setup, trained).evaluate()
+    resuming = replace(config, resume_from_checkpoint=None, overwrite_output_dir=False)
+    earlier = trained and find_earlier(resuming, trained)
+    setup = set_up(config, Placement.of(backend), inputs, earlier or None)
+    engine, data = load_trained(backend, setup, trained), setup.data.eval or setup.data.train
+    metrics = metrics_on(engine, data)
     for hook in inputs.hooks:
-        hook.meet(LiveModel(backend, setup))
-        metrics |= hook.evaluated(0)
+        hook.setup(engine)
+        metrics |= hook.evaluated(0, data)
     return TrainResult(config.output_dir, 0, None, [{"step": 0} | metrics])
 
 
-def load_trained(backend: Backend, setup: Setup, trained: UPath | None) -> Prefetcher:
-    """`trained` is a finished run, whose weights then stand in for the first ones. Returns the evaluation's feed."""
-    config, blueprint, data = backend.config, setup.blueprint, setup.data
-    backend.arrange(blueprint)
-    size = config.per_device_eval_batch_size or config.per_device_train_batch_size
-    prefetcher = Prefetcher(data.eval or data.train, setup.objective, backend, size, 1, setup.why_unpacked)
-    saved: dict[str, Sliceable] = {}
-    if trained:
-        result = open_trained(trained)
-        read = (lambda name: result.weights[name].make()) if result.is_adapter else result.reader(blueprint.base).read
-        saved = {weight.name: _Later(partial(read, weight.name)) for weight in blueprint.trained}
-    job, wanted = (
-        Job(blueprint, setup.objective, prefetcher.shape, None, saved),
-        [data.eval.examples] if data.eval else [],
-    )
-    folders = [trained] if trained else []
-    load_with_reference(
-        backend, setup, Loading(job, partial(load_for_inference, backend, job), wanted, folders, bool(trained))
-    )
-    return prefetcher
-
-
-def load_for_inference(backend: Backend, job: Job) -> None:
-    backend.config, backend.optimizer = replace(backend.config, gradient_accumulation_steps=1), NoState(0.0)
-    job.blueprint.load_buffers()
-    backend.choose_attention(job)
-    backend.load(job)
+def load_trained(backend: Backend, setup: Setup, trained: UPath | None) -> Engine:
+    """`trained` is a finished run, whose weights then stand in for the first ones."""
+    config, meta_model, data = setup.config, setup.meta_model, setup.data
+    backend.arrange(meta_model, config)
+    shape = shape_of(data.eval or data.train, config.eval_batch_size, backend.mesh.context)
+    saved = models.trained_weights(open_trained(trained), meta_model) if trained else None
+    job = Job(config, meta_model, setup.objective, shape, saved=saved)
+    engine = Engine.for_inference(backend, job, data.tokenizer, setup.stop_tokens)
+    wanted = Wanted([data.eval.examples] if data.eval else [], [trained] if trained else [], bool(trained))
+    load_with_reference(engine, setup, wanted)
+    return engine

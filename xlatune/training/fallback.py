@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.errors import RunError, TunedStepFailed
 from xlatune.result import TrainResult
 from xlatune.training.inputs import RunInputs
@@ -35,7 +35,7 @@ def forget_the_trace(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def instead_of_tuned(config: SFTConfig, error: TunedStepFailed) -> SFTConfig:
+def instead_of_tuned(config: RunConfig, error: TunedStepFailed) -> RunConfig:
     if config.xla_strategy == "fsdpv2":
         warn(f"The loop over experts failed ({str(error).rstrip('.')}). Going on with experts_kernel=plain.")
         return replace(config, experts_kernel="plain")

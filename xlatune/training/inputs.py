@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from xlatune.backends.contract import Backend
+    from xlatune.config import RunConfig
     from xlatune.metrics.hooks import Hook
-    from xlatune.model.hub import ModelFiles
-    from xlatune.model.initial_adapter import InitialAdapter
+    from xlatune.model.loading.files import ModelFiles
+    from xlatune.model.lora.initial_adapter import InitialAdapter
     from xlatune.objectives.contract import Objective
+    from xlatune.training.batch_source import BatchSource
     from xlatune.training.step_check.verdict import Verdict
 
 
@@ -19,8 +21,9 @@ if TYPE_CHECKING:
 class RunInputs:
     train_dataset: Any = None
     eval_dataset: Any = None
-    objective: Objective | None = None  # SFT, if None
-    task: Callable[[Backend], Any] | None = None  # what to do on the started backend, in place of a run
+    objective: Objective | None = None  # that of the settings, if None
+    batch_source: BatchSource | None = None  # the data set, if None
+    task: Callable[[Backend, RunConfig], Any] | None = None  # what to do on the started backend, in place of a run
     verdicts: Sequence[Verdict] = ()  # of the step's check, from a start that was given up
     # These stay in the caller's process.
     files: ModelFiles | None = None

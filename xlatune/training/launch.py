@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from xlatune.backends.choose import Choice, choose, look_around, start
 from xlatune.backends.hardware import keep_off_metadata_server
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.distributed.signals import pass_on
 from xlatune.errors import OutOfMemory, Overflow, TunedStepFailed, UserError, first_line
 from xlatune.result import TrainResult
@@ -28,40 +28,42 @@ if TYPE_CHECKING:
     from xlatune.backends.contract import Backend
     from xlatune.distributed.rank import Rank
     from xlatune.objectives.contract import Objective
+    from xlatune.training.batch_source import BatchSource
 
 T = TypeVar("T")
 
 
 def train(
-    config: SFTConfig,
+    config: RunConfig,
     train_dataset: Any = None,
     eval_dataset: Any = None,
     *,
     adapter: Any = None,
     objective: Objective | None = None,
+    batch_source: BatchSource | None = None,
 ) -> TrainResult:
     """Run the fine-tune that `config` describes and save it to `config.output_dir`.
 
     `train_dataset` and `eval_dataset` take a `datasets.Dataset` or a list of records, in place of
     the settings `dataset_name` and `eval_dataset_name`. `adapter` takes a `PeftModel`, or a model that
     was given `add_adapter`: the run starts from a copy of its adapter, on the base model of the settings.
-    `objective` stands in for the next-token loss.
+    `objective` stands in for the next-token loss, and `batch_source` for the data set's own steps.
     """
     keep_off_metadata_server()
     if adapter is not None:
-        from xlatune.model.initial_adapter import InitialAdapter, adapter_of
+        from xlatune.model.lora.initial_adapter import InitialAdapter, adapter_of
 
         if config.adapter_name_or_path:
             raise UserError("The adapter is given twice: as an object and as adapter_name_or_path. Keep one.")
         with InitialAdapter(*adapter_of(adapter)).as_folder() as folder:  # for any process to load
             config = replace(config, use_peft=True, adapter_name_or_path=folder)
-            return train(config, train_dataset, eval_dataset, objective=objective)
-    from xlatune.data.replay import replayable
+            return train(config, train_dataset, eval_dataset, objective=objective, batch_source=batch_source)
+    from xlatune.data.sources.iterators import replayable
 
-    return run_given(config, RunInputs(replayable(train_dataset), replayable(eval_dataset), objective))
+    return launch(config, RunInputs(replayable(train_dataset), replayable(eval_dataset), objective, batch_source))
 
 
-def run_task(config: SFTConfig, task: Callable[[Backend], T], reads_input: bool = False) -> T:
+def run_task(config: RunConfig, task: Callable[[Backend, RunConfig], T], reads_input: bool = False) -> T:
     """What `task` gives in the first process of the backend that `config` chooses. It is pickled for workers.
 
     A worker has no standard input, so a task that reads it gets one process.
@@ -75,17 +77,17 @@ def run_task(config: SFTConfig, task: Callable[[Backend], T], reads_input: bool 
             if config.num_devices or config.mesh or choice.name != "cuda":
                 raise UserError("This command runs in one process. Remove num_devices, mesh and xla_strategy.")
             config = replace(config, num_devices=1)
-    return run_given(config, RunInputs(task=task)).log_history[0]["result"]
+    return launch(config, RunInputs(task=task)).log_history[0]["result"]
 
 
-def run_given(config: SFTConfig, given: RunInputs) -> TrainResult:
+def launch(config: RunConfig, given: RunInputs) -> TrainResult:
     from xlatune.distributed.rank import launcher_variables
 
     started = time.time()
     while True:
         try:
             with starting(os.environ.get("RANK", "0") == "0"):
-                result = _launch(config, started, given)
+                result = _attempt(config, started, given)
         except OutOfMemory as error:
             if error.retry_gib is None or int((launcher_variables(os.environ) or {}).get("WORLD_SIZE", 1)) > 1:
                 raise  # another launcher's processes cannot be made to start over together
@@ -104,7 +106,7 @@ def run_given(config: SFTConfig, given: RunInputs) -> TrainResult:
         gc.collect()
 
 
-def _launch(config: SFTConfig, started: float, given: RunInputs) -> TrainResult:
+def _attempt(config: RunConfig, started: float, given: RunInputs) -> TrainResult:
     config = replace(config).with_model()  # checks again what was assigned after it was built
     from xlatune.distributed import external, supervisor
     from xlatune.distributed.rank import Rank, launcher_variables
@@ -114,16 +116,14 @@ def _launch(config: SFTConfig, started: float, given: RunInputs) -> TrainResult:
     variables = launcher_variables(os.environ)
     if given.files and not variables:
         choice = _in_this_process(choice, config)
-    job = partial(run_as, config=config, choice=choice, started=started, given=given)
+    job = partial(_in_this_rank, config=config, choice=choice, started=started, given=given)
     if variables and choice.name in ("cuda", "cpu"):
         if config.num_devices not in (None, int(variables["WORLD_SIZE"])):
             raise UserError(f"num_devices is {config.num_devices}, but the launcher started {variables['WORLD_SIZE']}.")
         with external.joined(variables) as rank:
             return job(rank)
     if variables and int(variables["LOCAL_WORLD_SIZE"]) > 1:
-        raise UserError(
-            f"The {choice.name} backend takes one process a host. Start it with python, not with a launcher."
-        )
+        raise UserError(f"The {choice.name} backend takes one process a host. Start it with python, not a launcher.")
     if choice.name == "cuda" and choice.processes > machine.gpus:
         raise UserError(f"{choice.processes} devices were asked for, but torch sees {machine.gpus} GPU(s).")
     is_guarded = choice.name == "xla" and config.xla_strategy == "spmd" and fallback.owns_process.get()
@@ -136,17 +136,17 @@ def _launch(config: SFTConfig, started: float, given: RunInputs) -> TrainResult:
     return supervisor.supervise(choice.processes, job)
 
 
-def _in_this_process(choice: Choice, config: SFTConfig) -> Choice:
+def _in_this_process(choice: Choice, config: RunConfig) -> Choice:
     if choice.tpu or choice.name in ("xla", "torchtpu"):
         say("The trainer runs in this process, which keeps the TPU until it ends.")
     if choice.processes == 1:
         return choice
     if config.num_devices or config.mesh or choice.name != "cuda":
-        raise UserError("SFTTrainer starts no processes. Start the script with torchrun, or use xlatune.train.")
+        raise UserError("A trainer starts no processes. Start the script with torchrun, or use xlatune.train.")
     return replace(choice, processes=1, reason=f"{choice.reason}; one is used, unless torchrun starts the script")
 
 
-def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, given: RunInputs) -> TrainResult:
+def _in_this_rank(rank: Rank, config: RunConfig, choice: Choice, started: float, given: RunInputs) -> TrainResult:
     quieten_libraries()
     speaking.set(rank.index == 0)
     if rank.index:
@@ -159,10 +159,13 @@ def run_as(rank: Rank, config: SFTConfig, choice: Choice, started: float, given:
 
     try:
         with watched(backend.host):
+            config = backend.settings_for(config)
             if given.task:
-                result = TrainResult(config.output_dir, 0, None, [{"result": given.task(backend)}])
+                result = TrainResult(config.output_dir, 0, None, [{"result": given.task(backend, config)}])
+            elif given.only_evaluates:
+                result = evaluate(backend, config, given)
             else:
-                result = evaluate(backend, given) if given.only_evaluates else run(backend, started, given)
+                result = run(backend, config, started, given)
     except BaseException:
         if rank.count == 1:  # FSDP2's orderly close could wait for ever
             backend.close()

@@ -1,4 +1,4 @@
-"""The one training loop. It owns steps, the schedule, evaluation and when to save; a backend does the rest."""
+"""The one training loop. It owns steps, the schedule, evaluation and when to save."""
 
 import copy
 import math
@@ -9,13 +9,17 @@ from typing import Any, Protocol
 
 import torch
 
-from xlatune.backends.contract import Backend, StepMetrics, Update
+from xlatune.backends.contract import StepMetrics, Update
 from xlatune.checkpoint.saver import Saver
+from xlatune.data.packing import PackedSequences
 from xlatune.distributed.signals import Stopper
 from xlatune.errors import RunError
 from xlatune.metrics.hooks import Hook
 from xlatune.metrics.log import Log
-from xlatune.training.prefetch import Prefetcher
+from xlatune.training.batch_source import BatchSource
+from xlatune.training.engine import Engine
+from xlatune.training.evaluation import metrics_on
+from xlatune.training.prefetch import prefetched
 from xlatune.training.schedule import Schedule
 from xlatune.utils.console import say
 
@@ -28,10 +32,10 @@ class Samples(Protocol):
 
 @dataclass
 class Loop:
-    backend: Backend
+    engine: Engine
+    source: BatchSource
+    eval_data: PackedSequences | None
     schedule: Schedule
-    training: Prefetcher
-    evaluation: Prefetcher | None
     log: Log
     saver: Saver
     stopper: Stopper
@@ -40,11 +44,12 @@ class Loop:
     step: int = 0  # the last one done
     unlogged: dict[str, list[float]] = field(default_factory=dict)  # the loss and each metric, since the last log line
     best: tuple[float, int] | None = None  # the lowest evaluation loss that was saved, and its step
+    source_state: Any = None  # after the last step done
     has_begun: bool = False  # a step is known to have run
     _tickets: list[Any] = field(default_factory=list)  # steps that nobody has read yet
     _timed: list[StepMetrics] = field(default_factory=list)
-    _read: int = 0  # steps of this sitting
-    _has_updated: bool = False  # in this sitting. float16 skips a step that overflows
+    _read: int = 0  # steps of this attempt
+    _has_updated: bool = False  # in this attempt. float16 skips a step that overflows
     _saved_at: float = field(default_factory=time.monotonic)
     _step_seconds: float = 0.0
     _eval_seconds: float = 0.0
@@ -54,15 +59,16 @@ class Loop:
         if self.step == 0:
             with self.log.paused():
                 self.samples.take(0)
-        if self.step == 0 and self.backend.config.eval_on_start or self.step == self.schedule.total and has_new_eval:
+        if self.step == 0 and self.engine.config.eval_on_start or self.step == self.schedule.total and has_new_eval:
             self._evaluate()
         stop, first = None, self.step + 1
-        for step, micro_batches, normaliser, work in self.training.steps(self.step, self.schedule.total):
-            self.step, started = step, time.monotonic()
+        steps = prefetched(self.engine, self.source, self.step, self.schedule.total)
+        for step, micro_batches, normaliser, work, state in steps:
+            self.step, self.source_state, started = step, state, time.monotonic()
             for hook in self.hooks:
                 hook.before_step(step)
             update = Update(self.step, self.schedule.learning_rate(self.step), normaliser)
-            self._tickets.append(self.backend.train_step(micro_batches, update))
+            self._tickets.append(self.engine.train_step(micro_batches, update))
             self.log.stepped(self.step, work)
             for hook in self.hooks:
                 hook.after_step(step)
@@ -87,31 +93,31 @@ class Loop:
         return stop
 
     def progress(self, reason: str) -> dict[str, Any]:
-        """What a checkpoint records. The data's position, the learning rate and all randomness follow from the step."""
+        """What a checkpoint records. The learning rate and all randomness follow from the step."""
         unlogged = copy.deepcopy(self.unlogged)
         lists: dict[str, Any] = {"log_history": list(self.log.history), "unlogged_losses": unlogged.pop("loss", [])}
-        lists |= {"unlogged_metrics": unlogged, "samples": self.samples.answers}
+        lists |= {"unlogged_metrics": unlogged, "samples": self.samples.answers, "source_state": self.source_state}
         return {"step": self.step, "total_steps": self.schedule.total, "reason": reason, "best": self.best, **lists}
 
     def _requested(self, what: str) -> bool:
         answers = [hook.requests(what) for hook in self.hooks if hook.makes_requests]
-        return bool(answers) and any(self.backend.process_group.gather(any(answers)))
+        return bool(answers) and any(self.engine.backend.process_group.gather(any(answers)))
 
     def _log(self) -> None:
         self._catch_up()
-        # A run that an earlier version stopped may lack a metric for the steps before. The others then go without too.
-        counts = dict.fromkeys(self.unlogged, min(map(len, self.unlogged.values()))) | {
-            "loss": len(self.unlogged["loss"])
-        }
+        # A checkpoint may lack a metric for the steps before it. The others then go without too.
+        counts = dict.fromkeys(self.unlogged, min(map(len, self.unlogged.values())))
+        counts["loss"] = len(self.unlogged["loss"])
         means = {name: sum(self.unlogged[name][-count:]) / count for name, count in counts.items()}
-        self.log.log_steps(self.step, self._timed, self.training.objective.reported(means))
+        self.log.log_steps(self.step, self._timed, self.engine.objective.reported(means))
         self._timed, self.unlogged = [], {}
 
     def _agree(self) -> tuple[str | None, bool]:
         """Signals and clocks differ between processes, and all must act at the same step."""
         needed = 2 * (self._step_seconds + self.saver.seconds) + self._eval_seconds
         is_overdue = time.monotonic() - self._saved_at >= self.schedule.save_seconds
-        views = self.backend.process_group.gather((self.stopper.reason(needed), is_overdue, self.saver.has_failed()))
+        view = self.stopper.reason(needed), is_overdue, self.saver.has_failed()
+        views = self.engine.backend.process_group.gather(view)
         stops, overdue, failed = zip(*views, strict=True)
         if any(failed):
             self.saver.wait()
@@ -124,7 +130,7 @@ class Loop:
     def _save(self, reason: str) -> None:
         self._catch_up()
         with self.log.paused():
-            self.saver.save(self.progress(reason), self.best[1] if self.best else None)
+            self.engine.save(self.saver, self.progress(reason), self.best[1] if self.best else None)
         self._saved_at = time.monotonic()
         for hook in (hook for hook in self.hooks if hook.makes_requests):
             self.saver.wait()  # a callback may read the files
@@ -132,7 +138,7 @@ class Loop:
 
     def _catch_up(self) -> None:
         """Wait for the device and read its metrics. Nothing is evaluated or saved without this check."""
-        steps, self._tickets = self.backend.read(self._tickets), []
+        steps, self._tickets = self.engine.read(self._tickets), []
         if steps and steps[-1].first_bad_step:
             raise self._not_finite("The loss or its gradient", steps[-1].first_bad_step)
         self.has_begun |= bool(steps)
@@ -146,29 +152,29 @@ class Loop:
 
     def _evaluate(self) -> bool:
         """Returns whether this step must be kept as the best so far."""
-        if self.evaluation is None:
+        if self.eval_data is None:
             return False
         self._catch_up()
         started = time.monotonic()
         with self.log.paused():
-            metrics = self.evaluation.evaluate()
+            metrics = metrics_on(self.engine, self.eval_data)
             for hook in self.hooks:
-                metrics |= hook.evaluated(self.step)
+                metrics |= hook.evaluated(self.step, self.eval_data)
             self.samples.take(self.step)
         loss, self._eval_seconds = metrics["eval_loss"], time.monotonic() - started
         if not math.isfinite(loss):
             raise self._not_finite("The evaluation loss", self.step)
         self.log.log_evaluation(self.step, metrics)
-        if not self.backend.config.load_best_model_at_end or self.step == 0 or (self.best and self.best[0] <= loss):
+        if not self.engine.config.load_best_model_at_end or self.step == 0 or (self.best and self.best[0] <= loss):
             return False
         self.best = loss, self.step
         return True
 
     def _not_finite(self, what: str, step: int) -> RunError:
         self.saver.wait()
-        cure = "Lower learning_rate, add warmup_steps or use a wider dtype. At step 1, check the model's weights."
-        if self.backend.dtype == torch.float16:
-            cure = "This model overflows float16. Set dtype=float32, or take a GPU that has bfloat16."
+        remedy = "Lower learning_rate, add warmup_steps or use a wider dtype. At step 1, check the model's weights."
+        if self.engine.backend.dtype == torch.float16:
+            remedy = "This model overflows float16. Set dtype=float32, or take a GPU that has bfloat16."
         return RunError(
-            f"{what} is not finite at step {step}. The run has stopped, and has saved nothing from then on.\n{cure}"
+            f"{what} is not finite at step {step}. The run has stopped, and has saved nothing from then on.\n{remedy}"
         )

@@ -8,10 +8,10 @@ import torch
 from upath import UPath
 
 from xlatune.checkpoint.record import read_run
-from xlatune.config import SFTConfig
-from xlatune.data.images.shown import images_of
+from xlatune.config import RunConfig
+from xlatune.data.types import images_of
 from xlatune.errors import UserError
-from xlatune.export import exporting
+from xlatune.export import export
 from xlatune.generation.answers import load_plain, load_result
 from xlatune.generation.generator import Generator, OnToken
 from xlatune.generation.on_host import generate_with
@@ -25,7 +25,7 @@ class HostModels(Generator):
     """It holds one model at a time, and loads that when it is first asked."""
 
     def __init__(
-        self, source: UPath, config: SFTConfig, stop_tokens: Sequence[int], positions: int | None, start: str | None
+        self, source: UPath, config: RunConfig, stop_tokens: Sequence[int], positions: int | None, start: str | None
     ) -> None:
         """`start` is an adapter that the base has in place."""
         super().__init__(stop_tokens, positions)
@@ -68,5 +68,5 @@ class HostModels(Generator):
             return load_result(self._source.path, trusts)[0]
         with storage.scratch_folder() as folder:
             flags: dict[str, Any] = {"model_name_or_path": config.model_name_or_path, "trust_remote_code": trusts}
-            exporting.export(str(self._source), str(folder), is_scratch=True, **flags)
+            export.export(str(self._source), str(folder), is_scratch=True, **flags)
             return load_result(str(folder), trusts)[0]

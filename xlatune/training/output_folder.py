@@ -22,11 +22,8 @@ def check_output(target: Target, files: Mapping[str, bytes], writes_samples: boo
     output = target.folder
     with storage.reading_from(output):
         manifest, logs = Manifest(output), [*LOGS, DIGESTS, *[SAMPLES] * writes_samples]
-        saved = [
-            f"{entry.name}/{part}"
-            for entry in retention.entries(output)
-            for part in retention.own_parts(output / entry.name)
-        ]
+        names = [entry.name for entry in retention.entries(output)]
+        saved = [f"{name}/{part}" for name in names for part in retention.own_parts(output / name)]
         keep_off_inputs(output, [*logs, *saved], target.inputs)
         if foreign := manifest.foreign(logs):
             raise manifest.refusal(foreign)

@@ -5,7 +5,7 @@ import json
 import math
 import time
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,15 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from upath import UPath
 
-from xlatune.backends.contract import Backend, Job
 from xlatune.checkpoint.ownership import Manifest, write_own
 from xlatune.data.examples import Examples
 from xlatune.distributed.signals import Stopper
 from xlatune.errors import RunError, UserError, first_line
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.hub import ModelFiles
-from xlatune.objectives.preference import Preference, key_of
-from xlatune.training import named_reference, scoring
+from xlatune.model.loading.files import ModelFiles
+from xlatune.training import models
+from xlatune.training.engine import Engine
 from xlatune.training.setup import Setup
 from xlatune.utils import storage
 from xlatune.utils.console import can_redraw, heartbeat, progress, say, warn
@@ -61,28 +59,25 @@ def read_stored(folders: Sequence[UPath], about: str | None, reference: str | No
     return Stored({})
 
 
-class Loading(NamedTuple):
-    job: Job
-    load: Callable[[], None]  # that job
-    wanted: Sequence[Examples]  # that will be trained or evaluated on
-    folders: Sequence[UPath]  # where an earlier sitting may have left its values
+class Wanted(NamedTuple):
+    examples: Sequence[Examples]  # that will be trained or evaluated on
+    folders: Sequence[UPath]  # where an earlier attempt may have left its values
     has_begun: bool  # a step has been taken, so those values hold, whatever has become of the reference
 
 
 def load_with_reference(
-    backend: Backend, setup: Setup, loading: Loading, output: UPath | None = None, stopper: Stopper | None = None
+    engine: Engine, setup: Setup, wanted: Wanted, output: UPath | None = None, stopper: Stopper | None = None
 ) -> str | None:
-    """Load the job, and give its objective a reference if it has one. Returns why it stopped early, if it did."""
-    if not (isinstance(setup.objective, Preference) and setup.objective.config.needs_reference):
-        loading.load()
-        if output:
-            backend.process_group.first(lambda: _remove_stored(output))
-        return None
-    reference = Reference(backend, setup.objective, setup.blueprint, setup.inputs.reference_files, output)
-    if output:
-        earlier = setup.earlier if loading.has_begun else None
-        reference.fingerprint = (earlier or setup.identity.facts())["fingerprints"].get("reference")
-    return reference.load(loading, stopper)
+    """Load the engine, and give its objective a reference if it needs one. Returns why it stopped early, if it did."""
+    if engine.objective.needs_reference:
+        began = (setup.earlier if wanted.has_begun else None) or (setup.identity.facts() if output else {})
+        known = began["fingerprints"].get("reference") if output else None
+        if stop := Reference(engine, setup.inputs.reference_files, output, known).compute(wanted, stopper):
+            return stop
+    engine.load()
+    if output and not engine.objective.needs_reference:
+        engine.backend.process_group.first(lambda: _remove_stored(output))
+    return None
 
 
 def _remove_stored(output: UPath) -> None:
@@ -98,90 +93,90 @@ class Reference:
 
     def __init__(
         self,
-        backend: Backend,
-        objective: Preference,
-        blueprint: Blueprint,
-        files: ModelFiles | None,
-        output: UPath | None,
+        engine: Engine,
+        files: ModelFiles | None = None,
+        output: UPath | None = None,
+        fingerprint: str | None = None,
     ) -> None:
-        """`files` are those of a reference that was passed loaded. With no `output`, the run's folder is only read."""
-        self._backend, self._objective, self._blueprint, self._files = backend, objective, blueprint, files
-        self._config, self._known, self._output = objective.config, objective.references, output
-        self._stored = Stored({})
-        self.fingerprint: str | None = None  # of a named one, as the run began with it
+        """`files` are those of a reference that was passed loaded. With no `output`, the run's folder is only read.
+
+        `fingerprint` is that of a named one, as the run began with it.
+        """
+        self._engine, self._files, self._output, self._fingerprint = engine, files, output, fingerprint
+        self._backend, self._config, self._meta_model = engine.backend, engine.config, engine.meta_model
+        self._known, self._stored = engine.objective.references, Stored({})
 
     def _about(self) -> str:
-        blueprint, config = self._blueprint, self._config
+        meta_model, config = self._meta_model, self._config
         rounding = [config.load_in_4bit, config.bnb_4bit_quant_type, config.use_bnb_nested_quant]
-        drawn = [*blueprint.new_tokens.ids, config.seed] if blueprint.new_tokens.ids else []
-        return json.dumps([config.ref_model_name_or_path, named_reference.fingerprint(blueprint), rounding, drawn])
+        drawn = [*meta_model.new_tokens.ids, config.seed] if meta_model.new_tokens.ids else []
+        return json.dumps([config.ref_model_name_or_path, models.fingerprint(meta_model), rounding, drawn])
 
-    def load(self, loading: Loading, stopper: Stopper | None) -> str | None:
-        """Load the job, having computed what the wanted examples lack. Returns why it stopped early, if it did."""
-        backend, job, name, about = self._backend, loading.job, self._config.ref_model_name_or_path, self._about()
-        stored = read_stored(loading.folders, about if self._output else None, self.fingerprint)
+    def compute(self, wanted: Wanted, stopper: Stopper | None = None) -> str | None:
+        """What the wanted examples lack. Returns why it stopped early, if it did."""
+        backend, engine, name, about = self._backend, self._engine, self._config.ref_model_name_or_path, self._about()
+        stored = read_stored(wanted.folders, about if self._output else None, self._fingerprint)
         if len(set(backend.process_group.gather(len(stored.log_probs)))) > 1:  # a shared folder may lag
             stored = Stored({})
-        needed = [own for one in loading.wanted for own in self._objective.referred_to(one)]
-        keys = [np.fromiter(map(key_of, examples), np.uint64, len(examples)) for examples in needed]
+        needed = [own for one in wanted.examples for own in engine.objective.referred_to(one)]
+        keys = [np.fromiter((one.key for one in examples), np.uint64, len(examples)) for examples in needed]
 
         def is_complete() -> bool:
             return all(key in stored.log_probs for own in keys for key in own.tolist())
 
-        reference = self._blueprint
-        if not (loading.has_begun and is_complete()):
+        reference = self._meta_model
+        if not (wanted.has_begun and is_complete()):
             if name:
                 layer = backend.four_bit_layer
-                reference = named_reference.blueprint_of(name, self._files, reference, backend.config, layer)
-            model = f"{named_reference.fingerprint(reference)} {backend.dtype}"
-            if loading.has_begun and stored.model and stored.model.split()[0] != model.split()[0]:
+                reference = models.named(name, self._files, reference, self._config, layer)
+            model = f"{models.fingerprint(reference)} {backend.dtype}"
+            if wanted.has_begun and stored.model and stored.model.split()[0] != model.split()[0]:
                 raise UserError(
                     f"The reference, {name or 'the model that the run started from'}, has changed since the run "
                     "began, and some answers have no stored values. Restore it, or keep to the run's own data."
                 )
-            if not stored.model or (stored.model != model and not loading.has_begun):
+            if not stored.model or (stored.model != model and not wanted.has_begun):
                 stored = Stored({}, about, model)
         self._known |= stored.log_probs
         self._stored = stored
         if is_complete():
-            loading.load()
             self._save(only_if_absent=True)
             return None
+        scoring = engine
         if name:
-            named_reference.load(reference, backend, job)
-        else:
-            loading.load()
-            if job.saved:
-                backend.put_weights(replace(job, saved=None))
+            engine.has_kernels = False
+            scoring = Engine.for_inference(
+                backend, replace(engine.job, meta_model=reference, saved=None, whole_base=False)
+            )
+        scoring.load()
+        if scoring.job.saved:
+            scoring.use_weights(None)
         with stopper.listening() if stopper else nullcontext():
             stop = self._compute(needed, keys, stopper)
         if not stop and name:
-            backend.unload()
-            backend.choose_attention(job)
-            loading.load()
-        elif not stop and job.saved:
-            backend.put_weights(job)
+            scoring.unload()
+        elif not stop and scoring.job.saved:
+            scoring.use_weights(scoring.job.saved)
         return stop
 
     def _compute(self, needed: list[Examples], keys: list[np.ndarray], stopper: Stopper | None) -> str | None:
         """The batches do not depend on what is known, so a run that is cut off here ends with the same bits."""
         backend, group, saved_at, seconds = self._backend, self._backend.process_group, time.monotonic(), 0.0
-        length, is_packed = scoring.layout_for(backend.config, self._blueprint.why_unpacked)
-        jobs, count = [], 0
+        scorer, jobs, count = self._engine.scorer, [], 0
         for examples, own in zip(needed, keys, strict=True):
             firsts = np.sort(np.unique(own, return_index=True)[1])
-            pairs = firsts // self._config.sides if backend.padding == "none" else None  # so that sides share a prompt
-            data = scoring.packed(examples.where(firsts), length, is_packed, pairs)
+            groups = firsts // self._config.group_size if backend.padding == "none" else None  # each shares a prompt
+            data = scorer.packed(examples.where(firsts), groups)
             lacks = np.array([key not in self._known for key in own[firsts].tolist()])
-            steps = [step for step in scoring.micro_batches(backend, data) if lacks[data.members_of(step)].any()]
+            steps = [step for step in scorer.micro_batches(data) if lacks[data.members_of(step)].any()]
             chunks = range(0, len(steps), _MICRO_BATCHES)
             jobs += [(data, own[firsts], steps[first : first + _MICRO_BATCHES]) for first in chunks]
             count += int(lacks.sum())
         say(f"Computing the reference's log-probabilities of {count:,} answers, once.")
-        shape, stop = scoring.shape_for(backend, [data for data, _, _ in jobs]), None
+        shape, stop = scorer.shape_for([data for data, _, _ in jobs]), None
         for done, (data, own, steps) in enumerate(bar := progress("Reference", None, iterable=jobs), 1):
             started = time.monotonic()
-            for member, value in scoring.log_probs_in(backend, data, steps, shape).items():
+            for member, value in scorer.log_probs_in(data, steps, shape).items():
                 if not math.isfinite(value):
                     raise RunError("The reference's log-probabilities are not finite. Use a wider dtype.")
                 self._known.setdefault(int(own[member]), value)
@@ -205,11 +200,7 @@ class Reference:
         output, known, stored = self._output, self._known, self._stored
 
         def write() -> None:
-            if (
-                output is None
-                or not known
-                or (only_if_absent and read_stored([output], stored.about).model == stored.model)
-            ):
+            if not output or not known or only_if_absent and read_stored([output], stored.about).model == stored.model:
                 return
             arrays = {"keys": np.fromiter(known, np.uint64), "log_probs": np.fromiter(known.values(), np.float64)}
             np.savez(content := io.BytesIO(), about=stored.about, model=stored.model, **arrays)  # type: ignore[arg-type]

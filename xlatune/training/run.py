@@ -1,5 +1,6 @@
 """One run on a started backend, top to bottom."""
 
+import copy
 import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -9,45 +10,44 @@ from typing import Any
 from upath import UPath
 
 from xlatune.backends.contract import Backend, Job
-from xlatune.checkpoint import digests, retention
+from xlatune.checkpoint import digests, migrations, retention
 from xlatune.checkpoint.format import Checkpoint, Damaged
-from xlatune.checkpoint.identity import CURES, LENGTH, changed_settings, settings_of
+from xlatune.checkpoint.identity import LENGTH, changed_settings, settings_of
 from xlatune.checkpoint.inputs import check_models, folder_of_model
 from xlatune.checkpoint.lock import Claim, claimed
 from xlatune.checkpoint.model_files import model_files
 from xlatune.checkpoint.record import read_run
 from xlatune.checkpoint.resume import Start, find_earlier, find_start, sound
 from xlatune.checkpoint.saver import Contents, Saver
-from xlatune.config import DPOConfig, SFTConfig
-from xlatune.data.summary import summary_of
+from xlatune.config import RunConfig
+from xlatune.data.collate import shape_of
 from xlatune.distributed.signals import Stopper
 from xlatune.errors import Overflow
-from xlatune.export import exporting, hub
+from xlatune.export import export, hub
 from xlatune.export.card import hub_datasets
 from xlatune.export.folder import Target
-from xlatune.export.publish import small_files
+from xlatune.export.result import small_files
 from xlatune.export.trained import from_checkpoint
-from xlatune.generation.prompts import Prompting
 from xlatune.memory import host
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import GIB, Fit, check_length, explaining_memory, fit
-from xlatune.metrics.choice import hooks_for
-from xlatune.metrics.hooks import AfterStep, Hook
+from xlatune.metrics.data_summary import summary_of
+from xlatune.metrics.hooks import AfterStep, Followed, Hook
 from xlatune.metrics.log import Log, rewrite_logs, write_run
 from xlatune.metrics.report import write_report
+from xlatune.metrics.trackers import hooks_for
 from xlatune.model.flops import Flops
-from xlatune.model.hub import ModelFiles, lasting_name
-from xlatune.objectives.relabelled import Relabelled
+from xlatune.model.loading.files import ModelFiles, lasting_name
+from xlatune.optim import make_optimizer
 from xlatune.result import TrainResult, read_history
-from xlatune.training import first_version, train_digests
+from xlatune.training import train_digests
 from xlatune.training.announce import announce
-from xlatune.training.evaluation import load_trained
+from xlatune.training.engine import Engine
+from xlatune.training.evaluation import load_trained, metrics_on
 from xlatune.training.inputs import RunInputs
-from xlatune.training.live import LiveModel
 from xlatune.training.loop import Loop
 from xlatune.training.output_folder import check_output, make_way, wait_for_drive
-from xlatune.training.prefetch import Prefetcher
-from xlatune.training.reference import Loading, load_with_reference
+from xlatune.training.reference import Wanted, load_with_reference
 from xlatune.training.samples import Samples, are_written
 from xlatune.training.schedule import Schedule
 from xlatune.training.setup import Placement, Setup, set_up
@@ -57,24 +57,22 @@ from xlatune.utils.console import forget_warnings, say, warn
 from xlatune.utils.filenames import DIGESTS
 
 
-def run(backend: Backend, started: float, inputs: RunInputs) -> TrainResult:
+def run(backend: Backend, config: RunConfig, started: float, inputs: RunInputs) -> TrainResult:
     forget_warnings()
-    backend.config = backend.config.for_devices(backend.mesh.batch_shards)
-    config, process_group, output = backend.config, backend.process_group, storage.locate(backend.config.output_dir)
+    process_group, output = backend.process_group, storage.locate(config.output_dir)
     inputs, placement = replace(inputs, files=inputs.files or ModelFiles(config)), Placement.of(backend)
     check_models(config, output)
     earlier = process_group.first(lambda: _same_run(config, output))
-    if earlier and backend.tries_float16:
+    if earlier and backend.tries_float16(config):
         last = process_group.first(lambda: read_run(output)) or {}
         if (last.get("device"), last.get("dtype")) == (backend.device_kind, "float32"):
             raise Overflow("On this kind of GPU, the run has computed in float32 so far.")
     setup = set_up(config, placement, inputs, earlier)
-    host.check_host_memory(setup.blueprint, backend)
+    host.check_host_memory(setup.meta_model, backend, config)
     repository = None
     if config.push_to_hub:
-        repository = process_group.first(
-            lambda: hub.open_repository(config.hub_model_id, output, config.hub_private_repo)
-        )
+        name, is_private = config.hub_model_id, config.hub_private_repo
+        repository = process_group.first(lambda: hub.open_repository(name, output, is_private))
     identity = setup.identity
     hooks = [*hooks_for(config, output, process_group.is_first), *inputs.hooks]
     hooks += [AfterStep(inputs.after_step)] if inputs.after_step else []
@@ -84,7 +82,7 @@ def run(backend: Backend, started: float, inputs: RunInputs) -> TrainResult:
             start = find_start(config, output, identity, backend.mesh.batch_shards, process_group)
         if start.earlier:
             recorded = process_group.first(lambda: read_run(output))
-            first_version.warn_of_faults(identity, start.earlier, recorded, setup.data.train.stages)
+            migrations.warn_of_faults(identity.corrections, start.earlier, recorded, setup.data.train.stages)
         elif setup.earlier:  # it proved to be another run, which is to be overwritten
             forget_warnings()
             setup = set_up(config, placement, inputs)
@@ -94,86 +92,81 @@ def run(backend: Backend, started: float, inputs: RunInputs) -> TrainResult:
         else:
             result = _train(backend, setup, start, output, claim, hooks, started)
         if repository and result.finished:
-            process_group.first(lambda: exporting.push_result(output, repository))
+            process_group.first(lambda: export.push_result(output, repository))
     return result
 
 
-def _same_run(config: SFTConfig, output: UPath) -> dict[str, Any] | None:
-    """The record of an earlier sitting, as far as the settings can tell."""
+def _same_run(config: RunConfig, output: UPath) -> dict[str, Any] | None:
+    """The record of an earlier attempt, as far as the settings can tell."""
     with storage.reading_from(output):
         earlier = find_earlier(config, output)
-    is_same = earlier and not changed_settings(settings_of(config), earlier["settings"], LENGTH + CURES)
+    allowed = LENGTH + migrations.REMEDIES
+    is_same = earlier and not changed_settings(settings_of(config), migrations.settings_in(earlier), allowed)
     return earlier if is_same else None
 
 
 def _train(
-    backend: Backend,
-    setup: Setup,
-    start: Start,
-    output: UPath,
-    claim: Claim,
-    hooks: list[Hook],
-    started: float,
+    backend: Backend, setup: Setup, start: Start, output: UPath, claim: Claim, hooks: list[Hook], started: float
 ) -> TrainResult:
-    config, process_group, data, blueprint = backend.config, backend.process_group, setup.data, setup.blueprint
-    backend.arrange(blueprint)
-    identity, (training, evaluation) = setup.identity, _prefetchers(setup, backend)
+    config, process_group, data, meta_model = setup.config, backend.process_group, setup.data, setup.meta_model
+    backend.arrange(meta_model, config)
+    identity, source = setup.identity, setup.batch_source
     saved = start.checkpoint.index if start.checkpoint else {}
     is_as_long = saved and all(saved["settings"][name] == identity.settings[name] for name in LENGTH)
-    schedule = Schedule(config, training.steps_per_epoch, saved["total_steps"] if is_as_long else None)
+    schedule = Schedule(config, source.steps_per_epoch, saved["total_steps"] if is_as_long else None)
     contents = _contents(backend, setup, start)
     resumes_here = bool(start.checkpoint and storage.is_within(start.checkpoint.folder, output))
     paths = [*check_models(config, output), *data.paths]
-    reference = isinstance(config, DPOConfig) and config.ref_model_name_or_path
+    reference = config.ref_model_name_or_path
     if reference and not resumes_here and (folder := folder_of_model(reference)):
         paths += storage.children(folder)
     target = Target(output, config.overwrite_output_dir, inputs=paths, is_this_model=resumes_here)
     base, dtype = ModelFiles(config), contents.facts["dtype"]
-    process_group.first(
-        lambda: check_output(
-            target, small_files(contents.files, base, dtype, contents.facts), bool(config.sample_prompts)
-        )
-    )
-    announce(start, backend, blueprint, training, schedule)
+    files = partial(small_files, contents.files, base, dtype, contents.facts)
+    process_group.first(lambda: check_output(target, files(), bool(config.sample_prompts)))
+    announce(start, backend, meta_model, source, schedule)
     saves = schedule.count_saves(saved.get("step", 0))
-    process_group.first(lambda: host.check_output_disk(output, blueprint, backend, saves))
+    process_group.first(lambda: host.check_output_disk(output, meta_model, config, saves))
     recorded = process_group.first(lambda: read_run(output)) if setup.earlier else None
     verdicts = known_verdicts(recorded, setup.inputs.verdicts)
-    chosen = _fit_and_check(backend, setup, _job(setup, training, evaluation, start), verdicts)
-    cures = host.experts_cure(blueprint) + data.why_long
-    sitting = contents.facts | {"estimated_memory_gib": chosen.estimate.total / GIB, "data_summary": summary_of(data)}
-    sitting |= {"step_checks": verdicts} if verdicts else {}
-    training, evaluation = _prefetchers(setup, backend)
-    job = replace(_job(setup, training, evaluation, start), whole_base=chosen.whole_base)
+    chosen = _fit_and_check(backend, setup, _job(setup, config, backend, start), verdicts)
+    remedies = host.experts_remedy(meta_model) + data.why_long
+    attempt = contents.facts | {"estimated_memory_gib": chosen.estimate.total / GIB, "data_summary": summary_of(data)}
+    attempt |= {"step_checks": verdicts} if verdicts else {}
+    job = replace(_job(setup, chosen.config, backend, start), whole_base=chosen.whole_base)
+    engine = Engine(backend, job, data.tokenizer, setup.stop_tokens)
+    engine.has_kernels = True
     stopper, folders = Stopper(started, config.max_minutes), [output]
     folders += [start.checkpoint.folder.parent] if start.checkpoint else []
-    with explaining_memory(chosen, lambda: False, cures):
-        wanted = [training.examples_until(schedule.total), *([data.eval.examples] if data.eval else [])]
-        loading = Loading(job, partial(backend.load, job), wanted, folders, bool(saved))
-        stop = load_with_reference(backend, setup, loading, output, stopper)
+    with explaining_memory(chosen, lambda: False, remedies):
+        examples = [*source.known_examples(schedule.total), *([data.eval.examples] if data.eval else [])]
+        stop = load_with_reference(engine, setup, Wanted(examples, folders, bool(saved)), output, stopper)
 
     process_group.first(lambda: make_way(target, start.discards, contents.of_run))
-    write_run(output, backend, sitting | {"finished": False} | ({"step": saved.get("step", 0)} if stop else {}))
+    stopped = {"step": saved.get("step", 0)} if stop else {}
+    write_run(output, backend, engine.config, attempt | {"finished": False} | stopped)
     if stop:
         process_group.first(lambda: write_report(output))
         say("Run the same command again to go on.")
         return TrainResult(config.output_dir, saved.get("step", 0), stop, saved.get("log_history", []))
-    log = Log(output, backend, schedule, Flops(blueprint), saved.get("log_history", []), hooks)
-    saver = Saver(backend, output, claim, contents)
+    log = Log(output, backend, schedule, Flops(meta_model), saved.get("log_history", []), hooks)
+    saver = Saver(backend, output, claim, contents, config.save_total_limit)
     has_new_eval = bool(saved) and saved["fingerprints"]["eval_data"] != identity.eval_data
-    best = None if has_new_eval else _best_so_far(output, saved, backend)
+    best = None if has_new_eval else _best_so_far(output, saved, engine)
     place = saved.get("step", 0), {"loss": saved.get("unlogged_losses", []), **saved.get("unlogged_metrics", {})}, best
-    model = LiveModel(backend, setup)
-    samples = Samples(model, saved.get("samples", {}))
-    loop = Loop(backend, schedule, training, evaluation, log, saver, stopper, hooks, samples, *place)
+    samples, state = Samples(engine, data.prompting, saved.get("samples", {})), saved.get("source_state")
+    if saved:
+        source.load_state(copy.deepcopy(state))
+    loop = Loop(engine, source, data.eval, schedule, log, saver, stopper, hooks, samples, *place, state)
     with closing(log), closing(saver), stopper.listening():
-        with explaining_memory(chosen, lambda: loop.has_begun, cures), ExitStack() as following:
+        with explaining_memory(chosen, lambda: loop.has_begun, remedies), ExitStack() as following:
             for hook in hooks:
-                hook.meet(model)
-                following.enter_context(hook.following(backend, schedule, loop.step, log.history))
+                hook.setup(engine)
+                followed = Followed(backend, engine.config, schedule, loop.step, log.history)
+                following.enter_context(hook.following(followed))
             stop = loop.run(has_new_eval)
         outcome = {"finished": False} if stop else _export(loop, target, start)
-        write_run(output, backend, sitting | {"step": loop.step} | outcome)
+        write_run(output, backend, engine.config, attempt | {"step": loop.step} | outcome)
         if not stop:
             process_group.first(lambda: samples.write(output, outcome["exported_step"]))
     process_group.first(lambda: write_report(output))
@@ -185,113 +178,96 @@ def _train(
 def _finished(backend: Backend, setup: Setup, run: dict[str, Any], output: UPath) -> TrainResult:
     """Evaluation data and sample prompts that the result has not met are given to it."""
     identity, history = setup.identity, backend.process_group.first(lambda: read_history(output))
-    has_new_eval, asked = (
-        identity.eval_data not in (None, run["fingerprints"]["eval_data"]),
-        setup.config.sample_prompts,
-    )
+    has_new_eval = identity.eval_data not in (None, run["fingerprints"]["eval_data"])
+    asked = setup.config.sample_prompts
     has_new_prompts = asked and not backend.process_group.first(lambda: are_written(output, asked))
-    evaluation = load_trained(backend, setup, output) if has_new_eval or has_new_prompts else None
-    if has_new_prompts:
-        samples = Samples(LiveModel(backend, setup), {})
+    engine = load_trained(backend, setup, output) if has_new_eval or has_new_prompts else None
+    if engine and has_new_prompts:
+        samples = Samples(engine, setup.data.prompting, {})
         samples.take(run["exported_step"])
         backend.process_group.first(lambda: samples.write(output, run["exported_step"]))
-    if evaluation and has_new_eval:
-        metrics = evaluation.evaluate()
+    if engine and setup.data.eval and has_new_eval:
+        metrics = metrics_on(engine, setup.data.eval)
         say(f"On the new evaluation data, step {run['exported_step']} has eval_loss {metrics['eval_loss']:.4f}.")
         history.append({"step": run["exported_step"]} | metrics)
         run = run | {"fingerprints": run["fingerprints"] | {"eval_data": identity.eval_data}}
         run["data_summary"] = summary_of(setup.data)
         backend.process_group.first(lambda: rewrite_logs(output, history, run))
         backend.process_group.first(lambda: write_report(output))
-    return TrainResult(backend.config.output_dir, run["step"], None, history)
+    return TrainResult(setup.config.output_dir, run["step"], None, history)
 
 
-def _prefetchers(setup: Setup, backend: Backend) -> tuple[Prefetcher, Prefetcher | None]:
-    config, data, size = backend.config, setup.data, backend.config.per_device_train_batch_size
-    feed = partial(Prefetcher, objective=setup.objective, backend=backend, why_unpacked=setup.why_unpacked)
-    training = feed(data.train, sequences_per_device=size, accumulation=config.gradient_accumulation_steps)
-    return training, feed(
-        data.eval, sequences_per_device=config.per_device_eval_batch_size or size
-    ) if data.eval else None
-
-
-def _job(setup: Setup, training: Prefetcher, evaluation: Prefetcher | None, start: Start) -> Job:
+def _job(setup: Setup, config: RunConfig, backend: Backend, start: Start) -> Job:
     numbers = start.checkpoint.index.get("numbers", {}) if start.checkpoint else {}
-    eval_shape = evaluation.shape if evaluation else None
-    return Job(setup.blueprint, setup.objective, training.shape, eval_shape, start.checkpoint, numbers)
+    parts, evaluated = backend.mesh.context, setup.data.eval
+    shape = setup.batch_source.shape(config.per_device_train_batch_size, parts)
+    eval_shape = shape_of(evaluated, config.eval_batch_size, parts) if evaluated else None
+    return Job(config, setup.meta_model, setup.objective, shape, eval_shape, start.checkpoint, numbers)
 
 
 def _fit_and_check(backend: Backend, setup: Setup, job: Job, verdicts: list[Verdict]) -> Fit:
-    """The backend gets the settings that fit its memory and give a right step."""
-    asked, identity = backend.config, setup.identity
+    """The settings that fit the device's memory and give a right step. The backend has chosen its kernels for them."""
     check_length(chosen := _fit(backend, job), setup.data.why_long)
-    backend.config = chosen.config
-    adapter = setup.blueprint.is_adapter and [(weight.name, weight.shape) for weight in setup.blueprint.trained]
-    model = [identity.model, adapter, setup.blueprint.is_four_bit]
-    if changes := check_step(backend, replace(job, whole_base=chosen.whole_base), model, verdicts):
-        backend.config = replace(asked, **changes)
-        chosen = _fit(backend, job)  # a plainer path may take more memory
-        backend.config = chosen.config
+    adapter = setup.meta_model.is_adapter and [(weight.name, weight.shape) for weight in setup.meta_model.trained]
+    model = [setup.identity.model, adapter, setup.meta_model.is_four_bit]
+    fitted = replace(job, config=chosen.config, whole_base=chosen.whole_base)
+    if changes := check_step(backend, fitted, model, verdicts):
+        return _fit(backend, replace(job, config=replace(job.config, **changes)))  # a plainer path may take more memory
     return chosen
 
 
 def _fit(backend: Backend, job: Job) -> Fit:
     holds_scores = backend.choose_attention(job) in ("plain", "model")
-    path = holds_scores, backend.is_one_graph, backend.config.sorts_all_tokens
-    estimator = Estimator(job.blueprint, backend.optimizer, backend.mesh, job.train_shape, *path)
+    path = holds_scores, backend.is_one_graph, job.config.sorts_all_tokens
+    estimator = Estimator(job.meta_model, job.optimizer, backend.mesh, job.train_shape, *path)
     smallest = min(backend.process_group.gather(backend.memory or 0))  # all must choose alike
-    chosen = fit(backend.config, estimator, smallest or None, estimator.allows_whole_base)
+    chosen = fit(job.config, estimator, smallest or None, estimator.allows_whole_base)
     if chosen.reason:
         say(chosen.reason)
     return chosen
 
 
 def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
-    blueprint, data = setup.blueprint, setup.data
-    files = model_files(blueprint, data.tokenizer, data.end_tokens)
-    facts = setup.identity.facts() | data.reading.facts() | blueprint.new_tokens.facts()
+    meta_model, data = setup.meta_model, setup.data
+    files = model_files(meta_model, data.tokenizer, data.end_tokens)
+    facts = setup.identity.facts() | data.reading.facts() | meta_model.new_tokens.facts()
     facts |= {
-        "sitting": start.sitting,
-        "path": {name: why for name, why in blueprint.capabilities._asdict().items() if name.startswith("why_")}
+        "sitting": start.attempt,
+        "path": {name: why for name, why in meta_model.capabilities._asdict().items() if name.startswith("why_")}
         | {"why_unpacked": setup.why_unpacked},
-        "base_model": blueprint.files.lasting_name,
+        "base_model": meta_model.files.lasting_name,
         "loaded": setup.inputs.origin,
         "working_directory": os.getcwd(),
         "eval_was_an_object": setup.inputs.eval_dataset is not None,
-        "collator": setup.objective.recorded(data.reading) if isinstance(setup.objective, Relabelled) else None,
+        "collator": None,
         "has_chats": data.has_chats,
-        "sees": blueprint.files.sees,
-        "prompting": Prompting.of(data)._asdict(),
-        "hub_datasets": hub_datasets(backend.config.dataset_name),
+        "sees": meta_model.files.has_vision,
+        "prompting": data.prompting._asdict(),
+        "hub_datasets": hub_datasets(setup.config.dataset_name),
         "dtype": str(backend.dtype).removeprefix("torch."),
-        "aliases": {weight.name: weight.aliases for weight in blueprint.trained if weight.aliases},
+        "aliases": {weight.name: weight.aliases for weight in meta_model.trained if weight.aliases},
     }
-    if isinstance(backend.config, DPOConfig):
-        facts["starts_from_base"] = not blueprint.initial_adapter or blueprint.initial_adapter.is_new
-        if name := backend.config.adapter_name_or_path:
+    facts |= setup.objective.facts(data.reading)
+    if setup.objective.compares_with_start:
+        facts["starts_from_base"] = not meta_model.initial_adapter or meta_model.initial_adapter.is_new
+        if name := setup.config.adapter_name_or_path:
             facts["given_adapter_name"] = lasting_name(name)
-    if blueprint.is_adapter:  # a given one has settings of its own
-        adapter = blueprint.model.peft_config["default"]
-        facts["adapter"] = {"lora_r": adapter.r, "use_dora": adapter.use_dora, "load_in_4bit": blueprint.is_four_bit}
-        facts["adapter"]["experts_in_4bit"] = blueprint.rounds_experts
+    if meta_model.is_adapter:  # a given one has settings of its own
+        adapter = meta_model.model.peft_config["default"]
+        facts["adapter"] = {"lora_r": adapter.r, "use_dora": adapter.use_dora, "load_in_4bit": meta_model.is_four_bit}
+        facts["adapter"]["experts_in_4bit"] = meta_model.rounds_experts
     earlier = digests.read(start.checkpoint.folder, start.earlier) if start.checkpoint else None
     trained_on, of_digests = train_digests.of_run(setup, earlier).stored()
-    buffers = blueprint.load_buffers()
-    return Contents(
-        facts | of_digests,
-        files,
-        blueprint.carried() if blueprint.is_adapter else buffers,
-        host.state_bytes(blueprint, backend.optimizer),
-        {DIGESTS: trained_on},
-    )
+    size = host.state_bytes(meta_model, make_optimizer(setup.config))
+    return Contents(facts | of_digests, files, meta_model.carried(), size, {DIGESTS: trained_on})
 
 
-def _best_so_far(output: UPath, saved: dict[str, Any], backend: Backend) -> tuple[float, int] | None:
-    if not (backend.config.load_best_model_at_end and saved.get("best")):
+def _best_so_far(output: UPath, saved: dict[str, Any], engine: Engine) -> tuple[float, int] | None:
+    if not (engine.config.load_best_model_at_end and saved.get("best")):
         return None
     loss, step = saved["best"]
     try:
-        sound(retention.folder_of(output, step), backend.process_group)
+        sound(retention.folder_of(output, step), engine.backend.process_group)
     except Damaged as error:
         warn(f"The best checkpoint so far is lost, so the best of the remaining steps will be kept. {error}")
         return None
@@ -307,9 +283,9 @@ def _export(loop: Loop, target: Target, start: Start) -> dict[str, Any]:
         say(f"Keeping step {step}, which has the lowest evaluation loss.")
 
     def write() -> dict[str, Any]:
-        trained, trusts = from_checkpoint(Checkpoint(folder)), loop.backend.config.trust_remote_code
-        written = exporting.write_trained(trained, replace(target, sets_aside=True), trust_remote_code=trusts)
+        trained, trusts = from_checkpoint(Checkpoint(folder)), loop.engine.config.trust_remote_code
+        written = export.write_trained(trained, replace(target, sets_aside=True), trust_remote_code=trusts)
         retention.sweep(output)
         return {"finished": True, "exported_step": step} | written
 
-    return loop.backend.process_group.first(write)
+    return loop.engine.backend.process_group.first(write)

@@ -9,12 +9,12 @@ from functools import cached_property
 from upath import UPath
 
 from xlatune.checkpoint.ownership import write_own
+from xlatune.data.chat_template.prompt import Prompting
 from xlatune.errors import RunError, UserError, first_line
 from xlatune.generation.generator import Generator
-from xlatune.generation.prompts import Prompting
 from xlatune.generation.sampling import Sampling
+from xlatune.training.engine import Engine
 from xlatune.training.fallback import forget_the_trace
-from xlatune.training.live import LiveModel
 from xlatune.training.on_host import HostModels
 from xlatune.utils.console import say, warn
 from xlatune.utils.filenames import SAMPLES
@@ -25,22 +25,21 @@ Answers = dict[str, dict[str, str]]  # by the step, as JSON has it, and then by 
 class Samples:
     """They are a look at the run, so no failure of theirs ends it."""
 
-    def __init__(self, model: LiveModel, earlier: Answers) -> None:
-        self._model, self._config, self.answers = model, model.backend.config, dict(earlier)
+    def __init__(self, engine: Engine, prompting: Prompting, earlier: Answers) -> None:
+        self._engine, self._config, self._prompting, self.answers = engine, engine.config, prompting, dict(earlier)
         self._questions = self._config.sample_prompts or []
-        self._is_on_device = bool(self._questions) and not model.caching.why_not
+        self._is_on_device = bool(self._questions) and not engine.caching.why_not
         if self._questions and not self._is_on_device:
-            say(f"transformers will answer sample_prompts on the host, at the end, as {model.caching.why_not}.")
+            say(f"transformers will answer sample_prompts on the host, at the end, as {engine.caching.why_not}.")
 
     @cached_property
     def _prompts(self) -> list[list[int]]:
         turns = ([{"role": "user", "content": question}] for question in self._questions)
-        prompting = Prompting.of(self._model.setup.data)
-        return [prompting.tokens(self._model.tokenizer, turn, prompting.system_prompt) for turn in turns]
+        return [self._prompting.tokens(self._engine.tokenizer, turn, self._prompting.system_prompt) for turn in turns]
 
     @cached_property
     def _generator(self) -> Generator:
-        return self._model.generator()
+        return self._engine.generator()
 
     def _lacks(self, step: int) -> bool:
         return not set(self._questions) <= self.answers.get(str(step), {}).keys()
@@ -55,7 +54,7 @@ class Samples:
 
     def _answer(self, generator: Generator, step: int) -> None:
         made = generator.generate(self._prompts, Sampling(self._config.sample_max_tokens))
-        texts = (generator.text(self._model.tokenizer, answer) for answer in made)
+        texts = (generator.text(self._engine.tokenizer, answer) for answer in made)
         self.answers = self.answers | {str(step): dict(zip(self._questions, texts, strict=True))}
         for question, answer in self.answers[str(step)].items():
             say(f"step {step}: {question}\n  -> {answer}")
@@ -64,11 +63,10 @@ class Samples:
         """In the first process, once `output` holds the weights of that step as its result."""
         if self._lacks(step):
             with _or_warn("No sample answers"):
-                model = self._model
-                config = replace(self._config, model_name_or_path=model.setup.files.lasting_name)
-                on_host = HostModels(
-                    output, config, model.stop_tokens, model.caching.positions, config.adapter_name_or_path
-                )
+                engine = self._engine
+                config = replace(self._config, model_name_or_path=engine.meta_model.files.lasting_name)
+                start = config.adapter_name_or_path
+                on_host = HostModels(output, config, engine.stop_tokens, engine.caching.positions, start)
                 self._answer(on_host, step)
                 if self._lacks(0):
                     on_host.use("base")

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import torch
 from transformers.optimization import get_scheduler
 
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.errors import UserError, first_line
 
 _FEW_STEPS, _ENOUGH_STEPS = 15, 30
 
 
 class Schedule:
-    def __init__(self, config: SFTConfig, steps_per_epoch: int, total: int | None = None) -> None:
+    def __init__(self, config: RunConfig, steps_per_epoch: int, total: int | None = None) -> None:
         """`total` is the length that the run was begun with, which corrected data must not change."""
         self.steps_per_epoch = steps_per_epoch
         asked = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
@@ -23,9 +23,8 @@ class Schedule:
         self._log_every = self._steps(config.logging_steps)
         eval_strategy = config.eval_strategy or ("steps" if config.eval_steps else "no")
         self._eval_every = self._interval(eval_strategy, config.eval_steps or config.logging_steps)
-        self._save_every = (
-            None if config.save_strategy == "no" else self._interval(config.save_strategy, config.save_steps)
-        )
+        strategy = config.save_strategy
+        self._save_every = None if strategy == "no" else self._interval(strategy, config.save_steps)
         self.save_seconds = 60 * (config.save_minutes or (30 if self._save_every else math.inf))
 
     def learning_rate(self, step: int) -> float:
@@ -50,7 +49,7 @@ class Schedule:
     def _interval(self, strategy: str, steps: float) -> int:
         return {"no": self.total, "epoch": self.steps_per_epoch, "steps": self._steps(steps)}[strategy]
 
-    def _curve(self, config: SFTConfig) -> Callable[[int], float]:
+    def _curve(self, config: RunConfig) -> Callable[[int], float]:
         # transformers defines its schedules on an optimizer, so it gets one that is never stepped.
         holder = torch.optim.SGD([torch.zeros(1)], lr=self._peak or 1.0)
         kind, arguments = config.lr_scheduler_type, config.lr_scheduler_kwargs
@@ -67,7 +66,7 @@ class Schedule:
         return curve
 
 
-def few_steps(config: SFTConfig, examples: int, devices: int, total: int) -> str | None:
+def few_steps(config: RunConfig, examples: int, devices: int, total: int) -> str | None:
     """Advice, if the defaults give a small set too few steps. `devices` compute different sequences."""
     if config.max_steps > 0 or total >= _FEW_STEPS:
         return None
@@ -78,7 +77,5 @@ def few_steps(config: SFTConfig, examples: int, devices: int, total: int) -> str
     changes: dict[str, object] = {name: value for name, value in settings.items() if value != getattr(config, name)}
     changes |= {"num_train_epochs": f"{epochs:g}"} if epochs != config.num_train_epochs else {}
     flags = " ".join(f"--{name} {str(value).lower()}" for name, value in changes.items())
-    return (
-        f"The run has {total} step(s) in all, which teaches a model little. "
-        f"With {flags} it would have {math.ceil(epochs * each)}."
-    )
+    more = math.ceil(epochs * each)
+    return f"The run has {total} step(s) in all, which teaches a model little. With {flags} it would have {more}."

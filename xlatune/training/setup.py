@@ -1,41 +1,43 @@
-"""Set a run up, to train, evaluate, plan or inspect it. What an earlier sitting fixed stays as it was."""
+"""Set a run up, to train, evaluate, plan or inspect it. What an earlier attempt fixed stays as it was."""
 
 import json
 import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 import xxhash
 
 from xlatune.backends.contract import Backend
-from xlatune.checkpoint import identity
+from xlatune.checkpoint import identity, migrations
 from xlatune.checkpoint.identity import Identity
-from xlatune.config import DPOConfig, SFTConfig
+from xlatune.checkpoint.migrations import Corrections
+from xlatune.config import RunConfig
+from xlatune.config.registry import DEFAULT, OBJECTIVES
 from xlatune.config.setting import AtLeast
 from xlatune.data import length
-from xlatune.data.notes import Kind
-from xlatune.data.prepare import Data, DataRequest
-from xlatune.data.reading import Reading, global_batch
+from xlatune.data.build import Data, DataRequest, new_reading
+from xlatune.data.chat_template.stop_tokens import saved_stop_tokens
+from xlatune.data.collate import NAMES
+from xlatune.data.sampler import global_batch
 from xlatune.distributed.mesh import Mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
 from xlatune.metrics.log import STEP_KEYS
-from xlatune.model.blueprint import Blueprint, model_fingerprint
-from xlatune.model.empty import empty_model
-from xlatune.model.four_bit import FourBitLinear
-from xlatune.model.hub import ModelFiles, files_of
-from xlatune.model.probe import capabilities_of, limits_of
-from xlatune.model.tasks import check_causal
-from xlatune.model.vocabulary import NewTokens, tokens_to_train
+from xlatune.model.checks.capabilities import capabilities_of, limits_of
+from xlatune.model.loading.empty import empty_model
+from xlatune.model.loading.files import ModelFiles, files_of
+from xlatune.model.loading.tasks import check_causal
+from xlatune.model.lora.new_tokens import NewTokens, tokens_to_train
+from xlatune.model.meta_model import MetaModel, model_fingerprint
+from xlatune.model.quantization.four_bit import FourBitLinear
 from xlatune.objectives.contract import Objective
-from xlatune.objectives.preference import Preference
-from xlatune.objectives.sft import SFT
-from xlatune.training import first_version, named_reference
+from xlatune.training import models
+from xlatune.training.batch_source import BatchSource, DatasetSource
 from xlatune.training.given_adapter import needs_the_tower, reading_like_adapter, size_images_like_adapter
 from xlatune.training.inputs import RunInputs
-from xlatune.utils.console import warn
 
 
 @dataclass(frozen=True)
@@ -46,25 +48,24 @@ class Placement:
     dtype: torch.dtype = torch.float32
     four_bit_layer: type[FourBitLinear] | None = FourBitLinear
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
-    backend: Backend | None = None  # is told the sequence length, if that follows from the data
 
     @classmethod
     def of(cls, backend: Backend) -> "Placement":
-        return cls(backend.mesh, backend.dtype, backend.four_bit_layer, backend.process_group, backend)
+        return cls(backend.mesh, backend.dtype, backend.four_bit_layer, backend.process_group)
 
 
 @dataclass(frozen=True)
 class Setup:
     """A run's objective, its data and its weightless model."""
 
-    config: SFTConfig  # with batch sizes for one device, and a max_length once data is read
+    config: RunConfig  # with batch sizes for one device, and a max_length once data is read
     placement: Placement
     inputs: RunInputs
     files: ModelFiles
     objective: Objective
-    earlier: dict[str, Any] | None  # an earlier sitting's record, which had a say in it
+    earlier: dict[str, Any] | None  # an earlier attempt's record, which had a say in it
     data_if_read: Data | None = None
-    corrections: list[str] = field(default_factory=list)  # why version 0.1 may have read the same data otherwise
+    corrections: Corrections = Corrections()
 
     @property
     def data(self) -> Data:
@@ -84,7 +85,7 @@ class Setup:
         return self.earlier["layers"] if self.earlier and self._is_model_as_earlier else None
 
     @cached_property
-    def blueprint(self) -> Blueprint:
+    def meta_model(self) -> MetaModel:
         """Made when first asked for, so that a fault in the data costs no download, and `inspect` none at all."""
         config, files, adapter, data = self.config, self.files, self.inputs.adapter, self.data_if_read
         if self.earlier and self._is_model_as_earlier:
@@ -93,9 +94,9 @@ class Setup:
             new, used = (data.new_tokens, data.added_tokens) if data else ((), ())
             tokens = tokens_to_train(config, files, new, used, adapter)
         layers = self._adapter_config.encode() if self._adapter_config else None
-        rounds = not self.earlier or identity.rounds_experts(self.earlier)
+        rounds = not self.earlier or migrations.rounds_experts(self.earlier)
         dtype, four_bit_layer = self.placement.dtype, self.placement.four_bit_layer
-        return Blueprint(config, files, dtype, tokens, adapter, four_bit_layer, layers, rounds)
+        return MetaModel(config, files, dtype, tokens, adapter, four_bit_layer, layers, rounds)
 
     @property
     def why_unpacked(self) -> str | None:
@@ -104,48 +105,61 @@ class Setup:
         return capabilities_of(self.files).why_unpacked or ("this run began without packing" if began_so else None)
 
     @cached_property
-    def reference(self) -> Blueprint | None:
+    def batch_source(self) -> BatchSource:
+        source = self.inputs.batch_source or DatasetSource()
+        if not isinstance(source, BatchSource):
+            raise UserError(f"batch_source must be an instance of xlatune.BatchSource, not {source!r}.")
+        source.setup(self.data, self.config, global_batch(self.config, self.placement.mesh.batch_shards))
+        return source
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those that the result is saved with."""
+        published = self.files.generation_config(self.meta_model.base.config).eos_token_id
+        return saved_stop_tokens(self.data.end_tokens, published, self.data.tokenizer)
+
+    @cached_property
+    def reference(self) -> MetaModel | None:
         """One that is named."""
-        if not (name := getattr(self.config, "ref_model_name_or_path", None)):
+        if not (name := self.config.ref_model_name_or_path):
             return None
         given, layer = self.inputs.reference_files, self.placement.four_bit_layer
-        return named_reference.blueprint_of(name, given, self.blueprint, self.config, layer)
+        return models.named(name, given, self.meta_model, self.config, layer)
 
     @property
     def _reference_fingerprint(self) -> str | None:
         """A run that has begun has the reference's values. It needs none that is gone, and downloads none for this."""
-        name, then = getattr(self.config, "ref_model_name_or_path", None), self.earlier
+        name, then = self.config.ref_model_name_or_path, self.earlier
         is_at_hand = self.inputs.reference_files or os.path.isdir(os.path.expanduser(name or ""))
         if then and name == then["settings"].get("ref_model_name_or_path"):
             known = then["fingerprints"].get("reference")
             if not (known and is_at_hand):
                 return known
-        return named_reference.fingerprint(self.reference) if self.reference else None
+        return models.fingerprint(self.reference) if self.reference else None
 
     @cached_property
     def identity(self) -> Identity:
-        data, adapter = self.data, self.blueprint.initial_adapter
+        data, adapter = self.data, self.meta_model.initial_adapter
         return Identity(
             settings=identity.settings_of(self.config) | ({"max_length": None} if data.reading.length else {}),
-            model=self.blueprint.fingerprint(),
+            model=self.meta_model.fingerprint(),
             adapter=adapter.fingerprint() if adapter else None,
             data=data.train.fingerprint,
             eval_data=data.eval.fingerprint if data.eval else None,
-            global_batch=global_batch(self.config, self.placement.mesh.batch_shards),
+            global_batch=self.batch_source.global_batch,
             stream=[stage.fingerprint for stage in data.train.stages[1:]],
             adapter_settings=identity.adapter_settings_of(adapter.config) if adapter else {},
             chat_template=xxhash.xxh3_128_hexdigest(json.dumps(data.tokenizer.chat_template).encode()),
             objective=self.objective.name,
             length=int(self.config.max_length),
             reference=self._reference_fingerprint,
-            uncorrected=data.uncorrected,
-            corrections=self.corrections,
-            overlooked=identity.overlooked_settings(self._adapter_config) if self._adapter_config else {},
+            batch_source=self.batch_source.name,
+            corrections=self.corrections._replace(adapter_config=self._adapter_config),
         )
 
 
 def set_up(
-    config: SFTConfig,
+    config: RunConfig,
     placement: Placement,
     inputs: RunInputs,
     earlier: dict[str, Any] | None = None,
@@ -156,13 +170,11 @@ def set_up(
     config, files = config.for_devices(batch_shards), inputs.files or ModelFiles(config)
     if not earlier:
         check_causal(files, config.adapter_name_or_path)
-        if (reference := getattr(config, "ref_model_name_or_path", None)) and not inputs.reference_files:
+        if (reference := config.ref_model_name_or_path) and not inputs.reference_files:
             check_causal(files_of(reference, None, config.trust_remote_code))
-    setup, limits = (
-        Setup(config, placement, inputs, files, _checked(inputs.objective, config), earlier),
-        limits_of(files),
-    )
-    setup.objective.meet(limits)
+    setup = Setup(config, placement, inputs, files, _checked(inputs.objective, config), earlier)
+    limits = limits_of(files)
+    setup.objective.setup(limits)
     if not reads_data:
         return setup
     if earlier and isinstance(config.max_length, AtLeast) and earlier["settings"]["max_length"] == config.max_length:
@@ -172,58 +184,47 @@ def set_up(
     limits = replace(limits, why_unpacked=setup.why_unpacked, context=context)
 
     # Hosts may stand on two sides of midnight.
-    reading = Reading.read(earlier or process_group.first(lambda: Reading.anew(config, batch_shards).facts()))
-    like_adapter, reading = reading_like_adapter(config, files, reading)
+    reading = migrations.reading_of(earlier or process_group.first(lambda: new_reading(config, batch_shards).facts()))
+    like_adapter, reading = reading_like_adapter(config, files, reading, earlier)
     size_images_like_adapter(config, files)
-
-    def read(reading: Reading, caches: bool = True, **changes: Any) -> Data:
-        datasets, changes = (inputs.train_dataset, inputs.eval_dataset), like_adapter | changes
-        return setup.objective.read(
-            DataRequest(replace(config, **changes), files.tokenizer(), limits, batch_shards, *datasets, reading, caches)
-        )
-
-    if earlier and identity.is_first_version(earlier) and not inputs.only_evaluates:
-        data, corrections = first_version.read_as_then(earlier, config, reading, read, process_group)
-        return replace(setup, data_if_read=data, corrections=corrections)
-    # With no step to repeat, the sequences may grow for new evaluation data.
-    data = read(replace(reading, length=None) if inputs.only_evaluates else reading)
-    if earlier and data.uncorrected == earlier["fingerprints"]["data"] and not inputs.only_evaluates:
-        _warn_of_corrections(data, earlier)
+    if inputs.only_evaluates:  # with no step to repeat, the sequences may grow for new evaluation data
+        reading = replace(reading, length=None)
+    datasets = inputs.train_dataset, inputs.eval_dataset
+    request = DataRequest(replace(config, **like_adapter), files.tokenizer(), limits, batch_shards, *datasets, reading)
+    resumed = None if inputs.only_evaluates else earlier
+    data, corrections = migrations.read_data(request, setup.objective.read, resumed, process_group)
     if data.has_images or (earlier.get("sees") if earlier else needs_the_tower(config, files)):
-        files.see()
+        files.use_vision()
     if not inputs.only_evaluates:
         _check_image_settings(config, data)
-    return replace(_with_length(setup, data.train.length // config.sides) if is_open else setup, data_if_read=data)
+    setup = _with_length(setup, data.train.length // config.group_size) if is_open else setup
+    return replace(setup, data_if_read=data, corrections=corrections)
 
 
-def _warn_of_corrections(data: Data, earlier: dict[str, Any]) -> None:
-    if data.train.fingerprint != data.uncorrected:
-        reasons = "; ".join(data.corrections(Kind.MISREAD))
-        warn(f"The version that began this run misread its data. Now {reasons}. {first_version.what_follows(earlier)}.")
-
-
-def _check_image_settings(config: SFTConfig, data: Data) -> None:
+def _check_image_settings(config: RunConfig, data: Data) -> None:
     for name in ("dataset_image_field", "max_image_tokens", "train_projector", "train_vision_tower"):
-        if getattr(config, name) and not (data.train.examples.sight if "train" in name else data.has_images):
+        if getattr(config, name) and not (data.train.examples.vision_config if "train" in name else data.has_images):
             raise UserError(f"{name} would have no effect: no training record has an image that the model is shown.")
 
 
 def _with_length(setup: Setup, tokens: int) -> Setup:
     setup.files.max_length = tokens
-    if backend := setup.placement.backend:
-        backend.config = replace(backend.config, max_length=tokens)
     return replace(setup, config=replace(setup.config, max_length=tokens))
 
 
-def _checked(objective: Objective | None, config: SFTConfig) -> Objective:
-    if isinstance(config, DPOConfig):
-        if objective is not None:
-            raise UserError("A DPOConfig has its own objective. Remove one of the two, or use an SFTConfig.")
-        return Preference(config)
+def objective_of(config: RunConfig) -> Objective:
+    return resolve_name(OBJECTIVES[config.objective].objective).from_config(config)
+
+
+def _checked(objective: Objective | None, config: RunConfig) -> Objective:
     if objective is None:
-        return SFT()
+        return objective_of(config)
+    if not isinstance(config, DEFAULT):
+        raise UserError(f"A {type(config).__name__} has its own objective. Remove one, or use an {DEFAULT.__name__}.")
     if not isinstance(objective, Objective):
         raise UserError(f"objective must be an instance of xlatune.Objective, not {objective!r}.")
     if taken := [name for name in objective.metrics if name in STEP_KEYS or name.startswith("eval_")]:
         raise UserError(f"The log has a use of its own for the name {taken[0]}. Give that metric another.")
+    if taken := [name for name in (*objective.token_arrays, *objective.example_values) if name in NAMES]:
+        raise UserError(f"A batch has a use of its own for the name {taken[0]}. Give that array or value another.")
     return objective

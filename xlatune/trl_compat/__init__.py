@@ -1,1 +1,1 @@
-"""`SFTTrainer`: the shape of TRL's class, over xlatune's loop."""
+"""TRL's trainer classes, over xlatune's loop."""

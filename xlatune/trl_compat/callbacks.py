@@ -3,19 +3,18 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import PrinterCallback, ProgressCallback
 
-from xlatune.backends.contract import Backend
 from xlatune.config.refusals import refuse
 from xlatune.errors import UserError
-from xlatune.metrics.hooks import Hook, Line, Schedule
-from xlatune.training.live import LiveModel
-from xlatune.trl_compat.loaded import bare
+from xlatune.metrics.hooks import Followed, Hook, Line
+from xlatune.training.engine import Engine
+from xlatune.trl_compat.model_sync.loaded import bare
 from xlatune.trl_compat.running import Absent, RunningModel
 from xlatune.utils.patching import replaced
 
@@ -69,11 +68,11 @@ class Callbacks(Hook):
             if self._redirections:
                 self._redirections.enter_context(replaced(held, "generate", self._model.generate))
 
-    def meet(self, model: LiveModel) -> None:
-        self._model = RunningModel(model)
+    def setup(self, engine: Engine) -> None:
+        self._model = RunningModel(engine)
         self._context["model"] = self._model
         if self._context["processing_class"] is None:
-            self._context["processing_class"] = copy.deepcopy(model.tokenizer)
+            self._context["processing_class"] = copy.deepcopy(engine.tokenizer)
 
     def _tell(self, event: str, **more: Any) -> None:
         self._model.step = self._state.global_step
@@ -84,12 +83,13 @@ class Callbacks(Hook):
             self._model.serve_the_others()
 
     @contextmanager
-    def following(self, backend: Backend, schedule: Schedule, done: int, history: Sequence[Line]) -> Iterator[None]:
+    def following(self, run: Followed) -> Iterator[None]:
+        backend, config, schedule, done, history = run
         if not isinstance(self._args, TrainingArguments):
-            self._args = _Arguments(backend.config)
-        elif self._args.output_dir != backend.config.output_dir:  # a callback looks there for the checkpoints
+            self._args = _Arguments(config)
+        elif self._args.output_dir != config.output_dir:  # a callback looks there for the checkpoints
             self._args = copy.copy(self._args)
-            self._args.output_dir = backend.config.output_dir
+            self._args.output_dir = config.output_dir
         state, self.steps_per_epoch = self._state, schedule.steps_per_epoch
         state.max_steps, state.num_train_epochs = schedule.total, math.ceil(schedule.total / self.steps_per_epoch)
         state.global_step, state.epoch, state.log_history = done, done / self.steps_per_epoch, list(history)

@@ -8,7 +8,7 @@ from trl.trainer import sft_trainer
 
 from xlatune.data.notes import as_remark
 from xlatune.errors import UserError
-from xlatune.objectives.relabelled import Labels, Relabelled
+from xlatune.objectives.collator_mask import Labels, Relabelled
 from xlatune.objectives.sft import SFT
 from xlatune.utils.console import warn
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from xlatune.data import frames
-from xlatune.data.cells import FILLED, UNFILLED, Struct, from_arrow
-from xlatune.data.columns import FORMATTED, READ, TOOLS
-from xlatune.data.notes import corrected
-from xlatune.data.replay import peek, replayable
-from xlatune.data.sources import REMARK, arrow_type, is_dataset, remark_cell
+from xlatune.data.formats.columns import FORMATTED, READ, TOOLS
+from xlatune.data.notes import Rule
+from xlatune.data.readers.values import FILLED, Struct, from_arrow
+from xlatune.data.sources import in_memory
+from xlatune.data.sources.in_memory import REMARK, arrow_type, is_dataset, remark_cell
+from xlatune.data.sources.iterators import peek, replayable
 from xlatune.errors import UserError
 from xlatune.utils.console import warn
 
@@ -25,15 +25,10 @@ def formatted(dataset: Any, format: Format) -> Any:
     In 2024 the function took a batch of columns and gave a list; today it takes one record.
     """
     remark = ""
-    if frames.is_frame(dataset):
-        dataset, remark = (
-            frames.records_of(dataset),
-            remark_cell(corrected("formatting_func is applied to a DataFrame")),
-        )
+    if in_memory.is_frame(dataset):
+        dataset, remark = in_memory.records_of(dataset), remark_cell(Rule.FORMATTED_FRAME)
     elif isinstance(dataset, list | tuple) and not _is_uniform(dataset):
-        remark = remark_cell(
-            corrected("formatting_func is given a list's records as they are, not as Arrow holds them")
-        )
+        remark = remark_cell(Rule.FORMATTED_LIST)
     first = _first(dataset := replayable(dataset))
     if not isinstance(first, Mapping):  # the reader will say what is wrong with it
         return dataset
@@ -53,7 +48,7 @@ def formatted(dataset: Any, format: Format) -> Any:
 
 
 def _first(dataset: Any) -> Any:
-    if frames.is_frame(dataset):
+    if in_memory.is_frame(dataset):
         return dict.fromkeys(dataset.columns)
     return peek(dataset) if isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__") else None
 
@@ -72,7 +67,7 @@ def _checked(result: Any, kind: Any) -> Any:
 
 
 def _as_tokens(record: Mapping[str, Any]) -> dict[str, Any]:
-    remark = remark_cell(corrected("records that have input_ids are not formatted"))
+    remark = remark_cell(Rule.FORMATTED_TOKENS)
     return {name: cell for name, cell in record.items() if name != "text"} | {REMARK: remark}
 
 
@@ -140,7 +135,7 @@ def _texts(given: list[Any], format: Format, takes_one: bool, columns: tuple[str
         names = dict.fromkeys(name for record in records for name in record)
         batch = {name: [record.get(name) for record in records] for name in names}
         texts = _checked(format(_Watched(batch, read)), list)
-    remark = remark_cell(FILLED, UNFILLED) if dropped else ""
+    remark = remark_cell(FILLED, Rule.ARROW_NULLS) if dropped else ""
     listed = json.dumps(sorted(map(str, read)))
     return [{FORMATTED: "" if text is None else text, READ: listed, REMARK: remark} for text in texts]
 

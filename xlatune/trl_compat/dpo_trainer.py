@@ -4,12 +4,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from xlatune.config import DPOConfig, SFTConfig
+from xlatune.config import DPOConfig, RunConfig
 from xlatune.config.refusals import all_at_once, refuse
 from xlatune.errors import UserError
 from xlatune.training.inputs import RunInputs
-from xlatune.trl_compat.loaded import GivenFiles, bare, check_loaded
-from xlatune.trl_compat.trainer import SFTTrainer
+from xlatune.trl_compat.model_sync.loaded import GivenFiles, bare, check_loaded
+from xlatune.trl_compat.trainer import Trainer
 
 _REFUSED = {
     "data_collator": "xlatune packs the pairs itself.",
@@ -18,7 +18,7 @@ _REFUSED = {
 }
 
 
-class DPOTrainer(SFTTrainer):
+class DPOTrainer(Trainer):
     """Takes what TRL's does. Any further keyword is a setting, and overrides `args`."""
 
     settings_class = DPOConfig
@@ -36,9 +36,10 @@ class DPOTrainer(SFTTrainer):
         **others: Any,
     ) -> None:
         others["data_collator"], self._reference = data_collator, None
-        for name, cure in _REFUSED.items():
+        others.pop("preprocess_logits_for_metrics", None)  # it has no effect without compute_metrics
+        for name, remedy in _REFUSED.items():
             if others.pop(name, None) is not None:
-                refuse(f"xlatune cannot honour {name} in DPOTrainer. {cure}")
+                refuse(f"xlatune cannot honour {name} in DPOTrainer. {remedy}")
         if isinstance(ref_model, str | os.PathLike):
             others["ref_model_name_or_path"] = ref_model
         elif getattr(ref_model, "peft_config", None):
@@ -46,7 +47,7 @@ class DPOTrainer(SFTTrainer):
         elif ref_model is not None and ref_model is not model:
             check_loaded(ref_model)
             self._reference, others["ref_model_name_or_path"] = ref_model, bare(ref_model).name_or_path or "unnamed"
-        super().__init__(model, args, None, train_dataset, eval_dataset, processing_class, **others)
+        super().__init__(model, args, train_dataset, eval_dataset, processing_class, **others)
         self.ref_model = ref_model
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
@@ -56,7 +57,7 @@ class DPOTrainer(SFTTrainer):
             raise UserError("The model has changed since its run, so it has no reference now. Pass one as ref_model.")
         return super().evaluate(eval_dataset, metric_key_prefix)
 
-    def _inputs(self, config: SFTConfig, trains: bool) -> RunInputs:
+    def _inputs(self, config: RunConfig, trains: bool) -> RunInputs:
         inputs = super()._inputs(config, trains)
         if self._reference is None:
             return inputs

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import AddedToken
 
-from xlatune.data import chat_format
+from xlatune.data.chat_template import setup
 from xlatune.errors import UserError
-from xlatune.trl_compat.in_place import same_draws
+from xlatune.trl_compat.model_sync.in_place import same_draws
 from xlatune.utils.console import warn
 
 _START, _END = "<|im_start|>", "<|im_end|>"
@@ -26,7 +26,7 @@ def setup_chat_format(
     marks = [AddedToken(token, special=True, normalized=False) for token in (_START, _END)]
     tokenizer.add_tokens(marks, special_tokens=True)
     tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token = _START, _END, _END
-    tokenizer.chat_template = Path(chat_format.__file__).with_name("chatml.jinja").read_text()
+    tokenizer.chat_template = Path(setup.__file__).with_name("chatml.jinja").read_text()
     rows = model.get_input_embeddings().num_embeddings
     if len(tokenizer) > rows or rows % (resize_to_multiple_of or 1):
         with same_draws():

@@ -10,8 +10,8 @@ from transformers import TrainerState
 from xlatune.checkpoint import retention
 from xlatune.checkpoint.format import Checkpoint
 from xlatune.checkpoint.record import read_run
-from xlatune.export import exporting
-from xlatune.export.prompting import with_run_defaults
+from xlatune.export import export
+from xlatune.export.assets.chat_template import with_run_defaults
 from xlatune.export.trained import open_trained
 from xlatune.metrics.hooks import Line
 from xlatune.result import read_history
@@ -62,7 +62,7 @@ def as_folder(output_dir: str, has_weights: bool = True) -> Iterator[str]:
         return
     with storage.scratch_folder() as folder:
         if has_weights:
-            exporting.export(output_dir, str(folder), is_scratch=True)
+            export.export(output_dir, str(folder), is_scratch=True)
         else:
             trained = open_trained(output)
             for name, content in with_run_defaults(trained.files, trained.facts).items():

@@ -8,11 +8,12 @@ from typing import Any, get_origin
 import trl
 from transformers import TrainingArguments
 
-from xlatune.config import DPOConfig, SFTConfig
+from xlatune.config import RunConfig, SFTConfig
 from xlatune.config.refusals import all_at_once, refuse
+from xlatune.config.registry import OBJECTIVES
 from xlatune.config.values import alternatives
 from xlatune.errors import UserError, did_you_mean
-from xlatune.trl_compat.arguments import ADDED
+from xlatune.trl_compat.args import ADDED
 
 # What transformers' and trl's settings had in 2024 and 2025.
 _DROPPED = {
@@ -49,15 +50,14 @@ class ModelConfig(trl.ModelConfig):
 
 
 class TrlParser(trl.TrlParser):
-    """For `SFTConfig` it gives trl's, with TRL's defaults, the names that were dropped, and xlatune's own settings."""
+    """For `RunConfig` it gives trl's, with TRL's defaults, the names that were dropped, and xlatune's own settings."""
 
     def __init__(self, dataclass_types: Any = None, **options: Any) -> None:
         kinds = list(dataclass_types) if isinstance(dataclass_types, Iterable) else [*filter(None, [dataclass_types])]
-        kinds = [getattr(trl, kind.__name__) if kind in (SFTConfig, DPOConfig) else kind for kind in kinds]
-        if derived := [kind.__name__ for kind in kinds if issubclass(kind, SFTConfig)]:
-            raise UserError(
-                f"TrlParser cannot make flags of {derived[0]}. Derive it from trl's class, not from xlatune's."
-            )
+        ours = [entry.config for entry in OBJECTIVES.values()]
+        kinds = [getattr(trl, kind.__name__) if kind in ours else kind for kind in kinds]
+        if derived := [kind.__name__ for kind in kinds if issubclass(kind, RunConfig)]:
+            raise UserError(f"TrlParser cannot make flags of {derived[0]}. Derive it from trl's class, not xlatune's.")
         taken = {entry.name for kind in kinds for entry in dataclasses.fields(kind)}
         super().__init__([_widened(k, taken) if issubclass(k, TrainingArguments) else k for k in kinds], **options)
 
@@ -107,8 +107,6 @@ def _widened(base: Any, taken: Collection[str]) -> Any:
 
     types = {entry.name: _flag_type(entry.type) for entry in dataclasses.fields(SFTConfig)} | _DROPPED
     about = {"help": "See `xlatune sft --help`."}
-    added = {
-        name: (name, kind, field(default=None, metadata=about)) for name, kind in types.items() if name not in taken
-    }
+    added = {k: (k, kind, field(default=None, metadata=about)) for k, kind in types.items() if k not in taken}
     members = {"__post_init__": __post_init__, "__module__": __name__, ADDED: tuple(added)}
     return dataclasses.make_dataclass(base.__name__, added.values(), bases=(base,), namespace=members)

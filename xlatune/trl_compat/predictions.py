@@ -1,4 +1,4 @@
-"""`compute_metrics`, on the likeliest token at each place."""
+"""`compute_metrics`, on the most likely token at each place."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from transformers import EvalPrediction
 
+from xlatune.data.packing import PackedSequences
 from xlatune.errors import UserError, first_line
 from xlatune.metrics.hooks import Hook
-from xlatune.training.live import LiveModel
+from xlatune.training.engine import Engine
 from xlatune.training.scoring import Prediction
 from xlatune.trl_compat.logits import Logits, NeedsLogits
 
@@ -54,12 +55,11 @@ class ComputedMetrics(Hook):
             "Take argmax(-1) of them first, or compute this metric on trainer.model afterwards."
         )
 
-    def meet(self, model: LiveModel) -> None:
-        self._live = model
+    def setup(self, engine: Engine) -> None:
+        self._engine = engine
 
-    def evaluated(self, step: int) -> dict[str, float]:
-        data, predictions = self._live.setup.data.eval, self._live.predictions()
-        assert data
+    def evaluated(self, step: int, data: PackedSequences) -> dict[str, float]:
+        predictions = self._engine.scorer.predictions(data)
         if not data.sets:
             return self._metrics(predictions, "eval")
         metrics: dict[str, float] = {}
@@ -69,10 +69,10 @@ class ComputedMetrics(Hook):
         return metrics
 
     def _metrics(self, predictions: Sequence[Prediction], prefix: str) -> dict[str, float]:
-        tokenizer, width = self._live.tokenizer, max(len(one.tokens) for one in predictions)
+        tokenizer, width = self._engine.tokenizer, max(len(one.tokens) for one in predictions)
         pad = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
-        labels = _padded([np.where(one.trained, one.tokens, -100) for one in predictions], width, -100)
-        given: Any = Logits(_padded([one.likeliest for one in predictions], width, pad), len(tokenizer))
+        labels = _padded([np.where(one.loss_mask, one.tokens, -100) for one in predictions], width, -100)
+        given: Any = Logits(_padded([one.argmax for one in predictions], width, pad), len(tokenizer))
         try:
             given = self._preprocess(given, labels) if self._preprocess else given
             found = self._call(given, labels, _padded([one.tokens for one in predictions], width, pad))

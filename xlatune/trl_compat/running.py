@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xlatune.errors import UserError
 from xlatune.generation.sampling import Sampling
-from xlatune.training.live import LiveModel
+from xlatune.training.engine import Engine
 from xlatune.utils.seeds import derive_seed
 
 # With what transformers takes where nobody has set one.
@@ -53,11 +53,11 @@ class Absent:
 class RunningModel(Absent):
     device, training = torch.device("cpu"), True  # the device is where a prompt should be
 
-    def __init__(self, live: LiveModel) -> None:
+    def __init__(self, engine: Engine) -> None:
         super().__init__("model")
-        self._live, self._calls, self.step = live, 0, 0
-        self.config, self.dtype = live.setup.files.config(), live.backend.dtype
-        self.generation_config = live.setup.files.generation_config(self.config)
+        self._engine, self._calls, self.step = engine, 0, 0
+        self.config, self.dtype = engine.meta_model.files.config(), engine.backend.dtype
+        self.generation_config = engine.meta_model.files.generation_config(self.config)
 
     def train(self, mode: bool = True) -> Self:
         """A step always has dropout, and `generate` never."""
@@ -79,7 +79,7 @@ class RunningModel(Absent):
         sampling = self._sampling(options, inputs.shape[1])
         answers = self._exchange([prompts, asdict(sampling)])
         assert answers is not None
-        stops = sampling.stop_tokens or self._live.stop_tokens or [0]
+        stops = sampling.stop_tokens or self._engine.stop_tokens or [0]
         pad, longest = stops[0] if options["pad_token_id"] is None else options["pad_token_id"], max(map(len, answers))
         padded = inputs.new_tensor([answer + [pad] * (longest - len(answer)) for answer in answers])
         return torch.cat([inputs.repeat_interleave(copies, 0), padded], 1)
@@ -117,7 +117,7 @@ class RunningModel(Absent):
             most,
             None if stops is None else tuple(torch.as_tensor(stops).flatten().tolist()),
             repetition_penalty=options["repetition_penalty"],
-            seed=derive_seed(self._live.backend.config.seed, "callback", self.step, self._calls),
+            seed=derive_seed(self._engine.config.seed, "callback", self.step, self._calls),
             **drawing,
         )
 
@@ -130,8 +130,8 @@ class RunningModel(Absent):
         """Answers every process's request. Returns this one's answers, or None if nobody has asked."""
         own = request and json.dumps(request)
         answers: dict[Any, list[list[int]]] = {}
-        for asked in dict.fromkeys(filter(None, self._live.backend.process_group.gather(own))):
+        for asked in dict.fromkeys(filter(None, self._engine.backend.process_group.gather(own))):
             prompts, sampling = json.loads(str(asked))
             stops = sampling.pop("stop_tokens")
-            answers[asked] = self._live.generate(prompts, Sampling(stop_tokens=stops and tuple(stops), **sampling))
+            answers[asked] = self._engine.sample(prompts, Sampling(stop_tokens=stops and tuple(stops), **sampling))
         return answers.get(own, []) if answers else None

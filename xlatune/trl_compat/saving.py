@@ -14,20 +14,20 @@ from xlatune.checkpoint.lock import exporting_to
 from xlatune.checkpoint.model_files import config_file
 from xlatune.checkpoint.ownership import write_own
 from xlatune.checkpoint.tensorfile import Promise
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.errors import UserError
-from xlatune.export import exporting
+from xlatune.export import export
+from xlatune.export.assets.chat_template import with_run_defaults
+from xlatune.export.assets.names import is_of_processor
 from xlatune.export.folder import Target, save_into
-from xlatune.export.prompting import with_run_defaults
-from xlatune.export.publish import small_files
-from xlatune.export.side_names import is_of_processor
+from xlatune.export.result import small_files
 from xlatune.export.trained import Trained, open_trained
-from xlatune.model import transformers_private
-from xlatune.model.hub import ModelFiles, lasting_name
-from xlatune.model.initial_adapter import InitialAdapter
+from xlatune.model.loading.files import ModelFiles, lasting_name
+from xlatune.model.lora.initial_adapter import InitialAdapter
+from xlatune.patches import transformers_private
 from xlatune.trl_compat import outcome, rounds
-from xlatune.trl_compat.loaded import bare
-from xlatune.trl_compat.user_model import UserModel
+from xlatune.trl_compat.model_sync.loaded import bare
+from xlatune.trl_compat.model_sync.user_model import UserModel
 from xlatune.utils import storage
 from xlatune.utils.console import say
 from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG, is_side_file, kind_of
@@ -35,7 +35,7 @@ from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG, is
 
 def save(
     user_model: UserModel,
-    config: SFTConfig,
+    config: RunConfig,
     tokenizer: Any,
     folder: UPath,
     overwrite: bool,
@@ -66,7 +66,7 @@ def save(
     is_adapter = bool(trained and trained.is_adapter)
     with storage.reading_from(folder):
         bases = config.model_name_or_path, config.adapter_name_or_path
-        inputs = exporting.check_destination(folder, bases, config.model_revision, is_own_run or is_first_run)
+        inputs = export.check_destination(folder, bases, config.model_revision, is_own_run or is_first_run)
     with nullcontext() if is_own_run or is_first_run else exporting_to(folder):
         if not overwrite:
             _check_kind(folder, is_adapter)
@@ -75,7 +75,7 @@ def save(
         target = Target(folder, overwrite, "overwrite=True", inputs, keeps_other_kind=not overwrite)
         if trained:
             options = {"trust_remote_code": config.trust_remote_code, "repository": repository}
-            names = exporting.write_trained(trained, target, **options)["model_files"]  # type: ignore[arg-type]
+            names = export.write_trained(trained, target, **options)["model_files"]  # type: ignore[arg-type]
         else:
             names = save_into(target, user_model.loaded, tokenizer, facts=run)
         if last and not (is_own_run or is_first_run):
@@ -97,7 +97,7 @@ def _check_kind(folder: UPath, is_adapter: bool) -> None:
         )
 
 
-def _with_tokenizer(trained: Trained, tokenizer: Any, config: SFTConfig) -> Trained:
+def _with_tokenizer(trained: Trained, tokenizer: Any, config: RunConfig) -> Trained:
     """The script may have changed it since the run."""
     saved = {name: content for name, content in trained.files.items() if kind_of(name) or name == GENERATION}
     saved |= _files_of(tokenizer)
@@ -111,7 +111,7 @@ def _with_tokenizer(trained: Trained, tokenizer: Any, config: SFTConfig) -> Trai
     return replace(trained, files=own | files | {MODEL_CONFIG: trained.files[MODEL_CONFIG]})
 
 
-def _as_it_is(model: Any, tokenizer: Any, config: SFTConfig, run: dict[str, Any]) -> Trained | None:
+def _as_it_is(model: Any, tokenizer: Any, config: RunConfig, run: dict[str, Any]) -> Trained | None:
     """None for a whole model in 4 bits, which only transformers can write. `run` is the last one's record."""
     base, files = bare(model), _files_of(tokenizer)
     dtype = str(base.dtype).removeprefix("torch.")

@@ -1,10 +1,10 @@
-"""The class that a TRL script builds."""
+"""What the trainers of every objective share. Each is a class that a TRL script builds."""
 
 import json
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
 from types import SimpleNamespace
 from typing import Any
@@ -13,25 +13,25 @@ from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from xlatune.checkpoint.ownership import write_own
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.config.groups import AdapterSettings
 from xlatune.config.refusals import all_at_once, noted, refuse
-from xlatune.data.replay import replayable
+from xlatune.data.sources.iterators import replayable
 from xlatune.distributed.rank import is_first_process
 from xlatune.errors import OtherRun, UserError
-from xlatune.export import exporting, hub
+from xlatune.export import export, hub
 from xlatune.export.local_paths import hub_name
 from xlatune.metrics.hooks import Hook
+from xlatune.objectives.contract import Objective
 from xlatune.result import TrainResult
 from xlatune.training.inputs import RunInputs
-from xlatune.training.launch import run_given
-from xlatune.trl_compat import arguments, datasets, outcome, saving
+from xlatune.training.launch import launch
+from xlatune.trl_compat import outcome, saving
+from xlatune.trl_compat.args import after_a_run, keyword_settings, settings_of, without_idle_evaluation
 from xlatune.trl_compat.callbacks import Callbacks, checked
-from xlatune.trl_compat.collators import objective_of
-from xlatune.trl_compat.loaded import bare
+from xlatune.trl_compat.model_sync.loaded import bare
+from xlatune.trl_compat.model_sync.user_model import UserModel
 from xlatune.trl_compat.outcome import Outcome
-from xlatune.trl_compat.predictions import ComputedMetrics
-from xlatune.trl_compat.user_model import UserModel
 from xlatune.utils import storage
 from xlatune.utils.console import say, speaking
 from xlatune.utils.patching import replaced
@@ -45,58 +45,40 @@ _REFUSED = {
 _OF_CARD = {"dataset", "dataset_args", "dataset_tags", "finetuned_from", "language", "license", "model_name", "tags"}
 
 
-class SFTTrainer:
-    """Takes what TRL's does. Any further keyword is a setting, and overrides `args`."""
+class Trainer:
+    """A subclass takes what TRL's does. Any further keyword is a setting, and overrides `args`."""
 
     is_fsdp_enabled = False  # scripts ask, in order to gather the weights. `model` is always whole
-    settings_class = SFTConfig
+    settings_class: type[RunConfig]
+    data_collator: Any = None
 
     @all_at_once()
     def __init__(
-        self,
-        model: Any = None,
-        args: Any = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        *,
-        compute_metrics: Callable[..., Any] | None = None,
-        callbacks: Sequence[Any] | None = None,
-        preprocess_logits_for_metrics: Callable[..., Any] | None = None,
-        peft_config: Any = None,
-        quantization_config: Any = None,
-        formatting_func: Callable[[Any], Any] | None = None,
-        tokenizer: Any = None,
-        **settings: Any,
+        self, model: Any, args: Any, train_dataset: Any, eval_dataset: Any, processing_class: Any, **settings: Any
     ) -> None:
+        tokenizer, peft_config = settings.pop("tokenizer", None), settings.pop("peft_config", None)
+        callbacks, quantization_config = settings.pop("callbacks", None), settings.pop("quantization_config", None)
         self._is_first = is_first_process(os.environ, socket.gethostname())
-        self.data_collator = data_collator
-        with noted():
-            objective_of(data_collator)
-        for name, cure in _REFUSED.items():
+        for name, remedy in _REFUSED.items():
             if settings.pop(name, None) not in (None, (None, None)):
-                refuse(f"xlatune cannot honour {name}. {cure}")
+                refuse(f"xlatune cannot honour {name}. {remedy}")
         is_named = model is None or isinstance(model, str | os.PathLike)
-        self._user_model = UserModel(
-            None if is_named else model, processing_class if tokenizer is None else tokenizer, peft_config
-        )
+        processor = processing_class if tokenizer is None else tokenizer
+        self._user_model = UserModel(None if is_named else model, processor, peft_config)
         if tokenizer is not None and processing_class is not None and tokenizer is not processing_class:
             refuse("tokenizer is another name for processing_class, and the two differ. Keep one.")
         if self._user_model.is_adapted and settings.get("use_peft") is False:
             refuse("use_peft is false, but peft_config or the model has an adapter. Keep one.")
         named = model if is_named else bare(model).name_or_path or "unnamed"
-        self._settings, self._format = arguments.keyword_settings(settings, named, quantization_config), formatting_func
+        self._settings = keyword_settings(settings, named, quantization_config)
         self._own_dtype = "float32" if is_named else bare(model).dtype
         self._callbacks = [checked(callback) for callback in callbacks or ()]
         self.args = self.settings_class(output_dir="trainer_output") if args is None else args
         self.train_dataset, self.eval_dataset, self.state = train_dataset, eval_dataset, TrainerState()
         self.state.is_world_process_zero = self._is_first
         self._read: tuple[str, dict[str, Any]] = "", {}
-        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
         self._lengthens = False  # the last train() made a finished run longer, and did not get to its end
         self._saved_nothing = False  # the last train() ended before it had saved a step
-        self._tried: tuple[Any, Any] = None, None
         self._running: Callbacks | None = None
         with noted():
             self._metrics()
@@ -104,42 +86,40 @@ class SFTTrainer:
             self._begin()  # so that what must be refused is refused now
         self._user_model.adapter()
 
-    def _begin(self) -> SFTConfig:
+    def _begin(self) -> RunConfig:
         config = self._config()
         self._user_model.begin_from_the_base((config.model_name_or_path, config.adapter_name_or_path))
         return config
 
-    def _config(self) -> SFTConfig:
+    def _config(self) -> RunConfig:
         """From `args` as it is now: a script may change it after building the trainer."""
         self.train_dataset, self.eval_dataset = replayable(self.train_dataset), replayable(self.eval_dataset)
         now = repr((getattr(self.args, "__dict__", None), type(getattr(self.args, "max_length", None))))
         if self._read[0] != now:
-            self._read = now, arguments.settings_of(self.args, self._settings, self.settings_class)
+            self._read = now, settings_of(self.args, self._settings, self.settings_class)
         values = dict(self._read[1])
         if self.eval_dataset is None:
-            values = arguments.without_idle_evaluation(values)
+            values = without_idle_evaluation(values)
         values["use_peft"] = self._user_model.is_adapted or values.get("use_peft", False)
         if last := self._user_model.last:
             has_adapter = last.use_peft if self._user_model.loaded is None else self._user_model.has_adapter
-            values = arguments.after_a_run(values | {"use_peft": has_adapter or values["use_peft"]}, has_adapter)
+            values = after_a_run(values | {"use_peft": has_adapter or values["use_peft"]}, has_adapter)
         if "dtype" not in values and not (values.get("bf16") or values.get("fp16")):
             values["dtype"] = self._own_dtype
-        field = datasets.text_field(self._split(self.train_dataset, "train"), values.get("dataset_text_field"))
-        values["dataset_text_field"] = "text" if self._format else field
-        config = self.settings_class(**values).with_model()
+        config = self.settings_class(**self._completed(values)).with_model()
         if self._user_model.is_adapted:
             config.check_adapter_is_left_alone()
         return config
 
+    def _completed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return settings
+
+    def _objective(self) -> Objective | None:
+        """None for that of the settings."""
+        return None
+
     def _metrics(self) -> list[Hook]:
-        if self.compute_metrics is None:
-            return []
-        functions = self.compute_metrics, self.preprocess_logits_for_metrics
-        hook = ComputedMetrics(*functions, self.args)
-        if functions != self._tried:
-            hook.check()
-            self._tried = functions
-        return [hook]
+        return []
 
     @property
     def processing_class(self) -> Any:
@@ -186,7 +166,7 @@ class SFTTrainer:
                     left.put_into(self.state, metrics, callbacks.steps_per_epoch)
         return TrainOutput(left.step, left.loss, metrics)
 
-    def _take(self, config: SFTConfig, inputs: RunInputs, result: TrainResult | None, asked_dir: str) -> Outcome:
+    def _take(self, config: RunConfig, inputs: RunInputs, result: TrainResult | None, asked_dir: str) -> Outcome:
         if result and result.finished:
             left = Outcome(result.step, tuple(result.log_history), is_finished=True)
         else:
@@ -203,7 +183,7 @@ class SFTTrainer:
             self.state.best_model_checkpoint = f"{config.output_dir}/checkpoint-{best}"
         return left
 
-    def _next_run(self, resume: bool | str | None) -> tuple[SFTConfig, RunInputs]:
+    def _next_run(self, resume: bool | str | None) -> tuple[RunConfig, RunInputs]:
         user_model = self._user_model
         is_round_begun = user_model.finished and outcome.facts_of(user_model.next_folder(self._config().output_dir))
         is_round_open = is_round_begun and not is_round_begun.get("finished")
@@ -231,22 +211,22 @@ class SFTTrainer:
         follows = user_model.last.output_dir if user_model.last else None
         return config, replace(self._inputs(config, trains=True), follows=follows)
 
-    def _as_begun(self) -> SFTConfig:
+    def _as_begun(self) -> RunConfig:
         """The settings as they are now, for the model that the last run began from."""
         then = {entry.name: getattr(self._user_model.last, entry.name) for entry in fields(AdapterSettings)}
         return replace(self._config(), **then)
 
-    def _run(self, config: SFTConfig, inputs: RunInputs) -> TrainResult:
+    def _run(self, config: RunConfig, inputs: RunInputs) -> TrainResult:
         try:
-            result = run_given(config, inputs)
+            result = launch(config, inputs)
         except OtherRun as error:
             if self._user_model.loaded is None or not error.model_differs:
                 raise
-            cure = (
+            remedy = (
                 "If an earlier train() has changed this model, load it again. "
                 "A script that draws weights, as resize_token_embeddings does, must call set_seed before that."
             )
-            raise OtherRun(f"{error}\n{cure}", model_differs=True) from None
+            raise OtherRun(f"{error}\n{remedy}", model_differs=True) from None
         self._is_first = speaking.get()  # a slice's worker 0 need not be its process 0
         return result
 
@@ -268,8 +248,9 @@ class SFTTrainer:
         data = self._as_read(
             self.eval_dataset if eval_dataset is None else replayable(eval_dataset), config.dataset_test_split
         )
-        objective = objective_of(self.data_collator)
-        inputs = replace(inputs, eval_dataset=data, objective=objective, hooks=self._metrics(), only_evaluates=True)
+        inputs = replace(
+            inputs, eval_dataset=data, objective=self._objective(), hooks=self._metrics(), only_evaluates=True
+        )
         with user_model.off_the_device():
             line = self._run(config, inputs).log_history[-1]
         metrics = {f"{metric_key_prefix}_{name.removeprefix('eval_')}": line[name] for name in line if name != "step"}
@@ -302,9 +283,7 @@ class SFTTrainer:
     def push_to_hub(self, commit_message: str | None = None, dataset_name: str | None = None, **card: Any) -> None:
         """The run's result or the step at which it stopped, with its model card."""
         if unknown := sorted(card.keys() - _OF_CARD - {"blocking"}):
-            raise UserError(
-                f"xlatune cannot honour {', '.join(unknown)} in push_to_hub. Set HF_TOKEN and hub_model_id."
-            )
+            raise UserError(f"push_to_hub cannot honour {', '.join(unknown)}. Set HF_TOKEN and hub_model_id.")
         if unused := sorted(card.keys() - {"blocking"}):
             say(f"Not used, since the run has written its own model card: {', '.join(unused)}.")
         self._check_can_save("push_to_hub")
@@ -319,7 +298,7 @@ class SFTTrainer:
             if user_model.stopped:
                 hub.push(output, names, self.hub_model_id, commit_message, hub_name(user_model.stopped.record))
             else:
-                exporting.push_result(output, self.hub_model_id, commit_message)
+                export.push_result(output, self.hub_model_id, commit_message)
 
     def add_callback(self, callback: Any) -> None:
         self._callbacks.append(checked(callback))
@@ -358,14 +337,9 @@ class SFTTrainer:
         return dataset[name] if isinstance(dataset, Mapping) and name in dataset else dataset
 
     def _as_read(self, dataset: Any, split: str) -> Any:
-        dataset = self._split(dataset, split)
-        if not self._format or dataset is None:
-            return dataset
-        if isinstance(dataset, Mapping):
-            return {name: datasets.formatted(part, self._format) for name, part in dataset.items()}
-        return datasets.formatted(dataset, self._format)
+        return self._split(dataset, split)
 
-    def _inputs(self, config: SFTConfig, trains: bool) -> RunInputs:
+    def _inputs(self, config: RunConfig, trains: bool) -> RunInputs:
         training = self._as_read(self.train_dataset, config.dataset_train_split)
         evaluation = self._as_read(self.eval_dataset, config.dataset_test_split)
         files = self._user_model.files(config, trains)
@@ -373,7 +347,7 @@ class SFTTrainer:
         return RunInputs(
             training,
             evaluation,
-            objective_of(self.data_collator),
+            self._objective(),
             files=files,
             origin=files.origin(config) if trains else None,
             adapter=self._user_model.adapter(),

@@ -3,11 +3,12 @@
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
+from tabulate import tabulate
 from tqdm.auto import tqdm
 
 from xlatune.utils.heartbeat import Heartbeat
@@ -77,3 +78,12 @@ def starting(is_first: bool = True) -> Iterator[None]:
         yield
     finally:
         heartbeat.stop()
+
+
+def table_lines(
+    rows: Iterable[Sequence[str]], aligned: str, headers: Sequence[str] = (), indent: str = ""
+) -> list[str]:
+    """`aligned` has an l or an r for each column."""
+    sides = [{"l": "left", "r": "right"}[letter] for letter in aligned]
+    text = tabulate(list(rows), headers, "plain", colalign=sides, disable_numparse=True)
+    return [indent + line for line in text.splitlines()]

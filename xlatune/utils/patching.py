@@ -1,13 +1,20 @@
-"""Change another library's behaviour for the length of a `with` block."""
+"""Change an attribute for the length of a `with` block."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 from typing import Any
 
 
+def replaced(owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
+    """Of one object, such as a layer of the run's own model."""
+    assert not isinstance(owner, ModuleType | type), "a patch to a library belongs in xlatune.patches"
+    return patched(owner, name, value)
+
+
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """`owner` is a module, a class or an object. It must have `name`, so that an upstream rename shows."""
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Of a module or a class too. It must have `name`, so that an upstream rename shows."""
     before, is_own = getattr(owner, name), name in vars(owner)
     setattr(owner, name, value)
     try:

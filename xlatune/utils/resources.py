@@ -26,16 +26,16 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 
-def check_memory(needed: int, more_cures: str = "") -> None:
+def check_memory(needed: int, more_remedies: str = "") -> None:
     if needed > (free := free_memory()):
         raise UserError(
             f"Loading this model takes {size_text(needed)} of this host's memory, and {size_text(free)} is free. "
             "Set use_peft (and load_in_4bit), use optim=adafactor or fewer devices, or take a host with more RAM."
-            + more_cures
+            + more_remedies
         )
 
 
-def check_disk(folder: str, needed: int, what: str, cure: str) -> None:
+def check_disk(folder: str, needed: int, what: str, remedy: str) -> None:
     existing = next(path for path in (Path(folder), *Path(folder).parents) if path.exists())
     if needed > (free := shutil.disk_usage(existing).free):
-        raise UserError(f"{what} {size_text(needed)} in {folder}, and {size_text(free)} is free there. {cure}")
+        raise UserError(f"{what} {size_text(needed)} in {folder}, and {size_text(free)} is free there. {remedy}")

@@ -75,10 +75,10 @@ def writing_to(folder: UPath, kind: type[Exception] = RunError) -> Iterator[None
         if not _is_storage_error(error, folder):
             raise
         is_full = getattr(error, "errno", None) in _FULL
-        cure = "The disk is full: free some space" if is_full else "Check that it exists and that you may write there"
+        remedy = "The disk is full: free some space" if is_full else "Check that it exists and that you may write there"
         cause = getattr(error, "strerror", None) or first_line(error)
         raise kind(
-            f"Cannot write to {folder}: {cause}. {cure}, or choose another output_dir. "
+            f"Cannot write to {folder}: {cause}. {remedy}, or choose another output_dir. "
             "Earlier checkpoints are unharmed."
         ) from None
 

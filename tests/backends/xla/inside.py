@@ -79,7 +79,7 @@ def step_module(settings):
 
 def as_planned(dump, donated):
     """A module that XLA dumped, taken to StableHLO and back as a planned one is."""
-    from xlatune.backends.xla.runtime import jax_private
+    from xlatune.patches import jax_private
 
     content = Path(dump).read_bytes()  # an HloProto, whose first field is the module
     start = 1 + next(place for place in range(1, 10) if content[place] < 128)
@@ -293,7 +293,7 @@ def splash_around_images(settings):
     from xlatune.backends.xla.kernels.splash import Splash
     from xlatune.backends.xla.spmd.graph import Graph
     from xlatune.config import SFTConfig
-    from xlatune.model.attention import Rule
+    from xlatune.model.attention.packed import Rule
 
     torch.manual_seed(0)
     sharding, places = backend.XlaBackend(SFTConfig(**settings), None).sharding, torch.arange(600)

@@ -17,7 +17,7 @@ from xlatune.backends.xla.runtime import environment
 from xlatune.distributed import external
 from xlatune.distributed.rank import launcher_variables
 from xlatune.training.inputs import RunInputs
-from xlatune.training.launch import run_as
+from xlatune.training.launch import _in_this_rank
 
 
 @pytest.mark.parametrize("changes", [{}, {"use_peft": True, "gradient_accumulation_steps": 2}])
@@ -70,7 +70,9 @@ def train_as_a_replica(settings):
             patch.multiple(torch_xla.runtime, world_size=lambda: 2, global_ordinal=lambda: rank.index)
         )
         patches.enter_context(patch.object(torch_xla.runtime, "global_runtime_device_count", lambda: 2))
-        run_as(rank, SFTConfig(**settings).with_model(), Choice("xla", "a test", 2, None), time.time(), RunInputs())
+        _in_this_rank(
+            rank, SFTConfig(**settings).with_model(), Choice("xla", "a test", 2, None), time.time(), RunInputs()
+        )
     return set(traced)
 
 

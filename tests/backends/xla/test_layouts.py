@@ -110,8 +110,8 @@ def test_qdora_on_a_model_published_in_4_bits_matches_transformers(xla, settings
 def test_tiled_codes_expand_to_bitsandbytes_values(kind, dtype, shape):
     import bitsandbytes.functional as reference
 
-    from xlatune.model.four_bit import quantise
-    from xlatune.model.tiled_four_bit import TiledFourBitLinear
+    from xlatune.model.quantization.four_bit import quantise
+    from xlatune.model.quantization.tiled import TiledFourBitLinear
 
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     layer = torch.nn.Linear(*reversed(shape), bias=False)

@@ -21,16 +21,16 @@ def test_a_block_is_computed_if_and_only_if_one_of_its_queries_sees_one_of_its_k
     rng = np.random.RandomState(seed)
     segments = 1 + (rng.rand(1 + seed % 3, 64) < rng.choice([0.02, 0.1, 0.4])).cumsum(1)
     segments[0, rng.randint(1, 65) :] = 0
-    sees = (segments[:, :, None] == segments[:, None]) & (segments[:, None] > 0) & np.tri(64, dtype=bool)
-    expected = (sees | np.eye(64, dtype=bool)).reshape(-1, 8, 8, 8, 8).any((0, 2, 4))
+    has_vision = (segments[:, :, None] == segments[:, None]) & (segments[:, None] > 0) & np.tri(64, dtype=bool)
+    expected = (has_vision | np.eye(64, dtype=bool)).reshape(-1, 8, 8, 8, 8).any((0, 2, 4))
     assert (computed_blocks(segments, 8) == expected).all()
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_after_the_diagonal_a_block_is_computed_if_and_only_if_an_image_reaches_it(seed):
     ahead = np.random.RandomState(seed).choice([0] * 40 + [3, 9, 20], (2, 64))
-    sees = (np.arange(64) <= (np.arange(64) + ahead)[..., None]).reshape(-1, 8, 8, 8, 8).any((0, 2, 4))
-    assert (computed_blocks(np.ones((2, 64), int), 8, ahead) == sees).all()
+    has_vision = (np.arange(64) <= (np.arange(64) + ahead)[..., None]).reshape(-1, 8, 8, 8, 8).any((0, 2, 4))
+    assert (computed_blocks(np.ones((2, 64), int), 8, ahead) == has_vision).all()
 
 
 def test_an_images_tokens_see_each_other_across_blocks(xla, settings):

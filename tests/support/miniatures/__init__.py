@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import transformers
 from safetensors.torch import load_file
 
@@ -22,6 +23,9 @@ _MAKERS = {
     "lfm2": families.lfm2,
 }
 NAMES = list(_MAKERS)
+# To parametrise a test with. `make test` takes a dense model, a hybrid mixture, shared keys, and sinks.
+_QUICK = ("llama3.2", "qwen3.5-moe", "gemma4", "gpt-oss")
+FAMILIES = [pytest.param(name, marks=() if name in _QUICK else pytest.mark.slow) for name in NAMES]
 _MAKERS |= {
     "smolvlm": seeing.smolvlm,
     "gemma4-large": seeing.gemma4_large,

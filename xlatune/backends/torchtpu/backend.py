@@ -10,22 +10,25 @@ from torch import Tensor, nn
 from xlatune.backends.contract import Job
 from xlatune.backends.eager import EagerBackend
 from xlatune.backends.hardware import Tpu, choose_dtype, not_started
+from xlatune.backends.layer_check import compiled_layers_work
 from xlatune.backends.local_shards import LocalShards
 from xlatune.backends.torchtpu import private
 from xlatune.backends.torchtpu.ops import TorchTpuFourBitLinear, TorchTpuOps, masked_sdpa, tpu
 from xlatune.backends.update import Numbers
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.distributed.mesh import Mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
 from xlatune.generation.on_device import Decode
-from xlatune.model import attention, experts, kernel_check, transformers_private
-from xlatune.model.cache import CacheShape
-from xlatune.model.grouped import GroupedMm, Tiles
-from xlatune.model.language_model import Call
-from xlatune.model.layer_check import compiled_layers_work
-from xlatune.model.linears import wrap_layer
+from xlatune.model.activation_checkpointing import wrap_layer
+from xlatune.model.attention import packed as attention
+from xlatune.model.attention.kv_cache import CacheShape
+from xlatune.model.checks import kernel_check
+from xlatune.model.forward import Call
+from xlatune.model.moe import experts
+from xlatune.model.moe.grouped_matmul import GroupedMm, Tiles
 from xlatune.model.ops import needing_grad
+from xlatune.patches import transformers_private
 from xlatune.utils.console import say
 
 
@@ -33,8 +36,7 @@ class TorchTpuBackend(EagerBackend):
     name = "torchtpu"
     four_bit_layer = TorchTpuFourBitLinear
 
-    def __init__(self, config: SFTConfig, chip: Tpu | None) -> None:
-        super().__init__(config.checkpointed_by_default())
+    def __init__(self, config: RunConfig, chip: Tpu | None) -> None:
         if getattr(torch.accelerator.current_accelerator(), "type", None) != "tpu":
             raise UserError("backend is torchtpu, but TorchTPU sees no TPU. Choose a TPU runtime, or set backend=cpu.")
         self.mesh, self.devices, self.process_group = Mesh(1, 1), [0], ProcessGroup()
@@ -52,31 +54,34 @@ class TorchTpuBackend(EagerBackend):
             raise not_started(error) from None
         self._compiled_before = private.compilations()
 
+    def settings_for(self, config: RunConfig) -> RunConfig:
+        return super().settings_for(config).checkpointed_by_default()
+
     def choose_attention(self, job: Job) -> str:
-        blueprint, length = job.blueprint, min(job.train_shape.length, 1024)
+        meta_model, length = job.meta_model, min(job.train_shape.length, 1024)
         self._experts = self._choose_experts(job)
-        self._kernel = "model" if blueprint.why_unpacked else "plain"
-        is_wanted = self._kernel == "plain" and self.config.attention_kernel != "plain"
-        if is_wanted and blueprint.capabilities.has_sinks:
+        self._kernel = "model" if meta_model.why_unpacked else "plain"
+        is_wanted = self._kernel == "plain" and job.config.attention_kernel != "plain"
+        if is_wanted and meta_model.capabilities.has_sinks:
             # With sinks as extra keys, about one step in seven gets a wrong gradient for the queries on the CPU plugin.
             # No check at start-up would catch that.
             say("Attention: plain, as TorchTPU's own gives wrong gradients with sinks now and then.")
         elif is_wanted and kernel_check.trusted(
-            "sdpa", masked_sdpa, blueprint.capabilities, self.dtype, length, self._on_device
+            "sdpa", masked_sdpa, meta_model.capabilities, self.dtype, length, self._on_device
         ):
             self._kernel = "sdpa"
         return self._kernel
 
-    def fast_paths(self) -> list[tuple[str, Any]]:
-        paths: list[tuple[str, Any]] = [("torch_compile", False)] * (self.config.torch_compile is not False)
+    def fast_paths(self, config: RunConfig) -> list[tuple[str, Any]]:
+        paths: list[tuple[str, Any]] = [("torch_compile", False)] * (config.torch_compile is not False)
         paths += [("attention_kernel", "plain")] * (self._kernel == "sdpa")
         return paths + [("experts_kernel", "plain")] * (self._experts == "grouped_mm")
 
     def _choose_experts(self, job: Job) -> str | None:
         """Its grouped matmul is a ragged dot, which only a TPU's compiler takes."""
-        if not (mixtures := job.blueprint.capabilities.mixtures):
+        if not (mixtures := job.meta_model.capabilities.mixtures):
             return None
-        is_wanted = self.config.experts_kernel == "grouped_mm" or (self.config.experts_kernel == "auto" and self.memory)
+        is_wanted = job.config.experts_kernel == "grouped_mm" or (job.config.experts_kernel == "auto" and self.memory)
         is_trusted = is_wanted and kernel_check.trusted_grouped(
             "grouped_mm", GroupedMm, mixtures, self.dtype, self._on_device
         )
@@ -86,35 +91,35 @@ class TorchTpuBackend(EagerBackend):
         say("Compiling one layer, to compare it with the eager one.")
         batch, ops, _ = self.put(job.objective.filler(job.train_shape))
         call = Call(job.objective.sums, {name: tensor.to(self._device) for name, tensor in batch.items()}, ops)
-        works = compiled_layers_work(job.blueprint, self._device, call, _compiled)
+        works = compiled_layers_work(job.meta_model, self._device, call, _compiled)
         torch.compiler.reset()
         return works
 
     def _place(self, job: Job) -> None:
-        blueprint, masters = job.blueprint, []
+        meta_model, masters = job.meta_model, []
         self._ops = TorchTpuOps(masked_sdpa if self._kernel == "sdpa" else attention.plain)
-        blueprint.move_buffers(self._device)
-        experts.use_kernel(blueprint.base, experts.sorting(GroupedMm if self._experts == "grouped_mm" else Tiles))
-        self._is_compiled = self.config.torch_compile is not False and self._compiling_works(job)
-        for weight in blueprint.weights:
+        meta_model.move_buffers(self._device)
+        experts.use_kernel(meta_model.base, experts.sorting(GroupedMm if self._experts == "grouped_mm" else Tiles))
+        self._is_compiled = job.config.torch_compile is not False and self._compiling_works(job)
+        for weight in meta_model.weights:
             value = job.weight(weight)[self.mesh.region(0, weight.shape, None)].to(weight.dtype)
             value = value.contiguous().to(self._device)
             if weight.trained:
                 masters.append(value)
                 value = value.to(self.dtype, copy=True)
             weight.put(nn.Parameter(value, weight.trained))
-        self._parameters = [weight.get() for weight in blueprint.trained]  # of the masters, to compute with
-        self._shards = LocalShards(job, masters, self.optimizer, self.mesh, 0)
+        self._parameters = [weight.get() for weight in meta_model.trained]  # of the masters, to compute with
+        self._shards = LocalShards(job, masters, job.optimizer, self.mesh, 0)
         # So that the first layer is compiled like the others.
-        blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
-        self._model = blueprint.language_model()
+        meta_model.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
+        self._model = meta_model.language_model()
         # Each layer's two passes are programs of their own. In one, the compiler would undo the checkpointing.
         # Dynamo lets no router's logits out of a checkpointed part.
         compiled = _compiled if self._is_compiled else None
-        for layer in blueprint.layers:
-            wrap_layer(layer, self.config.remat, compiled, remat_inside=not self._model.routers)
-        for layer in blueprint.tower_layers:
-            wrap_layer(layer, self.config.remat, None, remat_inside=True)
+        for layer in meta_model.layers:
+            wrap_layer(layer, job.config.remat, compiled, remat_inside=not self._model.routers)
+        for layer in meta_model.tower_layers:
+            wrap_layer(layer, job.config.remat, None, remat_inside=True)
         torch.accelerator.synchronize()
 
     def _prefetch(self, tensor: Tensor) -> Tensor:

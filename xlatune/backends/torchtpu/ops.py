@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from xlatune.model.attention import Rule, plain, visible
+from xlatune.model.attention.packed import Rule, plain, visible
 from xlatune.model.ops import TpuOps
-from xlatune.model.tiled_four_bit import TiledFourBitLinear
+from xlatune.model.quantization.tiled import TiledFourBitLinear
 
 tpu: Any = getattr(torch, "tpu", None)
 

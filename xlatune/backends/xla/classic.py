@@ -21,15 +21,16 @@ from xlatune.backends.xla.lowering.ops import XlaOps
 from xlatune.backends.xla.runtime import private, startup
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.sharding import UNSHARDED
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.distributed.rank import Rank
 from xlatune.errors import UserError
-from xlatune.model import experts
-from xlatune.model.grouped import Tiles
-from xlatune.model.linears import remat_part
+from xlatune.model.activation_checkpointing import remat_part
+from xlatune.model.moe import experts
+from xlatune.model.moe.grouped_matmul import Tiles
 from xlatune.model.ops import needing_grad
+from xlatune.objectives.contract import Objective
 from xlatune.utils.console import speaking
 
 
@@ -37,8 +38,7 @@ class ClassicBackend(EagerBackend):
     name = "xla"
     profiling = staticmethod(startup.profiling)
 
-    def __init__(self, config: SFTConfig, tpu: Tpu | None, rank: Rank) -> None:
-        super().__init__(config)
+    def __init__(self, config: RunConfig, tpu: Tpu | None, rank: Rank) -> None:
         if private.started_with_spmd():
             raise UserError(f"xla_strategy=classic cannot run once SPMD is on in a process. {startup.RESTART}")
         os.environ.pop("XLA_USE_SPMD", None)  # importing a trainer sets it
@@ -54,11 +54,8 @@ class ClassicBackend(EagerBackend):
         if self.mesh.fsdp < count:
             raise UserError("xla_strategy=classic has only the fsdp axis. Remove mesh, or use xla_strategy=spmd.")
         index = xr.global_ordinal()  # the chips' order need not be the processes'
-        self.process_group, self.devices, self.local_processes = (
-            ProcessGroup(index, count, rank.store),
-            [index],
-            rank.local_count,
-        )
+        self.process_group = ProcessGroup(index, count, rank.store)
+        self.devices, self.local_processes = [index], rank.local_count
         speaking.set(self.process_group.is_first)
         self.device_kind = f"TPU {tpu.generation}" if tpu else "CPU"
         self.peak_flops = tpu.chip.peak_flops if tpu else None
@@ -71,20 +68,20 @@ class ClassicBackend(EagerBackend):
         return value.to(self._device).cpu()
 
     def choose_attention(self, job: Job) -> str:
-        self._kernel = choose_attention(self.config.attention_kernel, self._tpu, job, UNSHARDED, self._run_once)
+        self._kernel = choose_attention(job.config.attention_kernel, self._tpu, job, UNSHARDED, self._run_once)
         return self._kernel
 
-    def fast_paths(self) -> list[tuple[str, Any]]:
+    def fast_paths(self, config: RunConfig) -> list[tuple[str, Any]]:
         return [("attention_kernel", "plain")] * (self._kernel == "splash")
 
     def _place(self, job: Job) -> None:
-        blueprint = job.blueprint
+        meta_model = job.meta_model
         self._ops = XlaOps(make_attention(self._kernel, self._tpu, job, UNSHARDED), UNSHARDED)
-        model = blueprint.language_model()
+        model = meta_model.language_model()
         experts.use_kernel(model, experts.sorting(Tiles))
-        blueprint.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
-        blueprint.move_buffers(self._device)
-        waiting, shards = list(blueprint.weights), {}
+        meta_model.base.get_input_embeddings().register_forward_hook(lambda module, args, output: needing_grad(output))
+        meta_model.move_buffers(self._device)
+        waiting, shards = list(meta_model.weights), {}
 
         def wrap(unit: nn.Module) -> Any:
             """The wrapper shards whole fp32 weights, so they are read a layer at a time."""
@@ -99,17 +96,17 @@ class ClassicBackend(EagerBackend):
             shards.update({weight: private.classic_shard(parameter) for weight, parameter in parameters.items()})
             return wrapped
 
-        for layer in blueprint.blocks:
-            if part := remat_part(layer, self.config.remat):
+        for layer in meta_model.blocks:
+            if part := remat_part(layer, job.config.remat):
                 checkpoint_part(part, model.routers)
         for parent in list(model.modules()):
             for name, child in parent.named_children():
-                if child in blueprint.blocks:
+                if child in meta_model.blocks:
                     setattr(parent, name, wrap(child))
         self._model = wrap(model)
-        self._parameters = [shards[weight] for weight in blueprint.trained]
+        self._parameters = [shards[weight] for weight in meta_model.trained]
         index = self.process_group.index
-        self._shards = LocalShards(job, self._parameters, self.optimizer, self.mesh, index, self._sum_over_devices)
+        self._shards = LocalShards(job, self._parameters, job.optimizer, self.mesh, index, self._sum_over_devices)
 
     @torch.autograd.set_multithreading_enabled(False)  # as in `graph.as_for_xla`
     def _run_once(self, function: Callable[[Tensors], Tensors], sequence: Tensors) -> Tensors:
@@ -118,8 +115,8 @@ class ClassicBackend(EagerBackend):
         return {name: tensor.cpu() for name, tensor in results.items()}
 
     @torch.autograd.set_multithreading_enabled(False)
-    def train_step(self, micro_batches: Sequence[Prepared], update: Update) -> Tensor:
-        return super().train_step(micro_batches, update)
+    def forward_backward(self, objective: Objective, micro_batches: Sequence[Prepared], update: Update) -> None:
+        super().forward_backward(objective, micro_batches, update)
 
     def _seed(self, seed: int) -> None:
         torch_xla.manual_seed(seed)
@@ -131,14 +128,11 @@ class ClassicBackend(EagerBackend):
         torch_xla.sync()
 
     def _after_backward(self) -> None:
-        if self.config.gradient_accumulation_steps > 1:
+        if self._config.gradient_accumulation_steps > 1:
             torch_xla.sync()
 
     def _after_update(self) -> None:
         torch_xla.sync()
 
     def facts(self) -> dict[str, Any]:
-        return startup.counters(since=self._counted_before) | {
-            "xla_strategy": "classic",
-            "attention_kernel": self._kernel,
-        }
+        return startup.counters(self._counted_before) | {"xla_strategy": "classic", "attention_kernel": self._kernel}

@@ -1,1 +1,1 @@
-"""Images in the data: where they stand in a conversation, their bytes, and what the model's processor makes of them."""
+"""Images: their bytes, and what the model's processor makes of them."""

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -16,14 +16,12 @@ import xxhash
 from PIL import Image, ImageOps
 from upath import UPath
 
-from xlatune.data import earlier
-from xlatune.data.example import BadRecord
-from xlatune.data.notes import Note
+from xlatune.data.formats.image_slots import is_address
+from xlatune.data.notes import Note, Rule, applies
+from xlatune.data.types import BadRecord
 from xlatune.errors import first_line
 
 _MOST_BYTES, _MOST_PIXELS = 2**28, 2**26
-# Under which the APIs and Arrow hold an image, or another mapping that does.
-SOURCE_KEYS = ("bytes", "data", "base64", "image", "image_url", "url", "path", "source", "inline_data", "inlinedata")
 _BASE64 = re.compile(r"data:[^,]*;base64,|(?=/9j/4|/9j/2|iVBORw|R0lGOD|UklGR)")  # JPEG, PNG, GIF and WebP begin so
 Stamp = tuple[str, int, float]  # a file, with its size and its last change
 ABSENT = -1  # the size of one that was looked for first, and would be taken if it were there
@@ -34,18 +32,6 @@ class Loaded(NamedTuple):
     key: int  # of the content
     size: tuple[int, int]  # as it is seen, upright
     stamps: Sequence[Stamp]
-
-
-def source_in(value: Any) -> Any:
-    """A path, an address, bytes or a PIL image. None for a part that only says where a column's image goes."""
-    if not isinstance(value, Mapping):
-        return os.fspath(value) if isinstance(value, os.PathLike) else None if value in ("", b"") else value
-    cells = {str(key).lower(): cell for key, cell in value.items()}
-    return next((found for key in SOURCE_KEYS if (found := source_in(cells.get(key))) is not None), None)
-
-
-def is_address(source: Any) -> bool:
-    return isinstance(source, str) and bool(re.match(r"\s*(?!file:)\w{2,}://", source))
 
 
 def load(source: Any, folder: UPath | None, fetches: bool, note: Note = lambda _: None) -> Loaded:
@@ -130,7 +116,7 @@ def _as_rgb(image: Image.Image, note: Note) -> Image.Image:
     if image.mode in ("I", "F"):
         scaled = _in_8_bits(np.asarray(image), source)
         is_same = scaled.tobytes() == image.convert("L").tobytes()
-        if is_same or earlier.corrects(note, "an image of more than 8 bits is no longer all white or black"):
+        if is_same or applies(Rule.DEEP_IMAGE, note):
             image = scaled
     if image.mode.startswith("I;16"):  # converting it would turn all but the darkest values white
         image = image.convert("I").point(lambda value: value / 256)

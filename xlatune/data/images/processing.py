@@ -13,12 +13,11 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from xlatune.data.example import BadRecord, Span
 from xlatune.data.images.loading import Loaded
-from xlatune.data.images.shown import Shown, WithImages
+from xlatune.data.types import BadRecord, Example, ImageSpan, Span
 from xlatune.errors import UserError, first_line
+from xlatune.patches.transformers_private import without_check_of_parts
 from xlatune.utils import storage
-from xlatune.utils.patching import replaced
 
 FILES = _WHOLE, _OWN = "processor_config.json", "preprocessor_config.json"
 _SOFT_TOKENS = (70, 140, 280, 560, 1120)  # the only budgets that a processor with max_soft_tokens takes
@@ -56,7 +55,7 @@ class Processing:
             name = whole.get("processor_class") or own.get("processor_class")
             kind = getattr(transformers, name) if name else transformers.PROCESSOR_MAPPING[type(self._config)]
             given = {key: value for key, value in whole.items() if key in inspect.signature(kind).parameters}
-            with replaced(kind, "check_argument_for_proper_class", lambda *_: None):
+            with without_check_of_parts(kind):
                 processor = kind(
                     **given | dict.fromkeys(kind.get_attributes()) | parts | {"tokenizer": self._tokenizer}
                 )
@@ -102,7 +101,7 @@ class Processing:
             first += own + following
         return first, spans
 
-    def example(self, text: str, images: Sequence[Loaded]) -> WithImages:
+    def example(self, text: str, images: Sequence[Loaded]) -> Example:
         """Of a text with a mark for each image. All its tokens carry loss."""
 
         def tokens(part: str) -> list[int]:
@@ -112,10 +111,10 @@ class Processing:
         for image, (low, high) in zip(images, frames, strict=True):
             start, patches = len(tokens(whole[:low])), self.measure(image.size).patches
             shown.append(
-                Shown(start, len(tokens(whole[:high])) - start, patches, *image.size, partial(bytes, image.content))
+                ImageSpan(start, len(tokens(whole[:high])) - start, patches, *image.size, partial(bytes, image.content))
             )
         ids = np.array(tokens(whole), np.int32)
-        return WithImages.of(ids, np.ones(len(ids), bool), shown)
+        return Example(ids, np.ones(len(ids), bool), images=shown)
 
     def _tokens_of_large(self) -> int:
         return int((self.inputs([Image.new("RGB", _LARGE)])["input_ids"] == self._config.image_token_id).sum())
@@ -133,9 +132,8 @@ class Processing:
             changes = {"size": sizes, "min_pixels": sizes["shortest_edge"], "max_pixels": sizes["longest_edge"]}
         elif getattr(own, "do_image_splitting", False) and hasattr(own, "max_image_size"):
             across = max(1, math.isqrt(max(0, most // tile - 1)))  # beside its tiles, the whole image is one more
-            changes = {
-                "size": {"longest_edge": min(own.size["longest_edge"], across * own.max_image_size["longest_edge"])}
-            }
+            edge = min(own.size["longest_edge"], across * own.max_image_size["longest_edge"])
+            changes = {"size": {"longest_edge": edge}}
         elif hasattr(own, "max_patches"):
             changes = {"max_patches": min(own.max_patches, max(1, most // tile - 1))}
         for name, content in self.files.items() if changes else ():

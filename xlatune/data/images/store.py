@@ -13,13 +13,12 @@ import numpy as np
 import xxhash
 from upath import UPath
 
+from xlatune.data.images.budget import VisionConfig
 from xlatune.data.images.loading import Loaded, stamp_of
-from xlatune.data.images.shown import Shown, Sight
+from xlatune.data.types import ImageSpan
 
 # `start` counts from the corpus's first token. All of it is part of the data's fingerprint.
-_ENTRY = np.dtype(
-    [*((name, np.int64) for name in ("start", "length", "patches", "width", "height")), ("key", np.uint64)]
-)
+_ENTRY = np.dtype([*((k, np.int64) for k in ("start", "length", "patches", "width", "height")), ("key", np.uint64)])
 TABLE, _PLACES, _CONTENT, _STAMPS = "images", "image_places", "image_content", "image_stamps"
 
 
@@ -34,9 +33,7 @@ class Found(NamedTuple):
 
 class Writer:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self._files = {
-            name: stack.enter_context((folder / name).open("wb")) for name in (TABLE, _PLACES, _CONTENT, _STAMPS)
-        }
+        self._files = {k: stack.enter_context((folder / k).open("wb")) for k in (TABLE, _PLACES, _CONTENT, _STAMPS)}
         self._offsets: dict[int, int] = {}
 
     def add(self, images: Iterable[Found], tokens_before: int) -> None:
@@ -50,15 +47,15 @@ class Writer:
             files[_STAMPS].write("".join(f"{json.dumps(stamp)}\n" for stamp in stamps).encode())
 
 
-def context_of(folder: Path, sight: Sight | None, origin: str) -> str | None:
+def context_of(folder: Path, vision_config: VisionConfig | None, origin: str) -> str | None:
     """What a corpus's images depend on beside its records. None if it has none.
 
     `origin` stands for where relative paths start.
     """
-    if not (sight and (folder / TABLE).stat().st_size):
+    if not (vision_config and (folder / TABLE).stat().st_size):
         return None
     sizes = [(folder / name).stat().st_size for name in (_PLACES, _CONTENT, _STAMPS)]
-    parts = sight.processing.files, sizes, origin * bool(sizes[-1])
+    parts = vision_config.processing.files, sizes, origin * bool(sizes[-1])
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
@@ -72,8 +69,8 @@ def is_stale(folder: Path) -> bool:
 
 
 class Store:
-    def __init__(self, folder: Path, sight: Sight) -> None:
-        self.sight, self.table = sight, np.fromfile(folder / TABLE, _ENTRY)
+    def __init__(self, folder: Path, vision_config: VisionConfig) -> None:
+        self.vision_config, self.table = vision_config, np.fromfile(folder / TABLE, _ENTRY)
         self.starts, self._places = self.table["start"].copy(), np.fromfile(folder / _PLACES, np.int64)
         self._file = os.open(folder / _CONTENT, os.O_RDONLY)  # it outlives its name. Mapped, it would stay in memory
         weakref.finalize(self, os.close, self._file)
@@ -82,11 +79,11 @@ class Store:
         """Of the images that begin in a stretch of tokens."""
         return range(*np.searchsorted(self.starts, [start, start + length]))
 
-    def within(self, start: int, length: int) -> list[Shown]:
+    def within(self, start: int, length: int) -> list[ImageSpan]:
         shown = []
         for number in self.numbers(start, length):
             at, tokens, patches, width, height, _ = self.table[number].item()
-            shown.append(Shown(at - start, tokens, patches, width, height, partial(self._content, number)))
+            shown.append(ImageSpan(at - start, tokens, patches, width, height, partial(self._content, number)))
         return shown
 
     def _content(self, number: int) -> bytes:

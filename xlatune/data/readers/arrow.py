@@ -9,11 +9,10 @@ from typing import Any
 import pyarrow.ipc
 import pyarrow.parquet
 
-from xlatune.data.cells import from_arrow, if_telling
-from xlatune.data.example import BadRecord, Item
-from xlatune.data.labels import with_class_names
-from xlatune.data.notes import corrected
+from xlatune.data.notes import Rule
 from xlatune.data.readers.opening import DataFile
+from xlatune.data.readers.values import from_arrow, if_telling, with_class_names
+from xlatune.data.types import BadRecord, Item
 from xlatune.errors import UserError
 
 _ROWS_AT_A_TIME = 256
@@ -52,7 +51,7 @@ def _items(file: DataFile, batches: Iterable[Any]) -> Iterator[Item]:
     for batch in batches:
         kind = if_telling(pyarrow.struct(list(batch.schema)))
         classes = _class_names(batch.schema)
-        remarks = (corrected("Arrow's maps and JSON are read as mappings"),) if kind is not None else ()
+        remarks = (Rule.ARROW_MAPS,) if kind is not None else ()
         for start in range(0, len(batch), _ROWS_AT_A_TIME):
             part = batch.slice(start, _ROWS_AT_A_TIME)
             size = part.nbytes // len(part)

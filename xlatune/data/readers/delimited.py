@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from xlatune.config import SFTConfig
-from xlatune.data import earlier
-from xlatune.data.example import Item
-from xlatune.data.notes import Remark, corrected, warning
+from xlatune.data.notes import Remark, Rule, is_lenient, warning
 from xlatune.data.readers import tables
-from xlatune.data.readers.opening import MAX_RECORD, DataFile, too_large
+from xlatune.data.readers.opening import MAX_RECORD, DataFile, Expected, too_large
+from xlatune.data.types import Item
 from xlatune.errors import UserError
 
 _SEPARATORS = ",\t;|"
@@ -40,12 +38,12 @@ def _starts(file: DataFile) -> dict[str, list[list[str]]]:
     return {separator: _first_rows(sample, separator) for separator in separators}
 
 
-def _layout(file: DataFile, config: SFTConfig) -> _Layout | None:
+def _layout(file: DataFile, expected: Expected) -> _Layout | None:
     starts = _starts(file)
-    if columns := config.dataset_columns:
+    if columns := expected.config.dataset_columns:
         separator = max(starts, key=lambda separator: sum(len(row) == len(columns) for row in starts[separator]))
         return _Layout(separator, -1, columns)
-    numbers = {separator: tables.header(rows, config) for separator, rows in starts.items()}
+    numbers = {separator: tables.header(rows, expected) for separator, rows in starts.items()}
     headers = (_Layout(one, number, starts[one][number]) for one, number in numbers.items() if number is not None)
     return max(headers, key=lambda layout: tables.filled(layout.columns), default=None)
 
@@ -55,26 +53,28 @@ def _evenness(rows: list[list[str]]) -> int:
     return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
 
 
-def looks_like_table(file: DataFile, config: SFTConfig) -> bool:
-    layout = _layout(file, config)
-    return bool(layout and (config.dataset_columns or (layout.separator == "\t" and tables.filled(layout.columns) > 1)))
+def looks_like_table(file: DataFile, expected: Expected) -> bool:
+    layout = _layout(file, expected)
+    return bool(
+        layout and (expected.config.dataset_columns or (layout.separator == "\t" and tables.filled(layout.columns) > 1))
+    )
 
 
-def read(file: DataFile, config: SFTConfig) -> Iterator[Item]:
-    layout = _layout(file, config)
+def read(file: DataFile, expected: Expected) -> Iterator[Item]:
+    layout = _layout(file, expected)
     if layout is None:
         if not file.sample().strip():
             return
-        raise UserError(tables.no_header(file.name, max(_starts(file).values(), key=_evenness), config))
+        raise UserError(tables.no_header(file.name, max(_starts(file).values(), key=_evenness), expected))
     columns = tables.names_of(layout.columns)
     dialect: dict[str, Any] = {
         "delimiter": layout.separator,
         "skipinitialspace": len(columns) > 1 and all(cell.startswith(" ") for cell in layout.columns[1:]),
     }
     needed = max(index for index, name in enumerate(columns) if name.strip()) + 1
-    doubts: dict[int, tuple[Remark, ...]] = {}
+    doubts: dict[int, tuple[Remark | Rule, ...]] = {}
     if layout.separator == "\t":
-        is_quoted = config.dataset_quoted_cells
+        is_quoted = expected.config.dataset_quoted_cells
         if is_quoted is None:
             is_quoted, doubts = _quoting(file, dialect, layout, needed)
         dialect |= {} if is_quoted else {"quoting": csv.QUOTE_NONE}
@@ -94,7 +94,7 @@ class _Misquoted(UserError):
 
 def _quoting(
     file: DataFile, dialect: dict[str, Any], layout: _Layout, needed: int
-) -> tuple[bool, dict[int, tuple[Remark, ...]]]:
+) -> tuple[bool, dict[int, tuple[Remark | Rule, ...]]]:
     """Whether a TSV has quoted cells, and remarks by line where that is in doubt.
 
     A spreadsheet's TSV quotes as CSV does. In a script's, a quote is just a character, and two may happen to pair up.
@@ -115,14 +115,14 @@ def _quoting(
     if doubtful and not has_escapes and needed > 1:
         plain = itertools.islice(_rows(file, dialect | {"quoting": csv.QUOTE_NONE}), layout.header_row + 1, None)
         if all(is_row(row) for _, row in plain if tables.filled(row)):
-            if not earlier.keeps_guesses():
+            if not is_lenient():
                 raise UserError(
                     f"{file.name}, line {doubtful[0]}: {_ENCLOSED}, so the file can be read in two ways.\n"
                     "  For one record a line: --dataset_quoted_cells false\n"
                     "  For one cell of several lines: --dataset_quoted_cells true"
                 )
-            rejoined = corrected("a TSV's rows are not joined by two quotes that pair up")
-            return False, dict.fromkeys(doubtful, (warning(f"{_ENCLOSED}. It is read as one record a line"), rejoined))
+            as_lines = warning(f"{_ENCLOSED}. It is read as one record a line")
+            return False, dict.fromkeys(doubtful, (as_lines, Rule.UNPAIRED_QUOTES))
     return True, dict.fromkeys(doubtful, (warning(f"{_ENCLOSED}. They are one cell of several lines"),))
 
 

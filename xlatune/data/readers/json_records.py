@@ -6,13 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from xlatune.config import SFTConfig
-from xlatune.data.columns import IMAGES, OUTER_IMAGES, has_shape
-from xlatune.data.example import BadRecord, Item
-from xlatune.data.json_values import DECODER, TOO_DEEP, check_depth
-from xlatune.data.notes import corrected
-from xlatune.data.readers.opening import MAX_RECORD, DataFile, too_large
-from xlatune.data.turns import is_turn
+from xlatune.data.notes import Rule
+from xlatune.data.readers.json_values import DECODER, TOO_DEEP, check_depth
+from xlatune.data.readers.opening import MAX_RECORD, DataFile, Expected, too_large
+from xlatune.data.types import BadRecord, Item
 from xlatune.errors import UserError
 
 # Between records: also the marks left by joining files, and DOS's end of file.
@@ -72,7 +69,7 @@ class _Scanner:
                     where = f" on line {line}" if line != self._line else ""
                     raise UserError(
                         f"{self.place}: this record is not JSON ({error.msg.removesuffix(' at')}{where}). "
-                        "Mend or remove it. JSON has double quotes, no comments and no comma before a closing bracket."
+                        "Fix or remove it. JSON has double quotes, no comments and no comma before a closing bracket."
                     ) from None
             except RecursionError:
                 raise UserError(f"{self.place}: {TOO_DEEP}") from None
@@ -80,21 +77,21 @@ class _Scanner:
                 raise UserError(f"{self.place}: {problem}") from None
 
 
-def read(file: DataFile, config: SFTConfig) -> Iterator[Item]:
+def read(file: DataFile, expected: Expected) -> Iterator[Item]:
     with file.text() as stream:
         scanner = _Scanner(stream, file.name)
         while upcoming := scanner.upcoming():
             if upcoming[0] != "[":
-                yield from _unwrapped(scanner.value(), config)
+                yield from _unwrapped(scanner.value(), expected)
                 continue
             place, elements = scanner.place, _elements(scanner)
             start = list(itertools.islice(elements, 2))  # the first may be a faulty turn
-            if not any(_opens_a_conversation(element.record, config) for element in start):
+            if not any(expected.opens_a_conversation(element.record) for element in start):
                 yield from itertools.chain(start, elements)
                 continue
             turns = [*start, *elements]
             if _is_one_thread([turn.record for turn in turns]):
-                remarks = () if _PLAIN_TURNS.match(upcoming) else (corrected("a list of turns is one conversation"),)
+                remarks = () if _PLAIN_TURNS.match(upcoming) else (Rule.LIST_OF_TURNS,)
                 if (size := sum(turn.size for turn in turns)) > MAX_RECORD:
                     raise too_large(place)
                 yield Item(place, [turn.record for turn in turns], size, remarks)
@@ -111,10 +108,6 @@ def _elements(scanner: _Scanner) -> Iterator[Item]:
     scanner.advance(1)
 
 
-def _opens_a_conversation(first: Any, config: SFTConfig) -> bool:
-    return is_turn(first) and not (config.dataset_text_field or config.dataset_completion_field in first)
-
-
 def _is_one_thread(turns: list[Any]) -> bool:
     """A chat's export may list the turns of many conversations, or of a tree with branches."""
     turns = [turn for turn in turns if isinstance(turn, dict)]
@@ -123,7 +116,7 @@ def _is_one_thread(turns: list[Any]) -> bool:
     return len(set(parents)) == len(parents) and len(threads) == len(dict(threads))
 
 
-def _unwrapped(item: Item, config: SFTConfig) -> Iterator[Item]:
+def _unwrapped(item: Item, expected: Expected) -> Iterator[Item]:
     """Opens {"data": [records]}, and pandas' default of {"column": {"0": cell}}."""
     content: Any = item.record
     records = None
@@ -133,23 +126,15 @@ def _unwrapped(item: Item, config: SFTConfig) -> Iterator[Item]:
     if all(isinstance(cells, dict) and "0" in cells for cells in content.values()):
         rows = next(iter(content.values()))
         records = [{column: cells.get(row) for column, cells in content.items()} for row in rows]
-    elif not (has_shape(content) or has_shape(content, config)):
-        lists = {
-            key: value
-            for key, value in content.items()
-            if isinstance(value, list) and value and isinstance(value[0], dict)
-        }
-        if any(_opens_a_conversation(value[0], config) for value in lists.values()):
+    elif not (expected.has_format(content, by_settings=False) or expected.has_format(content)):
+        lists = {key: own for key, own in content.items() if isinstance(own, list) and own and isinstance(own[0], dict)}
+        if any(expected.opens_a_conversation(value[0]) for value in lists.values()):
             lists = {}  # it is a record, with a conversation under a name of its own
         if len(lists) > 1:
-            raise UserError(
-                f"{item.place}: it holds several lists ({', '.join(lists)}). Save each as a file of its own."
-            )
+            raise UserError(f"{item.place}: it holds several lists ({', '.join(lists)}). Save each as its own file.")
         records = next(iter(lists.values()), None)
-        if images := next(
-            (value for key, value in content.items() if key.lower() in IMAGES and key not in lists), None
-        ):
-            records = records and [one | {OUTER_IMAGES: images} if isinstance(one, dict) else one for one in records]
+        if outer := expected.inherited({key: value for key, value in content.items() if key not in lists}):
+            records = records and [one | outer if isinstance(one, dict) else one for one in records]
     if records is None:
         yield item
     for number, record in enumerate(records or (), 1):

@@ -8,17 +8,20 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import pyarrow
 from upath import UPath
 
+from xlatune.config import RunConfig
 from xlatune.errors import UserError, first_line
 
+IMAGE_SUFFIX = r"\.(?:png|jpe?g|gif|webp|bmp|tiff?)"
+IMAGE_FILE = re.compile(rf"{IMAGE_SUFFIX}\Z", re.I)
 MAX_RECORD = 2**24  # characters; a book of a thousand pages has an eighth of that
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 # By content. fsspec and xopen trust the name, and fail on a .gz that a browser has already unpacked.
@@ -36,9 +39,7 @@ def kind_of(name: str) -> str:
 
 
 def too_large(place: str) -> UserError:
-    return UserError(
-        f"{place}: a record may hold {MAX_RECORD:,} characters. Split this one, or close an open quote in it."
-    )
+    return UserError(f"{place}: a record may hold {MAX_RECORD:,} characters. Split this one, or close an open quote.")
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,7 @@ class DataFile:
             ) from None
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pyarrow.ArrowException) as error:
             cause = getattr(error, "strerror", None) or first_line(error)
-            raise UserError(
-                f"Cannot read {self.name}: {cause}. If it is damaged or cut short, copy it again."
-            ) from None
+            raise UserError(f"Cannot read {self.name}: {cause}. If damaged or cut short, copy it again.") from None
 
     def _undecodable_line(self) -> int:
         line = 1
@@ -127,3 +126,21 @@ class DataFile:
                 if found:
                     break
         return line
+
+
+class Expected(Protocol):
+    """What a run looks for in its files. A reader knows no format, and asks this to find a header or the records."""
+
+    config: RunConfig
+    asked: list[str]  # the columns that the settings name
+
+    def has_format(self, columns: Iterable[str], by_settings: bool = True) -> bool: ...
+
+    def names_an_exchange(self, columns: Sequence[str]) -> bool: ...
+
+    def suggested_flags(self, record: Mapping[str, object]) -> str: ...
+
+    def opens_a_conversation(self, first: Any) -> bool: ...
+
+    def inherited(self, outer: Mapping[str, Any]) -> dict[str, Any]:
+        """The cells that records get from the mapping in whose list they stand."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import IO
 
-from xlatune.data.example import Item, Text
 from xlatune.data.readers.opening import DataFile
+from xlatune.data.types import Item, Text
 from xlatune.errors import UserError
 
 _PIECE = 2**18  # characters; a tokenizer takes a few hundred bytes for each

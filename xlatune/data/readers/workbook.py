@@ -11,12 +11,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from xlatune.config import SFTConfig
-from xlatune.data.cells import Doubtful, Formatted, date_text
-from xlatune.data.example import Item
 from xlatune.data.notes import warning
 from xlatune.data.readers import number_formats, tables
-from xlatune.data.readers.opening import DataFile
+from xlatune.data.readers.opening import DataFile, Expected
+from xlatune.data.readers.values import Doubtful, Formatted, date_text
+from xlatune.data.types import Item
 from xlatune.errors import UserError, first_line
 
 SUFFIXES = (".xlsx", ".xlsm")
@@ -56,12 +55,12 @@ def _cells(sheet: Any) -> Iterator[Any]:
     return sheet.iter_rows()
 
 
-def _header(sheet: Any, config: SFTConfig) -> tuple[int, list[str]] | None:
+def _header(sheet: Any, expected: Expected) -> tuple[int, list[str]] | None:
     """Its row, from 1, and its names."""
-    if config.dataset_columns:
-        return 0, config.dataset_columns
+    if expected.config.dataset_columns:
+        return 0, expected.config.dataset_columns
     rows = _first_rows(sheet)
-    number = tables.header(rows, config)
+    number = tables.header(rows, expected)
     return None if number is None else (number + 1, tables.names_of(rows[number]))
 
 
@@ -69,7 +68,7 @@ def _first_rows(sheet: Any) -> list[list[str]]:
     return [list(map(_text, row)) for row in itertools.islice(_cells(sheet), tables.TITLE_ROWS)]
 
 
-def sheets(file: DataFile, config: SFTConfig) -> tuple[list[str], list[str]]:
+def sheets(file: DataFile, expected: Expected) -> tuple[list[str], list[str]]:
     """The sheets that show a table, and the others that hold something."""
     with _opened(file) as book:
         starts = {
@@ -77,14 +76,12 @@ def sheets(file: DataFile, config: SFTConfig) -> tuple[list[str], list[str]]:
             for sheet in book.worksheets
         }
         used = [name for name, start in starts.items() if start]
-        found = [name for name in used if book[name].sheet_state == "visible" and _header(book[name], config)]
+        found = [name for name in used if book[name].sheet_state == "visible" and _header(book[name], expected)]
         if not found:  # a cover sheet may come before the table
-            rows = max(
-                (_first_rows(book[name]) for name in used), key=lambda rows: sum(map(tables.filled, rows)), default=[]
-            )
-            raise NoTable(tables.no_header(file.name, rows, config), tables.seems_data(rows, config))
+            rows = max((_first_rows(book[k]) for k in used), key=lambda own: sum(map(tables.filled, own)), default=[])
+            raise NoTable(tables.no_header(file.name, rows, expected), tables.seems_data(rows, expected))
         for name in (name for name in used if name not in found and book[name].sheet_state == "visible"):
-            if tables.seems_data(_first_rows(book[name]), config):
+            if tables.seems_data(_first_rows(book[name]), expected):
                 raise UserError(
                     f"{file.name}: the sheet {name} seems to hold questions and answers, under other names than "
                     f"{found[0]} has. Give its columns those names, or hide the sheet to leave it out."
@@ -92,9 +89,9 @@ def sheets(file: DataFile, config: SFTConfig) -> tuple[list[str], list[str]]:
     return found, [name for name in used if name not in found]
 
 
-def read(file: DataFile, config: SFTConfig) -> Iterator[Item]:
+def read(file: DataFile, expected: Expected) -> Iterator[Item]:
     with _opened(file) as book, _opened(file, formulas=True) as formulas:
-        header = _header(book[file.sheet], config)
+        header = _header(book[file.sheet], expected)
         assert header
         above, columns = header
         pairs = zip(_cells(book[file.sheet]), _cells(formulas[file.sheet]), strict=True)

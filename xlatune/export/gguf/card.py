@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 from huggingface_hub import metadata_load
 
-from xlatune.data.template_defaults import split_defaults
+from xlatune.data.chat_template.defaults import split_defaults
 from xlatune.utils.filenames import CARD
 
 ADAPTER_TEMPLATE = "adapter-template.jinja"

@@ -13,8 +13,9 @@ from xlatune.checkpoint.lock import exporting_to
 from xlatune.checkpoint.places import run_of_model
 from xlatune.errors import UserError
 from xlatune.export import hub
+from xlatune.export.assets.files import side_files
 from xlatune.export.base_model import check_is_language_model
-from xlatune.export.exporting import Options, check_destination, export
+from xlatune.export.export import Options, check_destination, export
 from xlatune.export.gguf import BITS, architectures, tokens
 from xlatune.export.gguf.adapter import check_adapter, rescale
 from xlatune.export.gguf.card import ADAPTER_TEMPLATE, Usage, adapter_usage, gguf_card, model_usage
@@ -23,10 +24,9 @@ from xlatune.export.gguf.modelfile import MODELFILE, modelfile
 from xlatune.export.gguf.output import Output
 from xlatune.export.gguf.prompt import llama_cpp_template, set_template
 from xlatune.export.gguf.scratch import scratch_folder
-from xlatune.export.side_files import side_files
 from xlatune.export.trained import Trained, open_trained
-from xlatune.model.empty import empty_model
-from xlatune.model.hub import ModelFiles, files_of
+from xlatune.model.loading.empty import empty_model
+from xlatune.model.loading.files import ModelFiles, files_of
 from xlatune.utils import storage
 from xlatune.utils.console import say, warn
 from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG
@@ -156,8 +156,8 @@ def _check_room(count: int, kind: str, as_adapter: bool, output: Output) -> None
     needed = count * (8 if as_adapter else 2) + (2 * count if kind == "q4_k_m" else final)
     check_disk(scratch, needed, "The conversion takes about", "Free some space, or set TMPDIR to a larger disk.")
     if storage.is_local(output.folder):
-        cure = "Free some space, or choose another output_dir."
-        check_disk(output.folder.path, final, "The GGUF file takes about", cure)
+        remedy = "Free some space, or choose another output_dir."
+        check_disk(output.folder.path, final, "The GGUF file takes about", remedy)
 
 
 def _write_small_files(trained: Trained, base: ModelFiles, folder: Path) -> Any:

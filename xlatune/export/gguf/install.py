@@ -42,10 +42,9 @@ def converter_packages() -> list[Path]:
     if find_spec("sentencepiece"):
         return []
     name, requirement = f"sentencepiece-{_SENTENCEPIECE}", f"sentencepiece=={_SENTENCEPIECE}"
-    what, cure = "sentencepiece, which the converter needs,", "Or install sentencepiece beside xlatune."
-    return [
-        _cached(f"{name}-{sys.implementation.cache_tag}", what, 2**24, cure, lambda to, _: _add_wheel(requirement, to))
-    ]
+    what, remedy = "sentencepiece, which the converter needs,", "Or install sentencepiece beside xlatune."
+    tagged = f"{name}-{sys.implementation.cache_tag}"
+    return [_cached(tagged, what, 2**24, remedy, lambda to, _: _add_wheel(requirement, to))]
 
 
 def quantiser() -> Path:
@@ -54,8 +53,8 @@ def quantiser() -> Path:
         if found := shutil.which(QUANTISER, path=folder):
             return Path(found)
     what = f"llama.cpp's quantiser (conda-forge's build {_BUILD}, about 200 MB to download)"
-    cure = f"Or put {QUANTISER} on the PATH, or choose --gguf q8_0, which needs no quantiser."
-    return _cached(f"quantiser-{_BUILD}", what, 2**30, cure, _fetch_quantiser) / "bin" / QUANTISER
+    remedy = f"Or put {QUANTISER} on the PATH, or choose --gguf q8_0, which needs no quantiser."
+    return _cached(f"quantiser-{_BUILD}", what, 2**30, remedy, _fetch_quantiser) / "bin" / QUANTISER
 
 
 def _checkout() -> Path | None:
@@ -63,7 +62,7 @@ def _checkout() -> Path | None:
     return Path(name).expanduser().absolute() if name else None
 
 
-def _cached(name: str, what: str, size: int, cure: str, install: Callable[[Path, Path], None]) -> Path:
+def _cached(name: str, what: str, size: int, remedy: str, install: Callable[[Path, Path], None]) -> Path:
     """`install` takes the folder to fill, and one for its downloads."""
     folder = cache_folder("llama.cpp").absolute() / name
     done = folder / ".installed"
@@ -82,11 +81,11 @@ def _cached(name: str, what: str, size: int, cure: str, install: Callable[[Path,
         cause = "\n".join(line[:300] for line in error.output.strip().splitlines()[-3:])
         raise UserError(
             f"Cannot install {what}:\n{cause}\n"
-            f"It needs pip and the network, once: connect and export again (on Kaggle, turn the internet on). {cure}"
+            f"It needs pip and the network, once: connect and export again (on Kaggle, turn the internet on). {remedy}"
         ) from None
     except OSError as error:
         raise UserError(
-            f"Cannot install {what}: {first_line(error)}. Set XLATUNE_CACHE to a folder that you may write. {cure}"
+            f"Cannot install {what}: {first_line(error)}. Set XLATUNE_CACHE to a folder that you may write. {remedy}"
         ) from None
     return folder
 

@@ -76,9 +76,7 @@ class LlamaCpp:
 
 
 def _run(command: list[str | Path], variables: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
+    return subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
 
 
 def _explain(what: str, done: subprocess.CompletedProcess[str]) -> None:

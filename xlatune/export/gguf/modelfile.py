@@ -14,8 +14,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from xlatune.data.rendering import clock_macro
-from xlatune.data.template_defaults import split_defaults, with_defaults
+from xlatune.data.chat_template.defaults import split_defaults, with_defaults
+from xlatune.data.chat_template.render import clock_macro
 from xlatune.export.gguf.prompt import changes_the_prompt
 from xlatune.export.gguf.tokens import adds_bos
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
-from xlatune.export.prompting import with_run_defaults
-from xlatune.generation.prompts import Prompting
+from xlatune.checkpoint import migrations
+from xlatune.export.assets.chat_template import with_run_defaults
 
 _FILE = "chat_template.jinja"
 # Without a template, llama.cpp would put ChatML around the text.
@@ -15,7 +15,7 @@ _PLAIN_TEXT = '{% for turn in messages %}{% if turn.role != "system" %}{{ turn.c
 
 def set_template(tokenizer: Any, facts: Mapping[str, Any]) -> None:
     """Leaves it one template, with the run's defaults, or none if the run learned plain text."""
-    if Prompting.read(facts).has_turns(tokenizer):
+    if migrations.prompting_of(facts).has_turns(tokenizer):
         files = with_run_defaults({_FILE: tokenizer.get_chat_template().encode()}, facts)
         tokenizer.chat_template = files[_FILE].decode()
     else:
@@ -34,7 +34,6 @@ def llama_cpp_template(tokenizer: Any) -> str:
 def changes_the_prompt(tokenizer: Any, **variables: Any) -> bool:
     turns, options = [{"role": "user", "content": "Hello"}], {"tokenize": False, "add_generation_prompt": True}
     with suppress(Exception):  # a template can raise anything
-        return tokenizer.apply_chat_template(turns, **options, **variables) != tokenizer.apply_chat_template(
-            turns, **options
-        )
+        render = tokenizer.apply_chat_template
+        return render(turns, **options, **variables) != render(turns, **options)
     return False

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from xlatune.data.chat_format import opening_tokens
+from xlatune.data.chat_template.setup import opening_tokens
 from xlatune.utils.console import warn
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|%s| ?[^\s\p{L}%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,8 @@ from upath import UPath
 
 from xlatune.checkpoint.ownership import REPORT_MARK
 from xlatune.checkpoint.record import read_run
-from xlatune.config import DPOConfig, reference
+from xlatune.config import reference
+from xlatune.config.registry import SETTINGS
 from xlatune.errors import UserError
 from xlatune.metrics.report import charts
 from xlatune.metrics.report.comparison import tables_of
@@ -50,10 +50,7 @@ def page(output: UPath) -> str:
     def answers(path: UPath) -> str:
         with closing(_lines(path)) as lines:
             first = list(itertools.islice(lines, _MOST_ANSWERS + 1))
-        shown = [
-            (line["prompt"], line["reference"], line["base"], line["tuned"], _images(line))
-            for line in first[:_MOST_ANSWERS]
-        ]
+        shown = [(a["prompt"], a["reference"], a["base"], a["tuned"], _images(a)) for a in first[:_MOST_ANSWERS]]
         return parts.answers(shown, len(first) > _MOST_ANSWERS)
 
     def comparison(path: UPath) -> str:
@@ -75,7 +72,7 @@ def page(output: UPath) -> str:
 
 
 def _is_of(run: Mapping[str, Any], step: int | None) -> bool:
-    """Whether an evaluation is of the folder's model as it is now. Before version 0.5 none recorded its step."""
+    """Whether an evaluation is of the folder's model as it is now."""
     if step is None:
         return bool(run.get("finished"))
     return step == run.get("exported_step", run.get("step", step))
@@ -90,10 +87,9 @@ def _images(line: Mapping[str, Any]) -> list[Markup]:
 def _template() -> Any:
     environment = Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"count": "{:,}".format, "share": "{:.0%}".format, "figure": "{:.4g}".format}
-    environment.filters["points"] = lambda points: Markup(" ".join(f"{x:g},{y:g}" for x, y in points))
     text = Path(__file__).with_name("page.html.jinja").read_text("utf-8")
     style = Markup(Path(__file__).with_name("page.css").read_text("utf-8"))
-    return environment.from_string(text, {"style": style, "mark": Markup(REPORT_MARK), "box": charts}).module
+    return environment.from_string(text, {"style": style, "mark": Markup(REPORT_MARK)}).module
 
 
 def _as_text(value: Any) -> Any:
@@ -143,7 +139,7 @@ def _sample(line: Mapping[str, Any]) -> dict[str, Any]:
 
 def _settings(settings: Mapping[str, Any]) -> dict[str, list[tuple[str, str, bool]]]:
     """By group: each name, its value, and whether that is not the default."""
-    defaults = {entry.name: json.loads(json.dumps(entry.default, default=str)) for entry in fields(DPOConfig)}
+    defaults = {entry.name: json.loads(json.dumps(entry.default, default=str)) for entry in SETTINGS.values()}
     group_of = {entry.name: title for title, entries in reference.by_group().items() for entry in entries}
     groups: dict[str, list[tuple[str, str, bool]]] = {}
     for name, value in settings.items():

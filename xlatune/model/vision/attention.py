@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from xlatune.model import transformers_private
-from xlatune.model.attention import Kernel, PackingMask, Rule
+from xlatune.model.attention.packed import Kernel, PackingMask, Rule
+from xlatune.patches import transformers_private
 
 # With that word in its name, a tower of grids hands all its images to one call, with their edges.
 NAME = "xlatune_flash"

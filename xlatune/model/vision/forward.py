@@ -1,6 +1,5 @@
 """Run a model's own tower on a micro-batch's images, and put the features in their tokens' places."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from xlatune.model.empty import find_layers
+from xlatune.model.loading.empty import find_layers
 from xlatune.model.ops import DeviceOps, needing_grad
 from xlatune.model.vision.attention import Edges, with_mask
 from xlatune.model.vision.traits import FEATURES, GRID, OF_GRIDS, OF_PROCESSOR, REACH, Vision
-from xlatune.utils.patching import replaced
+from xlatune.patches.transformers_private import functions_wrapped
 
 Batch = Mapping[str, Tensor]
 
@@ -53,11 +52,9 @@ def features(model: Any, vision: Vision, batch: Batch, ops: DeviceOps) -> list[T
     inputs = {name: array if array.is_floating_point() else array.long() for name, array in inputs.items()}
     hooks: list[Callable[..., Any]] = [] if vision.grid_functions else [with_mask(ops.kernel_for)]
     hooks += [_learning, partial(whole.switch, False)]  # the last runs first
-    with ExitStack() as undo:
-        for name, (_, outputs) in vision.grid_functions.items():
-            results, inputs[GRID] = _results_of(name, outputs, batch, ops), torch.ones(1, 3, dtype=torch.long)
-            source = sys.modules[type(tower).__module__]
-            undo.enter_context(replaced(source, name, partial(lambda results, *_, **__: results, results)))
+    known = {name: _results_of(name, outputs, batch, ops) for name, (_, outputs) in vision.grid_functions.items()}
+    inputs |= {GRID: torch.ones(1, 3, dtype=torch.long)} if known else {}
+    with functions_wrapped([tower], known, lambda name, _: lambda *_, **__: known[name]), ExitStack() as undo:
         for path, rows in vision.tables.items():
             undo.enter_context(model.get_submodule(path).register_forward_pre_hook(partial(_look_up, rows)))
         for layer in find_layers(tower):

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.model.vision.traits import Vision
 
 
-def frozen_parts(beside_text: Sequence[str], vision: Vision, config: SFTConfig) -> list[str]:
+def frozen_parts(beside_text: Sequence[str], vision: Vision, config: RunConfig) -> list[str]:
     """`beside_text` are the paths of all parts that text never reaches."""
     seeing = (*vision.tower, *vision.projector)
     unseen = [path for path in beside_text if not any(f"{own}.".startswith(f"{path}.") for own in seeing)]

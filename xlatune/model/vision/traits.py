@@ -16,11 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xlatune.data.batches import Arrays, Sequences
+from xlatune.data.collate import Arrays, Sequences
+from xlatune.data.images.budget import Budget
 from xlatune.data.images.loading import decoded
 from xlatune.data.images.processing import Processing
-from xlatune.data.images.shown import Budget, Shown, images_of
-from xlatune.model.attention import Heads
+from xlatune.data.types import Example, ImageSpan
+from xlatune.model.attention.packed import Heads
 
 # A batch's arrays, beside those of the processor and of the grids.
 FEATURES = "image/features"  # for each token, which of its sequence's features takes its place, or -1
@@ -69,37 +70,33 @@ class Vision:
         return max(1, math.ceil(budget.sequence / step)) * step
 
     def collate(self, sequences: Sequences, length: int, budget: Budget) -> Arrays:
-        shown = [image for examples in sequences for example in examples for image in images_of(example)]
+        shown = [image for examples in sequences for example in examples for image in example.images]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "xlatune-images") as workers:
             processed = iter(list(workers.map(self._processed, shown)))
         rows = [self._row(examples, length, self.patches(budget), processed) for examples in sequences]
         reach = {REACH: np.zeros((len(rows), max(1, budget.image)), np.int8)} if self.grid_functions else {}
         return {name: np.stack([_narrowed(row[name]) for row in rows]) for name in rows[0]} | reach
 
-    def _processed(self, image: Shown) -> Inputs:
+    def _processed(self, image: ImageSpan) -> Inputs:
         inputs = self.processing.inputs([decoded(image.content())])
         return inputs | {name: inputs[name][0] for name in self.inputs if self.is_by_example}
 
-    def _row(self, examples: Sequence[Any], length: int, patches: int, processed: Any) -> Inputs:
-        row = {
-            OF_PROCESSOR + name: torch.zeros(patches, *shape, dtype=kind) for name, (shape, kind) in self.inputs.items()
-        }
+    def _row(self, examples: Sequence[Example], length: int, patches: int, processed: Any) -> Inputs:
+        row = {OF_PROCESSOR + k: torch.zeros(patches, *shape, dtype=kind) for k, (shape, kind) in self.inputs.items()}
         features, positions = torch.full((length,), -1), torch.zeros(3, length, dtype=torch.long)
         start, used, grids = 0, 0, list[Tensor]()
         for example in examples:
-            tokens, before = torch.tensor(example[0], dtype=torch.long), len(grids)
+            tokens, before = torch.tensor(example.tokens, dtype=torch.long), len(grids)
             own = features[start : start + len(tokens)]
-            for image, inputs in zip(images_of(example), processed, strict=False):
+            for image, inputs in zip(example.images, processed, strict=False):
                 for name in self.inputs:
                     row[OF_PROCESSOR + name][used : used + image.patches] = inputs[name]
                 places = image.start + (tokens[image.start : image.start + image.length] == self.token).nonzero()[:, 0]
                 own[places] = int(used * self.features_per_patch) + torch.arange(len(places))
                 used, grids = used + image.patches, grids + ([inputs[GRID]] if GRID in inputs else [])
             if self.rope_index:
-                given = {
-                    "mm_token_type_ids": (own >= 0).int()[None],
-                    GRID: torch.cat(grids[before:] or [torch.zeros(0, 3)]),
-                }
+                grid = torch.cat(grids[before:] or [torch.zeros(0, 3)])
+                given = {"mm_token_type_ids": (own >= 0).int()[None], GRID: grid}
                 positions[:, start : start + len(tokens)] = self.rope_index(tokens[None], **given)[0][:, 0]
             start += len(tokens)
         row[FEATURES] = features

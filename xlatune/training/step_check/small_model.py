@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xlatune.config import SFTConfig
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.empty import empty_model, find_layers
-from xlatune.model.hub import ModelFiles
-from xlatune.model.initial_adapter import config_json
-from xlatune.model.peft_private import LoraLayer, ParamWrapper
-from xlatune.model.stored import StoredTensors
-from xlatune.model.weights import paths_by_parameter, plain_name
+from xlatune.config import RunConfig
+from xlatune.model.loading.empty import empty_model, find_layers
+from xlatune.model.loading.files import ModelFiles
+from xlatune.model.loading.pretrained import PretrainedTensors
+from xlatune.model.lora.initial_adapter import config_json
+from xlatune.model.lora.layers import plain_name
+from xlatune.model.meta_model import MetaModel
+from xlatune.model.weights import paths_by_parameter
+from xlatune.patches.peft_private import LoraLayer, ParamWrapper
 from xlatune.utils.seeds import derive_seed
 
 Settings = dict[str, Any]
@@ -52,13 +53,13 @@ class SmallFiles(ModelFiles):
     def generation_config(self, model_config: Any) -> Any:
         return empty_model(self, torch.float32).generation_config
 
-    def tensors(self, model: Any) -> StoredTensors:
+    def tensors(self, model: Any) -> PretrainedTensors:
         named = paths_by_parameter(model).items()
-        return StoredTensors({names[0]: partial(_first_value, model, names[0]) for _, names in named}, model)
+        return PretrainedTensors({names[0]: partial(_first_value, model, names[0]) for _, names in named}, model)
 
 
-def small_files(blueprint: Blueprint, expert_axis: int) -> SmallFiles:
-    config, shapes = blueprint.files.config(), [_shapes_of(layer) for layer in find_layers(blueprint.build_plain())]
+def small_files(meta_model: MetaModel, expert_axis: int) -> SmallFiles:
+    config, shapes = meta_model.files.config(), [_shapes_of(layer) for layer in find_layers(meta_model.build_plain())]
     whole = config.to_dict()
     whole.pop("quantization_config", None)
     nested = next((name for name in whole if vars(config).get(name) is config.get_text_config()), None)
@@ -71,7 +72,7 @@ def small_files(blueprint: Blueprint, expert_axis: int) -> SmallFiles:
         if nested:
             towers = {name: _of_tower(part) for name, part in whole.items() if _has_layers(part) and name != nested}
             settings = _narrower(whole, expert_axis) | towers | {nested: settings}
-        files = SmallFiles(blueprint.files, type(config).from_dict(copy.deepcopy(settings)))
+        files = SmallFiles(meta_model.files, type(config).from_dict(copy.deepcopy(settings)))
         if (count := empty_model(files, torch.float32).num_parameters()) > _MOST_WEIGHTS:
             raise ValueError(f"they still have {count:,} weights")
         return files
@@ -83,30 +84,30 @@ def small_files(blueprint: Blueprint, expert_axis: int) -> SmallFiles:
     return with_layers(range(max(1, *map(kinds.index, kinds)) + 1))  # a layer's kind follows from its number
 
 
-def small_blueprint(blueprint: Blueprint, files: SmallFiles, config: SFTConfig, four_bit_layer: Any) -> Blueprint:
+def small_meta_model(meta_model: MetaModel, files: SmallFiles, config: RunConfig, four_bit_layer: Any) -> MetaModel:
     """With the run's adapter, and in 4 bits if the run's model is."""
     layers = None
-    if blueprint.is_adapter:
-        adapter = _in_every_layer(blueprint) | {"lora_dropout": 0.0}
+    if meta_model.is_adapter:
+        adapter: dict[str, Any] = _in_every_layer(meta_model) | {"lora_dropout": 0.0}
         if rows := adapter["trainable_token_indices"]:
             own = {name: _remainders(some) for name, some in rows.items()} if isinstance(rows, dict) else None
             adapter["trainable_token_indices"] = own or _remainders(rows)
         layers = json.dumps(adapter).encode()
-    config = replace(config, adapter_name_or_path=None, load_in_4bit=blueprint.is_four_bit, neftune_noise_alpha=None)
-    rounds = blueprint.rounds_experts
-    return Blueprint(config, files, blueprint.dtype, None, None, four_bit_layer, layers, rounds)
+    config = replace(config, adapter_name_or_path=None, load_in_4bit=meta_model.is_four_bit, neftune_noise_alpha=None)
+    rounds = meta_model.rounds_experts
+    return MetaModel(config, files, meta_model.dtype, None, None, four_bit_layer, layers, rounds)
 
 
-def _in_every_layer(blueprint: Blueprint) -> Settings:
+def _in_every_layer(meta_model: MetaModel) -> Settings:
     """The adapter's settings, such that what it trains in any layer it trains in all. The copy lacks the late ones."""
-    adapter = json.loads(config_json(blueprint.model.peft_config["default"]))
+    adapter = json.loads(config_json(meta_model.model.peft_config["default"]))
     adapter |= {"layers_to_transform": None, "layers_pattern": None}
     for name in ("modules_to_save", "target_parameters"):
         adapter[name] = adapter[name] and sorted({re.split(r"(?:^|\.)\d+\.", path)[-1] for path in adapter[name]})
     if re.search(r"\W\d", str([adapter["target_modules"], adapter["exclude_modules"]])):
         adapted = (
             plain_name(f"{path}.").removesuffix(".")
-            for path, layer in blueprint.base.named_modules()
+            for path, layer in meta_model.base.named_modules()
             if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper)
         )
         patterns = {re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(path)) for path in adapted}

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from xlatune.backends.contract import Backend, Job
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.errors import RunError, first_line
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.cache_probe import caching_of
+from xlatune.model.checks.kv_cache import caching_of
+from xlatune.model.meta_model import MetaModel
 from xlatune.training.fallback import forget_the_trace
 from xlatune.training.step_check import on_device
 from xlatune.training.step_check.case import case_for
 from xlatune.training.step_check.on_host import HostModel
 from xlatune.training.step_check.results import Results, gradient_errors
-from xlatune.training.step_check.small_model import small_blueprint, small_files
+from xlatune.training.step_check.small_model import small_files, small_meta_model
 from xlatune.utils.console import silence
 
 T = TypeVar("T")
@@ -57,18 +57,18 @@ class Trial:
     def __init__(self, backend: Backend, job: Job) -> None:
         self._backend, self._job = backend, job
         with _trying():
-            self._files = small_files(job.blueprint, backend.mesh.expert)
-            self._case, self._caching = case_for(self._blueprint(), backend.mesh), caching_of(self._files)
+            self._files = small_files(job.meta_model, backend.mesh.expert)
+            self._case, self._caching = case_for(self._meta_model(), backend.mesh), caching_of(self._files)
         self._wanted = Results(*self._on_host(self._host_results))
 
-    def _blueprint(self) -> Blueprint:
+    def _meta_model(self) -> MetaModel:
         """A new one each time, as loading changes it."""
-        return small_blueprint(self._job.blueprint, self._files, self._backend.config, self._backend.four_bit_layer)
+        return small_meta_model(self._job.meta_model, self._files, self._job.config, self._backend.four_bit_layer)
 
     @cached_property
     def _host(self) -> HostModel:
         with torch.no_grad():
-            return HostModel(self._blueprint())
+            return HostModel(self._meta_model())
 
     def _host_results(self) -> Results:
         results = self._host.results(self._case)
@@ -93,10 +93,10 @@ class Trial:
         except RunError as error:
             raise CannotCheck(str(error)) from None
 
-    def outcome(self, config: SFTConfig) -> Outcome:
+    def outcome(self, config: RunConfig) -> Outcome:
         backend, case = self._backend, self._case
-        with _trying(), on_device.loaded(backend, config, self._job, small := self._blueprint(), case):
-            found = on_device.results(backend, case, not small.why_unpacked)
+        with _trying(), on_device.loaded(backend, config, self._job, self._meta_model(), case) as job:
+            found = on_device.results(backend, job, case)
             errors = gradient_errors(found.gradients, self._wanted.gradients)
             worst, loss = max(errors, key=errors.__getitem__), abs(found.loss - self._wanted.loss)
             allowed = ALLOWED[torch.int8 if config.matmul_precision == "int8" else backend.dtype]

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import xxhash
 
 from xlatune.backends.contract import Backend, Job
+from xlatune.config import RunConfig
 from xlatune.errors import RunError, TunedStepFailed
 from xlatune.training.step_check.trial import CannotCheck, Trial
 from xlatune.utils.console import say, silence, warn
@@ -35,7 +36,7 @@ def check_step(backend: Backend, job: Job, model: Any, verdicts: list[Verdict]) 
 
     `verdicts` are those known so far, and get the new one.
     """
-    config = backend.config
+    config = job.config
     if not (backend.device_kind != "CPU" if config.check_step is None else config.check_step):
         return {}
     key = _key(backend, job, model)
@@ -55,7 +56,7 @@ def check_step(backend: Backend, job: Job, model: Any, verdicts: list[Verdict]) 
         say("The step's loss, gradients and greedy tokens agree with transformers on the host.")
         return {}
     lead = f"differs from transformers on the host: {fault}"
-    if path and path in _plainer_paths(backend):
+    if path and path in _plainer_paths(backend, job.config):
         changes = " and ".join(f"{name}={value}" for name, value in path.items())
         warn(f"On this {backend.device_kind}, the step {lead}. Going on with {changes}, which agrees.")
         return path
@@ -68,27 +69,27 @@ def check_step(backend: Backend, job: Job, model: Any, verdicts: list[Verdict]) 
     )
 
 
-def _plainer_paths(backend: Backend) -> list[dict[str, Any]]:
+def _plainer_paths(backend: Backend, config: RunConfig) -> list[dict[str, Any]]:
     """Without one fast path at a time, and then without any."""
-    fast = backend.fast_paths()
+    fast = backend.fast_paths(config)
     return [dict([one]) for one in fast] + [dict(fast)] * (len(fast) > 1)
 
 
 def _key(backend: Backend, job: Job, model: Any) -> dict[str, Any]:
-    config = backend.config
-    step = [backend.name, str(backend.mesh), str(backend.dtype), model, job.blueprint.files.sees, job.whole_base]
+    config = job.config
+    step = [backend.name, str(backend.mesh), str(backend.dtype), model, job.meta_model.files.has_vision, job.whole_base]
     step += [config.gradient_accumulation_steps > 1, *(getattr(config, name) for name in _OF_STEP.split())]
     digest = xxhash.xxh3_64_hexdigest(json.dumps(step, sort_keys=True).encode())
     return backend.process_group.first(lambda: {"device": backend.device_kind, "versions": installed(), "step": digest})
 
 
 def _judged(backend: Backend, job: Job, key: dict[str, Any]) -> Verdict:
-    started, paths = time.monotonic(), _plainer_paths(backend)
+    started, paths = time.monotonic(), _plainer_paths(backend, job.config)
     trial, agreeing = Trial(backend, job), None
-    first = last = trial.outcome(backend.config)
+    first = last = trial.outcome(job.config)
     for path in paths if first.fault else ():
         try:
-            last = trial.outcome(replace(backend.config, **path))
+            last = trial.outcome(replace(job.config, **path))
         except CannotCheck:  # the fault stands
             continue
         if not last.fault:

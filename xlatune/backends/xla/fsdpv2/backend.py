@@ -1,12 +1,11 @@
 """The contract, kept by tracing the step anew each time and leaving the rest to torch_xla."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-from torch import Tensor
 
 from xlatune.backends.contract import Job, Update
 from xlatune.backends.hardware import Tpu
@@ -16,8 +15,8 @@ from xlatune.backends.xla.spmd.base import SpmdBackend
 from xlatune.backends.xla.spmd.graph import Tensors, as_for_xla, tracing
 from xlatune.backends.xla.spmd.state import load_state
 from xlatune.backends.xla.spmd.step import batch_inputs
-from xlatune.config import SFTConfig
-from xlatune.data.batches import MicroBatch
+from xlatune.config import RunConfig
+from xlatune.data.collate import MicroBatch
 from xlatune.utils.console import say
 from xlatune.utils.seeds import derive_seed
 
@@ -25,25 +24,29 @@ from xlatune.utils.seeds import derive_seed
 class Fsdpv2Backend(SpmdBackend):
     sharding_type = PublicSharding
 
-    def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
-        super().__init__(config.checkpointed_by_default(), tpu)
+    def __init__(self, config: RunConfig, tpu: Tpu | None) -> None:
+        super().__init__(config, tpu)
+        self._seed = config.seed
         self._graphs: list[str] = []
 
+    def settings_for(self, config: RunConfig) -> RunConfig:
+        return super().settings_for(config).checkpointed_by_default()
+
     def choose_attention(self, job: Job) -> str:
-        self._kernel = "model" if job.blueprint.why_unpacked else "plain"
+        self._kernel = "model" if job.meta_model.why_unpacked else "plain"
         if self._kernel == "plain":
             say("Attention: plain, since fsdpv2 uses no kernels.")
-        kind = "plain" if self.config.sorts_all_tokens else "loop"
-        self._experts = kind if job.blueprint.capabilities.mixtures else None
+        kind = "plain" if job.config.sorts_all_tokens else "loop"
+        self._experts = kind if job.meta_model.capabilities.mixtures else None
         self._has_fallback = self._experts == "loop"
         return self._kernel
 
-    def fast_paths(self) -> list[tuple[str, Any]]:
+    def fast_paths(self, config: RunConfig) -> list[tuple[str, Any]]:
         return [("experts_kernel", "plain")] * (self._experts == "loop")
 
     def load(self, job: Job) -> None:
         with self._on_trial():
-            self.step = step = WrappedStep(job, self.config, self.optimizer, self.sharding)
+            self.step = step = WrappedStep(job, self.sharding)
             self.state = load_state(job, step.layout, self.sharding)
             step.wrap(self.state)
 
@@ -51,9 +54,9 @@ class Fsdpv2Backend(SpmdBackend):
         """It stays on the host. A sync in the main thread would take up a tensor that is not yet sharded."""
         return batch_inputs(micro_batch)
 
-    def train_step(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
-        torch_xla.manual_seed(derive_seed(self.config.seed, "step", update.step))
-        return super().train_step(micro_batches, update)
+    def _numbers(self, update: Update) -> Tensors:
+        torch_xla.manual_seed(derive_seed(self._seed, "step", update.step))
+        return super()._numbers(update)
 
     def _run(self, name: str, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
         if name not in self._graphs:

@@ -22,25 +22,23 @@ from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import Unit
 from xlatune.backends.xla.spmd.sharding import BETWEEN_LAYERS, Sharding
 from xlatune.backends.xla.spmd.step import Installed, Step
-from xlatune.config import SFTConfig
 from xlatune.distributed.mesh import AXES
-from xlatune.model import experts
-from xlatune.model.cache import Cache
-from xlatune.model.grouped import Stack, Tiles
-from xlatune.model.linears import remat_part
-from xlatune.model.recurrence import TpuRecurrence
-from xlatune.optim import Optimizer
-from xlatune.utils.torch_private import pytree
+from xlatune.model.activation_checkpointing import remat_part
+from xlatune.model.attention.kv_cache import Cache
+from xlatune.model.linear_attention.recurrence import TpuRecurrence
+from xlatune.model.moe import experts
+from xlatune.model.moe.grouped_matmul import Stack, Tiles
+from xlatune.patches.torch_private import pytree
 
 
 class WrappedStep(Step):
     scans = False
 
-    def __init__(self, job: Job, config: SFTConfig, optimizer: Optimizer, sharding: Sharding) -> None:
+    def __init__(self, job: Job, sharding: Sharding) -> None:
         everywhere, in_place = experts.sorting(partial(_SpreadTiles, sharding)), ShardedExperts(Looped, sharding)
         attention = make_attention("plain", None, job, sharding)
-        kernels = Kernels(attention, everywhere if config.sorts_all_tokens else in_place, TpuRecurrence())
-        super().__init__(job, config, optimizer, sharding, kernels)
+        kernels = Kernels(attention, everywhere if job.config.sorts_all_tokens else in_place, TpuRecurrence())
+        super().__init__(job, sharding, kernels)
         self._rewrites: Rewrites | None = None  # of the micro-batch in progress
 
     def wrap(self, state: Tensors) -> None:
@@ -49,7 +47,7 @@ class WrappedStep(Step):
             unit.first.put(nn.Parameter(state[unit.first.name], requires_grad=False))
         for name, (module, attribute, _) in self.layout.buffers.items():
             setattr(module, attribute, state[name])
-        wrapped = {layer: self._wrapped(layer, number) for number, layer in enumerate(self._blueprint.blocks)}
+        wrapped = {layer: self._wrapped(layer, number) for number, layer in enumerate(self._meta_model.blocks)}
         for parent in list(self._model.modules()):
             for name, child in parent.named_children():
                 if child in wrapped:
@@ -87,7 +85,7 @@ class WrappedStep(Step):
         grads: dict[Unit, Tensor] = {}
         held = [unit.first.get() for unit in units]
         for unit in units:
-            value = inputs[unit.first.name].to(self._blueprint.dtype if unit.first.trained else unit.first.dtype)
+            value = inputs[unit.first.name].to(self._meta_model.dtype if unit.first.trained else unit.first.dtype)
             unit.first.put(value.clone().requires_grad_(unit.first.trained and torch.is_grad_enabled()))
         try:
             yield grads

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xlatune.backends.xla.lowering.matmul import einsum
-from xlatune.model.attention import Rule, plain
+from xlatune.model.attention.packed import Rule, plain
 
 BLOCKS = 4  # more would skip more scores, but each adds to the graph and to its compilation time
 SHORTEST_BLOCK = 128
@@ -50,13 +50,7 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        visible: Tensor,
-        softcap: float | None,
-        sinks: Tensor | None,
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, softcap: float | None, sinks: Any
     ) -> Tensor:
         scores = einsum("bghqd,bgkd->bghqk", query, key).float()
         ctx.slope = None

@@ -15,8 +15,10 @@ from xlatune.backends.xla.kernels.recurrence import Scanned
 from xlatune.backends.xla.lowering.primitives import apart
 from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, Sharding
 from xlatune.errors import UserError, first_line
-from xlatune.model import attention, experts, kernel_check
-from xlatune.model.recurrence import Recurrence, TpuRecurrence
+from xlatune.model.attention import packed as attention
+from xlatune.model.checks import kernel_check
+from xlatune.model.linear_attention.recurrence import Recurrence, TpuRecurrence
+from xlatune.model.moe import experts
 from xlatune.utils.console import say, warn
 
 
@@ -27,8 +29,8 @@ class Kernels(NamedTuple):
 
 
 def choose_attention(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str:
-    blueprint = job.blueprint
-    if blueprint.why_unpacked:
+    meta_model = job.meta_model
+    if meta_model.why_unpacked:
         return "model"
     if asked == "plain" or (asked == "auto" and not tpu):
         say("Attention: plain" + (", as asked." if asked == "plain" else ", since the splash kernel needs a TPU."))
@@ -41,12 +43,12 @@ def choose_attention(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, 
     length = min(job.train_shape.length, 3 * LARGEST_BLOCK)  # with three blocks, the probe has one to skip
     # The probe's examples are shorter than this. Saying so probes the windowed mask too.
     kernel = Splash(sharding, length * 3 // 4 + 1, tpu)
-    is_trusted = kernel_check.trusted("splash", kernel, blueprint.capabilities, blueprint.dtype, length, run)
+    is_trusted = kernel_check.trusted("splash", kernel, meta_model.capabilities, meta_model.dtype, length, run)
     return "splash" if is_trusted else "plain"
 
 
 def choose_experts(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str | None:
-    if not (mixtures := job.blueprint.capabilities.mixtures):
+    if not (mixtures := job.meta_model.capabilities.mixtures):
         return None
     if asked == "plain" or (asked == "auto" and not tpu):
         say("Experts: sparse and plain" + (", as asked." if asked == "plain" else ", since megablox needs a TPU."))
@@ -70,23 +72,23 @@ def choose_experts(asked: str, tpu: Tpu | None, job: Job, sharding: Sharding, ru
         "megablox",
         lambda groups, count: grouped_kind("megablox", tpu, sharding)(groups, count, len(groups)),
         mixtures,
-        job.blueprint.dtype,
+        job.meta_model.dtype,
         on_each_device,
     )
     return "megablox" if is_trusted else "plain"
 
 
 def choose_recurrence(is_checked: bool, job: Job, sharding: Sharding, run: kernel_check.Runner) -> str | None:
-    if not (states := job.blueprint.capabilities.states):
+    if not (states := job.meta_model.capabilities.states):
         return None
-    if is_checked and not kernel_check.trusted_recurrence(Scanned(sharding), states, job.blueprint.dtype, run):
+    if is_checked and not kernel_check.trusted_recurrence(Scanned(sharding), states, job.meta_model.dtype, run):
         return "unrolled"
     return "scan"
 
 
 def make_attention(name: str, tpu: Tpu | None, job: Job, sharding: Sharding) -> attention.Kernel:
     ways = sharding.mesh.count(HEADS[1])
-    if heads := next((heads.queries for heads in job.blueprint.capabilities.all_heads if heads.queries % ways), None):
+    if heads := next((heads.queries for heads in job.meta_model.capabilities.all_heads if heads.queries % ways), None):
         raise UserError(f"context × tensor is {ways}, which does not divide the model's {heads} attention heads.")
     if name != "splash":
         return Blocked(job.longest_example)

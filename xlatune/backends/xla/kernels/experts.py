@@ -20,8 +20,8 @@ from xlatune.backends.xla.layers.scan import loop
 from xlatune.backends.xla.lowering.primitives import apart, divided, take
 from xlatune.backends.xla.spmd.sharding import EXPERTS, Sharding
 from xlatune.distributed.mesh import AXES
-from xlatune.model.experts import ROUND_ROOM, Experts
-from xlatune.utils.torch_private import pytree
+from xlatune.model.moe.experts import ROUND_ROOM, Experts
+from xlatune.patches.torch_private import pytree
 
 Kind = Callable[[Tensor, int, int], Looped]
 Work = Callable[..., list[Tensor]]  # of a round, and the tensors that all rounds share

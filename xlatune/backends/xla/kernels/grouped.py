@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from xlatune.backends.xla.layers.scan import loop
 from xlatune.backends.xla.lowering.matmul import einsum
 from xlatune.backends.xla.lowering.primitives import divided, put_along, put_at, take, take_rows
-from xlatune.model.grouped import Grouped, Stack
+from xlatune.model.moe.grouped_matmul import Grouped, Stack
 
 
 class Looped(Grouped):

@@ -13,7 +13,7 @@ from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla.kernels.grouped import Looped
 from xlatune.backends.xla.kernels.pallas import LANES, lowered
 from xlatune.backends.xla.runtime import private
-from xlatune.model.grouped import Stack
+from xlatune.model.moe.grouped_matmul import Stack
 
 kernels = import_module("jax.experimental.pallas.ops.tpu.megablox.gmm")  # its package has a function of that name
 

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import torch_xla.core.xla_builder as xb
 
-from xlatune.backends.xla.runtime import jax_private, libtpu_build
+from xlatune.backends.xla.runtime import libtpu_build
+from xlatune.patches import jax_private
 
 jax.config.update("jax_platforms", "cpu")  # the variable comes too late if a notebook has imported jax
 

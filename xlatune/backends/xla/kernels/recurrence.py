@@ -10,7 +10,7 @@ from xlatune.backends.xla.layers.saved_activations import keep
 from xlatune.backends.xla.layers.scan import scan
 from xlatune.backends.xla.lowering.primitives import apart, matmul_at, take
 from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, UNSHARDED, Sharding, Spec
-from xlatune.model.recurrence import TpuRecurrence
+from xlatune.model.linear_attention.recurrence import TpuRecurrence
 
 
 class Scanned(TpuRecurrence):

@@ -16,7 +16,7 @@ from xlatune.backends.xla.kernels.pallas import lowered
 from xlatune.backends.xla.layers.saved_activations import keep
 from xlatune.backends.xla.runtime import private
 from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, Sharding
-from xlatune.model.attention import Rule, beside_sinks, plain
+from xlatune.model.attention.packed import Rule, beside_sinks, plain
 from xlatune.utils.console import warn
 
 # Around images, a query's place and how far it sees ahead share the 31 bits that the kernel has for the first.

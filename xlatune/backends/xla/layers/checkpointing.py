@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch_xla.utils.checkpoint import checkpoint
 
 from xlatune.backends.xla.layers import shared_kv
-from xlatune.model.routers import Routers
-from xlatune.utils.torch_private import pytree
+from xlatune.model.moe.routers import Routers
+from xlatune.patches.torch_private import pytree
 
 
 def checkpoint_part(

@@ -24,10 +24,10 @@ from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import Layout, Unit, slots_of
 from xlatune.backends.xla.spmd.sharding import BATCH, BETWEEN_LAYERS, PARTS, Sharding, Spec
 from xlatune.config.groups import Remat
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.linears import saved_linear_layers
-from xlatune.model.routers import Routers
-from xlatune.utils.torch_private import buffers_of, parameters_of, pytree
+from xlatune.model.activation_checkpointing import saved_linear_layers
+from xlatune.model.meta_model import MetaModel
+from xlatune.model.moe.routers import Routers
+from xlatune.patches.torch_private import buffers_of, parameters_of, pytree
 
 Slots = Sequence[tuple[nn.Module, str]]
 
@@ -48,7 +48,7 @@ class Call(NamedTuple):
 class Layers:
     def __init__(
         self,
-        blueprint: Blueprint,
+        meta_model: MetaModel,
         layout: Layout,
         sharding: Sharding,
         rewrites: Rewrites,
@@ -56,7 +56,7 @@ class Layers:
         remat: Remat,
         routers: Routers,
     ) -> None:
-        self.blueprint, self.sharding, self.state = blueprint, sharding, state
+        self.meta_model, self.sharding, self.state = meta_model, sharding, state
         self._run_of = {number: run for run in layout.repeats for number in run.layers}
         self._stage_of = {stage[0]: stage for run in layout.repeats for stage in run.stages}
         self._rewrites, self._remat, self._routers = rewrites, remat, routers
@@ -73,10 +73,10 @@ class Layers:
     @contextmanager
     def installed(self) -> Iterator[dict[Unit, Tensor]]:
         """Meanwhile, the model's forward pass is the step's. The backward pass must run in here too."""
-        inside = {slot for layer in self.blueprint.blocks for slot in slots_of(layer)}
-        outside = [slot for slot in slots_of(self.blueprint.base) if slot not in inside]
+        inside = {slot for layer in self.meta_model.blocks for slot in slots_of(layer)}
+        outside = [slot for slot in slots_of(self.meta_model.base) if slot not in inside]
         with ExitStack() as undo:
-            for number, layer in enumerate(self.blueprint.blocks):
+            for number, layer in enumerate(self.meta_model.blocks):
                 layer.forward = partial(self._called, layer, number)
                 undo.callback(delattr, layer, "forward")
                 for module in saved_linear_layers(layer, self._remat):
@@ -95,7 +95,8 @@ class Layers:
         values, leaves = {}, {}
         for unit, value in unit_values.items():
             if unit.first.trained:  # cast first, so that less is gathered
-                value = leaves[unit] = value.to(self.blueprint.dtype, copy=True).requires_grad_(torch.is_grad_enabled())
+                value = leaves[unit] = value.to(self.meta_model.dtype, copy=True)
+                value.requires_grad_(torch.is_grad_enabled())
             values[unit] = self._placed(unit, value)
         before = [parameters_of(module)[name] for module, name in slots]
         try:
@@ -115,7 +116,7 @@ class Layers:
     def _buffers_in_iteration(self, call: Call) -> Iterator[None]:
         with ExitStack() as undo:
             if call.iteration is not None:
-                blocks = self.blueprint.blocks
+                blocks = self.meta_model.blocks
                 alike = [blocks[number] for number in self._stage_of[blocks.index(call.layer)]]
                 for slots in zip(*map(small_buffers, alike), strict=True):
                     (module, name), values = slots[0], [part.get_buffer(name) for part, name in slots]
@@ -157,9 +158,7 @@ class Layers:
             places = list(zip(*(call.tensors[1:] for call in own), strict=True))
             varies = [any(tensor is not place[0] for tensor in place) for place in places]
             stages.append(Stacked(own[0], count, run.period, varies, slice(len(given), len(given) + len(places))))
-            given += [
-                torch.stack(place) if differs else place[0] for place, differs in zip(places, varies, strict=True)
-            ]
+            given += [torch.stack(own) if differs else own[0] for own, differs in zip(places, varies, strict=True)]
         return run.shaped(self._scanned(run, stages, calls[0].tensors[0], given))
 
     def _scanned(self, run: Repeats, stages: list["Stacked"], hidden: Tensor, arguments: Sequence[Tensor]) -> Tensor:
@@ -261,12 +260,7 @@ class Stacked(NamedTuple):
 class _Scanned(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        layers: Layers,
-        scanned: tuple[Repeats, list[Stacked]],
-        learns: bool,
-        hidden: Tensor,
-        *arguments: Tensor,
+        ctx: Any, layers: Layers, scanned: tuple[Repeats, list[Stacked]], learns: bool, hidden: Tensor, *arguments: Any
     ) -> tuple[Tensor, ...]:
         """Gives the hidden state, and a stack of logits for each router in each stage."""
         ctx.layers, ctx.scanned, ctx.arguments = layers, scanned, arguments
@@ -274,9 +268,8 @@ class _Scanned(torch.autograd.Function):
 
         def body(stage: Stacked, index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
             call, activations = stage.call_at(index, carry[0], fixed), SavedActivations()
-            (output, logits, _), _ = layers.forward(
-                call, layers.values_of(layers.units(call.layer), index), activations
-            )
+            values = layers.values_of(layers.units(call.layer), index)
+            (output, logits, _), _ = layers.forward(call, values, activations)
             ctx.routers.append(len(logits))
             kept = [(carry[0], BETWEEN_LAYERS), *activations.written]
             return _tensors(output)[:1], [(tensor, PARTS) for tensor in logits] + kept * learns

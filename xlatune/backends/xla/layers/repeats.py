@@ -18,14 +18,14 @@ from torch.overrides import TorchFunctionMode
 
 from xlatune.backends.xla.layers import shared_kv
 from xlatune.backends.xla.spmd.graph import tracing
-from xlatune.data.batches import Arrays, BatchShape
-from xlatune.data.images.shown import Budget
-from xlatune.model.attention import Rule
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.experts import Experts, use_kernel
-from xlatune.model.language_model import LanguageModel
+from xlatune.data.collate import Arrays, BatchShape
+from xlatune.data.images.budget import Budget
+from xlatune.model.attention.packed import Rule
+from xlatune.model.forward import LanguageModel
+from xlatune.model.meta_model import MetaModel
+from xlatune.model.moe.experts import Experts, use_kernel
 from xlatune.model.ops import DeviceOps, needing_grad
-from xlatune.utils.torch_private import buffers_of, outside_function_modes, parameters_of, pytree
+from xlatune.patches.torch_private import buffers_of, outside_function_modes, parameters_of, pytree
 
 # The scan stacks its layers' buffers anew in each iteration. Layers that read a larger one of their own stay out of it.
 _LARGEST_BUFFER = 2**12
@@ -71,27 +71,24 @@ def longest_repeats(kinds: Sequence[object]) -> Repeats | None:
     for period in range(1, len(kinds) // 2 + 1):
         for first in range(len(kinds) - 2 * period + 1):
             pattern, iterations = kinds[first : first + period], 1
-            while (
-                None not in pattern
-                and kinds[first + iterations * period : first + (iterations + 1) * period] == pattern
-            ):
+            while None not in pattern and kinds[first + iterations * period :][:period] == pattern:
                 iterations += 1
             if iterations > 1:
                 found.append(Repeats(first, tuple(len(list(equal)) for _, equal in groupby(pattern)), iterations))
     return max(found, key=lambda run: len(run.layers) - len(run.counts), default=None)
 
 
-def find_repeats(blueprint: Blueprint, shape: BatchShape) -> list[Repeats]:
+def find_repeats(meta_model: MetaModel, shape: BatchShape) -> list[Repeats]:
     """Numbered as the blueprint's blocks are."""
-    vision = blueprint.capabilities.vision
+    vision = meta_model.capabilities.vision
     images = vision.collate([[]], shape.length, Budget(0, 0, vision)) if vision else {}
-    found = _repeats_among(blueprint.layers, blueprint, shape.length, images)
-    in_tower = _repeats_among(blueprint.tower_layers, blueprint, shape.length, images) if images else []
-    return found + [run._replace(first=run.first + len(blueprint.layers)) for run in in_tower]
+    found = _repeats_among(meta_model.layers, meta_model, shape.length, images)
+    in_tower = _repeats_among(meta_model.tower_layers, meta_model, shape.length, images) if images else []
+    return found + [run._replace(first=run.first + len(meta_model.layers)) for run in in_tower]
 
 
-def _repeats_among(layers: list[nn.Module], blueprint: Blueprint, length: int, images: Arrays) -> list[Repeats]:
-    notes = _Notes(blueprint, layers)
+def _repeats_among(layers: list[nn.Module], meta_model: MetaModel, length: int, images: Arrays) -> list[Repeats]:
+    notes = _Notes(meta_model, layers)
 
     def kernel(
         query: Tensor, key: Tensor, value: Tensor, segments: Tensor, rule: Rule, sinks: Tensor | None = None
@@ -105,24 +102,24 @@ def _repeats_among(layers: list[nn.Module], blueprint: Blueprint, length: int, i
         return hidden * layer.activation(hidden[:, :1].expand(-1, layer.up.weight.matrices().shape[-1]))[:, :1]
 
     def stand_in(tensor: Tensor) -> Tensor:
-        dtype = blueprint.dtype if tensor.requires_grad else tensor.dtype
+        dtype = meta_model.dtype if tensor.requires_grad else tensor.dtype
         return xb.create_placeholder_tensor(tuple(tensor.shape), dtype).requires_grad_(tensor.requires_grad)
 
-    use_kernel(blueprint.base, experts)
+    use_kernel(meta_model.base, experts)
     with ExitStack() as undo, tracing(), torch.enable_grad():
-        for module in blueprint.base.modules():
+        for module in meta_model.base.modules():
             for members in (parameters_of(module), buffers_of(module)):
                 undo.callback(members.update, dict(members))
                 members.update({name: stand_in(tensor) for name, tensor in members.items() if tensor is not None})
         for layer in layers:
             undo.enter_context(layer.register_forward_pre_hook(notes.enter, with_kwargs=True))
             undo.enter_context(layer.register_forward_hook(notes.leave))
-        embedding = blueprint.base.get_input_embeddings()
+        embedding = meta_model.base.get_input_embeddings()
         undo.enter_context(embedding.register_forward_hook(lambda module, args, output: needing_grad(output)))
         sequence = xb.create_placeholder_tensor((1, length), torch.int32)
         arrays = {name: stand_in(torch.from_numpy(array)) for name, array in images.items()}
         with notes:
-            LanguageModel(blueprint.base, blueprint.capabilities).train().dry_run(sequence, DeviceOps(kernel), arrays)
+            LanguageModel(meta_model.base, meta_model.capabilities).train().dry_run(sequence, DeviceOps(kernel), arrays)
     kinds, runs = notes.kinds() if notes.called == layers else [], []
     while found := longest_repeats(kinds):
         kinds = [None if number in found.layers else kind for number, kind in enumerate(kinds)]
@@ -139,11 +136,11 @@ class _Outside(NamedTuple):
 
 
 class _Notes(TorchFunctionMode):
-    def __init__(self, blueprint: Blueprint, layers: list[nn.Module]) -> None:
+    def __init__(self, meta_model: MetaModel, layers: list[nn.Module]) -> None:
         super().__init__()
         self.called: list[nn.Module] = []
         self.outputs: list[int] = []
-        self._tied = {module for weight in blueprint.weights if len(weight.slots) > 1 for module, _ in weight.slots}
+        self._tied = {module for weight in meta_model.weights if len(weight.slots) > 1 for module, _ in weight.slots}
         self._last = layers[-1]
         self._logs: list[list[Any]] = []
         self._arguments: list[dict[_Outside, str]] = []  # the places of the tensors that each layer was given
@@ -157,11 +154,7 @@ class _Notes(TorchFunctionMode):
         users = Counter(key for arguments in self._arguments for key in arguments)
         logs = [
             [
-                (
-                    what,
-                    tree,
-                    [own.get(leaf, leaf) if isinstance(leaf, _Outside) and users[leaf] == 1 else leaf for leaf in told],
-                )
+                (what, tree, [own.get(t, t) if isinstance(t, _Outside) and users[t] == 1 else t for t in told])
                 for what, tree, told in log
             ]
             for own, log in zip(self._arguments, self._logs, strict=True)
@@ -184,12 +177,8 @@ class _Notes(TorchFunctionMode):
         self._odd |= {self._stored_by[id(leaf)] for leaf in leaves if id(leaf) in self._stored_by}
         if self._names is not None:
             told = [
-                leaf
-                if not isinstance(leaf, Tensor)
-                else (names[id(leaf)],)
-                if id(leaf) in names
-                else _Outside(id(leaf))
-                for leaf in leaves
+                t if not isinstance(t, Tensor) else (names[id(t)],) if id(t) in names else _Outside(id(t))
+                for t in leaves
             ]
             self._logs[-1].append((what, tree, told))
             self._name(pytree.tree_leaves(result))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from xlatune.model.tiled_four_bit import TiledFourBitLinear
+from xlatune.model.quantization.tiled import TiledFourBitLinear
 
 
 class XlaFourBitLinear(TiledFourBitLinear):

@@ -1,30 +1,30 @@
 """Operations that models call and torch_xla sends to the host or gets wrong, written with others."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xlatune.utils.patching import replaced
+from xlatune.patches.torch_private import operations_by
 
 
-@contextmanager
-def supplied() -> Iterator[None]:
-    with (
-        replaced(torch.linalg, "solve_triangular", solve_triangular),
-        replaced(torch, "searchsorted", searchsorted),
-        replaced(torch, "bucketize", lambda values, edges, **options: searchsorted(edges, values, **options)),
-        replaced(torch, "polar", polar),
-        replaced(torch, "view_as_complex", _Complex),
-        replaced(torch, "view_as_real", lambda product: product.parts),
-        replaced(Tensor, "unfold", unfold),
-        replaced(Tensor, "cummax", cummax),
-        replaced(Tensor, "scatter", _spreading(Tensor.scatter)),
-        replaced(Tensor, "scatter_", _spreading(Tensor.scatter_)),
-    ):
-        yield
+def supplied() -> AbstractContextManager[None]:
+    return operations_by(
+        {
+            "linalg.solve_triangular": solve_triangular,
+            "searchsorted": searchsorted,
+            "bucketize": lambda values, edges, **options: searchsorted(edges, values, **options),
+            "polar": polar,
+            "view_as_complex": _Complex,
+            "view_as_real": lambda product: product.parts,
+            "Tensor.unfold": unfold,
+            "Tensor.cummax": cummax,
+            "Tensor.scatter": _spreading(Tensor.scatter),
+            "Tensor.scatter_": _spreading(Tensor.scatter_),
+        }
+    )
 
 
 def solve_triangular(matrix: Tensor, known: Tensor, *, upper: bool, unitriangular: bool = False) -> Tensor:

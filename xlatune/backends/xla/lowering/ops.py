@@ -12,9 +12,9 @@ from torch import Tensor
 
 from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.spmd.sharding import HEADS, PARTS, TOKENS, Sharding
-from xlatune.model.attention import Kernel, Rule
+from xlatune.model.attention.packed import Kernel, Rule
+from xlatune.model.linear_attention.recurrence import Recurrence
 from xlatune.model.ops import TpuOps
-from xlatune.model.recurrence import Recurrence
 
 
 class XlaOps(TpuOps):

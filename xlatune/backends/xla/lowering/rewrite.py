@@ -151,11 +151,7 @@ class Rewrites(TorchFunctionMode):
 
 
 def _layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
+    input: Tensor, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """torch_xla's is a batch norm with a feature for each token, which every device would run on all tokens."""
     dims, exact = tuple(range(-len(normalized_shape), 0)), input.float()

@@ -15,7 +15,7 @@ from xlatune.backends import hardware
 from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla.lowering import matmul
 from xlatune.backends.xla.runtime import private
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.distributed.external import store_for_a_run
 from xlatune.distributed.rank import Rank
 from xlatune.distributed.watchdog import meeting
@@ -24,7 +24,7 @@ from xlatune.errors import UserError
 RESTART = "Restart the Python process (in a notebook, the kernel) and run xlatune first."
 
 
-def choose_dtype(config: SFTConfig, tpu: Tpu | None) -> torch.dtype:
+def choose_dtype(config: RunConfig, tpu: Tpu | None) -> torch.dtype:
     dtype = getattr(torch, hardware.choose_dtype(config.asked_dtype, tpu))
     set_precision(dtype)
     return dtype

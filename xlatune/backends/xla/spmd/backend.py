@@ -1,7 +1,7 @@
 """The contract, kept with compiled graphs on an SPMD mesh: the tuned strategy."""
 
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from xlatune.backends.xla.spmd.graph import Graph, Tensors
 from xlatune.backends.xla.spmd.sharding import BATCH, Sharding
 from xlatune.backends.xla.spmd.state import load_state
 from xlatune.backends.xla.spmd.step import Step
-from xlatune.config import SFTConfig
+from xlatune.config import RunConfig
 from xlatune.distributed.mesh import Mesh
 from xlatune.utils.console import say
 
@@ -28,7 +28,7 @@ _MOST_QUEUED = 16  # graphs. At 32 torch_xla waits with Python's lock held, whic
 class XlaBackend(SpmdBackend):
     is_one_graph = _has_fallback = True
 
-    def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
+    def __init__(self, config: RunConfig, tpu: Tpu | None) -> None:
         self._running: Tensor | None = None  # the last step's ticket
         with self._on_trial():
             super().__init__(config, tpu)
@@ -50,7 +50,7 @@ class XlaBackend(SpmdBackend):
             )
             return {name: private.to_shards(tensor)[-1] for name, tensor in graph(inputs).items()}
 
-        config, checking = self.config, (job, by_sequence, run_once)
+        config, checking = job.config, (job, by_sequence, run_once)
         with self._on_trial():
             self._kernel = choice.choose_attention(config.attention_kernel, self._tpu, *checking)
             self._experts = choice.choose_experts(config.experts_kernel, self._tpu, *checking)
@@ -58,19 +58,19 @@ class XlaBackend(SpmdBackend):
             self._recurrence = choice.choose_recurrence(is_checked, *checking)
         return self._kernel
 
-    def fast_paths(self) -> list[tuple[str, Any]]:
+    def fast_paths(self, config: RunConfig) -> list[tuple[str, Any]]:
         paths = [("attention_kernel", "plain")] * (self._kernel == "splash")
         paths += [("experts_kernel", "plain")] * (self._experts == "megablox")
-        return [*paths, *[("scan_layers", False)] * self.config.scan_layers]
+        return [*paths, *[("scan_layers", False)] * config.scan_layers]
 
     def load(self, job: Job) -> None:
         with self._on_trial():
             kernels = choice.make_kernels(self._kernel, self._experts, self._recurrence, self._tpu, job, self.sharding)
-            self.step = Step(job, self.config, self.optimizer, self.sharding, kernels)
+            self.step = Step(job, self.sharding, kernels)
             self.state = load_state(job, self.step.layout, self.sharding)
 
-    def train_step(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
-        ticket = super().train_step(micro_batches, update)
+    def _end_step(self, name: str, function: Callable[[Tensors], Tensors], batch: Tensors, update: Update) -> Tensor:
+        ticket = super()._end_step(name, function, batch, update)
         # Stay one step ahead of the device and no more, so that a stop or a time limit acts at once.
         if self._running is not None:
             on_ready_event(self._running).wait()

@@ -19,14 +19,14 @@ from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.sharding import Sharding
 from xlatune.backends.xla.spmd.state import load_entries, saved_shards
 from xlatune.backends.xla.spmd.step import ARRAY, NUMBERS, REPORT, SCALAR, Step, batch_inputs, decoding_inputs
-from xlatune.config import SFTConfig
-from xlatune.data.batches import MicroBatch
+from xlatune.config import RunConfig
+from xlatune.data.collate import MicroBatch
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.errors import TunedStepFailed, Untraceable, UserError, first_line, is_out_of_memory
 from xlatune.generation.on_device import Decode
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.cache import CacheShape
-from xlatune.objectives.contract import BatchFunction
+from xlatune.model.attention.kv_cache import CacheShape
+from xlatune.model.meta_model import MetaModel
+from xlatune.objectives.contract import BatchFunction, Objective
 from xlatune.utils.console import say, speaking
 
 
@@ -40,13 +40,12 @@ class SpmdBackend(Backend):
     _experts: str | None
     _has_fallback = _has_stepped = False
 
-    def __init__(self, config: SFTConfig, tpu: Tpu | None) -> None:
-        super().__init__(config)
-        self._tpu = tpu
+    def __init__(self, config: RunConfig, tpu: Tpu | None) -> None:
+        self._tpu, self._strategy = tpu, config.xla_strategy
         count, self.host = startup.start_spmd(tpu)
         if config.num_devices not in (None, count):
-            cure = "A run uses every chip; leave it unset." if tpu else f"The count is fixed once. {startup.RESTART}"
-            raise UserError(f"num_devices is {config.num_devices}, but XLA has {count} here. {cure}")
+            remedy = "A run uses every chip; leave it unset." if tpu else f"The count is fixed once. {startup.RESTART}"
+            raise UserError(f"num_devices is {config.num_devices}, but XLA has {count} here. {remedy}")
         self.process_group = self.host.process_group()
         speaking.set(self.process_group.is_first)
         self.mesh = fit_mesh(config.mesh, count)
@@ -68,13 +67,11 @@ class SpmdBackend(Backend):
             is_users = isinstance(error, UserError) and not isinstance(error, Untraceable)
             if self._has_stepped or not self._has_fallback or is_users or is_out_of_memory(error):
                 raise
-            cause = (
-                first_line(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {first_line(error)}"
-            )
+            cause = ("" if isinstance(error, Untraceable) else f"{type(error).__name__}: ") + first_line(error)
             raise TunedStepFailed(cause) from error
 
-    def arrange(self, blueprint: Blueprint) -> None:
-        if (mesh := with_expert_axis(self.mesh, self.config, blueprint)) != self.mesh:
+    def arrange(self, meta_model: MetaModel, config: RunConfig) -> None:
+        if (mesh := with_expert_axis(self.mesh, config, meta_model)) != self.mesh:
             say(f"Keeping the experts in place on {mesh.expert} devices: their tokens take fewer bytes to move.")
             self.mesh, self.sharding = mesh, self.sharding_type(mesh, self.devices)
 
@@ -85,21 +82,33 @@ class SpmdBackend(Backend):
     def put(self, micro_batch: MicroBatch) -> Tensors:
         return {name: self.sharding.put_batch(tensor) for name, tensor in batch_inputs(micro_batch).items()}
 
-    def train_step(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
+    def forward_backward(self, objective: Objective, micro_batches: Sequence[Tensors], update: Update) -> None:
+        assert self.step.accumulates, "the job has no room for gradients: its gradient_accumulation_steps is 1"
+        name = "accumulate" if objective is self.step.objective else f"accumulate ({objective.name})"
         with self._on_trial():
-            ticket = self._train(micro_batches, update)
+            numbers = self._numbers(update)
+            for batch in micro_batches:
+                self._run(name, partial(self.step.accumulate, objective=objective), batch | numbers)
+
+    def optim_step(self, update: Update) -> Tensor:
+        return self._end_step("update", self.step.update, {}, update)
+
+    def train_step(self, objective: Objective, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
+        if self.step.accumulates or objective is not self.step.objective:
+            return super().train_step(objective, micro_batches, update)
+        (batch,) = micro_batches
+        return self._end_step("train", self.step.train, batch, update)
+
+    def _numbers(self, update: Update) -> Tensors:
+        return {NUMBERS: self.sharding.put_whole(self.step.numbers(update))}
+
+    def _end_step(self, name: str, function: Callable[[Tensors], Tensors], batch: Tensors, update: Update) -> Tensor:
+        with self._on_trial():
+            ticket = self._run(name, function, batch | self._numbers(update))[REPORT]
             if self._has_fallback and not self._has_stepped and self.read([ticket])[0].first_bad_step:
                 raise FloatingPointError("its loss or gradient is not finite")
         self._has_stepped = True
         return ticket
-
-    def _train(self, micro_batches: Sequence[Tensors], update: Update) -> Tensor:
-        numbers = {NUMBERS: self.sharding.put_whole(self.step.numbers(update))}
-        if not self.step.accumulates:
-            return self._run("train", self.step.train, micro_batches[0] | numbers)[REPORT]
-        for batch in micro_batches:
-            self._run("accumulate", self.step.accumulate, batch | numbers)
-        return self._run("update", self.step.update, numbers)[REPORT]
 
     def read(self, tickets: Sequence[Tensor]) -> list[StepMetrics]:
         return [StepMetrics.of(self.sharding.shards_of(ticket)[0], self.step.objective) for ticket in tickets]
@@ -150,7 +159,7 @@ class SpmdBackend(Backend):
         return saved_shards((e for e in self.step.layout.entries.values() if e.moment), self.state, self.sharding)
 
     def facts(self) -> dict[str, Any]:
-        chosen = {"xla_strategy": self.config.xla_strategy, "attention_kernel": self._kernel}
+        chosen = {"xla_strategy": self._strategy, "attention_kernel": self._kernel}
         return startup.counters(since=self._counted_before) | chosen | {"experts_kernel": self._experts}
 
     def unload(self) -> None:

@@ -14,8 +14,8 @@ from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import Unit
 from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, Place, Sharding, Spec
 from xlatune.distributed.mesh import Mesh
-from xlatune.model.cache import Cache, CacheShape, Slot
-from xlatune.utils.torch_private import pytree
+from xlatune.model.attention.kv_cache import Cache, CacheShape, Slot
+from xlatune.patches.torch_private import pytree
 
 START = "/cache/start"
 

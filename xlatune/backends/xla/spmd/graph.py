@@ -13,7 +13,7 @@ from torch import Tensor
 from xlatune.backends.xla.lowering import missing_ops
 from xlatune.backends.xla.runtime import private
 from xlatune.errors import RunError, UserError
-from xlatune.model import transformers_private
+from xlatune.patches import transformers_private
 
 Tensors = dict[str, Tensor]
 

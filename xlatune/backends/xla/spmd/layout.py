@@ -16,10 +16,10 @@ from xlatune.backends.xla.layers.repeats import Repeats
 from xlatune.backends.xla.spmd.sharding import EXPERTS, Place, Spec
 from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle, split_dim, tensor_plan
 from xlatune.distributed.mesh import Mesh
-from xlatune.model.blueprint import Blueprint
+from xlatune.model.meta_model import MetaModel
 from xlatune.model.weights import Weight
 from xlatune.optim import Optimizer
-from xlatune.utils.torch_private import parameters_of
+from xlatune.patches.torch_private import parameters_of
 
 FIRST_BAD_STEP = "/first_bad_step"
 # Below this many values, gathering a tensor costs more time than keeping it whole costs memory.
@@ -67,15 +67,15 @@ class Layout:
     def __init__(
         self, job: Job, mesh: Mesh, repeats: Sequence[Repeats], optimizer: Optimizer, accumulates: bool
     ) -> None:
-        blueprint, self.repeats = job.blueprint, repeats
+        meta_model, self.repeats = job.meta_model, repeats
         self.totals = [f"/total/{name}" for name in job.objective.sum_names]  # over a step's micro-batches
-        self.styles: dict[nn.Module, ParallelStyle] = tensor_plan(blueprint) if mesh.tensor > 1 else {}
+        self.styles: dict[nn.Module, ParallelStyle] = tensor_plan(meta_model) if mesh.tensor > 1 else {}
         style_of = {part: style for module, style in self.styles.items() for part in module.modules()}
         # peft's second factor has the experts innermost, so it is sharded like any other weight.
-        in_place = {w for w in blueprint.expert_weights if mesh.expert > 1 and ".lora_B." not in w.paths[0]}
+        in_place = {w for w in meta_model.expert_weights if mesh.expert > 1 and ".lora_B." not in w.paths[0]}
         self.units = [
             Unit(weights, _spec(weights[0], mesh, style_of.get(weights[0].slots[-1][0]), weights[0] in in_place))
-            for weights in _alike(blueprint, repeats)
+            for weights in _alike(meta_model, repeats)
         ]
         if job.whole_base:
             self.units = [unit if unit.first.trained else Unit(unit.weights, {}) for unit in self.units]
@@ -83,33 +83,29 @@ class Layout:
         self.entries = {entry.names[0]: entry for unit in self.units for entry in _entries(unit, optimizer)}
         self.buffers: dict[str, tuple[nn.Module, str, Tensor]] = {
             f"buffer/{path}.{name}": (module, name, buffer)
-            for path, module in blueprint.base.named_modules()
+            for path, module in meta_model.base.named_modules()
             for name, buffer in module.named_buffers(recurse=False)
         }
         self.sums = {unit.sum_name: self.entries[unit.first.name].place for unit in self.trained if accumulates}
         self.sums |= dict.fromkeys((FIRST_BAD_STEP, *self.totals), Place((1,), torch.float32, {}))
         self.places = {name: entry.place for name, entry in self.entries.items()} | self.sums
-        self.places |= {
-            name: Place(tuple(buffer.shape), buffer.dtype, {}) for name, (*_, buffer) in self.buffers.items()
-        }
+        self.places |= {name: Place(tuple(own.shape), own.dtype, {}) for name, (*_, own) in self.buffers.items()}
 
 
-def _alike(blueprint: Blueprint, repeats: Sequence[Repeats]) -> Iterator[tuple[Weight, ...]]:
-    by_slot = {slot: weight for weight in blueprint.weights for slot in weight.slots}
+def _alike(meta_model: MetaModel, repeats: Sequence[Repeats]) -> Iterator[tuple[Weight, ...]]:
+    by_slot = {slot: weight for weight in meta_model.weights for slot in weight.slots}
     stacks: dict[Weight, tuple[Weight, ...]] = {}
     for stage in (stage for run in repeats for stage in run.stages):
-        iterations = [[by_slot[slot] for slot in slots_of(blueprint.blocks[number])] for number in stage]
+        iterations = [[by_slot[slot] for slot in slots_of(meta_model.blocks[number])] for number in stage]
         stacks |= {weight: members for members in zip(*iterations, strict=True) for weight in members}
-    for weight in blueprint.weights:
+    for weight in meta_model.weights:
         members = stacks.get(weight, (weight,))
         if members[0] is weight:
             yield members
 
 
 def slots_of(module: nn.Module) -> list[tuple[nn.Module, str]]:
-    return [
-        (part, name) for part in module.modules() for name, value in parameters_of(part).items() if value is not None
-    ]
+    return [(part, name) for part in module.modules() for name, own in parameters_of(part).items() if own is not None]
 
 
 def _entries(unit: Unit, optimizer: Optimizer) -> Iterator[Entry]:

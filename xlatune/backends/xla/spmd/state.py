@@ -23,9 +23,7 @@ _ITERATION = "/iteration"
 def load_state(job: Job, layout: Layout, sharding: Sharding) -> Tensors:
     state = load_entries(job, layout.entries, sharding)
     state |= {name: sharding.put_whole(buffer) for name, (*_, buffer) in layout.buffers.items()}
-    return state | {
-        name: sharding.put(torch.zeros(()).expand(place.shape), place) for name, place in layout.sums.items()
-    }
+    return state | {name: sharding.put(torch.zeros(()).expand(at.shape), at) for name, at in layout.sums.items()}
 
 
 def load_entries(job: Job, entries: dict[str, Entry], sharding: Sharding) -> Tensors:
@@ -35,9 +33,8 @@ def load_entries(job: Job, entries: dict[str, Entry], sharding: Sharding) -> Ten
     state = {}
     for name, entry in entries.items():
         if name not in stacks:
-            state[name] = sharding.put(
-                _Stacked(job, entry) if entry.unit.is_stack else _source(job, entry, 0), entry.place
-            )
+            source = _Stacked(job, entry) if entry.unit.is_stack else _source(job, entry, 0)
+            state[name] = sharding.put(source, entry.place)
     for count in sorted({len(entry.names) for entry in stacks.values()}):
         state |= _fill(job, {name: entry for name, entry in stacks.items() if len(entry.names) == count}, sharding)
     return state
@@ -48,11 +45,9 @@ def _nbytes(place: Place) -> int:
 
 
 def _source(job: Job, entry: Entry, iteration: int) -> Sliceable:
-    return (
-        job.moment(entry.names[iteration], entry.member.shape)
-        if entry.moment
-        else job.weight(entry.unit.weights[iteration])
-    )
+    if entry.moment:
+        return job.moment(entry.names[iteration], entry.member.shape)
+    return job.weight(entry.unit.weights[iteration])
 
 
 class _Stacked:

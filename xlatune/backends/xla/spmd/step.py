@@ -20,17 +20,16 @@ from xlatune.backends.xla.spmd.decoding import CacheLayout, DecodingLayers
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import FIRST_BAD_STEP, Layout, Unit
 from xlatune.backends.xla.spmd.sharding import BATCH, BETWEEN_LAYERS, Sharding
-from xlatune.config import SFTConfig
-from xlatune.data.batches import MicroBatch
+from xlatune.data.collate import MicroBatch
 from xlatune.errors import UserError
-from xlatune.model.cache import Cache, CacheShape
-from xlatune.model.experts import use_kernel
-from xlatune.model.language_model import Call, next_token
-from xlatune.model.linears import int8_layers, tower_linears
+from xlatune.model.activation_checkpointing import int8_layers, tower_linears
+from xlatune.model.attention.kv_cache import Cache, CacheShape
+from xlatune.model.forward import Call, next_token
+from xlatune.model.moe.experts import use_kernel
 from xlatune.model.ops import needing_grad
-from xlatune.objectives.contract import BatchFunction
+from xlatune.objectives.contract import BatchFunction, Objective
 from xlatune.optim import Coefficients, Optimizer, Whole
-from xlatune.utils.torch_private import buffers_of
+from xlatune.patches.torch_private import buffers_of
 
 REPORT = "/report"
 NUMBERS = "/numbers"
@@ -67,15 +66,16 @@ class Step:
 
     scans = True
 
-    def __init__(self, job: Job, config: SFTConfig, optimizer: Optimizer, sharding: Sharding, kernels: Kernels) -> None:
+    def __init__(self, job: Job, sharding: Sharding, kernels: Kernels) -> None:
+        config, optimizer = job.config, job.optimizer
         self._config, self._optimizer, self._sharding, self._kernels = config, optimizer, sharding, kernels
-        self._blueprint, self.objective = job.blueprint, job.objective
-        self._model = job.blueprint.language_model()
+        self._meta_model, self.objective = job.meta_model, job.objective
+        self._model = job.meta_model.language_model()
         _check_rotary(self._model)
-        self._in_int8 = int8_layers(job.blueprint.layers) if config.matmul_precision == "int8" else []
-        self._in_tower = tower_linears(job.blueprint.base, job.blueprint.towers) if job.blueprint.tower_layers else []
+        self._in_int8 = int8_layers(job.meta_model.layers) if config.matmul_precision == "int8" else []
+        self._in_tower = tower_linears(meta.base, meta.towers) if (meta := job.meta_model).tower_layers else []
         self.accumulates = config.gradient_accumulation_steps > 1
-        repeats = find_repeats(job.blueprint, job.train_shape) if self.scans and config.scan_layers else []
+        repeats = find_repeats(job.meta_model, job.train_shape) if self.scans and config.scan_layers else []
         use_kernel(self._model, kernels.experts)
         self.layout = Layout(job, sharding.mesh, repeats, optimizer, self.accumulates)
 
@@ -89,14 +89,12 @@ class Step:
 
     def train(self, inputs: Tensors) -> Tensors:
         """A whole step of one micro-batch."""
-        return self._constrained(self._apply(inputs, *self._gradients(inputs)))
+        return self._constrained(self._apply(inputs, *self._gradients(inputs, self.objective)))
 
-    def accumulate(self, inputs: Tensors) -> Tensors:
+    def accumulate(self, inputs: Tensors, objective: Objective | None = None) -> Tensors:
         """One micro-batch of several."""
-        totals, grads = self._gradients(inputs)
-        added = {unit.sum_name: grad for unit, grad in grads.items()} | dict(
-            zip(self.layout.totals, totals, strict=True)
-        )
+        totals, grads = self._gradients(inputs, objective or self.objective)
+        added = {unit.sum_name: own for unit, own in grads.items()} | dict(zip(self.layout.totals, totals, strict=True))
         return self._constrained({name: inputs[name] + value for name, value in added.items()})
 
     def update(self, inputs: Tensors) -> Tensors:
@@ -114,7 +112,7 @@ class Step:
             return self._constrained(scalars) | arrays
 
     def cache_layout(self, shape: CacheShape) -> CacheLayout:
-        return CacheLayout(shape, self.layout.repeats, self._sharding.mesh, self._blueprint.dtype)
+        return CacheLayout(shape, self.layout.repeats, self._sharding.mesh, self._meta_model.dtype)
 
     def decode(self, layout: CacheLayout, inputs: Tensors) -> Tensors:
         """A few more tokens of each sequence. Gives `next_token`'s arrays, and the cache with those tokens in it."""
@@ -125,10 +123,10 @@ class Step:
             arrays = {ARRAY + name: self._sharding.constrain(t, BATCH) for name, t in results.items()}
             return arrays | layout.written(inputs, cache, self._sharding)
 
-    def _gradients(self, inputs: Tensors) -> tuple[list[Tensor], dict[Unit, Tensor]]:
+    def _gradients(self, inputs: Tensors, objective: Objective) -> tuple[list[Tensor], dict[Unit, Tensor]]:
         self._model.train()
-        with torch.enable_grad(), self._forward(self.objective.checked_sums, inputs) as (sums, grads):
-            totals = [sums[name] * inputs[NUMBERS][0] for name in self.objective.sum_names]
+        with torch.enable_grad(), self._forward(objective.checked_sums, inputs) as (sums, grads):
+            totals = [sums[name] * inputs[NUMBERS][0] for name in objective.sum_names]
             totals[0].backward()
         return [total.detach() for total in totals], {
             unit: grads[unit].float() if unit in grads else torch.zeros_like(inputs[unit.first.name])
@@ -146,8 +144,10 @@ class Step:
             for name, (module, attribute, buffer) in self.layout.buffers.items():
                 buffers_of(module)[attribute] = inputs[name]
                 undo.callback(buffers_of(module).update, {attribute: buffer})
-            undo.enter_context(self._blueprint.base.get_input_embeddings().register_forward_hook(self._after_embedding))
-            undo.enter_context(rotating_by_matmul(self._blueprint.base))
+            undo.enter_context(
+                self._meta_model.base.get_input_embeddings().register_forward_hook(self._after_embedding)
+            )
+            undo.enter_context(rotating_by_matmul(self._meta_model.base))
             undo.enter_context(rewrites.following_linears())
             grads = undo.enter_context((layers or self._layers)(rewrites, inputs))
             batch = {name.removeprefix(_OF_BATCH): t for name, t in inputs.items() if name.startswith(_OF_BATCH)}
@@ -159,11 +159,11 @@ class Step:
     def _layers(self, rewrites: Rewrites, inputs: Tensors) -> Installed:
         """Meanwhile the model computes on `inputs`. Afterwards, what it yields holds the gradients."""
         remat, routers = self._config.remat, self._model.routers
-        return Layers(self._blueprint, self.layout, self._sharding, rewrites, inputs, remat, routers).installed()
+        return Layers(self._meta_model, self.layout, self._sharding, rewrites, inputs, remat, routers).installed()
 
     def _decoding_layers(self, layout: CacheLayout, cache: Cache, rewrites: Rewrites, inputs: Tensors) -> Installed:
         layers = DecodingLayers(
-            self._blueprint, self.layout, self._sharding, rewrites, inputs, True, self._model.routers
+            self._meta_model, self.layout, self._sharding, rewrites, inputs, True, self._model.routers
         )
         layers.cache, layers.specs = cache, [held.member.spec for held in layout.held.values()]
         return layers.installed()
@@ -180,10 +180,7 @@ class Step:
 
     def _constrained(self, outputs: Tensors) -> Tensors:
         places = self.layout.places
-        return {
-            name: self._sharding.constrain(t, places[name].spec if name in places else {})
-            for name, t in outputs.items()
-        }
+        return {k: self._sharding.constrain(t, places[k].spec if k in places else {}) for k, t in outputs.items()}
 
 
 class _NamedState(TrainedState):

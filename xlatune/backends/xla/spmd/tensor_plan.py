@@ -6,29 +6,25 @@ from typing import NamedTuple
 from torch import nn
 
 from xlatune.errors import UserError
-from xlatune.model.blueprint import Blueprint
-from xlatune.model.linears import linear_layers, sides
+from xlatune.model.activation_checkpointing import linear_layers, sides
+from xlatune.model.meta_model import MetaModel
 
 
 class ParallelStyle(NamedTuple):
-    is_column_parallel: (
-        bool  # split by outputs. Else it is row parallel: split by inputs, and the devices' results are summed
-    )
+    is_column_parallel: bool  # split by outputs. Else by inputs, and the devices' results are summed
     width: int  # of that side. An adapter's narrow side stays whole
 
 
-def tensor_plan(blueprint: Blueprint) -> dict[nn.Module, ParallelStyle]:
-    styles = {re.escape(path).replace(r"\*", r"\d+"): style for path, style in (blueprint.base.tp_plan or {}).items()}
-    plan, linear = {}, set(linear_layers(blueprint.base))
-    for path, module in blueprint.base.named_modules():
+def tensor_plan(meta_model: MetaModel) -> dict[nn.Module, ParallelStyle]:
+    styles = {re.escape(path).replace(r"\*", r"\d+"): style for path, style in (meta_model.base.tp_plan or {}).items()}
+    plan, linear = {}, set(linear_layers(meta_model.base))
+    for path, module in meta_model.base.named_modules():
         style = next((style for pattern, style in styles.items() if re.fullmatch(pattern, path)), "")
         if style.startswith(("colwise", "rowwise")) and module in linear:
             outputs, inputs = sides(module)
             plan[module] = ParallelStyle(True, outputs) if style.startswith("colwise") else ParallelStyle(False, inputs)
-    if not plan.keys() & {module for layer in blueprint.layers for module in layer.modules()}:
-        raise UserError(
-            f"transformers has no tensor-parallel plan for {type(blueprint.base).__name__}. Remove tensor from mesh."
-        )
+    if not plan.keys() & {module for layer in meta_model.layers for module in layer.modules()}:
+        raise UserError(f"{type(meta_model.base).__name__} has no tensor-parallel plan. Remove tensor from mesh.")
     return plan
 
 

@@ -1,0 +1,34 @@
+"""Every objective by its name, which is also its command. Classes that need torch are named, and imported late."""
+
+from dataclasses import Field, fields
+from typing import Any, NamedTuple
+
+from xlatune.config.dpo import DPOConfig
+from xlatune.config.run import RunConfig
+from xlatune.config.setting import Role
+from xlatune.config.sft import SFTConfig
+
+
+class Entry(NamedTuple):
+    config: type[RunConfig]
+    objective: str
+    trainer: str
+    summary: str
+
+
+_ENTRIES = (
+    Entry(SFTConfig, "xlatune.objectives.sft:SFT", "xlatune.trl_compat.sft_trainer:SFTTrainer", "Fine-tune a model."),
+    Entry(
+        DPOConfig,
+        "xlatune.objectives.preference:Preference",
+        "xlatune.trl_compat.dpo_trainer:DPOTrainer",
+        "Tune a model on preferences: DPO, IPO, ORPO, SimPO, KTO and their kin.",
+    ),
+)
+OBJECTIVES = {entry.config.objective: entry for entry in _ENTRIES}
+DEFAULT = SFTConfig  # its settings also serve an objective that the user brings
+SETTINGS: dict[str, Field[Any]] = {one.name: one for entry in _ENTRIES for one in fields(entry.config)}
+
+
+def names_with(*roles: Role) -> tuple[str, ...]:
+    return tuple(name for name, entry in SETTINGS.items() if entry.metadata["role"] in roles)

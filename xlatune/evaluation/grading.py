@@ -1,0 +1,43 @@
+"""Hold a model's answers against the references."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from xlatune.errors import UserError
+from xlatune.evaluation.held_out import Question
+from xlatune.generation.replies import Reply
+from xlatune.utils.console import warn
+
+MARKS = ("exact_match", "stopped", "tool_calls_parsed", "tool_calls_matched")
+
+
+class Marker:
+    def __init__(self, questions: Sequence[Question], pattern: str | None) -> None:
+        self._pattern = re.compile(pattern, re.M) if pattern else None
+        texts = [question.reply.text for question in questions if not question.reply.calls]
+        missed = [text for text in texts if self.final(text) is None]
+        if missed and len(missed) == len(texts):
+            raise UserError(f"answer_pattern {pattern} matches no reference. The first ends in {texts[0][-80:]!r}.")
+        if missed:
+            warn(f"answer_pattern matches nothing in {len(missed):,} of {len(texts):,} references, which get no mark.")
+
+    def final(self, text: str) -> str | None:
+        """The pattern's last match, or the first group that took part in it."""
+        if not self._pattern:
+            return text
+        matches = [match for match in self._pattern.finditer(text) if match[0]]
+        if not matches:
+            return None
+        return next((group for group in matches[-1].groups() if group is not None), matches[-1][0]).strip()
+
+    def marks(self, wanted: Reply, given: Reply, has_stopped: bool) -> dict[str, Any]:
+        """Calls match if they name the same tools with the same arguments, in any order."""
+        if wanted.calls:
+            is_same = all(given.calls.count(c) == wanted.calls.count(c) for c in (*given.calls, *wanted.calls))
+            return {"stopped": has_stopped, "tool_calls_parsed": bool(given.calls), "tool_calls_matched": is_same}
+        if (expected := self.final(wanted.text)) is None:
+            return {"stopped": has_stopped}
+        final = self.final(given.text)
+        found = {"stopped": has_stopped, "exact_match": final == expected and not given.calls}
+        return found | ({"final_answer": final} if self._pattern else {})

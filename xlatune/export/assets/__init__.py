@@ -1,0 +1,1 @@
+"""A result's config, tokenizer, processor and chat template: the publisher's files, with a run's changes."""

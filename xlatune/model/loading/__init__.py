@@ -1,0 +1,1 @@
+"""A model's files, its pretrained tensors, and its modules with no weights."""

@@ -1,0 +1,97 @@
+"""What each step trains on. A data set is one such source, and the model's own answers can be another."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from xlatune.config import RunConfig
+from xlatune.data import sampler
+from xlatune.data.build import Data
+from xlatune.data.collate import BatchShape, shape_of
+from xlatune.data.examples import Examples
+from xlatune.data.packing import PackedSequences
+from xlatune.data.types import Example
+from xlatune.errors import UserError
+from xlatune.training.engine import Engine
+
+
+class BatchSource(ABC):
+    """Every process has one, and all must give the same steps. It is pickled for worker processes."""
+
+    name: str  # part of a run's identity. The class's own, unless it sets another
+    needs_forward = True  # so a step is asked for only after the one before, and not ahead of it
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    def setup(self, data: Data, config: RunConfig, global_batch: int) -> None:
+        """Before anything else. A step may have up to `global_batch` sequences."""
+        self.data, self.config, self.global_batch = data, config, global_batch
+
+    @property
+    def examples_per_step(self) -> int:
+        """At most."""
+        return self.global_batch
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.data.train.examples) / self.examples_per_step)
+
+    def shape(self, sequences_per_device: int, parts: int) -> BatchShape:
+        """One that holds every step's micro-batches."""
+        own = shape_of(self.data.train, sequences_per_device, parts)
+        return own._replace(targets=own.length // parts, longest_example=own.length, examples=self.examples_per_step)
+
+    @abstractmethod
+    def steps(self, engine: Engine, done: int) -> Iterator[PackedSequences]:
+        """Those after the first `done`, without end."""
+
+    def state(self) -> Any:
+        """All that `steps` needs to go on after the step that it has just yielded, as JSON values."""
+        return None
+
+    def load_state(self, state: Any) -> None:  # noqa: B027
+        """Before `steps`, in a run that resumes."""
+
+    def known_examples(self, steps: int) -> list[Examples]:
+        """Of a run of that many steps, those that a reference can score beforehand."""
+        return []
+
+    def pack(self, examples: Sequence[Example], engine: Engine) -> PackedSequences:
+        length, longest = self.data.train.length, max((len(example.tokens) for example in examples), default=0)
+        if not 0 < longest <= length or len(examples) > self.examples_per_step:
+            raise UserError(
+                f"{self.name} gave a step of {len(examples)} example(s), the longest of {longest:,} tokens. "
+                f"A step has from 1 to {self.examples_per_step}, which examples_per_step says, of up to {length:,}."
+            )
+        is_packed = self.config.packing and not engine.meta_model.why_unpacked
+        return PackedSequences(Examples.of(examples), length, is_packed)
+
+
+class DatasetSource(BatchSource):
+    """Its place in the data follows from the step, so it has no state."""
+
+    name, needs_forward = "dataset", False
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return sampler.steps_per_epoch(self.data.train, self.global_batch, self.config.dataloader_drop_last)
+
+    def shape(self, sequences_per_device: int, parts: int) -> BatchShape:
+        return shape_of(self.data.train, sequences_per_device, parts)
+
+    def steps(self, engine: Engine, done: int) -> Iterator[PackedSequences]:
+        return (self.data.train.subset(numbers[numbers != sampler.EMPTY]) for numbers in self._numbers(done))
+
+    def known_examples(self, steps: int) -> list[Examples]:
+        if steps > self.steps_per_epoch:
+            return [self.data.train.examples]
+        return [self.data.train.examples_in(np.sort(np.concatenate(list(itertools.islice(self._numbers(0), steps)))))]
+
+    def _numbers(self, done: int) -> Iterator[np.ndarray]:
+        seed, drops = sampler.order_seed(self.config), self.config.dataloader_drop_last
+        return sampler.steps_from(self.data.train, self.global_batch, seed, done, drops)
