@@ -1,4 +1,4 @@
-"""Whether vLLM serves an adapter as it was trained. The rules are read from the source of vLLM 0.35."""
+"""Whether vLLM serves an adapter as it was trained. Tests hold the rules to vLLM 0.35's loader."""
 
 import re
 from collections.abc import Collection
@@ -10,11 +10,12 @@ MAX_RANK = 512
 _WITHOUT_LORA = frozenset(
     """
     BeamForCausalLM BloomForCausalLM Cohere2MoeForCausalLM Cohere2VisionForConditionalGeneration
-    Cosmos3EdgeForConditionalGeneration Dots3NoteForCausalLM DoryForCausalLM FalconForCausalLM FlintForCausalLM
-    Gemma3nForCausalLM Gemma3nForConditionalGeneration GPT2LMHeadModel HrmTextForCausalLM HYV4VLForConditionalGeneration
-    KimiLinearForCausalLM Lfm3VlForConditionalGeneration LlavaOnevisionForConditionalGeneration Mamba2ForCausalLM
-    MiMoV2FlashForCausalLM MiniMaxM3SparseForConditionalGeneration PaddleOCRVLForConditionalGeneration
-    Step3p7ForConditionalGeneration Zamba2ForCausalLM ZayaForCausalLM
+    Cosmos3EdgeForConditionalGeneration DiffusionGemmaForBlockDiffusion DoryForCausalLM Dots3NoteForCausalLM
+    FalconForCausalLM FlintForCausalLM Gemma3nForCausalLM Gemma3nForConditionalGeneration GPT2LMHeadModel
+    HrmTextForCausalLM HYV4VLForConditionalGeneration KimiLinearForCausalLM Lfm3VlForConditionalGeneration
+    LlavaOnevisionForConditionalGeneration Mamba2ForCausalLM MiMoV2FlashForCausalLM
+    MiniMaxM3SparseForConditionalGeneration MossTranscribeDiarizeForConditionalGeneration
+    PaddleOCRVLForConditionalGeneration Step3p7ForConditionalGeneration Zamba2ForCausalLM ZayaForCausalLM
     """.split()  # noqa: SIM905
 )
 # Those whose experts take peft's stacked adapter as it is. The others expect one adapter for each expert.
@@ -28,10 +29,7 @@ _STACKED = frozenset(
 _OTHER_NAMES = {
     "MixtralForCausalLM": ("mlp", "block_sparse_moe"),
     "MiniMaxM2ForCausalLM": ("mlp", "block_sparse_moe"),
-    "GraniteMoeForCausalLM": ("router", "gate"),
-    "GraniteMoeHybridForCausalLM": ("router", "gate"),
-    "GraniteMoeSharedForCausalLM": ("router", "gate"),
-    "GraniteMoeSWAForCausalLM": ("router", "gate"),
+    **{f"GraniteMoe{kind}ForCausalLM": ("router", "gate") for kind in ("", "Hybrid", "Shared", "SWA")},
 }
 _REFUSED_SETTINGS = {
     "use_dora": "it is DoRA",
@@ -101,8 +99,10 @@ def _of_experts(layers: list[str], settings: dict[str, Any], architecture: str) 
     if not ends:
         return None
     if not any(re.fullmatch(r"(\.base_layer)*", end) for end in ends):
-        is_refused = architecture in _STACKED
-        return f"it adapts each expert by itself, and vLLM's {architecture} expects stacks" if is_refused else None
+        if architecture in _STACKED:
+            return f"it adapts each expert by itself, and vLLM's {architecture} expects stacks"
+        needed = 2 if "NemotronH" in architecture else 3  # its experts have no gate
+        return "it adapts only part of each expert" if len({end.split(".")[-1] for end in ends}) < needed else None
     # peft's keys do not name the stacks. vLLM takes the inner one for gate_up_proj, and the outer for down_proj.
     stacks = {name.rpartition(".")[2] for name in settings.get("target_parameters") or ()}
     if ends != {"", ".base_layer"} or not stacks >= {"gate_up_proj", "down_proj"}:
