@@ -4,7 +4,7 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --con
 # Three workers keep two cores busy while tests wait for their child processes.
 PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
-.PHONY: setup demo test platforms slow gpu lint settings pins
+.PHONY: setup demo test platforms full gpu lint settings pins
 
 setup: .venv/.ready
 
@@ -21,13 +21,14 @@ demo: setup
 test: setup
 	$(PYTEST) --tier quick --ignore tests/platforms
 
-# Kaggle's and Colab's versions, each in an environment of its own, and the notebooks in them.
+# The audit, and other versions and programs, each in an environment of its own.
+PLATFORMS ?= tests/platforms
 platforms: setup
-	$(PYTEST) --tier quick tests/platforms
+	$(PYTEST) --tier quick $(PLATFORMS)
 
-# The further models, methods and launchers of the same tests. CI runs them weekly.
-slow: setup
-	$(PYTEST) --tier slow
+# With the other families, methods and launchers, and the slow platform tests. CI runs it weekly.
+full: setup
+	$(PYTEST)
 
 # The CUDA tests and the benchmark against TRL, with no network. It writes gpu-report.md.
 gpu: setup

@@ -1,0 +1,26 @@
+"""Which platform tests CI runs for a change."""
+
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PLATFORMS = runpy.run_path(str(ROOT / ".ci/platforms.py"))
+
+
+def names(changed):
+    return {Path(test).stem.removeprefix("test_") for test in PLATFORMS["called_for"](changed)}
+
+
+def test_a_change_calls_for_its_platforms_and_the_audit():
+    assert names(["docs/data.md"]) == {"audit"}
+    assert names(["xlatune/export/gguf/card.py", "tests/platforms/test_gcp.py"]) == {"audit", "gguf", "gcp"}
+
+
+def test_an_unknown_change_calls_for_every_platform():
+    assert PLATFORMS["changed_since"]("no-such-commit") is None
+    assert {ROOT / test for test in PLATFORMS["called_for"](None)} == set(ROOT.glob("tests/platforms/test_*.py"))
+
+
+def test_no_platforms_file_has_moved():
+    patterns = " ".join([*PLATFORMS["FILES"].values(), PLATFORMS["SHARED"]]).split()
+    assert [pattern for pattern in patterns if not any(ROOT.glob(pattern))] == []
