@@ -43,7 +43,7 @@ lint: setup
 	$(BIN)/shellcheck scripts/*.sh .ci/run .ci/environment
 
 settings: setup
-	$(BIN)/python -m xlatune.config.reference docs/settings.md
+	$(BIN)/python -m xlatune.config.help docs/settings.md
 
 # Writes down the versions now in .venv as the ones that CI installs.
 pins:

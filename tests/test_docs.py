@@ -12,7 +12,7 @@ import pytest
 from tests.support.commands import Command
 from xlatune import DPOConfig, SFTConfig
 from xlatune.cli import main
-from xlatune.config import reference
+from xlatune.config.help import MARK, with_index
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,8 +76,8 @@ def test_the_links_between_pages_lead_somewhere():
 
 def test_the_settings_reference_is_complete_and_current():
     page = (ROOT / "docs/settings.md").read_text()
-    assert page == reference.with_index(page), "Run `make settings`."
-    listed = re.findall(r"`(\w+)`[,.]", page.partition(reference.MARK)[2])
+    assert page == with_index(page), "Run `make settings`."
+    listed = re.findall(r"`(\w+)`[,.]", page.partition(MARK)[2])
     assert set(listed) == {entry.name for kind in (SFTConfig, DPOConfig) for entry in fields(kind)}
 
 

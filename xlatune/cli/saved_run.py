@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from xlatune.checkpoint.places import run_of_model
+from xlatune.checkpoint.moved_inputs import run_of_model
 from xlatune.config.parsing import Parser, add_setting
 from xlatune.config.registry import SETTINGS
 

@@ -8,7 +8,8 @@ from typing import Any, NoReturn, get_origin
 
 import yaml
 
-from xlatune.config import RunConfig, reference
+from xlatune.config import RunConfig
+from xlatune.config.help import by_group, help_of
 from xlatune.config.refusals import all_at_once, has_refused, noted
 from xlatune.config.registry import DEFAULT, OBJECTIVES
 from xlatune.config.run import check_name
@@ -52,10 +53,10 @@ class SettingsParser(Parser):
         self.usage = "%(prog)s [run.yaml] [--setting value ...]"
         self.add_argument("yaml_file", nargs="?", metavar="run.yaml", help="A YAML file of settings.")
         self.add_argument("--config", action="append", default=[], metavar="FILE", help="The same, as TRL spells it.")
-        for title, entries in reference.by_group(kind).items():
+        for title, entries in by_group(kind).items():
             group = self.add_argument_group(title)
             for entry in entries:
-                add_setting(group, entry, reference.help_of(entry))
+                add_setting(group, entry, help_of(entry))
         for name in sorted(kind.other_names - {entry.name for entry in fields(kind)}):
             self.add_argument(f"--{name}", nargs="?", const=True, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 

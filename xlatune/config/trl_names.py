@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from xlatune.config import handbook
+from xlatune.config import alignment_handbook
 from xlatune.config.ignored import ignored_settings, is_default
 from xlatune.config.mappings import four_bit_settings, mapping, only
 from xlatune.config.precedence import Choice, settle
@@ -208,7 +208,7 @@ TRANSLATED: dict[str, Callable[[Any], Iterable[Choice]]] = {
     "use_cpu": _switch("use_cpu", "backend", "cpu"),
     "shuffle_dataset": _switch("shuffle_dataset", "train_sampling_strategy", "random"),
     "auto_find_batch_size": _switch("auto_find_batch_size", "auto_fit", True),
-    **handbook.TRANSLATED,
+    **alignment_handbook.TRANSLATED,
 }
 NAMES = {*RENAMED, *IDLE, *LIMITED, *TRANSLATED}
 

@@ -42,6 +42,7 @@ from xlatune.errors import UserError, did_you_mean
 from xlatune.utils.console import say, warn
 from xlatune.utils.workers import forked_map
 
+Streams = list[Iterator[Corpus]]  # each training source, a stage at a time
 _MOST_WORKERS = 16  # one process reads for them all
 _TASK_RECORDS, _TASK_CHARACTERS = 500, 2**19
 
@@ -121,7 +122,7 @@ def _build(request: DataRequest, reading: Reading) -> Data:
     eval_corpora = functools.cache(lambda: _by_set(eval_sources, encoder, request))
     needed, length = sequences_needed(config, devices), reading.length if is_open(config) else None
     with ExitStack() as reading_streams:
-        streams: list[Iterator[Corpus]] = [
+        streams: Streams = [
             reading_streams.enter_context(closing(_corpora(source, encoder, request, reading.stream_tokens)))
             for source in train_sources
         ]
@@ -263,12 +264,7 @@ def _by_set(sources: list[Source], encoder: Encoder, request: DataRequest) -> di
 
 
 def _training(
-    streams: list[Iterator[Corpus]],
-    encoder: Encoder,
-    config: RunConfig,
-    packed: bool,
-    needed: int | None,
-    request: DataRequest,
+    streams: Streams, encoder: Encoder, config: RunConfig, packed: bool, needed: int | None, request: DataRequest
 ) -> tuple[Examples, PackedSequences, Examples | None]:
     """The examples as read, their sequences, and those held out. Streams are read on to fill `needed` of them."""
     latest = [next(stream) for stream in streams]

@@ -82,9 +82,8 @@ class Chunk(NamedTuple):
         columns: dict[str, list[Any]] = {name: [] for name in _CONTENT | _ORIGINS}
         for one in examples:
             own = [one.tokens, one.loss_mask, [len(one.tokens)], [one.kind], [one.item], *([key] for key in one.keys)]
-            added = {f"arrays/{k}": v for k, v in one.arrays.items()} | {
-                f"values/{k}": [v] for k, v in one.values.items()
-            }
+            added: dict[str, Any] = {f"arrays/{name}": array for name, array in one.arrays.items()}
+            added |= {f"values/{name}": [value] for name, value in one.values.items()}
             if wrong := [name for name, array in one.arrays.items() if len(array) != len(one.tokens)]:
                 raise UserError(f"{items[one.item].place}: the array {wrong[0]} needs an entry for each token.")
             for name, part in (dict(zip(_CONTENT | _ORIGINS, own, strict=True)) | added).items():

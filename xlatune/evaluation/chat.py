@@ -15,7 +15,7 @@ from xlatune.config import RunConfig
 from xlatune.data.images.loading import Loaded, load
 from xlatune.data.types import BadRecord, Message
 from xlatune.errors import UserError
-from xlatune.evaluation.pair import Pair
+from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.generation.replies import Reader
 from xlatune.generation.sampling import Sampling
 from xlatune.utils.console import heartbeat, printable, say, warn

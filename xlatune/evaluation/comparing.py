@@ -14,15 +14,15 @@ from xlatune.data.packing import PackedSequences
 from xlatune.data.sampler import shuffled
 from xlatune.data.types import images_of
 from xlatune.evaluation import held_out, intervals, saving
+from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.evaluation.grading import MARKS, Marker
 from xlatune.evaluation.held_out import HeldOut, Question
 from xlatune.evaluation.measures import Figures, OfPreferences, OfTokens
 from xlatune.evaluation.options import EvalOptions
-from xlatune.evaluation.pair import Pair
 from xlatune.evaluation.seen import seen_in_training
 from xlatune.generation.replies import Reader
 from xlatune.generation.sampling import Sampling
-from xlatune.training.on_host import Side
+from xlatune.training.host_generation import Side
 from xlatune.utils import storage
 from xlatune.utils.console import say, warn
 

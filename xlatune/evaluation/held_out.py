@@ -12,8 +12,8 @@ from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
 from xlatune.data.types import CHAT, DOCUMENT, Prompt, Reading
 from xlatune.errors import UserError
+from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.evaluation.options import EvalOptions
-from xlatune.evaluation.pair import Pair
 from xlatune.evaluation.run_data import RunData
 from xlatune.evaluation.settings import has_moved, located
 from xlatune.generation.replies import Reader, Reply

@@ -8,11 +8,11 @@ import torch
 from upath import UPath
 
 from xlatune.backends.contract import Job
-from xlatune.checkpoint import places
+from xlatune.checkpoint import moved_inputs
 from xlatune.config import DPOConfig
 from xlatune.data.packing import PackedSequences
 from xlatune.errors import RunError, UserError
-from xlatune.evaluation.pair import Pair
+from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.objectives import preference_losses
 from xlatune.objectives.preference import Preference
 from xlatune.objectives.preference_data import Labelled
@@ -83,7 +83,7 @@ class OfPreferences(OfTokens):
     def _compute_reference(self, name: str, folders: list[UPath]) -> None:
         """A copy of a run may find another in the old place."""
         pair, facts = self._pair, self._pair.trained.facts
-        found = places.places(facts["settings"]["ref_model_name_or_path"], facts, pair.source)
+        found = moved_inputs.places(facts["settings"]["ref_model_name_or_path"], facts, pair.source)
         problems = []
         for place in found if found[:1] == [name] else [name]:
             config = replace(self._config, ref_model_name_or_path=place)
@@ -91,7 +91,7 @@ class OfPreferences(OfTokens):
             engine = Engine(pair.backend, Job(config, pair.meta_model, self._objective, shape))
             try:
                 self._check_reference(place)
-                Reference(engine).compute(Wanted([self._examples], folders, has_begun=True))
+                Reference(engine, None).compute(Wanted([self._examples], folders, has_begun=True))
                 return
             except UserError as error:
                 problems.append(error)

@@ -16,7 +16,7 @@ from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
 from xlatune.data.types import Reading
 from xlatune.errors import UserError
-from xlatune.evaluation.pair import Pair
+from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.evaluation.settings import config_of
 from xlatune.model.checks.capabilities import limits_of
 from xlatune.objectives.collator_mask import Labels

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from xlatune.checkpoint import digests, migrations, places
+from xlatune.checkpoint import digests, migrations, moved_inputs
 from xlatune.checkpoint.digests import Form, TrainedOn
 from xlatune.checkpoint.record import read_run
 from xlatune.data import holdout
 from xlatune.data.examples import Examples
 from xlatune.errors import UserError
+from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.evaluation.held_out import HeldOut
-from xlatune.evaluation.pair import Pair
 from xlatune.evaluation.run_data import RunData
 from xlatune.training.train_digests import form_of, of_data
 from xlatune.utils import storage
@@ -43,7 +43,7 @@ def _inherited(pair: Pair, run: RunData, names: list[str | None], met: set[str])
     """Of the runs that it started from. Its own digests hold theirs, unless one of the two stored none."""
     facts = run.facts
     for name in filter(None, (facts["base_model"], facts["settings"].get("adapter_name_or_path"))):
-        names = [*names, *places.places(name, facts, run.source)]
+        names = [*names, *moved_inputs.places(name, facts, run.source)]
     folders = [storage.locate(name) for name in names if name]
     holds_theirs = bool(digests.read(run.source, facts))
     for folder in folders:

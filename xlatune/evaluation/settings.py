@@ -8,7 +8,7 @@ from typing import Any
 
 from upath import UPath
 
-from xlatune.checkpoint import migrations, places
+from xlatune.checkpoint import migrations, moved_inputs
 from xlatune.config import RunConfig, groups
 from xlatune.errors import UserError
 from xlatune.utils import storage
@@ -35,7 +35,9 @@ def config_of(
 ) -> RunConfig:
     """The run's model and data, on the hardware that `changes` and this machine choose."""
     folder, loaded = storage.locate(source), record.get("loaded") or {}
-    bases = [changes["model_name_or_path"]] if changes.get("model_name_or_path") else places.of_base(record, folder)
+    bases = (
+        [changes["model_name_or_path"]] if changes.get("model_name_or_path") else moved_inputs.of_base(record, folder)
+    )
     if not bases:
         raise UserError(
             f"The run's base model is no longer in {record['base_model']}. Give its place as --model_name_or_path."
@@ -90,13 +92,13 @@ def located(names: Any, record: Mapping[str, Any], source: UPath, prefers_moved:
         return {label: located(own, record, source, prefers_moved) for label, own in names.items()}
     if isinstance(names, list):
         return [located(name, record, source, prefers_moved) for name in names]
-    found = places.places(names, record, source) if names else []
+    found = moved_inputs.places(names, record, source) if names else []
     return found[-1 if prefers_moved else 0] if found else names
 
 
 def has_moved(names: Any, record: Mapping[str, Any]) -> bool:
     """Whether one of them is not on this disk where it was. That holds of a hub id too."""
-    return not all(places.unmoved(name, record) for name in _each(names))
+    return not all(moved_inputs.unmoved(name, record) for name in _each(names))
 
 
 def _each(names: Any) -> list[str]:

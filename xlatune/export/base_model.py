@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from upath import UPath
 
-from xlatune.checkpoint import places
+from xlatune.checkpoint import moved_inputs
 from xlatune.errors import UserError
 from xlatune.export.result import if_there
 from xlatune.export.trained import Trained
@@ -28,7 +28,7 @@ def rebased(trained: Trained, base: str) -> Trained:
 
 def found_again(trained: Trained, source: UPath, trust_remote_code: bool) -> Trained:
     """On the base model that has moved with the run, if there is one and its content is the same."""
-    found, recorded = places.of_base(trained.facts, source), trained.facts["base_model"]
+    found, recorded = moved_inputs.of_base(trained.facts, source), trained.facts["base_model"]
     for name in found if found != [recorded] else ():
         if _is_the_base(trained, name, trust_remote_code):
             if name == recorded:

@@ -14,8 +14,8 @@ from xlatune.checkpoint import digests
 from xlatune.checkpoint.format import INDEX, MODEL_FILES
 from xlatune.checkpoint.inputs import folder_of_model
 from xlatune.checkpoint.lock import exporting_to
+from xlatune.checkpoint.moved_inputs import run_of_model
 from xlatune.checkpoint.ownership import Manifest, write_own
-from xlatune.checkpoint.places import run_of_model
 from xlatune.checkpoint.record import read_run
 from xlatune.data.chat_template.defaults import Defaults
 from xlatune.errors import UserError

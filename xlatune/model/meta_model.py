@@ -27,6 +27,7 @@ from xlatune.model.lora.initial_adapter import InitialAdapter
 from xlatune.model.lora.layers import plain_name
 from xlatune.model.lora.new_tokens import NewTokens
 from xlatune.model.lora.qlora import FourBitLayers
+from xlatune.model.lora.targets import lora_settings
 from xlatune.model.moe import experts
 from xlatune.model.moe.grouped_matmul import ByExpert
 from xlatune.model.quantization import four_bit
@@ -132,7 +133,7 @@ class MetaModel:
                     "The chat template needs new tokens, which a trained adapter cannot be given. Merge the adapter "
                     "and train on that, or set chat_template_path to a template that needs none."
                 )
-        settings = copy.deepcopy(given.config) if given else lora_layers.lora_settings(self.base, config)
+        settings = copy.deepcopy(given.config) if given else lora_settings(self.base, config)
         if not given or given.is_new:
             left_out = list(self.idle)
             if (vision := self.capabilities.vision) and config.train_projector:

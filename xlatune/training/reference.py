@@ -92,11 +92,7 @@ class Reference:
     """Every process must call it alike."""
 
     def __init__(
-        self,
-        engine: Engine,
-        files: ModelFiles | None = None,
-        output: UPath | None = None,
-        fingerprint: str | None = None,
+        self, engine: Engine, files: ModelFiles | None, output: UPath | None = None, fingerprint: str | None = None
     ) -> None:
         """`files` are those of a reference that was passed loaded. With no `output`, the run's folder is only read.
 

@@ -15,7 +15,7 @@ from xlatune.generation.generator import Generator
 from xlatune.generation.sampling import Sampling
 from xlatune.training.engine import Engine
 from xlatune.training.fallback import forget_the_trace
-from xlatune.training.on_host import HostModels
+from xlatune.training.host_generation import HostModels
 from xlatune.utils.console import say, warn
 from xlatune.utils.filenames import SAMPLES
 

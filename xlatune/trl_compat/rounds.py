@@ -8,8 +8,8 @@ from typing import Any
 
 from upath import UPath
 
+from xlatune.checkpoint.moved_inputs import RESULT_IN
 from xlatune.checkpoint.ownership import Manifest
-from xlatune.checkpoint.places import RESULT_IN
 from xlatune.checkpoint.record import read_run
 from xlatune.utils import storage
 from xlatune.utils.console import say

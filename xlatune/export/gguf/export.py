@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from xlatune.checkpoint.lock import exporting_to
-from xlatune.checkpoint.places import run_of_model
+from xlatune.checkpoint.moved_inputs import run_of_model
 from xlatune.errors import UserError
 from xlatune.export import hub
 from xlatune.export.assets.files import side_files

@@ -15,7 +15,7 @@ from upath import UPath
 
 from xlatune.checkpoint.ownership import REPORT_MARK
 from xlatune.checkpoint.record import read_run
-from xlatune.config import reference
+from xlatune.config.help import by_group
 from xlatune.config.registry import SETTINGS
 from xlatune.errors import UserError
 from xlatune.metrics.report import charts
@@ -140,7 +140,7 @@ def _sample(line: Mapping[str, Any]) -> dict[str, Any]:
 def _settings(settings: Mapping[str, Any]) -> dict[str, list[tuple[str, str, bool]]]:
     """By group: each name, its value, and whether that is not the default."""
     defaults = {entry.name: json.loads(json.dumps(entry.default, default=str)) for entry in SETTINGS.values()}
-    group_of = {entry.name: title for title, entries in reference.by_group().items() for entry in entries}
+    group_of = {entry.name: title for title, entries in by_group().items() for entry in entries}
     groups: dict[str, list[tuple[str, str, bool]]] = {}
     for name, value in settings.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

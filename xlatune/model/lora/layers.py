@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft import get_peft_model, get_peft_model_state_dict
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from xlatune.config import RunConfig
 from xlatune.errors import UserError, first_line
-from xlatune.model.lora.expert_targets import NO_DROPOUT, is_of_experts, stacks_of
+from xlatune.model.lora.expert_targets import NO_DROPOUT, stacks_of
 from xlatune.model.lora.new_tokens import LeanTokens
 from xlatune.model.moe import experts
 from xlatune.patches.peft_private import DoraLinearLayer, LoraLayer, ParamWrapper, TrainableTokensLayer
@@ -23,26 +22,6 @@ from xlatune.utils.seeds import derive_seed
 _ADAPTER_WRAPPING = re.compile(
     r"^base_model\.model\.|\.(token_adapter|base_layer|original_module|modules_to_save\.default)(?=\.)"
 )
-
-
-def lora_settings(model: Any, config: RunConfig) -> Any:
-    names = config.lora_target_modules or ["all-linear"]
-    is_pattern = len(names) == 1 and not re.fullmatch(r"[\w.]+", names[0])
-    whole = config.lora_modules_to_save or []
-    settings = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.lora_r,
-        lora_alpha=config.lora_alpha,
-        lora_dropout=config.lora_dropout,
-        target_modules=names[0] if is_pattern else names,
-        modules_to_save=list(whole) or None,
-        use_rslora=config.use_rslora,
-        use_dora=config.use_dora,
-    )
-    if not is_pattern:
-        _check_layers_exist(model, "lora_target_modules", names, lambda name: is_of_experts(name, settings, model))
-    _check_layers_exist(model, "lora_modules_to_save", whole, lambda name: False)
-    return settings
 
 
 def only_looks_linear(module: nn.Module) -> bool:
@@ -99,15 +78,6 @@ def untie_lora(settings: Any) -> bool:
 
 def is_named(path: str, names: Iterable[str]) -> bool:
     return any(path == name or path.endswith(f".{name}") for name in names)
-
-
-def _check_layers_exist(model: nn.Module, setting: str, names: list[str], is_known: Callable[[str], bool]) -> None:
-    # peft is content when one name of several matches, so a typing slip would train less in silence.
-    layers = [path for path, module in model.named_modules() if next(module.parameters(), None) is not None]
-    for name in names:
-        if not (any(is_named(path, [name]) for path in layers) or is_known(name)):
-            known = sorted({last for path in layers if (last := path.rpartition(".")[2]) and not last.isdigit()})
-            raise UserError(f"{setting}: the model has no layer {name}. It has {', '.join(known)}.")
 
 
 def saved_names(model: Any) -> dict[int, list[str]]:

@@ -1,17 +1,49 @@
-"""What an adapter covers beside the layers that its settings name: tied layers, tokens and experts."""
+"""Choose LoRA's targets: the layers that the settings name or all linear ones, tied layers, tokens and experts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from peft import LoraConfig
 from torch import nn
 
+from xlatune.config import RunConfig
 from xlatune.errors import UserError
-from xlatune.model.lora.expert_targets import NO_DROPOUT, as_peft_reads, names_in, stacks_of
+from xlatune.model.lora.expert_targets import NO_DROPOUT, as_peft_reads, is_of_experts, names_in, stacks_of
 from xlatune.model.lora.layers import is_named, only_looks_linear
 from xlatune.patches.peft_private import check_target_module_exists, convert_peft_config_for_transformers
 from xlatune.utils.console import warn
+
+
+def lora_settings(model: Any, config: RunConfig) -> Any:
+    names = config.lora_target_modules or ["all-linear"]
+    is_pattern = len(names) == 1 and not re.fullmatch(r"[\w.]+", names[0])
+    whole = config.lora_modules_to_save or []
+    settings = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.lora_r,
+        lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
+        target_modules=names[0] if is_pattern else names,
+        modules_to_save=list(whole) or None,
+        use_rslora=config.use_rslora,
+        use_dora=config.use_dora,
+    )
+    if not is_pattern:
+        _check_layers_exist(model, "lora_target_modules", names, lambda name: is_of_experts(name, settings, model))
+    _check_layers_exist(model, "lora_modules_to_save", whole, lambda name: False)
+    return settings
+
+
+def _check_layers_exist(model: nn.Module, setting: str, names: list[str], is_known: Callable[[str], bool]) -> None:
+    # peft is content when one name of several matches, so a typing slip would train less in silence.
+    layers = [path for path, module in model.named_modules() if next(module.parameters(), None) is not None]
+    for name in names:
+        if not (any(is_named(path, [name]) for path in layers) or is_known(name)):
+            known = sorted({last for path in layers if (last := path.rpartition(".")[2]) and not last.isdigit()})
+            raise UserError(f"{setting}: the model has no layer {name}. It has {', '.join(known)}.")
+
 
 # peft refuses an adapter on their out_proj, whose weight a fused kernel reads past it.
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")

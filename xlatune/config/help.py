@@ -1,6 +1,6 @@
 """The settings, for people: the groups of `--help`, and the index of docs/settings.md.
 
-python -m xlatune.config.reference PAGE    writes the index anew
+python -m xlatune.config.help PAGE    writes the index anew
 """
 
 import sys

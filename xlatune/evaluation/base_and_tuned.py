@@ -12,7 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 from xlatune.backends.contract import Backend, Job, Lazy, Sliceable
-from xlatune.checkpoint import migrations, places
+from xlatune.checkpoint import migrations, moved_inputs
 from xlatune.checkpoint.record import read_run
 from xlatune.config import RunConfig
 from xlatune.data.chat_template.stop_tokens import saved_stop_tokens
@@ -29,7 +29,7 @@ from xlatune.model.meta_model import MetaModel, model_fingerprint
 from xlatune.objectives.sft import SFT
 from xlatune.training import models
 from xlatune.training.engine import Engine
-from xlatune.training.on_host import HostModels, Side
+from xlatune.training.host_generation import HostModels, Side
 from xlatune.utils import storage
 from xlatune.utils.console import say
 from xlatune.utils.filenames import GENERATION, is_weights, kind_of
@@ -59,7 +59,7 @@ class Pair:
     def _base(self, config: RunConfig) -> str:
         """A copy of a run finds one in the old place and one in the new. Building the model checks the one taken."""
         facts, name = self.trained.facts, config.model_name_or_path
-        found = places.of_base(facts, self.source)
+        found = moved_inputs.of_base(facts, self.source)
         wanted = (facts.get("loaded") or {}).get("fingerprint", facts["fingerprints"]["model"])
         for place in found if len(found) > 1 and found[0] == name else ():
             with suppress(UserError):
@@ -120,7 +120,7 @@ class Pair:
         if facts.get("starts_from_base", True):
             return None, {}
         name = facts.get("given_adapter_name")  # one that was passed loaded has none
-        found = places.places(name, facts, self.source) or [name] * (not os.path.isabs(name)) if name else []
+        found = moved_inputs.places(name, facts, self.source) or [name] * (not os.path.isabs(name)) if name else []
         for place in [self._adapter] if self._adapter else found:
             with suppress(*[UserError] * (not self._adapter)):
                 given = InitialAdapter.load(os.path.expanduser(place)).for_model(meta_model.build_plain(), self.files)
