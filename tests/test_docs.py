@@ -1,5 +1,6 @@
 """The commands and the code in the docs, run with a tiny model in place of the real one."""
 
+import json
 import re
 import runpy
 import shlex
@@ -52,6 +53,8 @@ def test_the_examples_run(page, count, tiny_model, miniature, tmp_path, monkeypa
     for command in commands:
         words = shlex.split(command, comments=True)
         assert (Command({}, ("xlatune", *words)).finish() if words[0] == "plan" else main(words)) == 0
+    for path in Path().glob("runs/*/evaluation.json"):
+        assert json.loads(path.read_text())["tuned"]["examples"], "the example evaluates on what it has trained on"
     for program in programs:
         exec(program, {})
 
