@@ -31,9 +31,7 @@ class ByExample:
         if query.is_cuda:  # the memory-efficient kernel, the only fused one on a T4, takes no grouped heads
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         lengths = list(itertools.chain(*self._lengths))
-        examples = zip(
-            *(tensor.transpose(1, 2).flatten(0, 1).split(lengths) for tensor in (query, key, value)), strict=True
-        )
+        examples = zip(*(t.transpose(1, 2).flatten(0, 1).split(lengths) for t in (query, key, value)), strict=True)
         own = (None if sinks is None else sinks[row, None] for row, each in enumerate(self._lengths) for _ in each)
         rules = [rule] * len(lengths)
         if isinstance(rule.ahead, Tensor):

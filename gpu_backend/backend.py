@@ -127,9 +127,8 @@ class FsdpBackend(EagerBackend):
         kernel = experts.sorting(GroupedMm if self._experts == "grouped_mm" else ByExpert)
         experts.use_kernel(meta_model.base, torch.compiler.disable(kernel))  # its length changes, or it reads back
         self._chunked = self._all(checks.chunked_loss_works(self._device, self.dtype))
-        self._fused = isinstance(job.optimizer, AdamW) and self._all(
-            checks.fused_adamw_works(job.optimizer, self._device)
-        )
+        rule = job.optimizer
+        self._fused = isinstance(rule, AdamW) and self._all(checks.fused_adamw_works(rule, self._device))
         self._compiled = self._wants_compiling(job.config)
         if self._compiled:
             say("Compiling one layer, to compare it with the eager one.")

@@ -1,7 +1,9 @@
 """An objective and a batch source from outside the package train, stop and resume, on a plain loop's curve."""
 
 import itertools
+import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from tests.objectives import self_taught
 from tests.objectives.self_taught import OwnAnswers, Scaled
 from tests.support import oracle, runs, tiny
 from tests.support.children import train, train_until
+from xlatune.cli import main
 
 STEPS, RATE = 4, 1e-3
 PLAIN = {"max_steps": STEPS, "lr_scheduler_type": "constant", "adam_epsilon": 1e-5, "max_grad_norm": 0}
@@ -88,6 +91,19 @@ class Bare(xlatune.BatchSource):
         yield self.pack([xlatune.Example(*self.data.as_read[0], values={"weight": 1})], engine)
 
 
+class Odd(xlatune.BatchSource):
+    def __init__(self, **changes):
+        self.changes = changes
+
+    def steps(self, engine, done):
+        yield self.pack([replace(self.data.as_read[0], **self.changes)], engine)
+
+
+class Unsaved(OwnAnswers):
+    def state(self):
+        return {self.place}
+
+
 class Crowded(Bare):
     def steps(self, engine, done):
         yield self.pack(list(self.data.as_read), engine)
@@ -96,7 +112,10 @@ class Crowded(Bare):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (Ending(), "Ending gave step 2 0 sequences"),
+        (Ending(), "Ending gave no step 2"),
+        (Odd(arrays={"scale": [1.0]}), "Odd, example 1: the array scale needs an entry for each token"),
+        (Odd(values={"weight": "3"}), "Odd, example 1: the value weight must be a number, and is '3'"),
+        (Unsaved(), "state of Unsaved must be JSON's values, and holds a set"),
         (Bare(), "needs scale, and an example lacks it"),
         (Crowded(), "19 example.*from 1 to 8"),
         (Bare, "must be an instance"),
@@ -110,3 +129,36 @@ def test_a_faulty_source_is_told_its_fault(settings, weighted, source, message):
 def test_a_missing_column_is_named_with_its_record(settings):
     with pytest.raises(xlatune.UserError, match="line 1: it has no column weight"):
         train(settings(backend="cpu"), objective=Scaled())
+
+
+class Referring(Scaled):
+    needs_reference = True
+
+
+class Referred(Referring):
+    example_values = "weight", "reference"
+
+
+def test_a_reference_that_cannot_be_had_is_refused(settings, weighted):
+    given = settings(dataset_name=weighted[0], backend="cpu", **PLAIN)
+    with pytest.raises(xlatune.UserError, match="example_values must have 'reference'"):
+        train(given, objective=Referring())
+    with pytest.raises(xlatune.UserError, match="A batch source must give it"):
+        train(given, objective=Referred(), batch_source=OwnAnswers())
+    pairs = [{"prompt": "red", "chosen": " cat", "rejected": " owl"}]
+    with pytest.raises(xlatune.UserError, match="DPOConfig takes no batch_source"):
+        xlatune.train(xlatune.DPOConfig(**given | {"dataset_name": None}), pairs, batch_source=OwnAnswers())
+
+
+class Scored(xlatune.SFT):
+    class encoder(xlatune.Encoder):
+        columns = ("score",)
+
+
+def test_eval_reads_the_data_without_the_encoders_columns(settings, tmp_path, capsys):
+    records = [chat | {"score": number % 5} for number, chat in enumerate(tiny.chats(19))]
+    given = settings(dataset_name=tiny.write_jsonl(tmp_path / "a.jsonl", records), backend="cpu", eval_fraction=0.3)
+    result = train(given, objective=Scored())
+    capsys.readouterr()
+    assert main(["eval", given["output_dir"], "--backend=cpu", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["tuned"]["loss"] == pytest.approx(result.eval_loss, rel=1e-4)

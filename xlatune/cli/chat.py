@@ -20,9 +20,7 @@ def run(argv: Sequence[str]) -> int:
     parser = SavedRunParser("xlatune chat", SUMMARY, ["system_prompt"])
     parser.add_switch("--base", "Begin with the base model. /base and /tuned switch later.")
     parser.add_argument("--ask", action="append", metavar="TEXT", help="Answer this, and end. May be repeated.")
-    parser.add_argument(
-        "--image", action="extend", nargs="+", metavar="FILE", help="For the first turn, or each --ask."
-    )
+    parser.add_argument("--image", action="extend", nargs="+", metavar="FILE", help="For the first turn or each --ask.")
     parser.add_argument("--chat_template_kwargs", default="{}", metavar="JSON", help="Such as enable_thinking.")
     given = parser.read(argv)
     record = read_record(given["source"])

@@ -84,8 +84,8 @@ class Chunk(NamedTuple):
             own = [one.tokens, one.loss_mask, [len(one.tokens)], [one.kind], [one.item], *([key] for key in one.keys)]
             added: dict[str, Any] = {f"arrays/{name}": array for name, array in one.arrays.items()}
             added |= {f"values/{name}": [value] for name, value in one.values.items()}
-            if wrong := [name for name, array in one.arrays.items() if len(array) != len(one.tokens)]:
-                raise UserError(f"{items[one.item].place}: the array {wrong[0]} needs an entry for each token.")
+            if added:
+                one.check(items[one.item].place)
             for name, part in (dict(zip(_CONTENT | _ORIGINS, own, strict=True)) | added).items():
                 columns.setdefault(name, []).append(part)
         kinds = {k: (_CONTENT | _ORIGINS).get(k) or types.get(k.partition("/")[2], np.float32) for k in columns}

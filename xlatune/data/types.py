@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import xxhash
 from upath import UPath
 
 from xlatune.data.notes import CURRENT, Note, Remark, Rules
+from xlatune.errors import UserError
 
 Message = dict[str, Any]
 Record = dict[str, Any]
@@ -95,6 +97,15 @@ class Example:
     values: Mapping[str, float] = field(default_factory=dict)
     images: Sequence[ImageSpan] = ()
     place: tuple[str, int] | None = None  # its source, and its record's number there
+
+    def check(self, place: str) -> None:
+        """For one that a user's code has made."""
+        for name, array in {"loss_mask": self.loss_mask, **self.arrays}.items():
+            if np.shape(array) != (len(self.tokens),):
+                raise UserError(f"{place}: the array {name} needs an entry for each token.")
+        for name, value in self.values.items():
+            if not isinstance(value, Real | np.bool_):
+                raise UserError(f"{place}: the value {name} must be a number, and is {value!r:.80}.")
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter((self.tokens, self.loss_mask))

@@ -35,9 +35,7 @@ def config_of(
 ) -> RunConfig:
     """The run's model and data, on the hardware that `changes` and this machine choose."""
     folder, loaded = storage.locate(source), record.get("loaded") or {}
-    bases = (
-        [changes["model_name_or_path"]] if changes.get("model_name_or_path") else moved_inputs.of_base(record, folder)
-    )
+    bases = [named] if (named := changes.get("model_name_or_path")) else moved_inputs.of_base(record, folder)
     if not bases:
         raise UserError(
             f"The run's base model is no longer in {record['base_model']}. Give its place as --model_name_or_path."
@@ -52,6 +50,8 @@ def config_of(
         kept["per_device_eval_batch_size"] = record.get("pace", kept)["per_device_train_batch_size"]
     for name in kept.keys() & {"dataset_name", "eval_dataset_name", "ref_model_name_or_path"}:
         kept[name] = located(kept[name], record, folder, prefers_moved)
+    if "encoder_columns" in record and not changes.get("eval_dataset_name"):  # only the user's encoder reads them
+        kept["dataset_ignore_columns"] = [*(kept["dataset_ignore_columns"] or ()), *record["encoder_columns"]]
     if "dtype" in changes:
         kept |= {"bf16": False, "fp16": False}
     return migrations.config_class(record)(**kept | dict(changes))

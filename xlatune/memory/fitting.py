@@ -47,10 +47,7 @@ def micro_batch_plans(config: RunConfig, is_fitted: bool) -> list[MicroBatchPlan
 
 
 def fit(
-    config: RunConfig,
-    estimator: Callable[[MicroBatchPlan], Estimate],
-    memory: int | None,
-    allows_whole_base: bool = False,
+    config: RunConfig, estimator: Callable[..., Estimate], memory: int | None, allows_whole_base: bool = False
 ) -> Fit:
     """`memory` is a device's own; None where the host's is used."""
     if config.device_memory_gib:

@@ -52,7 +52,7 @@ class Objective(ABC):
 
     def facts(self, reading: Reading) -> dict[str, Any]:
         """For the run's record."""
-        return {}
+        return {"encoder_columns": list(self.encoder.columns)} if self.encoder.columns else {}
 
     @cached_property
     def references(self) -> dict[int, float]:
@@ -73,8 +73,10 @@ class Objective(ABC):
         return collate(sequences, shape, self.token_arrays, self.example_values)
 
     def _with_reference(self, example: Example) -> Example:
-        score = self.references[example.key] if self.needs_reference and REFERENCE_SCORE not in example.values else 0.0
-        return replace(example, values={REFERENCE_SCORE: score, **example.values})
+        score = self.references.get(example.key) if self.needs_reference else 0.0
+        if score is None and REFERENCE_SCORE not in example.values:
+            raise UserError(f"{self.name} needs a reference's score. A batch source must give it as a value.")
+        return replace(example, values={REFERENCE_SCORE: score or 0.0, **example.values})
 
     @abstractmethod
     def normaliser(self, examples: Examples) -> float:

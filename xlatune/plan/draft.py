@@ -85,9 +85,8 @@ class Draft:
         from xlatune.plan.tracing import Tracer  # an estimate needs no torch_xla
 
         assert self.target.tpu
-        job = replace(
-            self.job(chosen.config.per_device_train_batch_size), config=chosen.config, whole_base=chosen.whole_base
-        )
+        job = self.job(chosen.config.per_device_train_batch_size)
+        job = replace(job, config=chosen.config, whole_base=chosen.whole_base)
         return Tracer(job, self.mesh, self.kernel, self.experts, self.target.tpu)
 
     @cached_property

@@ -51,9 +51,7 @@ def as_text(plan: dict[str, Any]) -> str:
     if generation := plan.get("generation"):
         lines.append(_of_generation(generation))
     if not plan["fits"]:
-        lines.append(
-            "By arithmetic, any one of these would fit:" if plan["would_fit"] else "No one change makes it fit."
-        )
+        lines.append("By arithmetic, any one of these would fit:" if plan["would_fit"] else "No one change would fit.")
     return "\n".join(lines + [f"  {remedy}" for remedy in plan["would_fit"]])
 
 

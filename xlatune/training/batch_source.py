@@ -68,6 +68,8 @@ class BatchSource(ABC):
                 f"{self.name} gave a step of {len(examples)} example(s), the longest of {longest:,} tokens. "
                 f"A step has from 1 to {self.examples_per_step}, which examples_per_step says, of up to {length:,}."
             )
+        for number, example in enumerate(examples, 1):
+            example.check(f"{self.name}, example {number}")
         is_packed = self.config.packing and not engine.meta_model.why_unpacked
         return PackedSequences(Examples.of(examples), length, is_packed)
 

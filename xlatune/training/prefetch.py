@@ -24,14 +24,17 @@ class PrefetchedStep(NamedTuple):
 
 
 def prefetched(engine: Engine, source: BatchSource, done: int, total: int) -> Iterator[PrefetchedStep]:
+    def not_json(value: Any) -> None:
+        raise UserError(f"The state of {source.name} must be JSON's values, and holds a {type(value).__name__}.")
+
     def made() -> Iterator[tuple[int, PackedSequences, Any]]:
         steps = source.steps(engine, done)
         for number in range(done + 1, total + 1):
-            data = next(steps, None)
-            if not data or len(data) > source.global_batch:
-                count = len(data or ())
-                raise UserError(f"{source.name} gave step {number} {count} sequences, not 1 to {source.global_batch}.")
-            yield number, data, json.loads(json.dumps(source.state()))
+            if not isinstance(data := next(steps, None), PackedSequences):
+                raise UserError(f"{source.name} gave no step {number}. It must yield what `pack` returns, without end.")
+            if not 0 < len(data) <= source.global_batch:
+                raise UserError(f"{source.name} gave {len(data)} sequences for a batch of {source.global_batch}.")
+            yield number, data, json.loads(json.dumps(source.state(), default=not_json))
 
     def step(number: int, data: PackedSequences, state: Any) -> PrefetchedStep:
         shape, constants = engine.job.train_shape, constants_of(engine, data.examples)

@@ -33,7 +33,7 @@ from xlatune.model.loading.tasks import check_causal
 from xlatune.model.lora.new_tokens import NewTokens, tokens_to_train
 from xlatune.model.meta_model import MetaModel, model_fingerprint
 from xlatune.model.quantization.four_bit import FourBitLinear
-from xlatune.objectives.contract import Objective
+from xlatune.objectives.contract import REFERENCE_SCORE, Objective
 from xlatune.training import models
 from xlatune.training.batch_source import BatchSource, DatasetSource
 from xlatune.training.given_adapter import needs_the_tower, reading_like_adapter, size_images_like_adapter
@@ -109,6 +109,8 @@ class Setup:
         source = self.inputs.batch_source or DatasetSource()
         if not isinstance(source, BatchSource):
             raise UserError(f"batch_source must be an instance of xlatune.BatchSource, not {source!r}.")
+        if self.inputs.batch_source and not isinstance(self.config, DEFAULT):
+            raise UserError(f"A {type(self.config).__name__} takes no batch_source. Use an {DEFAULT.__name__}.")
         source.setup(self.data, self.config, global_batch(self.config, self.placement.mesh.batch_shards))
         return source
 
@@ -223,6 +225,8 @@ def _checked(objective: Objective | None, config: RunConfig) -> Objective:
         raise UserError(f"A {type(config).__name__} has its own objective. Remove one, or use an {DEFAULT.__name__}.")
     if not isinstance(objective, Objective):
         raise UserError(f"objective must be an instance of xlatune.Objective, not {objective!r}.")
+    if objective.needs_reference and REFERENCE_SCORE not in objective.example_values:
+        raise UserError(f"{objective.name} needs a reference, so its example_values must have {REFERENCE_SCORE!r}.")
     if taken := [name for name in objective.metrics if name in STEP_KEYS or name.startswith("eval_")]:
         raise UserError(f"The log has a use of its own for the name {taken[0]}. Give that metric another.")
     if taken := [name for name in (*objective.token_arrays, *objective.example_values) if name in NAMES]:

@@ -43,9 +43,7 @@ def save(
 ) -> list[str]:
     """Returns the names of the files. `repository` is where they will be pushed, for the card."""
     last = user_model.last
-    is_own_run = storage.is_same(
-        folder, storage.locate(rounds.result_of(last.output_dir if last else config.output_dir))
-    )
+    is_own_run = storage.is_same(folder, storage.locate(rounds.result_of((last or config).output_dir)))
     is_first_run = storage.is_same(folder, storage.locate(config.output_dir)) and user_model.has_run_in(
         config.output_dir
     )

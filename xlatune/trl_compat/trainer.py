@@ -248,9 +248,8 @@ class Trainer:
         data = self._as_read(
             self.eval_dataset if eval_dataset is None else replayable(eval_dataset), config.dataset_test_split
         )
-        inputs = replace(
-            inputs, eval_dataset=data, objective=self._objective(), hooks=self._metrics(), only_evaluates=True
-        )
+        objective, hooks = self._objective(), self._metrics()
+        inputs = replace(inputs, eval_dataset=data, objective=objective, hooks=hooks, only_evaluates=True)
         with user_model.off_the_device():
             line = self._run(config, inputs).log_history[-1]
         metrics = {f"{metric_key_prefix}_{name.removeprefix('eval_')}": line[name] for name in line if name != "step"}

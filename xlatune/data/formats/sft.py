@@ -147,9 +147,7 @@ def convert(columns: Columns, config: RunConfig, has_images: bool = False) -> tu
 
 
 def _refuse_preferences(columns: Columns) -> None:
-    if chosen := [
-        name for name in columns.among(known.CHOSEN) if isinstance(columns.cells[name], str | list | Mapping)
-    ]:
+    if chosen := [key for key in columns.among(known.CHOSEN) if isinstance(columns.cells[key], str | list | Mapping)]:
         raise BadRecord(
             "it is preference data, which `xlatune dpo` trains on. To learn the chosen answers alone, set "
             f"dataset_completion_field={chosen[0]}."
@@ -185,11 +183,8 @@ def _pair(columns: Columns, config: RunConfig, has_images: bool) -> tuple[str, C
         prompt = prompt or next(iter(columns.among(others)), None)
         if prompt is None and not config.dataset_completion_field:
             return None
-        asked = (
-            [prompt, *(name for name in columns.among(known.CONTEXTS) if name not in (prompt, answer))]
-            if prompt
-            else []
-        )
+        contexts = (name for name in columns.among(known.CONTEXTS) if name not in (prompt, answer))
+        asked = [prompt, *contexts] if prompt else []
     if answer and not asked:  # a preference pair with no prompt holds whole conversations
         parse_turns(columns, answer)
         if is_whole(columns.cells.get(answer)):

@@ -52,9 +52,8 @@ def adds_bos(tokenizer: Any) -> bool:
     is_added = opening_tokens(tokenizer) == [tokenizer.bos_token_id]
     if not (tokenizer.chat_template and tokenizer.bos_token):
         return is_added
-    prompt = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "Hello"}], tokenize=False, add_generation_prompt=True
-    )
+    turns = [{"role": "user", "content": "Hello"}]
+    prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
     # Some tokenizers call the token that opens every turn their BOS.
     return prompt.startswith(tokenizer.bos_token) and (is_added or prompt.count(tokenizer.bos_token) == 1)
 

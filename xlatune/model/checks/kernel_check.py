@@ -112,9 +112,8 @@ def agrees(what: str, instead: str, fast: Results, reference: Results, tolerance
         warn(f"{what} does not run here ({first_line(error)}). Using {instead}.")
         return False
     pairs = zip(got, (tensor.detach().float().cpu() for tensor in reference()), strict=True)
-    worst = float(
-        torch.stack([(a - b).norm() / b.norm().clamp(min=1e-12) for a, b in pairs] or [torch.zeros(())]).max()
-    )
+    errors = [(found - want).norm() / want.norm().clamp(min=1e-12) for found, want in pairs]
+    worst = float(torch.stack(errors or [torch.zeros(())]).max())
     if not worst <= tolerance:
         warn(f"{what} is off by {worst:.2g} on this device. Using {instead}.")
     return worst <= tolerance

@@ -94,9 +94,8 @@ class ModelFiles:
         return [], []
 
     def tensors(self, model: Any) -> PretrainedTensors:
-        return PretrainedTensors.in_files(
-            self.weights(), model, partial(decoded, config=self.raw_config(), name=self.name)
-        )
+        decode = partial(decoded, config=self.raw_config(), name=self.name)
+        return PretrainedTensors.in_files(self.weights(), model, decode)
 
     def check_shape(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
         if found != wanted:

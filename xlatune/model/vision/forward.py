@@ -77,9 +77,8 @@ def _results_of(function: str, outputs: int | None, batch: Batch, ops: DeviceOps
                 results[int(place)] = Edges(array, ops.kernel_for(array), batch[REACH].shape[1])
                 continue
             if kind == "order":
-                array = (
-                    array + array.shape[1] * torch.arange(len(array), device=array.device, dtype=array.dtype)[:, None]
-                )
+                rows = torch.arange(len(array), device=array.device, dtype=array.dtype)
+                array = array + array.shape[1] * rows[:, None]
             results[int(place)] = (array if array.is_floating_point() else array.long()).flatten(0, 1)
     return tuple(results) if outputs else results[0]
 
