@@ -24,7 +24,7 @@ test: setup
 # The audit, and other versions and programs, each in an environment of its own.
 PLATFORMS ?= tests/platforms
 platforms: setup
-	$(PYTEST) --tier quick $(PLATFORMS)
+	$(PYTEST) --no-loadscope-reorder --tier quick $(PLATFORMS)
 
 # With the other families, methods and launchers, and the slow platform tests. CI runs it weekly.
 full: setup

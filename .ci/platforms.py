@@ -10,17 +10,17 @@ from pathlib import Path
 
 HERE = "tests/platforms"
 SHARED = f"constraints.txt {HERE}/conftest.py .ci/environment"
-# Each test's files, beside itself and the shared ones.
+# Each test's files, beside itself and the shared ones. The longest tests come first, so that none starts last.
 FILES = {
-    "audit": "*",
-    "colab": f"xlatune/backends/torchtpu/* xlatune/backends/eager.py xlatune/notebook.py notebooks/colab* "
-    f"{HERE}/colab.txt {HERE}/plugin.c {HERE}/stand_in.py {HERE}/strides.py {HERE}/watched.py",
-    "first_run": "xlatune/doctor/* benchmarks/gpu.py",
-    "gcp": f"scripts/* xlatune/plan/preflight.py examples/tpu-vm.yaml {HERE}/gcloud.py",
-    "gguf": "xlatune/export/gguf/* tests/support/llama_cpp.py",
-    "hosts": "xlatune/distributed/*",
     "kaggle": "xlatune/backends/xla/runtime/* xlatune/backends/xla/kernels/* xlatune/patches/jax_private.py "
     f"xlatune/notebook.py notebooks/kaggle* notebooks/gpu* {HERE}/kaggle.txt",
+    "colab": f"xlatune/backends/torchtpu/* xlatune/backends/eager.py xlatune/notebook.py notebooks/colab* "
+    f"{HERE}/colab.txt {HERE}/plugin.c {HERE}/stand_in.py {HERE}/strides.py {HERE}/watched.py",
+    "gguf": "xlatune/export/gguf/* tests/support/llama_cpp.py",
+    "audit": "*",
+    "gcp": f"scripts/* xlatune/plan/preflight.py examples/tpu-vm.yaml {HERE}/gcloud.py",
+    "first_run": "xlatune/doctor/* benchmarks/gpu.py",
+    "hosts": "xlatune/distributed/*",
     "packages": "setup.cfg pyproject.toml",
     "report": "xlatune/metrics/report/* xlatune/metrics/plot.py",
     "restart": "xlatune/notebook.py xlatune/distributed/signals.py",

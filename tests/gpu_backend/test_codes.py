@@ -132,6 +132,7 @@ def train_traced(settings):
         return train_watched(settings)
 
 
+@pytest.mark.slow
 def test_compiled_layers_read_the_gathered_codes(cpu, settings, deep_model):
     shared = {"model_name_or_path": deep_model, "max_steps": 2, "gradient_checkpointing": False, **QLORA}
     compiled, eager = settings(2, torch_compile=True, **shared), settings(**shared)

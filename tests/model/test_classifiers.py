@@ -57,7 +57,7 @@ def test_the_commands_refuse_one(tiny_model, classifier, tmp_path, capsys, comma
 def test_a_run_that_began_with_another_task_type_ends_as_a_language_model(settings):
     given = settings(backend="cpu", use_peft=True, max_steps=2)
     with patch(
-        "xlatune.model.lora.layers.LoraConfig", lambda **values: LoraConfig(**values | {"task_type": "SEQ_CLS"})
+        "xlatune.model.lora.targets.LoraConfig", lambda **values: LoraConfig(**values | {"task_type": "SEQ_CLS"})
     ):
         output = Path(train_until(given, 1))
     assert "SEQ_CLS" in (output / "checkpoint-1/model/adapter_config.json").read_text()

@@ -53,6 +53,7 @@ def test_packed_examples_get_what_they_would_alone(kind, seed):
     assert largest_error(kind(), seed) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_scan_that_is_wrong_is_dropped_and_the_run_is_still_right(xla, settings, chat_files, miniature):
     given = {"model_name_or_path": miniature("qwen3.5"), "data": "long", "max_length": 272, "max_steps": 1}
     given = xla(1).settings(settings(per_device_train_batch_size=4, attention_kernel="splash", use_peft=True, **given))

@@ -169,6 +169,7 @@ def test_ollama_gives_what_was_learned_and_stops(run, q8, ollama):
     assert chat(TALK)["prompt_eval_count"] == len(prompt)
 
 
+@pytest.mark.slow
 def test_a_first_q4_k_m_installs_the_quantiser(run, q8, tmp_path, monkeypatch, capfd):
     with monkeypatch.context() as patch:
         folders = [folder for folder in os.get_exec_path() if not shutil.which("llama-quantize", path=folder)]

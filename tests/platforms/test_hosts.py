@@ -79,6 +79,7 @@ def test_whichever_of_four_is_killed_the_rest_end_and_the_run_resumes_to_the_sam
     assert runs.column(given["output_dir"])[:1] == pytest.approx(without_dropout, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_slow_host_does_no_harm(cpu, settings, tmp_path):
     given = settings(2, save_steps=2)
     commands = hosts(given, 2, **beside(tmp_path, SLOW))

@@ -72,6 +72,7 @@ def test_images_give_the_cpu_backends_curve(kaggle, cpu, settings, miniature, tm
     )
 
 
+@pytest.mark.slow
 def test_a_hybrid_mixture_gives_the_cpu_backends_curve_through_the_kernels(kaggle, cpu, settings, miniature, tmp_path):
     shared = {"model_name_or_path": miniature("qwen3.5-moe"), "data": "long", "max_length": 272, "use_peft": True}
     given = settings(per_device_train_batch_size=2, backend="xla", num_devices=2, mesh="expert=2", **shared)

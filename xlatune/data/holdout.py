@@ -86,7 +86,7 @@ def count_to_hold_out(examples: Examples, fraction: float, groups: int) -> float
         raise UserError("eval_fraction needs at least two different examples.")
     count = fraction if fraction > 1 else fraction * len(examples)
     if count >= len(examples):
-        raise UserError(f"eval_fraction holds out {count:,.0f} examples, but there are only {len(examples):,}.")
+        raise UserError(f"eval_fraction holds out {count:,.0f} examples, and there are only {len(examples):,}.")
     return count
 
 

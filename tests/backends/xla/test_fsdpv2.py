@@ -127,6 +127,7 @@ def test_int8_is_not_given_up_in_silence(xla, settings):
         xla(4).call(falling_back, inside.with_a_fault, given, "from_shards", KeyError)
 
 
+@pytest.mark.slow
 def test_the_command_outlives_a_compiler_that_aborts(settings, tuned, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(ABORT)
     given = settings(2, max_steps=4, backend="xla", num_devices=2)
