@@ -28,11 +28,17 @@ FILES = {
     "transformers_4": "xlatune/export/assets/* xlatune/export/weights.py tests/support/transformers_4.py",
     "vllm": f"xlatune/export/vllm.py {HERE}/vllm*",
 }
+# These are slow, so they run only when their notebook has changed.
+NOTEBOOKS = {
+    "notebooks/kaggle-tpu.ipynb": "test_kaggle.py::test_the_notebook_finishes_across_two_attempts",
+    "notebooks/colab-tpu.ipynb": "test_colab.py::test_the_notebook_trains_saves_and_reloads_and_leaves_torch_alone",
+}
 
 
 def called_for(changed: list[str] | None) -> list[str]:
     tests = {f"{HERE}/test_{name}.py": patterns for name, patterns in FILES.items()}
-    return [
+    named = [f"{HERE}/{test}" for notebook, test in NOTEBOOKS.items() if notebook in (changed or ())]
+    return named + [
         test
         for test, patterns in tests.items()
         if changed is None

@@ -14,11 +14,13 @@ pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tier", choices=["quick", "slow"], help="Without the cases marked slow, or only those.")
+    parser.addoption(
+        "--tier", choices=["quick", "slow"], help="Without the slow cases that are not named, or only those."
+    )
 
 
 def _is_slow(item):
-    if not (marker := item.get_closest_marker("slow")):
+    if not (marker := item.get_closest_marker("slow")) or item.nodeid in item.config.args:
         return False
     return not any(fnmatch.fnmatchcase(item.callspec.id, case) for case in marker.kwargs.get("but", ()))
 

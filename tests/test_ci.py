@@ -1,6 +1,8 @@
 """Which platform tests CI runs for a change."""
 
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -24,3 +26,11 @@ def test_an_unknown_change_calls_for_every_platform():
 def test_no_platforms_file_has_moved():
     patterns = " ".join([*PLATFORMS["FILES"].values(), PLATFORMS["SHARED"]]).split()
     assert [pattern for pattern in patterns if not any(ROOT.glob(pattern))] == []
+
+
+def test_a_changed_notebook_is_run_although_that_is_slow():
+    tests = PLATFORMS["called_for"](list(PLATFORMS["NOTEBOOKS"]))
+    command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet", "--tier=quick", *tests]
+    listed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert {f"tests/platforms/{test}" for test in PLATFORMS["NOTEBOOKS"].values()} <= set(listed)
+    assert not any("test_images_give_the_cpu_backends_curve" in line for line in listed)

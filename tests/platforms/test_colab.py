@@ -92,6 +92,7 @@ def test_dropout_in_bf16_trains_and_does_not_recompile(watched):
     assert len(set(seen["compilations"][1:])) == 1
 
 
+@pytest.mark.slow
 def test_the_notebook_trains_saves_and_reloads_and_leaves_torch_alone(colab, chat_files, tiny_model, tmp_path):
     path, held_out = chat_files["held_out"]
     output, merged = tmp_path / "run", tmp_path / "merged"

@@ -14,7 +14,8 @@ from tests.support import images, notebooks, oracle, runs
 SMALL = {"max_length": 128, "learning_rate": 1e-3, "max_steps": 4}
 
 
-def test_the_notebook_finishes_across_two_sittings(kaggle, cpu, settings, chat_files, tiny_model, tmp_path):
+@pytest.mark.slow
+def test_the_notebook_finishes_across_two_attempts(kaggle, cpu, settings, chat_files, tiny_model, tmp_path):
     path, held_out = chat_files["held_out"]
     output, adapter = tmp_path / "working/run", tmp_path / "working/adapter"
     places = {"OUTPUT": str(output), "EXPORT": str(adapter), "INPUTS": str(tmp_path / "input")}
