@@ -79,7 +79,7 @@ def by_the_card(folder, question):
 
 
 def argmax(ask, prompt):
-    found = ask("/completion", prompt=prompt, n_predict=1, n_probs=5, cache_prompt=False)
+    found = ask("/completion", prompt=prompt, n_predict=1, n_probs=5, temperature=0, cache_prompt=False)
     return {token["id"]: token["logprob"] for token in found["completion_probabilities"][0]["top_logprobs"]}
 
 
@@ -201,7 +201,7 @@ def test_an_adapter_on_the_base_gives_pefts_probabilities_and_no_modelfile(minia
     with llama_server(folder / "base.gguf", "--lora", folder / "adapter-f16.gguf") as ask:
         for token, value in argmax(ask, prompt).items():
             assert value == pytest.approx(expected[token].item(), abs=0.02)
-        bare = ask("/completion", prompt=prompt, n_predict=1, n_probs=1, lora=[{"id": 0, "scale": 0}])
+        bare = ask("/completion", prompt=prompt, n_predict=1, n_probs=1, temperature=0, lora=[{"id": 0, "scale": 0}])
         assert bare["completion_probabilities"][0]["top_logprobs"][0]["id"] != expected.argmax()
 
 
