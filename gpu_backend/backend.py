@@ -1,7 +1,7 @@
 """The contract, kept with FSDP2 in one process a device."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from gpu_backend.codes import ShardedCodes
 from gpu_backend.update import FsdpShards
 from xlatune.backends.contract import Job, Update
 from xlatune.backends.eager import EagerBackend, Prepared
+from xlatune.backends.eager_decoding import InPlaceDecoder, own_forward
 from xlatune.backends.layer_check import compiled_layers_work
 from xlatune.backends.update import LossScale, Numbers, numbers_of
 from xlatune.config import RunConfig
@@ -23,7 +24,12 @@ from xlatune.data.collate import MicroBatch
 from xlatune.distributed.mesh import FSDP_AXES, fit_mesh
 from xlatune.distributed.rank import Rank
 from xlatune.errors import Overflow
+from xlatune.generation.chooser import Chooser, CpuChooser, EagerChooser
+from xlatune.generation.programs import Decoder
+from xlatune.generation.sampling import Filters
+from xlatune.generation.sizing import Room
 from xlatune.model.attention import packed as attention
+from xlatune.model.attention.kv_cache import CacheShape
 from xlatune.model.attention.shared_prefixes import SharedPrefixes
 from xlatune.model.checks import kernel_check
 from xlatune.model.forward import Call
@@ -38,6 +44,7 @@ from xlatune.utils.patching import replaced
 
 KERNELS: dict[str, Callable[[Tensor], attention.Kernel]] = {"flex": Flex, "sdpa": ByExample}
 CPU_CHUNK_DIVISOR = 8  # a CPU gains nothing from larger chunks of logits
+_MOST_FOR_WEIGHTS = 0.9  # of the free memory, while generating. A small cache costs less than gathering for each token
 
 
 class FsdpBackend(EagerBackend):
@@ -66,7 +73,7 @@ class FsdpBackend(EagerBackend):
             devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=FSDP_AXES)
         over = devices if self.mesh.data > 1 else devices["fsdp"]
         self._model = sharding.shard_model(job.meta_model, over, self._compiled, job.config.remat)
-        codes = ShardedCodes(job.meta_model, devices.get_group("fsdp"), self._device)
+        self._codes = codes = ShardedCodes(job.meta_model, devices.get_group("fsdp"), self._device)
         sharding.fill(self._model, codes, job, self.mesh, self.process_group.index, self._device)
         codes.check(self.process_group)
         # FSDP puts gathered copies into the layers while they run, so the sharded ones are held here.
@@ -87,7 +94,7 @@ class FsdpBackend(EagerBackend):
         layers, self._untried_layers = self._untried_layers, []
         with float16.noting_largest(layers) as largest:
             results = super()._run(function, micro_batch)
-        if not self._all(float16.have_room(largest) and float16.are_finite(results.values())):
+        if not self.all_agree(float16.have_room(largest) and float16.are_finite(results.values())):
             raise Overflow("On its first batch, this model's activations are too large for float16.")
         return results
 
@@ -97,7 +104,7 @@ class FsdpBackend(EagerBackend):
             self._model.train()
             with replaced(self, "_scale", LossScale(self._device, [float16.LEAST_SCALE, 0.0])):
                 self._backward(objective, micro_batches[0], numbers_of(update, self._optimizer))
-            if not self._all(float16.are_finite(self._take_gradients())):
+            if not self.all_agree(float16.are_finite(self._take_gradients())):
                 raise Overflow("On its first batch, this model's gradients are too large for float16.")
         super().forward_backward(objective, micro_batches, update)
 
@@ -126,16 +133,16 @@ class FsdpBackend(EagerBackend):
         meta_model = job.meta_model
         kernel = experts.sorting(GroupedMm if self._experts == "grouped_mm" else ByExpert)
         experts.use_kernel(meta_model.base, torch.compiler.disable(kernel))  # its length changes, or it reads back
-        self._chunked = self._all(checks.chunked_loss_works(self._device, self.dtype))
+        self._chunked = self.all_agree(checks.chunked_loss_works(self._device, self.dtype))
         rule = job.optimizer
-        self._fused = isinstance(rule, AdamW) and self._all(checks.fused_adamw_works(rule, self._device))
+        self._fused = isinstance(rule, AdamW) and self.all_agree(checks.fused_adamw_works(rule, self._device))
         self._compiled = self._wants_compiling(job.config)
         if self._compiled:
             say("Compiling one layer, to compare it with the eager one.")
             meta_model.move_buffers(self._device)
             batch, ops, _ = self.put(job.objective.filler(job.train_shape))
             call = Call(job.objective.sums, batch, ops)
-            self._compiled = self._all(
+            self._compiled = self.all_agree(
                 compiled_layers_work(meta_model, self._device, call, partial(torch.compile, dynamic=False))
             )
 
@@ -146,17 +153,14 @@ class FsdpBackend(EagerBackend):
         is_fast = (self._capability or (0, 0)) >= (8, 0)
         is_wanted = job.config.experts_kernel == "grouped_mm" or (job.config.experts_kernel == "auto" and is_fast)
         check = partial(kernel_check.trusted_grouped, "grouped_mm", GroupedMm, mixtures, self.dtype, self._on_device)
-        return "grouped_mm" if self._all(is_wanted) and self._all(check()) else "plain"
+        return "grouped_mm" if self.all_agree(is_wanted) and self.all_agree(check()) else "plain"
 
     def _trusts(self, name: str, job: Job) -> bool:
         def kernel(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, *rest: Any, **named: Any) -> Tensor:
             return KERNELS[name](segments.cpu())(query, key, value, segments, *rest, **named)
 
         model, length = job.meta_model.capabilities, min(job.train_shape.length, 512)
-        return self._all(kernel_check.trusted(name, kernel, model, self.dtype, length, self._on_device))
-
-    def _all(self, passed: bool) -> bool:
-        return all(self.process_group.gather(passed))
+        return self.all_agree(kernel_check.trusted(name, kernel, model, self.dtype, length, self._on_device))
 
     def _ops_for(self, micro_batch: MicroBatch) -> DeviceOps:
         is_ours = self._kernel in KERNELS
@@ -191,6 +195,35 @@ class FsdpBackend(EagerBackend):
         self._model.reshard()  # type: ignore[operator]  # no backward pass follows to do it
         self._shards.values = self._local_values()
 
+    def room(self) -> Room:
+        held, memory = self._held_bytes(), self.memory
+        if self._on_gpu:  # other programs' memory counts too
+            torch.cuda.empty_cache()
+            free, memory = torch.cuda.mem_get_info(self._device)
+            held = memory - free
+        room = Room.beside(held, memory, self._config.device_memory_gib, self.local_processes)
+        whole = sharding.whole_bytes(self._meta_model, self.mesh)
+        self._is_unsharded = self.all_agree(whole <= _MOST_FOR_WEIGHTS * max(0, room.memory))
+        return room._replace(memory=room.memory - whole * self._is_unsharded, shrinks=not self._compiled)
+
+    @contextmanager
+    def decoding(self, shape: CacheShape) -> Iterator[Decoder]:
+        whole = partial(sharding.unsharded, self._model, self._meta_model, self._codes, self.mesh)
+        with super().decoding(shape) as decoder, whole() if self._is_unsharded else nullcontext():
+            yield decoder
+
+    def _decoder(self, shape: CacheShape) -> Decoder:
+        layers = self._meta_model.layers if self._compiled else []
+        decoder = InPlaceDecoder(self, shape, [(one, torch.compile(own_forward(one), dynamic=False)) for one in layers])
+        decoder.may_end_early = self._is_unsharded and not self._on_gpu
+        return decoder
+
+    def chooser(self, filters: Filters) -> Chooser:
+        chooser = (EagerChooser if self._on_gpu else CpuChooser)(self._ops, filters)
+        if self._on_gpu and self._compiled:
+            chooser.threshold = torch.compile(chooser.threshold, dynamic=False)  # type: ignore[method-assign]
+        return chooser
+
     def numbers_to_save(self) -> dict[str, Any]:
         scale = self._scale
         return {"loss_scale": [scale.value.item(), scale.good_steps.item()]} if scale else {}
@@ -208,6 +241,7 @@ class FsdpBackend(EagerBackend):
         }
 
     def unload(self) -> None:
+        vars(self).pop("_codes", None)
         super().unload()
         self._undo.close()
         if self._on_gpu:

@@ -28,6 +28,7 @@ from xlatune.model.weights import Weight
 from xlatune.patches.torch_private import pytree
 
 _ALIGNMENT = 256  # bytes; kernels load several at a time
+_all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch renames it
 
 
 @dataclass
@@ -109,6 +110,13 @@ class ShardedCodes:
                     "Check the driver and NCCL (try NCCL_P2P_DISABLE=1), or use one device."
                 )
 
+    def gathered(self) -> dict[Weight, Tensor]:
+        """All layers' at once, in memory of their own."""
+        layers = [self._zeros(len(shard) * self._group.size()) for shard in self.shards]
+        for whole, shard in zip(layers, self.shards, strict=True):
+            _all_gather(whole, shard, self._group)
+        return {w: layers[index][start : start + w.nbytes].view(w.shape) for w, (index, start) in self._places.items()}
+
     def _before_forward(self, index: int, layer: nn.Module, args: Any) -> None:
         self._use(index, index + 1)
 
@@ -130,8 +138,7 @@ class ShardedCodes:
             if buffer.layer is not None:
                 take_out(self._weights[buffer.layer])  # so that a stray use fails, and reads no other layer's bytes
             whole, buffer.layer = buffer.content[: len(shard) * self._group.size()], index
-            all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch renames it
-            buffer.gathering = all_gather(whole, shard, self._group, async_op=True)
+            buffer.gathering = _all_gather(whole, shard, self._group, async_op=True)
         return buffer
 
 

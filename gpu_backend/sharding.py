@@ -1,6 +1,9 @@
 """Shard a model that has no weights yet, then give each process only its own part of them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +18,7 @@ from xlatune.distributed.mesh import Mesh
 from xlatune.model.activation_checkpointing import wrap_layer
 from xlatune.model.forward import LanguageModel
 from xlatune.model.meta_model import MetaModel
+from xlatune.patches.torch_private import without_forward_hooks
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -52,3 +56,30 @@ def fill(model: nn.Module, codes: ShardedCodes, job: Job, mesh: Mesh, index: int
             codes.fill(weight, job.meta_model.read(weight))
         else:
             local(weight.get()).copy_(job.weight(weight)[mesh.region(index, weight.shape, 0)])
+
+
+def whole_bytes(meta_model: MetaModel, mesh: Mesh) -> int:
+    """What `unsharded` adds to a device."""
+    copied = [w for w in meta_model.weights if mesh.copy_size > 1 or (w.trained and w.dtype != meta_model.dtype)]
+    return sum(w.nbytes * meta_model.dtype.itemsize // 4 if w.trained else w.nbytes for w in copied)
+
+
+@contextmanager
+def unsharded(model: nn.Module, meta_model: MetaModel, codes: ShardedCodes, mesh: Mesh) -> Iterator[None]:
+    """Meanwhile each process has all weights, as plain tensors, and FSDP is out of the way.
+
+    Even on one device it would copy every weight for every token.
+    """
+    held, gathered = {weight: weight.get() for weight in meta_model.weights}, codes.gathered()
+    try:
+        for weight, value in held.items():
+            if isinstance(value, DTensor):
+                part: Any = value.detach().to(meta_model.dtype)
+                gathered[weight] = part.full_tensor() if mesh.copy_size > 1 else local(part)
+        for weight, value in gathered.items():
+            weight.put(nn.Parameter(value, False))
+        with without_forward_hooks([model, *meta_model.blocks]):
+            yield
+    finally:
+        for weight, value in held.items():
+            weight.put(value)

@@ -11,6 +11,7 @@ from xlatune.training.launch import train
 from xlatune.utils.versions import VERSION
 
 if TYPE_CHECKING:
+    from xlatune.inference.api import generate
     from xlatune.objectives.contract import Objective
     from xlatune.objectives.sft import SFT
     from xlatune.trl_compat.dpo_trainer import DPOTrainer
@@ -34,10 +35,13 @@ _LATE = {
         maybe_apply_chat_template maybe_convert_to_chatml""",
 }
 __all__ = ["SFT", "DPOConfig", "DPOTrainer", "Objective", "RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
+__all__ += ["generate"]
 
 
 def __getattr__(name: str) -> Any:
     """These need torch, which `import xlatune` must not load. A TPU's variables are set before it is."""
+    if name == "generate":  # it is slow to import, and starts its backend as `train` does
+        return resolve_name("xlatune.inference.api:generate")
     for module, names in _LATE.items():
         if name in names.split():
             prepare_early()

@@ -3,11 +3,12 @@
 import html
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
@@ -20,10 +21,11 @@ from upath import UPath
 from xlatune.config.parsing import build_config
 from xlatune.config.registry import OBJECTIVES
 from xlatune.errors import RunError, UserError
+from xlatune.inference.api import returned
 from xlatune.metrics.plot import loss_plot
 from xlatune.result import TrainResult, read_history
 from xlatune.utils import storage
-from xlatune.utils.filenames import REPORT, RUN
+from xlatune.utils.filenames import REPORT
 from xlatune.utils.paths import child_environment
 
 # Settings for a first try, on 24 model-written chats in which a pirate answers.
@@ -101,8 +103,6 @@ def ask(output_dir: str, *questions: str, **options: Any) -> list[str]:
     """The model's answer to each question by itself. `options` are flags of `xlatune chat`, such as base=True."""
     if not questions:
         return []
-    if not (UPath(os.path.expanduser(output_dir)) / RUN).exists() and not options:
-        return _ask_exported(output_dir, questions)
     flags = _flags({"max_new_tokens": 200} | options)
     try:
         return _returned("--json_file", "chat", str(output_dir), *flags, *(f"--ask={q}" for q in questions))
@@ -110,13 +110,15 @@ def ask(output_dir: str, *questions: str, **options: Any) -> list[str]:
         raise RunError(f"The model in {output_dir} did not answer. {error}") from None
 
 
-def _ask_exported(folder: str, questions: Sequence[str]) -> list[str]:
-    """It has no record of a run, so plain transformers answers, on a GPU or on the CPU."""
-    command = [sys.executable, "-P", "-m", "xlatune.generation.answers", os.path.expanduser(folder), *questions]
-    done = subprocess.run(command, env=_environment(USE_TORCH_XLA="0"), capture_output=True, text=True)
-    if done.returncode:
-        raise RunError(f"The model in {folder} did not answer. Has its run finished?\n{done.stderr[-1500:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+def generate(model: str, prompts: Any, output_file: str | None = None, **options: Any) -> Any:
+    """As `xlatune.generate`: each of `prompts`, a list or a DataFrame, with its `answers`."""
+
+    def write(name: str) -> None:
+        with storage.scratch_folder() as folder:
+            (given := folder / "prompts").write_bytes(pickle.dumps(prompts))
+            _command("generate", str(model), f"--pickled_prompts={given}", f"--output_file={name}", *_flags(options))
+
+    return returned(write, prompts, output_file)
 
 
 def export(source: str, output_dir: str, **options: Any) -> None:

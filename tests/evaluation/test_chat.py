@@ -80,7 +80,7 @@ def test_prompts_have_the_form_that_the_run_trained_on(settings, miniature, tmp_
     }
     for ending, (name, record) in cases.items():
         data, base = tiny.write_jsonl(tmp_path / "data.jsonl", [record]), miniature(name)
-        with patch.object(DeviceGenerator, "_generate", return_value=[[5]]) as generate:
+        with patch.object(DeviceGenerator, "generate", return_value=[[5]]) as generate:
             output = train(settings(model_name_or_path=base, dataset_name=data, **asked)).output_dir
             printed("chat", output, "--ask=owl")
         words = AutoTokenizer.from_pretrained(output)

@@ -19,7 +19,7 @@ from tests.support.children import train
 from xlatune import SFTConfig, SFTTrainer, UserError
 from xlatune.checkpoint.format import Checkpoint
 from xlatune.export.export import export
-from xlatune.generation.answers import load_result
+from xlatune.generation.on_host import load_result
 from xlatune.utils import storage
 
 TOKENS = torch.arange(30, 50)[None]

@@ -1,20 +1,19 @@
 """Generation on each backend, against transformers' own `generate` and logits."""
 
-import collections
+from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from gpu_backend.backend import FsdpBackend
 from tests.generation import inside
-from tests.generation.inside import NEW, calls
+from tests.generation.inside import NEW, Call, calls
 from tests.model.test_published_families import as_trained
 from tests.support import miniatures, oracle, tiny
 from xlatune import UserError
-from xlatune.distributed.mesh import Mesh
-from xlatune.generation import on_device
 from xlatune.generation.sampling import Sampling
-from xlatune.model.attention.kv_cache import Slot
 from xlatune.model.checks.kv_cache import caching_of
 from xlatune.model.loading.files import files_of
 
@@ -27,25 +26,33 @@ ON_XLA = {
 }
 
 
+def log_probs_of(model, prompt, answer):
+    with torch.no_grad():
+        logits = model(input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    return logits.float().log_softmax(-1).gather(1, torch.tensor(answer)[:, None])[:, 0].tolist()
+
+
 def assert_as_transformers(found, model, tolerance=1e-4):
-    (prompts, _), (others, _) = calls()
-    greedy, dictated = found["answers"]
-    assert greedy == oracle.greedy(model, prompts, NEW, [10**6])
-    for number, (prompt, answer) in enumerate(zip(others, dictated, strict=True)):
-        with torch.no_grad():
-            wanted = model(input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
-        assert (torch.tensor(found["logits"][number]) - wanted).abs().max() < tolerance * wanted.abs().max()
+    greedy, drawn = calls()
+    assert found["answers"][0] == oracle.greedy(model, greedy.prompts, NEW, greedy.sampling.stop_tokens)
+    for call, answers, logs in zip((greedy, drawn), found["answers"], found["log_probs"], strict=False):
+        for prompt, answer, own in zip(call.prompts, answers, logs, strict=True):
+            wanted = log_probs_of(model, prompt, answer)
+            assert all(abs(ours - theirs) < tolerance for ours, theirs in zip(own, wanted, strict=True) if ours)
+    assert len({len(answer) for answer in found["answers"][1]}) > 2
+    assert any(None in own and own[-1] for own in found["log_probs"][1])
 
 
 @pytest.mark.parametrize("name", miniatures.FAMILIES)
-def test_a_miniature_answers_as_in_transformers_from_two_programs(xla, miniature, name):
+def test_a_miniature_answers_as_in_transformers(xla, miniature, name):
     given = {"model_name_or_path": miniature(name)}
     on_xla = xla(4).submit(inside.answers, xla(4).settings(given | ON_XLA.get(name, {})), *calls())
     model = as_trained(miniature(name), name)
-    with patch.object(on_device, "MOST_SEQUENCES", 4):  # so that there is a second batch
-        assert_as_transformers(inside.answers(given | CPU, *calls()), model, 1e-3)
-    assert_as_transformers(found := on_xla.result(), model, 1e-3)
-    assert (found["compilations"], found["cpu_fallbacks"]) == (2, 0)
+    assert_as_transformers(on_cpu := inside.answers(given | CPU, *calls(), rows=5), model)
+    assert_as_transformers(found := on_xla.result(), model)
+    assert found["answers"] == on_cpu["answers"]
+    assert [name.split()[0] for name in found["graphs"]] == ["cache", "prompt", "decode", "copy", "decode"]
+    assert (found["after_each"], found["cpu_fallbacks"]) == ([3, 5], 0)
 
 
 @pytest.mark.slow
@@ -55,7 +62,7 @@ def test_every_other_way_to_hold_the_model_answers_alike(xla, classic, cpu, tiny
     for found in cpu(2).call(inside.answers, given | CPU, *calls()):
         assert_as_transformers(found, model)
     assert_as_transformers(wrapped.result(), model)
-    assert wrapped.result()["compilations"] <= 3
+    assert wrapped.result()["after_each"][-1] <= 6
     assert_as_transformers(
         classic.call(inside.answers, classic.settings(given | {"xla_strategy": "classic"}), *calls()), model
     )
@@ -72,26 +79,101 @@ def test_4_bit_weights_answer_as_in_bitsandbytes(xla, tiny_model):
         assert_as_transformers(found, model)
 
 
-def test_a_seed_gives_the_same_draws_on_any_devices_and_each_answer_ends_at_its_own_stop(cpu, tiny_model):
+def test_compiled_layers_answer_alike_from_a_few_programs(miniature):
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    given = CPU | {"model_name_or_path": miniature("llama3.2"), "torch_compile": True}
+    with patch.object(FsdpBackend, "_choose_fast_paths", _compiling), patch.object(torch, "compile", _traced_only):
+        before = counters["stats"]["unique_graphs"]
+        assert_as_transformers(inside.answers(given, *calls()), oracle.load(miniature("llama3.2")))
+    assert 1 <= counters["stats"]["unique_graphs"] - before <= 4  # a length of the cache each, for all layers
+
+
+_choose, _traced_only = FsdpBackend._choose_fast_paths, partial(torch.compile, backend="eager", fullgraph=True)
+
+
+def _compiling(backend, job):
+    """Without the check of a training layer, which has a test of its own."""
+    _choose(backend, replace(job, config=replace(job.config, torch_compile=False)))
+    backend._compiled = True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5-moe"])
+def test_inductors_layers_answer_alike(miniature, name, capsys):
+    found = inside.answers(CPU | {"model_name_or_path": miniature(name), "torch_compile": True}, *calls())
+    assert_as_transformers(found, as_trained(miniature(name), name))
+    assert found["compiled_layers"] and "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.slow(but=["gemma3"])
+@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "glm4.7-flash"])
+def test_the_kernel_for_a_cache_answers_alike(xla, miniature, name):
+    given = {"model_name_or_path": miniature(name), "attention_kernel": "splash"}
+    found, uses = xla(4).call(inside.with_uses_of_the_kernel, xla(4).settings(given), *calls())
+    assert_as_transformers(found, as_trained(miniature(name), name))
+    assert uses >= 3  # in its check, and in both programs that decode
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_several_processes_gather_the_weights_once_where_they_fit(cpu, tiny_model, rounded):
+    given = CPU | {"model_name_or_path": tiny_model, "use_peft": True, "load_in_4bit": rounded}
+    short, long = (Call(inside.prompts((4, 9, 30)), Sampling(count, (), 1.0)) for count in (2, 9))
+    (few, _), (_, many), (tight, _) = (
+        cpu(2).call(inside.with_gathers, own, call)
+        for own, call in ((given, short), (given, long), (given | {"device_memory_gib": 1e-4}, long))
+    )
+    assert few["gathers"] == many["gathers"] > 0 and tight["gathers"] > 2 * 9
+    assert many["answers"] == tight["answers"] == inside.answers(given, long)["answers"]
+
+
+def test_a_draw_follows_from_seed_prompt_sample_and_step_and_not_from_order_or_batch(tiny_model):
     prompts, given = inside.prompts((4, 9, 4, 30, 2)), {"model_name_or_path": tiny_model} | CPU
-    free, other = inside.answers(given, *((prompts, Sampling(20, temperature=2.0, seed=n)) for n in (1, 2)))["answers"]
-    assert free != other
-    stops = free[0][2], free[3][10]
-    cut = [answer[: next((n + 1 for n, token in enumerate(answer) if token in stops), None)] for answer in free]
-    assert len(set(map(len, cut))) > 2
-    for found in cpu(2).call(inside.answers, given, (prompts, Sampling(20, stops, 2.0, seed=1))):
-        assert found["answers"] == [cut]
+    drawn = Sampling(20, (), 2.0, seed=1)
+    twice, backwards, *others = inside.answers(
+        given,
+        Call(prompts * 2, drawn),
+        Call(prompts[::-1], drawn),
+        Call(prompts, replace(drawn, seed=2)),
+        Call(prompts, drawn, step=1),
+    )["answers"]
+    assert twice[:5] == backwards[::-1] == inside.answers(given, Call(prompts, drawn), rows=1)["answers"][0]
+    assert len({tuple(answer) for answer in (*twice, *others[0], *others[1])}) == 20
 
 
-@pytest.mark.parametrize(
-    ("options", "shares"),
-    [({}, [0.5, 0.3, 0.15, 0.05]), ({"top_k": 2}, [5, 3, 0, 0]), ({"top_p": 0.9, "temperature": 0.5}, [25, 9, 0, 0])],
-)
-def test_draws_follow_the_distribution(options, shares):
-    sampling, logits = Sampling(**{"temperature": 1.0} | options), torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
-    counts = collections.Counter(sampling.choose(logits, [0], number) for number in range(2000))
-    assert [counts[token] / 2000 for token in range(4)] == pytest.approx([s / sum(shares) for s in shares], abs=0.03)
-    assert all(counts[token] == 0 for token, share in enumerate(shares) if not share)
+def test_a_prompt_is_read_once_for_all_its_samples_and_a_follow_up_reads_only_itself(tiny_model):
+    prompts, stops = inside.prompts((140, 30)), tuple(range(0, 384, 5))
+    call = Call(prompts * 7, Sampling(60, stops, 2.0), (11, 12, 13))
+    found = inside.answers({"model_name_or_path": tiny_model} | CPU, call, rows=3)
+    followed = sum(None in own for own in found["log_probs"][0])
+    assert followed > 7 and found["read"] == [139 + 29 + 3 * followed]
+
+
+def test_the_penalty_counts_the_prompt_and_the_answer_as_in_transformers(xla, tiny_model):
+    given, call = (
+        {"model_name_or_path": tiny_model},
+        Call(inside.prompts((5, 40)), Sampling(40, (), repetition_penalty=1.4)),
+    )
+    on_xla, model = xla(4).submit(inside.answers, xla(4).settings(given), call), oracle.load(tiny_model)
+    options = {"max_new_tokens": 40, "do_sample": False, "eos_token_id": 10**6, "repetition_penalty": 1.4}
+    wanted = [model.generate(torch.tensor([one]), **options)[0, len(one) :].tolist() for one in call.prompts]
+    assert inside.answers(given | CPU, call)["answers"] == on_xla.result()["answers"] == [wanted]
+    assert wanted != oracle.greedy(model, call.prompts, 40, [10**6])
+
+
+def test_fewer_rows_are_taken_if_memory_gives_out(tiny_model, capsys):
+    given, call = {"model_name_or_path": tiny_model} | CPU, Call(inside.prompts(), Sampling(4))
+    own = FsdpBackend._decoder
+
+    def small(backend, shape):
+        if shape.rows > 2:
+            raise torch.OutOfMemoryError("out of memory")
+        return own(backend, shape)
+
+    with patch.object(FsdpBackend, "_decoder", small):
+        assert inside.answers(given, call, rows=8)["answers"] == inside.answers(given, call)["answers"]
+    assert capsys.readouterr().err.count("half as many") == 2
 
 
 def test_an_answer_ends_with_the_table_of_positions(tmp_path):
@@ -111,11 +193,3 @@ def test_a_model_that_our_cache_would_get_wrong_is_found_out(tiny_model):
     assert caching_of(files).why_not is None
     with patch.object(LlamaMLP, "forward", lambda self, x: own(self, x) * (1 + (x.shape[1] == 1))):
         assert "logits change" in caching_of(files).why_not
-
-
-def test_the_cache_takes_a_tenth_of_a_device_at_most():
-    slots, mesh = (Slot("by_token", (8, 128), 0),) * 64, Mesh(1, 8)  # of an 8B Llama
-    shape = on_device.cache_shape(slots, 1000, 1500, 500, mesh, torch.bfloat16, 16 * 2**30)
-    assert (shape.capacity, shape.sequences_per_device) == (2048, 6)
-    assert shape.bytes_per_device(torch.bfloat16) == 6 * 2048 * 2**17
-    assert on_device.cache_shape(slots, 3, 1500, 500, mesh, torch.bfloat16, 16 * 2**30).sequences_per_device == 1

@@ -47,7 +47,7 @@ def test_they_are_each_evaluated_steps_answers_across_a_stop_and_change_no_loss(
     unasked = train(settings(backend="cpu", **shared | {"sample_prompts": None})).output_dir
     for asked in (output, on_xla.result().output_dir):
         assert runs.column(asked) == pytest.approx(runs.column(unasked), abs=1e-4)
-    assert len(runs.facts(on_xla.result().output_dir)["graphs"]) == 4
+    assert len(runs.facts(on_xla.result().output_dir)["graphs"]) == 5
 
 
 def test_a_finished_run_answers_new_prompts(settings, tiny_model):

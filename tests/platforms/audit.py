@@ -8,6 +8,7 @@ from collections import Counter
 from tests.support import mosaic
 from xlatune.backends.xla.runtime import environment
 from xlatune.config.registry import OBJECTIVES
+from xlatune.generation.sampling import Sampling
 from xlatune.model.attention.kv_cache import CacheShape
 from xlatune.model.checks.kv_cache import caching_of
 from xlatune.plan import hlo
@@ -19,6 +20,7 @@ from xlatune.plan.target import Target
 CHIPS = 8
 # No model has a width that 11 divides, so a dimension tells whether it counts tokens.
 LENGTH = CAPACITY = 11 * 128
+SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
 _LARGE = 2**20  # bytes
 _WHOLE_ANYWAY = 2**23  # bytes. A weight under this may stay whole, as a table of positions does
 _MOVING = {"parameter", "tuple", "get-tuple-element", "while", "call", "opt-barrier"}
@@ -118,7 +120,9 @@ def findings(settings, graphs):
     draft = draft_of(config, target)
     tracer, sequences = draft.tracer(draft.fit()), config.per_device_train_batch_size
     if graphs == "generation":
-        modules = tracer.generation(CacheShape(caching_of(draft.meta_model.files).slots, sequences, CAPACITY, 128))
+        modules = tracer.generation(
+            CacheShape(caching_of(draft.meta_model.files).slots, sequences, CAPACITY, 128), SAMPLING
+        )
     else:
         modules = getattr(tracer, graphs)()
     audit, faults = Audit(draft, sequences), Counter()

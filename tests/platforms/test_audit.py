@@ -65,10 +65,12 @@ def with_a_fault(name, *arguments):
     """Each was in a released step."""
     environment.prepare(None, 8)
     from xlatune.backends.xla.lowering import ops, rewrite
+    from xlatune.backends.xla.spmd import cache
+    from xlatune.model.attention import kv_cache
 
     faults = {
         "torch's layer norm": patch.object(rewrite, "_layer_norm", F.layer_norm),
-        "a free input": patch.object(rewrite.Rewrites, "_by_sequence", lambda self, input: input),
+        "a free query": patch.object(cache.ShardedCache, "attend", kv_cache.Cache.attend),
         "two roundings": patch.object(ops.XlaOps, "rounded", lambda self, logits: logits),
     }
     with faults[name]:
@@ -79,7 +81,7 @@ def with_a_fault(name, *arguments):
     ("name", "family", "graphs", "found"),
     [
         ("torch's layer norm", "starcoder2", "evaluation", "tokens move"),
-        ("a free input", "qwen3-moe", "generation", "a cache moves"),
+        ("a free query", "qwen3-moe", "generation", "a cache moves"),
         ("two roundings", "starcoder2", "evaluation", "compared with their maximum"),
     ],
 )

@@ -19,7 +19,8 @@ from xlatune.data.collate import BatchShape, MicroBatch, Padding
 from xlatune.distributed.mesh import Mesh, Region
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.distributed.rank import Rank
-from xlatune.generation.on_device import Decode
+from xlatune.generation.programs import Decoder
+from xlatune.generation.sizing import Room
 from xlatune.model.attention.kv_cache import CacheShape
 from xlatune.model.meta_model import MetaModel
 from xlatune.model.quantization.four_bit import FourBitLinear
@@ -174,8 +175,12 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def decoding(self, shape: CacheShape) -> AbstractContextManager[Decode]:
-        """Meanwhile a cache of that shape is on the devices. One shape takes two programs at most."""
+    def room(self) -> Room:
+        """Once it is loaded. Every process asks at the same time."""
+
+    @abstractmethod
+    def decoding(self, shape: CacheShape) -> AbstractContextManager[Decoder]:
+        """Meanwhile a cache of that shape is on the devices, and the weights must not change."""
 
     @abstractmethod
     def put_weights(self, job: Job) -> None:

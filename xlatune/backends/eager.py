@@ -4,21 +4,24 @@ import gc
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
+from xlatune.backends.eager_decoding import EagerDecoder
 from xlatune.backends.local_shards import LocalShards
 from xlatune.backends.update import LossScale, Numbers, apply_gradients, numbers_of
 from xlatune.data.collate import MicroBatch
-from xlatune.generation.on_device import Decode
+from xlatune.generation.chooser import Chooser
+from xlatune.generation.programs import Decoder
+from xlatune.generation.sampling import Filters
+from xlatune.generation.sizing import Room
 from xlatune.model.attention import packed as attention
-from xlatune.model.attention.kv_cache import Cache, CacheShape, write_in_place
+from xlatune.model.attention.kv_cache import CacheShape
 from xlatune.model.checks import kernel_check
-from xlatune.model.forward import Call, LanguageModel, next_token
+from xlatune.model.forward import Call, LanguageModel
 from xlatune.model.ops import DeviceOps
 from xlatune.objectives.contract import BatchFunction, Objective
 
@@ -75,9 +78,6 @@ class EagerBackend(Backend):
     def _after_forward(self) -> None:
         """Of a micro-batch that has no backward pass."""
 
-    def _after_decode(self, results: dict[str, Tensor], held: list[Tensor]) -> None:
-        """Of one call while generating. It may replace the tensors in both."""
-
     def _after_inference(self) -> None:
         """Of all those micro-batches."""
 
@@ -88,6 +88,7 @@ class EagerBackend(Backend):
     def load(self, job: Job) -> None:
         self._objective, self._first_bad_step = job.objective, torch.zeros(1).to(self._device)
         self._config, self._optimizer, self._open_step = job.config, job.optimizer, None
+        self._meta_model = job.meta_model
         self._place(job)
 
     def put(self, micro_batch: MicroBatch) -> Prepared:
@@ -151,24 +152,43 @@ class EagerBackend(Backend):
             result[key] = torch.tensor(sum(values), dtype=torch.float64)
         return results
 
+    def _held_bytes(self) -> int:
+        moments = sum(moment.nbytes for own in self._shards.moments for moment in own.values())
+        return moments + sum(weight.nbytes for weight in self._meta_model.weights) // self.mesh.copy_size
+
+    def room(self) -> Room:
+        room = Room.beside(self._held_bytes(), self.memory, self._config.device_memory_gib, self.local_processes)
+        return room._replace(cache_copies=2)
+
     @contextmanager
-    def decoding(self, shape: CacheShape) -> Iterator[Decode]:
-        sizes = shape.sequences_per_device, shape.capacity
-        held = [torch.zeros(s.shape(*sizes), dtype=s.dtype(self.dtype)).to(self._device) for s in shape.slots]
-
-        @torch.no_grad()
-        def decode(batch: dict[str, Tensor], start: int, wanted: str) -> Tensor:
-            cache = Cache(held, torch.tensor([start], dtype=torch.int32).to(self._device)[0])
-            results = self._run(partial(next_token, cache), Prepared(batch, self._ops, 0))
-            write_in_place(held, shape.slots, cache)
-            cache.updates.clear()  # or deferred work would keep them as results
-            self._after_decode(results, held)
-            return results[wanted].cpu()
-
+    def decoding(self, shape: CacheShape) -> Iterator[Decoder]:
         self._model.eval()
-        with torch.compiler.set_stance("force_eager"):  # a compiled layer would be traced anew for each cache tensor
-            yield decode
-        self._after_inference()
+        try:
+            yield self._decoder(shape)
+        finally:
+            self._after_inference()
+
+    def _decoder(self, shape: CacheShape) -> Decoder:
+        return EagerDecoder(self, shape)
+
+    # What its decoder needs.
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device)
+
+    def run_model(self, function: BatchFunction, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self._run(function, Prepared(batch, self._ops, 0))
+
+    def chooser(self, filters: Filters) -> Chooser:
+        return Chooser(self._ops, filters)
+
+    def settled(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The same values, with the deferred work that makes them begun."""
+        self._after_forward()
+        return tensors
+
+    def all_agree(self, passed: bool) -> bool:
+        return all(self.process_group.gather(passed))
 
     @torch.no_grad()
     def put_weights(self, job: Job) -> None:
@@ -182,6 +202,6 @@ class EagerBackend(Backend):
         return self._shards.moment_shards()
 
     def unload(self) -> None:
-        for name in ("_model", "_shards", "_parameters"):
+        for name in ("_model", "_meta_model", "_shards", "_parameters"):
             vars(self).pop(name, None)
         gc.collect()

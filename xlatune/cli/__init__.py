@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from xlatune.cli import chat, doctor, evaluate, export, inspect, plan, train
+from xlatune.cli import chat, doctor, evaluate, export, generate, inspect, plan, train
 from xlatune.config.registry import OBJECTIVES
 from xlatune.distributed.signals import stop_with_stdin
 from xlatune.errors import RunError, UserError, did_you_mean
@@ -19,6 +19,7 @@ COMMANDS: dict[str, Any] = {
     "plan": plan,
     "eval": evaluate,
     "chat": chat,
+    "generate": generate,
     "export": export,
     "doctor": doctor,
 }

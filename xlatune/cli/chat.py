@@ -9,11 +9,11 @@ from typing import Any
 from xlatune.cli.saved_run import SavedRunParser
 from xlatune.config import RunConfig
 from xlatune.config.values import coerce
-from xlatune.evaluation.settings import check_loadable, config_of, read_record
+from xlatune.evaluation.settings import config_for_answers
 from xlatune.training.launch import run_task
 from xlatune.utils.console import printable
 
-SUMMARY = "Talk to a run's model, or to its base. Each line of the input is a turn."
+SUMMARY = "Talk to a model, or to a run's and its base. Each line of the input is a turn."
 
 
 def run(argv: Sequence[str]) -> int:
@@ -23,11 +23,10 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--image", action="extend", nargs="+", metavar="FILE", help="For the first turn or each --ask.")
     parser.add_argument("--chat_template_kwargs", default="{}", metavar="JSON", help="Such as enable_thinking.")
     given = parser.read(argv)
-    record = read_record(given["source"])
-    check_loadable(record, given["changes"])
-    adapter = given["changes"].pop("adapter_name_or_path", None)
-    length = record["settings"]["max_length"] or record["reading"]["length"]
-    config = config_of(given["source"], record, {"max_length": length} | given["changes"])
+    config, adapter = (
+        config_for_answers(given["source"], given["changes"]),
+        given["changes"].get("adapter_name_or_path"),
+    )
     options = {"starts_with_base": given["base"], "sampling": given["sampling"], "questions": given["ask"]}
     options |= {"images": given["image"] or [], "adapter": adapter}
     options["options"] = coerce("chat_template_kwargs", given["chat_template_kwargs"], dict[str, Any])

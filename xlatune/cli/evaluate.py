@@ -12,11 +12,11 @@ from xlatune.config.registry import SETTINGS
 from xlatune.errors import UserError
 from xlatune.evaluation import text
 from xlatune.evaluation.options import EvalOptions
-from xlatune.evaluation.settings import check_loadable, config_of, for_new_data, read_record
+from xlatune.evaluation.settings import check_loadable, config_of, config_of_model, find_record, for_new_data
 from xlatune.training.launch import run_task
 from xlatune.utils.console import printable
 
-SUMMARY = "Compare a run's model with its base, on held-out data."
+SUMMARY = "Score a model on held-out data, beside its base if it has one."
 _OF_TRAINING = ("dataset_weights", "dataset_fractions", "dataset_train_split", "dataset_streaming", "dataset_num_proc")
 _OF_DATA = [
     *(entry.name for entry in SETTINGS.values() if entry.name.startswith("dataset_")),
@@ -37,24 +37,35 @@ def run(argv: Sequence[str]) -> int:
     given = parser.read(argv)
     source, changes, as_json = given.pop("source"), given.pop("changes"), given.pop("json")
     json_file = given.pop("json_file")
-    record, of_data = read_record(source), tuple(name for name in _OF_DATA if name in changes)
-    check_loadable(record, changes)
-    options = EvalOptions(of_data, changes.pop("adapter_name_or_path", None), **given)
-    if changes.get("eval_dataset_name"):
-        changes = for_new_data(record, changes["eval_dataset_name"]) | changes
-    else:
-        _check_own_data(record, of_data)
-    config = config_of(source, record, changes)
+    record, of_data = find_record(source), tuple(name for name in _OF_DATA if name in changes)
+    options = EvalOptions(of_data, changes.get("adapter_name_or_path"), **given)
+    config = _of_run(source, record, changes, of_data) if record else _of_model(source, changes)
     found = run_task(config, partial(_compare, options=options))
     if json_file:
         Path(json_file).write_text(json.dumps(found["result"]))
     if as_json:
         print(json.dumps(found["result"], indent=2))
         return 0
-    harness = text.harness_command(source, record, found["base"])
-    lines = [*text.table(found["result"]), *text.endings(found["answers"]), "", "For a standard benchmark:", harness]
+    lines = [*text.table(found["result"]), *text.endings(found["answers"])]
+    lines += ["", "For a standard benchmark:", text.harness_command(source, record, found["base"])] if record else []
     print(printable("\n".join(lines)))
     return 0
+
+
+def _of_run(source: str, record: dict[str, Any], changes: dict[str, Any], of_data: Sequence[str]) -> RunConfig:
+    check_loadable(record, changes)
+    changes.pop("adapter_name_or_path", None)
+    if changes.get("eval_dataset_name"):
+        changes = for_new_data(record, changes["eval_dataset_name"]) | changes
+    else:
+        _check_own_data(record, of_data)
+    return config_of(source, record, changes)
+
+
+def _of_model(source: str, changes: dict[str, Any]) -> RunConfig:
+    if "dataset_name" in changes or not changes.get("eval_dataset_name"):
+        raise UserError(f"{source} is no run, so it has no data of its own. Give the data as --eval_dataset_name.")
+    return config_of_model(source, changes)
 
 
 def _check_own_data(record: dict[str, Any], given: Sequence[str]) -> None:

@@ -41,7 +41,7 @@ _WORD = re.compile("[a-z]{1,16}")  # as a reasoning_effort is
 
 
 @contextmanager
-def _naming(item: Item) -> Iterator[None]:
+def naming(item: Item) -> Iterator[None]:
     try:
         yield
     except BadRecord as problem:
@@ -78,7 +78,7 @@ class Encoder:
         notes: Notes = {}
         records = []
         for item in items:
-            with _naming(item):
+            with naming(item):
                 note = partial(add_note, notes, item.place)
                 for remark in item.remarks:
                     note(remark)
@@ -87,7 +87,7 @@ class Encoder:
         tokenised = self.tokens.batch([one.text for group, *_ in records for one in group])
         results: list[Tokenized] = []
         for number, (item, (group, cells, note)) in enumerate(zip(items, records, strict=True)):
-            with _naming(item):
+            with naming(item):
                 examples = [replace(self.tokens.example(one, *next(tokenised), note), item=number) for one in group]
                 if examples and all(len(example.tokens) for example in examples):
                     results += self.finish(examples, cells, note)
@@ -103,7 +103,7 @@ class Encoder:
         if isinstance(content, Tokens):
             return "", []
         if isinstance(content, Chat):
-            text, spans = self.template.render(content, note)
+            text, spans = self._text_and_spans(content, note)
             note(Remark(Kind.CONVERSATION))
             for option in content.template_options.items():
                 if isinstance(option[1], bool) or _WORD.fullmatch(str(option[1])):
@@ -160,6 +160,9 @@ class Encoder:
 
     def text_of(self, chat: Chat) -> str:
         return self.template.render(chat, lambda _: None)[0]
+
+    def _text_and_spans(self, content: Chat, note: Note) -> tuple[str, list[Span]]:
+        return self.template.render(content, note)
 
     def _apart(self, record: Any, note: Note) -> tuple[Any, Record]:
         """The record without `columns`, and their cells."""

@@ -13,7 +13,7 @@ from xlatune.config.setting import AtLeast
 from xlatune.data.cache import Corpus
 from xlatune.data.encoder import Encoder
 from xlatune.data.examples import Examples
-from xlatune.data.notes import Kind, is_lenient
+from xlatune.data.notes import Kind, Notes, is_lenient
 from xlatune.data.packing import PackedSequences
 from xlatune.data.tokenize import ModelLimits
 from xlatune.data.types import DOCUMENT
@@ -141,12 +141,7 @@ def refuse_to_cut(corpora: list[Corpus], config: RunConfig) -> None:
 def fitted(corpora: list[Corpus], encoder: Encoder, config: RunConfig, needs_loss: bool = True) -> Examples:
     parts, limit = [], f"max_length={config.max_length}"
     for corpus in corpora:
-        notes = sorted(corpus.notes.items(), key=lambda note: note[0].kind != Kind.WARNING)
-        for remark, (count, place) in [note for note in notes if note[0].is_shown][:_MOST_REMARKS]:
-            if remark.kind == Kind.WARNING:
-                warn(f"{count:,} record(s), the first at {place}: {remark.text}.")
-            else:
-                say(f"{corpus.name}, {count:,} record(s): {remark.text}.")
+        tell_of(corpus.notes, corpus.name)
         examples, fitting = encoder.fit(corpus, config)
         longest = f"The longest has {fitting.longest:,} tokens"
         if corpus.images and fitting.longest > config.max_length:
@@ -193,3 +188,12 @@ def announced(role: str, sequences: PackedSequences, config: RunConfig) -> Packe
             f"{budget.vision_config.processing.unit} a sequence."
         )
     return sequences
+
+
+def tell_of(notes: Notes, source: str) -> None:
+    warnings_first = sorted(notes.items(), key=lambda note: note[0].kind != Kind.WARNING)
+    for remark, (count, place) in [note for note in warnings_first if note[0].is_shown][:_MOST_REMARKS]:
+        if remark.kind == Kind.WARNING:
+            warn(f"{count:,} record(s), the first at {place}: {remark.text}.")
+        else:
+            say(f"{source}, {count:,} record(s): {remark.text}.")

@@ -20,7 +20,7 @@ from xlatune.data.collate import BatchShape
 from xlatune.errors import UserError
 from xlatune.export import rebuilt
 from xlatune.export.trained import open_trained
-from xlatune.generation.generator import Generator, OnToken
+from xlatune.generation.generator import Answer, Events, Generator
 from xlatune.generation.sampling import Sampling
 from xlatune.model.loading.empty import empty_model, has_tower
 from xlatune.model.loading.files import ModelFiles
@@ -36,9 +36,19 @@ from xlatune.utils.filenames import GENERATION, is_weights, kind_of
 
 
 class Pair:
+    is_run = has_base = True
+    # To be set before the model is built: it scores no batches; and the other side will not be asked for.
+    is_for_answers = keeps_one_side = False
+
     def __init__(self, backend: Backend, config: RunConfig, adapter: str | None = None) -> None:
         """`adapter` is where the one that preference tuning started from is now."""
         self.backend, self.source, self._adapter = backend, storage.locate(config.output_dir), adapter
+        self.side: Side = "tuned"
+        self._on_device: Side = "tuned"
+        self._generator: Generator | None = None
+        self._open(config)
+
+    def _open(self, config: RunConfig) -> None:
         with storage.reading_from(self.source):
             self.trained = open_trained(self.source)
         self.config = replace(config, model_name_or_path=self._base(config))
@@ -47,9 +57,6 @@ class Pair:
         published = saved or self.files.generation_config(self.files.config()).eos_token_id
         self.stop_tokens = saved_stop_tokens((), published, self.tokenizer)
         self.prompting = migrations.prompting_of(self.trained.facts)
-        self.side: Side = "tuned"
-        self._on_device: Side = "tuned"
-        self._generator: Generator | None = None
 
     def _files_of(self, config: RunConfig) -> ModelFiles:
         files = ModelFiles(config)
@@ -85,12 +92,13 @@ class Pair:
 
     @cached_property
     def _saved(self) -> models.Saved:
-        return models.saved(self.trained, self.config, self.backend)
+        return models.saved(self.trained, self.config, self.backend, self.keeps_one_side)
 
     @cached_property
     def engine(self) -> Engine:
         (meta_model, weights, carried), parts = self._saved, self.backend.mesh.context
-        self.backend.arrange(meta_model, self.config)
+        few_tokens = replace(self.config, per_device_train_batch_size=1, max_length=128)
+        self.backend.arrange(meta_model, few_tokens if self.is_for_answers else self.config)
         shape = BatchShape(128 * parts, 128, 128, 1, parts)
         job = Job(self.config, meta_model, SFT(), shape, saved=weights, carried=carried)
         return Engine.for_inference(self.backend, job, self.tokenizer, self.stop_tokens)
@@ -98,6 +106,12 @@ class Pair:
     @property
     def meta_model(self) -> MetaModel:
         return self._saved.meta_model
+
+    @property
+    def fingerprint(self) -> list[Any]:
+        """Of the tuned model."""
+        facts = self.trained.facts
+        return [facts["fingerprints"], facts["step"], facts["settings"], self.config.load_in_4bit]
 
     @property
     def is_checkpoint(self) -> bool:
@@ -155,18 +169,27 @@ class Pair:
             caching = self.engine.caching
             if caching.why_not:
                 say(f"transformers answers on the host, as {caching.why_not}.")
-                config = replace(self.config, model_name_or_path=self.files.lasting_name)
-                self._generator = HostModels(self.source, config, self.stop_tokens, caching.positions, None)
+                self._generator = self._on_host()
             else:
                 self._generator = self.engine.generator(longest_prompt)
         return self._generator
 
+    def _on_host(self) -> HostModels:
+        config = replace(self.config, model_name_or_path=self.files.lasting_name)
+        return HostModels(self.source, config, self.stop_tokens, self.engine.caching.positions, None)
+
     def generate(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, on_token: OnToken = lambda number, token: None
-    ) -> list[list[int]]:
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        events: Events | None = None,
+        samples: Sequence[int] | None = None,
+    ) -> list[Answer]:
         generator = self.generator()
-        if isinstance(generator, HostModels):
-            generator.use(self.side, self.start if self.side == "base" else None)
-            return self.backend.process_group.first(lambda: generator.generate(prompts, sampling, on_token))
-        self.put()
-        return generator.generate(prompts, sampling, on_token)
+        make = partial(generator.generate, prompts, sampling, events, 0, samples)
+        if not isinstance(generator, HostModels):
+            self.put()
+            return make()
+        generator.use(self.side, self.start if self.side == "base" else None)
+        made = self.backend.process_group.first(lambda: [(answer, answer.log_probs) for answer in make()])
+        return [Answer(*answer) for answer in made]

@@ -16,6 +16,8 @@ from xlatune.data.images.loading import Loaded, load
 from xlatune.data.types import BadRecord, Message
 from xlatune.errors import UserError
 from xlatune.evaluation.base_and_tuned import Pair
+from xlatune.evaluation.published import open_pair
+from xlatune.generation.generator import Events
 from xlatune.generation.replies import Reader
 from xlatune.generation.sampling import Sampling
 from xlatune.utils.console import heartbeat, printable, say, warn
@@ -47,17 +49,18 @@ def chat(
 
     `images` come with each of those, or with a conversation's first.
     """
-    pair, chosen = Pair(backend, config, adapter), replace(Sampling(512), **sampling)
+    pair, chosen = open_pair(backend, config, adapter), replace(Sampling(512), **sampling)
+    pair.is_for_answers = True
     pair.prompting = pair.prompting._replace(chat_template_kwargs={**pair.prompting.chat_template_kwargs, **options})
     if not pair.prompting.has_turns(pair.tokenizer):
-        say("This run learned plain text, so each line is text to go on from, and a system prompt is not used.")
+        say("This model goes on from plain text, so each line is text to go on from, and a system prompt is not used.")
     if images:
         pair.use_vision()
     pair.use("base" if starts_with_base else "tuned")
     shown = [_loaded(pair, name) for name in images]
     if questions:
         turns = ([{"role": "user", "content": question, "images": shown}] for question in questions)
-        prompts = [_prompt(pair, turn, config.system_prompt) for turn in turns]
+        prompts = [_prompt(pair, turn, pair.config.system_prompt) for turn in turns]
         answers, generator = pair.generate(prompts, chosen), pair.generator()
         if cut := sum(not generator.has_stopped(answer) for answer in answers):
             say(f"{cut:,} answer(s) were cut before their end. max_new_tokens is {chosen.max_new_tokens:,}.")
@@ -82,7 +85,7 @@ def chat(
 
 def _loaded(pair: Pair, name: str) -> Loaded:
     if not (pair.files.has_vision and pair.prompting.has_turns(pair.tokenizer)):
-        raise UserError("This run had no images. To show its model some, give the first as --image.")
+        raise UserError("The model was loaded without its vision tower. To show it images, give the first as --image.")
     try:
         return load(name, None, fetches=True)  # whoever types an address means it
     except BadRecord as problem:
@@ -138,7 +141,7 @@ class _Conversation:
                 printer.put(torch.tensor([token]))
 
         try:
-            (answer,) = pair.generate([prompt], sampling, show)
+            answer = pair.generate([prompt], sampling, Events(show))[0]
         except KeyboardInterrupt:  # at a terminal, that ends only the answer
             if not (sys.stdin.isatty() and answer):
                 raise

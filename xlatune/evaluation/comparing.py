@@ -19,6 +19,7 @@ from xlatune.evaluation.grading import MARKS, Marker
 from xlatune.evaluation.held_out import HeldOut, Question
 from xlatune.evaluation.measures import Figures, OfPreferences, OfTokens
 from xlatune.evaluation.options import EvalOptions
+from xlatune.evaluation.published import open_pair
 from xlatune.evaluation.seen import seen_in_training
 from xlatune.generation.replies import Reader
 from xlatune.generation.sampling import Sampling
@@ -26,7 +27,6 @@ from xlatune.training.host_generation import Side
 from xlatune.utils import storage
 from xlatune.utils.console import say, warn
 
-_SIDES: tuple[Side, ...] = ("tuned", "base")  # in the order in which they are loaded
 _MOST_NEW_TOKENS = 1024  # unless more are asked for
 Line = dict[str, Any]
 
@@ -35,14 +35,14 @@ def compare(backend: Backend, config: RunConfig, options: EvalOptions) -> dict[s
     """Returns what evaluation.json holds under "result", the first answers, and where the base model is."""
     source = storage.locate(config.output_dir)
     backend.process_group.first(lambda: saving.check_folder(source, options.output_dir, options.generate))
-    pair = Pair(backend, config, options.adapter)
+    pair = open_pair(backend, config, options.adapter)
     found = held_out.read(pair, options)
     data, seen = found.data, seen_in_training(pair, found)
     pair.config = replace(pair.config, max_length=data.length // config.group_size)
     if seen is None:
         _say_what_is_unknown(pair, found)
     unseen = np.arange(len(data.examples)) if seen is None else np.flatnonzero(~seen)
-    scores, lines = _measured(pair, found, unseen, options) if len(unseen) else ({"base": {}}, [])
+    scores, lines = _measured(pair, found, unseen, options) if len(unseen) else (dict.fromkeys(_sides(pair), {}), [])
     names = held_out.set_names(data)
 
     def summary(chosen: np.ndarray, answered: Sequence[Line]) -> dict[str, dict[str, Any]]:
@@ -53,18 +53,26 @@ def compare(backend: Backend, config: RunConfig, options: EvalOptions) -> dict[s
                 difference |= {"low": None, "high": None}
         return sides
 
-    result = summary(np.full(len(names), True), lines)
+    result: dict[str, Any] = summary(np.full(len(names), True), lines)
     for name in data.sets:
         for side, own in summary(names == name, [line for line in lines if line["set"] == name]).items():
             result[side].setdefault("sets", {})[name] = own
+    result = {"base": None} | result  # of a whole model that is no run's
     result["tuned"]["step"] = pair.trained.facts["step"]
     backend.process_group.first(lambda: saving.write(source, pair.trained.facts, options.output_dir, result, lines))
     return {"result": result, "answers": lines[:2], "base": pair.files.name}
 
 
+def _sides(pair: Pair) -> tuple[Side, ...]:
+    """In the order in which they are loaded."""
+    return ("tuned", "base") if pair.has_base else ("tuned",)
+
+
 def _say_what_is_unknown(pair: Pair, found: HeldOut) -> None:
     facts = pair.trained.facts
-    if found.is_the_runs_own:
+    if not pair.is_run:
+        say("Nothing tells what this model was trained on, so it may have seen these examples.")
+    if found.is_the_runs_own or not pair.is_run:
         return
     warn(
         "This run has no digests of what it trained on, and no data was found that gives its tokens. So it may have "
@@ -81,7 +89,7 @@ def _measured(
     pair: Pair, found: HeldOut, unseen: np.ndarray, options: EvalOptions
 ) -> tuple[dict[Any, Figures], list[Line]]:
     """Each side's figures of those examples, and the marked answers."""
-    pair.use("base")  # which may stop, so it comes before the work
+    pair.use(_sides(pair)[-1])  # which may stop, so it comes before the work
     config, data, sampling = pair.config, found.data, Sampling(**options.sampling)
     reader = Reader(pair.tokenizer, pair.stop_tokens)
     questions = _chosen(held_out.questions(pair, found, unseen, reader), options, pair) if options.generate else []
@@ -93,16 +101,16 @@ def _measured(
     if len(unseen) < len(data.examples):
         data = PackedSequences(data.examples.where(unseen), data.length, packed=len(data) < len(data.examples))
     measure = OfPreferences(pair, data, config) if isinstance(config, DPOConfig) else OfTokens(pair, data)
-    for side in _SIDES:
+    for side in _sides(pair):
         pair.use(side)
-        say(f"Evaluating the {side} model.")
+        say(f"Evaluating the {side} model." if pair.has_base else "Evaluating the model.")
         measure.take()
         answers = pair.generate([question.prompt for question in questions], sampling) if questions else []
         for question, line, answer in zip(questions, lines, answers, strict=True):
             given, generator = reader.read(question.prompt, answer), pair.generator()
             marks = marker.marks(question.reply, given, generator.has_stopped(answer))
             line[side] = {"answer": generator.text(pair.tokenizer, answer)} | marks
-    return {side: measure.figures(side) for side in _SIDES}, lines
+    return {side: measure.figures(side) for side in _sides(pair)}, lines
 
 
 def _chosen(questions: list[Question], options: EvalOptions, pair: Pair) -> list[Question]:
@@ -124,29 +132,35 @@ def _line(pair: Pair, question: Question) -> Line:
 
 
 def _summary(scores: Mapping[Any, Figures], chosen: np.ndarray, lines: Sequence[Line]) -> dict[str, dict[str, Any]]:
-    sides: dict[str, dict[str, Any]] = {side: {"examples": int(chosen.sum())} for side in ("base", "tuned")}
+    names = [side for side in ("base", "tuned") if side in scores]
+    sides: dict[str, dict[str, Any]] = {side: {"examples": int(chosen.sum())} for side in names}
     differences = {}
-    for name, (_, counted) in scores["base"].items():
-        before, after = (scores[side][name].sums[chosen] for side in sides)
-        counts = np.ones(len(before)) if counted is None else counted[chosen]
+    for name, (_, counted) in scores["tuned"].items():
+        sums = [scores[side][name].sums[chosen] for side in sides]
+        counts = np.ones(len(sums[0])) if counted is None else counted[chosen]
         if not counts.any():
             continue
+        for own, values in zip(sides.values(), sums, strict=True):
+            own[name] = float(values.sum() / counts.sum())
+        if "base" not in sides:
+            continue
+        before, after = sums
         if counted is None:
             differences[name] = intervals.of_shares(before, after, np.arange(len(before)))
         else:
             differences[name] = intervals.of_means(before[counts > 0], after[counts > 0], counts[counts > 0])
         if name == "mean_token_accuracy":
             differences[name] = intervals.within_one(differences[name])
-        for own, sums in zip(sides.values(), (before, after), strict=True):
-            own[name] = float(sums.sum() / counts.sum())
-    calls = sum("tool_calls_parsed" in line["base"] for line in lines)
+    calls = sum("tool_calls_parsed" in line["tuned"] for line in lines)
     for own in sides.values():
         own |= {name: count for name, count in (("answers", len(lines)), ("tool_calls", calls)) if count}
     for name in MARKS:
-        if marked := [line for line in lines if name in line["base"]]:
+        if marked := [line for line in lines if name in line["tuned"]]:
             marks = [np.array([line[side][name] for line in marked]) for side in sides]
-            differences[name] = intervals.of_shares(marks[0], marks[1], np.array([line["example"] for line in marked]))
             for own, values in zip(sides.values(), marks, strict=True):
                 own[name] = float(values.mean())
+            if "base" in sides:
+                examples = np.array([line["example"] for line in marked])
+                differences[name] = intervals.of_shares(marks[0], marks[1], examples)
     sides["tuned"]["difference"] = differences
     return sides

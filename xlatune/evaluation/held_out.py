@@ -51,7 +51,7 @@ def read(pair: Pair, options: EvalOptions) -> HeldOut:
         pair.use_vision()
     rows = pair.meta_model.base.config.get_text_config().vocab_size
     if any(corpus.tokens.max() >= min(rows, len(pair.tokenizer)) for corpus in found.data.examples.corpora):
-        raise UserError("The data holds conversations, and this run learned plain text, with no chat template.")
+        raise UserError("The data holds conversations, and this model goes on from plain text, with no chat template.")
     return found
 
 

@@ -50,7 +50,7 @@ def write(
     folder = storage.locate(output_dir) if output_dir else source
     run = read_run(folder)
     if not output_dir and not run:
-        say("A checkpoint is left as it is. To keep the figures and the answers, give --output_dir.")
+        say("A checkpoint or a plain model is left as it is. To keep the figures and the answers, give --output_dir.")
         return
     if run and not _still_holds(run, facts):
         say(f"The evaluation is not saved, since the model in {folder} is no longer the one that was evaluated.")

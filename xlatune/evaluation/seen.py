@@ -23,9 +23,10 @@ from xlatune.utils.console import say
 def seen_in_training(pair: Pair, held_out: HeldOut) -> np.ndarray | None:
     """For each example. None if it cannot be known."""
     run = held_out.run
-    if not (own := _trained_on(run)):
+    if not (own := _trained_on(run) if pair.is_run else digests.of_model(pair.source)):
         return None
-    known = TrainedOn.joined([own, *_inherited(pair, run, [pair.files.name, pair.start], {str(run.source)})])
+    earlier = _inherited(pair, run, [pair.files.name, pair.start], {str(run.source)}) if pair.is_run else ()
+    known = TrainedOn.joined([own, *earlier])
     seen = holdout.seen(held_out.data.examples, known.digests)
     for form in known.forms:
         seen = seen | _seen_in_form(held_out, form, known.digests)

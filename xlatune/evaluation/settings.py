@@ -1,6 +1,7 @@
 """The settings with which a saved run is loaded again. It imports no torch, since a backend starts after it."""
 
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
@@ -10,24 +11,59 @@ from upath import UPath
 
 from xlatune.checkpoint import migrations, moved_inputs
 from xlatune.config import RunConfig, groups
+from xlatune.config.registry import DEFAULT
 from xlatune.errors import UserError
+from xlatune.export.local_paths import HUB_ID
 from xlatune.utils import storage
 from xlatune.utils.filenames import RUN, holds_model
 
+OF_LOADING: tuple[str, ...] = (
+    "model_name_or_path",
+    "adapter_name_or_path",
+    "model_revision",
+    "load_in_4bit",
+    "trust_remote_code",
+)
+OF_LOADING += ("dtype", "backend", "num_devices", "mesh", "xla_strategy", "torch_compile")
 _OF_THAT_ATTEMPT = (groups.HardwareSettings, groups.OutputSettings, groups.CheckpointSettings)
 # The saved tokenizer and adapter stand in for the first four. Whether to run a model's code is not for a file to say.
 _LEFT_OUT = ("chat_template_path", "chat_template", "eos_token", "adapter_name_or_path", "trust_remote_code")
 
 
-def read_record(source: str) -> dict[str, Any]:
+def find_record(source: str) -> dict[str, Any] | None:
+    """None for a model that has none, in a folder or on the hub."""
     folder = storage.locate(source)
     with storage.reading_from(folder):
         for name in (RUN, "checkpoint.json"):
             with suppress(FileNotFoundError, NotADirectoryError, ValueError):
                 if isinstance(record := json.loads((folder / name).read_bytes()), dict) and "settings" in record:
                     return record
-        export = " The README.md of an exported model has code that asks it." * holds_model(folder)
-    raise UserError(f"{folder} holds no run. Give the output_dir of a run, or one of its checkpoint folders.{export}")
+        is_model = holds_model(folder)
+        if (is_model and storage.is_local(folder)) or (
+            HUB_ID.fullmatch(source) and not folder.exists() and not os.path.isdir(os.path.dirname(source))
+        ):
+            return None
+    if is_model:
+        raise UserError(f"{folder} holds a model with no record of its run. Copy it to a disk, and give that folder.")
+    raise UserError(
+        f"{folder} holds no run and no model. Give the output_dir of a run, a checkpoint, a model's folder or a hub id."
+    )
+
+
+def config_of_model(source: str, changes: Mapping[str, Any]) -> RunConfig:
+    """For one that has no record. `use_peft` lets its weights be frozen and rounded."""
+    if name := next((name for name in ("adapter_name_or_path", "ref_model_name_or_path") if name in changes), None):
+        raise UserError(f"--{name} would have no effect: it is for a run of preference tuning, and {source} is no run.")
+    return DEFAULT(**{"output_dir": source, "model_name_or_path": source, "use_peft": True, **changes})
+
+
+def config_for_answers(source: str, changes: Mapping[str, Any]) -> RunConfig:
+    if not (record := find_record(source)):
+        return config_of_model(source, changes)
+    check_loadable(record, changes)
+    length = record["settings"]["max_length"] or record["reading"]["length"]
+    changes = {name: value for name, value in changes.items() if name != "adapter_name_or_path"}
+    return config_of(source, record, {"max_length": length} | changes)
 
 
 def config_of(
@@ -58,6 +94,8 @@ def config_of(
 
 
 def check_loadable(record: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+    if "load_in_4bit" in changes and not record["settings"]["use_peft"]:
+        raise UserError("--load_in_4bit is for an adapter or a plain model. Export this run, and give the export.")
     if "differs" in (loaded := record.get("loaded") or {}):
         raise UserError(
             f"This adapter was trained on a loaded model, and {loaded['differs']}. "

@@ -16,22 +16,26 @@ def table(result: Mapping[str, Any], title: str = "") -> list[str]:
     lines = [f"{title}{', '.join(counts)}; seen_in_training: {_seen(seen)}"]
     rows = []
     for name, difference in tuned["difference"].items():
-        form, (value, low, high) = (
-            ".4f" if name in ("loss", "rewards/margins") else ".1%",
-            map(difference.get, ("value", "low", "high")),
-        )
+        form, (value, low, high) = _form(name), map(difference.get, ("value", "low", "high"))
         span = f"{low:+{form}} to {high:+{form}}" if low is not None else "none from one example"
         verdict = "better" if (value < 0) == (name == "loss") else "worse"
         verdict = "could be chance" if low is None or low <= 0 <= high else verdict
         span, verdict = ("none", "no verdict") if low is None and seen is None else (span, verdict)
         rows.append([name, f"{base[name]:{form}}", f"{tuned[name]:{form}}", f"{value:+{form}}", span, verdict])
-    if tuned["examples"]:
+    if tuned["examples"] and not base:
+        figures = ([name, f"{value:{_form(name)}}"] for name, value in tuned.items() if isinstance(value, float))
+        lines += table_lines(figures, "lr")
+    elif tuned["examples"]:
         lines += table_lines(rows, "lrrrll", ["", "base", "tuned", "change", "95% interval", ""])
     else:
         lines.append("No verdict: the model was trained on all of them. Give other data as --eval_dataset_name.")
     for name, own in tuned.get("sets", {}).items():
-        lines += ["", *table({"base": base["sets"][name], "tuned": own}, f"{name}: ")]
+        lines += ["", *table({"base": base and base["sets"][name], "tuned": own}, f"{name}: ")]
     return lines
+
+
+def _form(name: str) -> str:
+    return ".4f" if name in ("loss", "rewards/margins") else ".1%"
 
 
 def _seen(count: int | None) -> str:
@@ -45,7 +49,7 @@ def endings(answers: Sequence[Mapping[str, Any]]) -> list[str]:
     lines = []
     for line in answers:
         texts = {"question": line["prompt"], "reference": line["reference"]}
-        texts |= {side: line[side]["answer"] for side in ("base", "tuned")}
+        texts |= {side: line[side]["answer"] for side in ("base", "tuned") if side in line}
         lines += ["", *table_lines([[name, ending(text)] for name, text in texts.items()], "ll")]
     return lines
 

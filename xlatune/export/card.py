@@ -13,7 +13,7 @@ from xlatune.export.local_paths import HUB_ID, HubName, hub_name
 from xlatune.export.snippet import continues_text, snippet
 from xlatune.model.loading.files import ModelFiles
 from xlatune.patches import transformers_private
-from xlatune.utils.filenames import CARD, CARD_MARK, TEXT_TAG
+from xlatune.utils.filenames import CARD, CARD_MARK, QUANTIZATION, TEXT_TAG
 
 
 def model_card(
@@ -38,6 +38,8 @@ def model_card(
         head |= {"base_model": on_the_hub.id, "base_model_relation": "adapter" if is_adapter else "finetune"}
     if datasets := facts.get("hub_datasets", hub_datasets(facts["settings"]["dataset_name"])):
         head["datasets"] = datasets
+    if is_adapter and (settings := facts["settings"] | (facts.get("loaded") or {}).get("settings", {}))["load_in_4bit"]:
+        head[QUANTIZATION] = {k: settings[k] for k in ("load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")}
     if base:
         head |= _licence(base, on_the_hub)
     return "\n".join(

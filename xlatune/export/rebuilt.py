@@ -62,12 +62,14 @@ def with_adapter(
     return meta_model, adapter
 
 
-def whole(trained: Trained, config: RunConfig, dtype: torch.dtype) -> MetaModel:
+def whole(trained: Trained, config: RunConfig, dtype: torch.dtype, is_frozen: bool = False) -> MetaModel:
     """Its first values are the base model's, with rows drawn for the tokens that the run or its script added."""
     facts, files, saved = trained.facts, ModelFiles(config), json.loads(trained.files[MODEL_CONFIG])
     use_vision_as_trained(files, trained)
     rows = range(files.config().get_text_config().vocab_size, (saved.get("text_config") or saved).get("vocab_size", 0))
-    meta_model = MetaModel(config, files, dtype, NewTokens(sorted({*NewTokens.read(facts).ids, *rows})))
+    meta_model = MetaModel(
+        config, files, dtype, NewTokens(sorted({*NewTokens.read(facts).ids, *rows})), is_frozen=is_frozen
+    )
     if facts.get("loaded", {}) is None and meta_model.fingerprint() != facts["fingerprints"]["model"]:
         raise UserError(f"{files.name} is not the model that this run began with. Give that as model_name_or_path.")
     return meta_model

@@ -1,41 +1,86 @@
-"""An answer from a plain transformers model. It keeps its own cache; tokens and the end are chosen as on a device."""
+"""A result in plain transformers, and its answers. It keeps its own cache; tokens are chosen as on a device."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from peft import PeftConfig, PeftModel
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import AutoConfig, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from xlatune.generation.generator import OnToken
+from xlatune.generation.chooser import CpuChooser, Rows
+from xlatune.generation.generator import Events, Request
 from xlatune.generation.sampling import Sampling
+from xlatune.model.loading.empty import auto_class
+from xlatune.model.loading.files import files_of
+from xlatune.model.lora.initial_adapter import InitialAdapter
+from xlatune.model.loss import LossOps
+from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION
 
-Ends = Callable[[list[int], list[int], Sampling], bool]
+
+def load_plain(name: str, device_map: str, has_vision: bool = False, **source: Any) -> Any:
+    return auto_class(AutoConfig.from_pretrained(name, **source), name, has_vision).from_pretrained(
+        name, device_map=device_map, **source
+    )
 
 
-def generate_with(
-    model: Any, prompt: list[int], number: int, sampling: Sampling, ends: Ends, on_token: OnToken
-) -> list[int]:
-    answer: list[int] = []
+def take_generation_config(model: Any, folder: str) -> None:
+    """A result has none if its base has none, and the run changed nothing in it."""
+    if files_of(folder, None, False).has(GENERATION):
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+
+
+def load_result(
+    folder: str,
+    trust_remote_code: bool = False,
+    is_trainable: bool = False,
+    has_vision: bool = False,
+    base: str | None = None,
+) -> tuple[Any, Any]:
+    """The model and its tokenizer, on a GPU if there is one. A TPU would compile for each new length.
+
+    `base` stands in for the model that an adapter names.
+    """
+    own, device = files_of(folder, None, trust_remote_code), "auto" if torch.cuda.is_available() else "cpu"
+    if not own.has(ADAPTER_CONFIG):
+        return load_plain(folder, device, has_vision, trust_remote_code=trust_remote_code), own.tokenizer()
+    adapter = PeftConfig.from_pretrained(folder)
+    files = files_of(base or adapter.base_model_name_or_path, adapter.revision, trust_remote_code)
+    tokenizer = (own if own.has("tokenizer_config.json") else files).tokenizer()
+    model = load_plain(files.name, device, has_vision, revision=adapter.revision, trust_remote_code=trust_remote_code)
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    take_generation_config(model, folder)
+    with InitialAdapter.load(folder).for_model(model, files).as_folder() as named:
+        adapted = PeftModel.from_pretrained(model, named, is_trainable=is_trainable, torch_device=str(model.device))
+        return adapted.eval(), tokenizer
+
+
+def generate_with(model: Any, request: Request, sampling: Sampling, events: Events) -> None:
+    chooser, goes_on = CpuChooser(LossOps(), sampling.filters), True
 
     def choose(tokens: Tensor, scores: Tensor) -> Tensor:
-        answer.append(sampling.choose(scores[0].cpu(), prompt + answer, number))
-        on_token(number, answer[-1])
-        return torch.full_like(scores, -torch.inf).index_fill(1, tokens.new_tensor(answer[-1:]), 0)
+        nonlocal goes_on
+        own = (torch.tensor([one], dtype=torch.int32) for one in (request.key, len(request.answer)))
+        rows = Rows(torch.tensor([sampling.numbers], dtype=torch.float32), next(own), next(own), tokens.cpu())
+        token, log_prob = chooser(scores.float().cpu(), rows)
+        goes_on = request.add(token.tolist(), log_prob.tolist(), sampling, events)
+        events.progress(int(not goes_on), 1)
+        return torch.full_like(scores, -torch.inf).index_fill(1, token.to(tokens), 0)
 
-    def has_ended(tokens: Tensor, scores: Tensor, **_: Any) -> Tensor:
-        return torch.tensor([ends(prompt, answer, sampling)], device=tokens.device)
+    def must_return(tokens: Tensor, scores: Tensor, **_: Any) -> Tensor:
+        """Also after a follow-up, which transformers reads together with all that came before it."""
+        return torch.tensor([not goes_on or request.answer.log_probs[-1] is None], device=tokens.device)
 
-    tokens = torch.tensor([prompt], device=model.device)
-    model.generate(
-        input_ids=tokens,
-        attention_mask=torch.ones_like(tokens),
-        max_new_tokens=sampling.max_new_tokens,
-        do_sample=False,
-        num_beams=1,
-        repetition_penalty=1.0,
-        eos_token_id=list(sampling.stop_tokens or ()) or None,
-        logits_processor=LogitsProcessorList([choose]),
-        stopping_criteria=StoppingCriteriaList([has_ended]),
-    )
-    return answer
+    while goes_on:
+        tokens = torch.tensor([request.prompt + request.answer], device=model.device)
+        model.generate(
+            input_ids=tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=request.left,
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            eos_token_id=list(sampling.stop_tokens or ()) or None,
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([must_return]),
+        )

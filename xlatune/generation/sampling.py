@@ -1,14 +1,20 @@
-"""How an answer's next token is chosen, and when the answer ends."""
+"""How an answer's tokens are to be chosen, and when the answer ends. It imports no torch."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from typing import Any, NamedTuple
 
 from xlatune.errors import UserError
-from xlatune.utils.seeds import derive_seed
+
+
+class Filters(NamedTuple):
+    """The parts of a choice that are at work. A compiled program knows these, and takes their numbers as inputs."""
+
+    draws: bool = False
+    top_k: bool = False
+    top_p: bool = False
+    penalty: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,33 +28,34 @@ class Sampling:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
 
     def __post_init__(self) -> None:
         rules = {
             "max_new_tokens must be at least 1": self.max_new_tokens >= 1,
-            "temperature must be at least 0": self.temperature >= 0,
+            "temperature must be at least 0, and finite": 0 <= self.temperature < math.inf,
             "top_k must be at least 0": self.top_k >= 0,
             "top_p must be above 0, and at most 1": 0 < self.top_p <= 1,
-            "repetition_penalty must be above 0": self.repetition_penalty > 0,
+            "min_p must be from 0 to 1": 0 <= self.min_p <= 1,
+            "repetition_penalty must be above 0, and finite": 0 < self.repetition_penalty < math.inf,
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise UserError(f"{'; '.join(broken)}.")
 
     @property
-    def is_greedy(self) -> bool:
-        return not self.temperature and self.repetition_penalty == 1
+    def filters(self) -> Filters:
+        draws = self.temperature > 0
+        return Filters(draws, draws and self.top_k > 0, draws and self.top_p < 1, self.repetition_penalty != 1)
 
-    def choose(self, logits: Tensor, so_far: Sequence[int], prompt_number: int) -> int:
-        """The draw follows from the seed, the prompt's number and the place, and so not from batch or device."""
-        tokens, scores = torch.tensor([so_far]), logits[None].float()
-        changes = [RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))]
-        if self.temperature:
-            changes += [TemperatureLogitsWarper(float(self.temperature))]
-            changes += [TopKLogitsWarper(self.top_k)] if self.top_k else []
-            changes += [TopPLogitsWarper(self.top_p)] if self.top_p < 1 else []
-        for change in changes:
-            scores = change(tokens, scores)
-        if not self.temperature:
-            return int(scores.argmax())
-        generator = torch.Generator().manual_seed(derive_seed(self.seed, "answer", prompt_number, len(so_far)))
-        return int(torch.multinomial(scores[0].softmax(-1), 1, generator=generator))
+    @property
+    def numbers(self) -> list[float]:
+        """As `Chooser` takes them. Each stays within the range of fp32's normal numbers."""
+        floor = math.log(self.min_p) if self.min_p else -1e9
+        temperature, penalty = (min(max(one, 1e-20), 1e20) for one in (self.temperature, self.repetition_penalty))
+        return [temperature, min(self.top_k, 2**24), max(self.top_p, 1e-20), floor, penalty]
+
+
+def check_effect(given: Mapping[str, Any]) -> None:
+    """Of the fields that a user has set."""
+    if (idle := given.keys() & {"top_k", "top_p", "min_p", "seed"}) and not given.get("temperature"):
+        raise UserError(f"--{min(idle)} would have no effect on a greedy answer. Add --temperature.")

@@ -141,10 +141,9 @@ class Forward:
         found = self._through_head(self._ops.log_probs, self._logits_without_dropout, hidden, batch)
         return found.reshape(batch["targets"].shape)
 
-    def following(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits of the token after each sequence's last, and the most likely one."""
-        logits = self._ops.rounded(self._logits(hidden[:, -1:])[:, 0]).float()
-        return logits, self._ops.argmax(logits)
+    def following(self, hidden: Tensor) -> Tensor:
+        """The logits of the token after each sequence's last."""
+        return self._logits(hidden[:, -1:])[:, 0]
 
     def by_example(self, values: Tensor, batch: Batch) -> Tensor:
         """From the shape of the targets to that of the examples' own values: the sum over each one's targets."""
@@ -184,7 +183,7 @@ class Forward:
             ).long()
         kernel, packing = self._ops.kernel, Packing(batch["segments"], self._ops.recurrence)
         if cache:
-            cache.begin(batch["positions"], batch["segments"], self._ops.recurrence)
+            cache.begin(batch["segments"], self._ops.recurrence)
             kernel, packing = cache.attend, Packing(batch["segments"], cache.recur, cache.with_earlier)
         if self._capabilities.is_hybrid:
             arguments["seq_idx"] = packing
@@ -229,10 +228,6 @@ class Forward:
         if cap := getattr(self._config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
         return logits
-
-
-def next_token(cache: Cache, model: Forward, batch: Batch) -> dict[str, Tensor]:
-    return dict(zip(("logits", "tokens"), model.following(model.hidden(batch, cache)), strict=True))
 
 
 def plain_arguments(model: Any, tokens: Tensor) -> dict[str, Any]:

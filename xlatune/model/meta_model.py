@@ -61,11 +61,13 @@ class MetaModel:
         layers: bytes | None = None,
         rounds_experts: bool = True,
         is_new_run: bool = False,
+        is_frozen: bool = False,
     ) -> None:
         """`layers` is a checkpoint's adapter_config.json, which then decides what the adapter covers.
 
         `rounds_experts` is whether load_in_4bit reaches the experts, as it does not in a run that began without.
         `is_new_run` is whether the model is about to take its first step, and not one that a stored run has.
+        `is_frozen` is for a whole model that only answers: it has no adapter, and no weight needs an fp32 copy.
         """
         self.files, self.dtype, self._seed = files, dtype, config.seed
         self._noise_alpha = config.neftune_noise_alpha
@@ -87,7 +89,9 @@ class MetaModel:
             tower_attention.use_in(tower_of(self.base))
             for path in self.idle:
                 self.base.get_submodule(path).requires_grad_(False)
-        self.model, self.is_adapter = self.base, config.use_peft
+        self.model, self.is_adapter = self.base, config.use_peft and not is_frozen
+        if is_frozen:
+            self.base.requires_grad_(False)
         self.initial_adapter = given or (
             InitialAdapter.load(config.adapter_name_or_path) if config.adapter_name_or_path else None
         )
@@ -109,7 +113,7 @@ class MetaModel:
         if self.is_four_bit:
             self._four_bit.convert_linears(self.model, four_bit_layer)
         self.rounds_experts = rounds_experts and config.load_in_4bit and not self.is_published_in_4bit
-        if self.is_adapter and four_bit_layer:
+        if (self.is_adapter or is_frozen) and four_bit_layer:
             self._four_bit.convert_experts(self.model, four_bit_layer, self.rounds_experts)
         experts.use_kernel(self.base, experts.sorting(ByExpert))
         self.layers = find_layers(self.base)

@@ -1,7 +1,8 @@
 """Every patch to torch and every use of its private names, each with its reason. A test fails when one moves."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -23,6 +24,16 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     """The same for buffers, so that both can be swapped and put back alike."""
     return module._buffers
+
+
+@contextmanager
+def without_forward_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """FSDP gathers a unit's weights in those. Only their handles can remove them, and for good."""
+    with ExitStack() as undo:
+        for module in modules:
+            for name in ("_forward_pre_hooks", "_forward_hooks"):
+                undo.enter_context(patched(module, name, OrderedDict()))
+        yield
 
 
 def outside_function_modes() -> AbstractContextManager[None]:

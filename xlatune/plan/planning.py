@@ -6,20 +6,17 @@ from typing import Any
 
 from xlatune.config import RunConfig
 from xlatune.errors import UserError
-from xlatune.generation.on_device import cache_shape
 from xlatune.memory import host
 from xlatune.memory.fitting import GIB, Fit
-from xlatune.model.checks.kv_cache import caching_of
 from xlatune.model.loading.low_bit import BITSANDBYTES, FP8, MXFP4
 from xlatune.plan import verdict
-from xlatune.plan.compiler import Compiler, best_installed
+from xlatune.plan.compiler import best_installed
 from xlatune.plan.draft import Draft, draft_of
+from xlatune.plan.generation import of_generation
 from xlatune.plan.step_costs import step_costs
 from xlatune.plan.target import OtherDevices, Target
 from xlatune.utils.console import say
 from xlatune.utils.resources import size_text
-
-_TEMPLATE_TOKENS = 64
 
 
 def plan(
@@ -54,29 +51,12 @@ def plan(
             name = "given.pb" if save_hlo.endswith(".pb") else "given.txt"
             shutil.copyfile(training.graphs[0].folder / name, Path(save_hlo))
         if report["fits"] and draft.job(1).eval_shape:
-            report["evaluation"] = verdict.of_inference(draft, chosen, compiler).facts()
+            report["evaluation"] = verdict.of_inference(draft, chosen, compiler)[1].facts()
     report |= _from_settings(draft, chosen, report.get("peak_hbm_gib"))
     if config.sample_prompts:
-        report["generation"] = _generation(draft, chosen, compiler if report["fits"] else None)
+        report["generation"] = of_generation(draft, chosen, compiler if report["fits"] else None)
     shortfall = max(1.0, report.get("peak_hbm_gib", 0) * GIB / chosen.estimate.total)
     return report | {"would_fit": [] if report["fits"] else _remedies(draft, 0.9 * memory / shortfall)}
-
-
-def _generation(draft: Draft, chosen: Fit, compiler: Compiler | None) -> dict[str, Any]:
-    """Of the answers to sample_prompts, beside the training state. A token is taken to be one byte of a prompt."""
-    config, meta_model, target = chosen.config, draft.meta_model, draft.target
-    caching = caching_of(meta_model.files)
-    if caching.why_not:
-        return {"why_on_host": caching.why_not}
-    lengths = [len(f"{config.system_prompt or ''}{prompt}".encode()) for prompt in config.sample_prompts or ()]
-    sizes = len(lengths), max(lengths) + _TEMPLATE_TOKENS, config.sample_max_tokens
-    cache = cache_shape(caching.slots, *sizes, draft.mesh, meta_model.dtype, target.memory)
-    report: dict[str, Any] = {"sequences_per_device": cache.sequences_per_device, "capacity": cache.capacity}
-    report["cache_gib"] = cache.bytes_per_device(meta_model.dtype) / GIB
-    if compiler:
-        answering = verdict.of_inference(draft, chosen, compiler, cache)
-        report |= answering.facts() | {"compiler_files": answering.compilation()["compiler_files"]}
-    return report
 
 
 def _from_settings(draft: Draft, chosen: Fit, peak_gib: float | None) -> dict[str, Any]:

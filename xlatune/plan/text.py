@@ -71,7 +71,12 @@ def _of_generation(generation: dict[str, Any]) -> str:
     if why := generation.get("why_on_host"):
         return f"The host answers sample_prompts, as {why}."
     line = f"The answers to sample_prompts take a cache of {generation['cache_gib']:.2f} GiB a device."
+    line += f" By arithmetic, {generation['most_sequences']:,} of {generation['capacity']:,} tokens fit at a time."
     if "fits" not in generation:
         return line
-    verdict = "fit" if generation["fits"] else "do not fit, so the host would make them"
-    return f"{line} Beside the training state they peak at {generation['peak_hbm_gib']:.2f} GiB, and {verdict}."
+    verdict = "fit" if generation["fits"] else "do not fit, so fewer would be made at a time"
+    return (
+        f"{line} Beside the training state they peak at {generation['peak_hbm_gib']:.2f} GiB, and {verdict}.\n"
+        f"For a token of each, a chip receives {generation['received_mib_per_token']:.1f} MiB. Estimate, not a "
+        f"measurement: {generation['estimated_tokens_per_second']:,.0f} tokens a second in all."
+    )

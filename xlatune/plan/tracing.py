@@ -10,16 +10,18 @@ import torch_xla.runtime as xr
 from xlatune.backends.contract import Job, Update
 from xlatune.backends.hardware import Tpu
 from xlatune.backends.xla.fsdpv2.step import WrappedStep
-from xlatune.backends.xla.kernels.choice import make_kernels
+from xlatune.backends.xla.kernels.choice import make_kernels, make_ragged
 from xlatune.backends.xla.lowering import matmul
 from xlatune.backends.xla.runtime import private, startup
-from xlatune.backends.xla.spmd.decoding import START
+from xlatune.backends.xla.spmd.decoding import GIVEN, STEPS, Program, XlaPrograms
 from xlatune.backends.xla.spmd.graph import Tensors, trace
 from xlatune.backends.xla.spmd.sharding import BATCH, Place, Sharding
-from xlatune.backends.xla.spmd.step import NUMBERS, Step, batch_inputs, decoding_inputs
+from xlatune.backends.xla.spmd.step import NUMBERS, Step, batch_inputs
 from xlatune.distributed.mesh import Mesh
 from xlatune.errors import UserError
-from xlatune.model.attention.kv_cache import CacheShape, left_padded
+from xlatune.generation.programs import blank_batches
+from xlatune.generation.sampling import Sampling
+from xlatune.model.attention.kv_cache import CacheShape
 from xlatune.plan.compiler import Module
 
 Graph = tuple[Callable[[Tensors], Tensors], Tensors]  # with one device's batch
@@ -32,6 +34,7 @@ class Tracer:
             raise UserError(f"XLA has already started in this process, on other devices. {startup.RESTART}")
         startup.set_precision(job.meta_model.dtype)
         self._job, self._sharding = job, Sharding(mesh, range(mesh.size))
+        self._ragged = make_ragged(kernel, tpu, self._sharding)
         if job.config.xla_strategy == "spmd":
             self._step = Step(job, self._sharding, make_kernels(kernel, experts, "scan", tpu, job, self._sharding))
         else:
@@ -48,13 +51,21 @@ class Tracer:
         batch = batch_inputs(objective.filler(self._job.eval_shape or self._job.train_shape))
         return self._modules({"evaluate": (partial(self._step.infer, objective.checked_sums), batch)}, {})
 
-    def generation(self, cache: CacheShape) -> list[Module]:
-        layout, prompts = self._step.cache_layout(cache), [[0]] * cache.sequences_per_device
-        graphs: dict[str, Graph] = {
-            name: (partial(self._step.decode, layout), decoding_inputs(left_padded(prompts, length)))
-            for name, length in (("prompt", cache.chunk), ("token", 1))
+    def generation(self, cache: CacheShape, sampling: Sampling) -> list[Module]:
+        """The last one decodes."""
+        layout = self._step.cache_layout(cache)
+
+        def graph(program: Program, batch: Tensors) -> Graph:
+            given = {GIVEN + name: tensor for name, tensor in batch.items()}
+            return lambda inputs: program(self._step.programs(layout, inputs, self._ragged)), given
+
+        reading, copying, decoding = blank_batches(cache, sampling)
+        graphs = {
+            "prompt": graph(XlaPrograms.after_reading, reading),
+            "copy": graph(XlaPrograms.after_copying, copying),
+            "decode": graph(partial(XlaPrograms.after_decoding, filters=sampling.filters), decoding),
         }
-        return self._modules(graphs, layout.places | {START: Place((1,), torch.int32, {})})
+        return self._modules(graphs, layout.places | {STEPS: Place((1,), torch.int32, {})})
 
     def _modules(self, graphs: Mapping[str, Graph], more_state: Mapping[str, Place]) -> list[Module]:
         sharding, places = self._sharding, {**self._step.layout.places, **more_state}

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from xlatune.generation.sampling import Sampling
 from xlatune.memory.fitting import GIB, Fit
 from xlatune.model.attention.kv_cache import CacheShape
 from xlatune.plan.compiler import Compiled, Compiler, Module, compile_module
@@ -39,11 +40,14 @@ def of_training(draft: Draft, chosen: Fit, compiler: Compiler) -> tuple[Fit, lis
         chosen = draft.fit(chosen.less_memory_gib)
 
 
-def of_inference(draft: Draft, chosen: Fit, compiler: Compiler, cache: CacheShape | None = None) -> Verdict:
+def of_inference(
+    draft: Draft, chosen: Fit, compiler: Compiler, cache: CacheShape | None = None
+) -> tuple[list[Module], Verdict]:
     """Of evaluation, or with `cache` of generation, beside the training state."""
     say(f"Tracing {'generation' if cache else 'evaluation'}.")
     tracer = draft.tracer(chosen)
-    return _verdict(draft, chosen, tracer.generation(cache) if cache else tracer.evaluation(), compiler)
+    modules = tracer.generation(cache, Sampling()) if cache else tracer.evaluation()
+    return modules, _verdict(draft, chosen, modules, compiler)
 
 
 def _verdict(draft: Draft, chosen: Fit, modules: list[Module], compiler: Compiler) -> Verdict:

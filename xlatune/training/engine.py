@@ -14,6 +14,7 @@ from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
 from xlatune.data.types import Example
 from xlatune.errors import UserError
+from xlatune.generation.generator import Answer, Events
 from xlatune.generation.on_device import DeviceGenerator
 from xlatune.generation.sampling import Sampling
 from xlatune.model.checks.kv_cache import Caching, caching_of
@@ -33,6 +34,7 @@ class Engine:
         self.config, self.meta_model, self.objective = job.config, job.meta_model, job.objective
         self.scorer = Scorer(backend, job.config, job.meta_model.why_unpacked)
         self.has_kernels = False  # the backend has chosen them for this job
+        self.step = 0  # the last one begun
         self._is_loaded = False
 
     @classmethod
@@ -107,9 +109,11 @@ class Engine:
     def _generator(self) -> DeviceGenerator:
         return self.generator(min(self.config.max_length, _USUAL_PROMPT))
 
-    def sample(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
-        """Each prompt's new tokens, with the stop token if one came."""
-        return self._generator.generate(prompts, sampling)
+    def sample(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, events: Events | None = None
+    ) -> list[Answer]:
+        """Each prompt's new tokens, with the stop token if one came. Each step and each copy of a prompt draws anew."""
+        return self._generator.generate(prompts, sampling, events, self.step)
 
     def save(self, saver: Saver, progress: dict[str, Any], best_step: int | None) -> None:
         state = {"weights": self.backend.weight_shards(), "optimizer": self.backend.moment_shards()}

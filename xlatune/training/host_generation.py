@@ -9,12 +9,10 @@ from upath import UPath
 
 from xlatune.checkpoint.record import read_run
 from xlatune.config import RunConfig
-from xlatune.data.types import images_of
 from xlatune.errors import UserError
 from xlatune.export import export
-from xlatune.generation.answers import load_plain, load_result
-from xlatune.generation.generator import Generator, OnToken
-from xlatune.generation.on_host import generate_with
+from xlatune.generation.generator import Events, Generator, Request
+from xlatune.generation.on_host import generate_with, load_plain, load_result
 from xlatune.generation.sampling import Sampling
 from xlatune.utils import storage
 
@@ -39,8 +37,8 @@ class HostModels(Generator):
             self._model = None
         self._side, self._start = side, self._start or start
 
-    def _generate(self, prompts: list[list[int]], sampling: Sampling, on_token: OnToken) -> list[list[int]]:
-        if any(map(images_of, prompts)):
+    def _generate(self, groups: list[list[Request]], sampling: Sampling, events: Events) -> None:
+        if any(group[0].prompt.images for group in groups):
             raise UserError("This model can be shown images in training, but not while it answers. Use transformers.")
         self._model = self._model or self._load()
         if self._start and "base" not in self._model.peft_config:
@@ -49,10 +47,8 @@ class HostModels(Generator):
             self._model.set_adapter("base" if self._side == "base" else "default")
         is_off = self._side == "base" and self._config.use_peft and not self._start
         with self._model.disable_adapter() if is_off else nullcontext():
-            return [
-                generate_with(self._model, prompt, number, sampling, self._ends, on_token)
-                for number, prompt in enumerate(prompts)
-            ]
+            for request in (request for group in groups for request in group):
+                generate_with(self._model, request, sampling, events)
 
     def _load(self) -> Any:
         config, trusts = self._config, self._config.trust_remote_code

@@ -56,6 +56,7 @@ class Loop:
 
     def run(self, has_new_eval: bool = False) -> str | None:
         """Returns why it stopped early, if it did. Every save is then complete."""
+        self.engine.step = self.step
         if self.step == 0:
             with self.log.paused():
                 self.samples.take(0)
@@ -65,6 +66,7 @@ class Loop:
         steps = prefetched(self.engine, self.source, self.step, self.schedule.total)
         for step, micro_batches, normaliser, work, state in steps:
             self.step, self.source_state, started = step, state, time.monotonic()
+            self.engine.step = step
             for hook in self.hooks:
                 hook.before_step(step)
             update = Update(self.step, self.schedule.learning_rate(self.step), normaliser)

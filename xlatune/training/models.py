@@ -62,10 +62,15 @@ class Saved(NamedTuple):
     carried: Mapping[str, Sliceable]
 
 
-def saved(trained: Trained, config: RunConfig, backend: Backend) -> Saved:
+def saved(trained: Trained, config: RunConfig, backend: Backend, keeps_one_side: bool = False) -> Saved:
+    """With `keeps_one_side` a whole model's weights are held as frozen ones, and the base's can never replace them."""
     if not trained.is_adapter:
-        meta_model = rebuilt.whole(trained, config, backend.dtype)
-        return Saved(meta_model, trained_weights(trained, meta_model), {})
+        meta_model = rebuilt.whole(trained, config, backend.dtype, keeps_one_side)
+        if not keeps_one_side:
+            return Saved(meta_model, trained_weights(trained, meta_model), {})
+        stored = trained.reader(meta_model.base)
+        paths = (path for weight in meta_model.weights for path in weight.paths if path in stored)
+        return Saved(meta_model, {}, {path: Lazy(partial(stored.read, path)) for path in paths})
     meta_model, adapter = rebuilt.with_adapter(trained, config, backend.dtype, backend.four_bit_layer)
     tensors = {name: Lazy(tensor.make) for name, tensor in adapter.items()}
     return Saved(meta_model, tensors, tensors)

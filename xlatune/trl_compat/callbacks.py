@@ -75,7 +75,6 @@ class Callbacks(Hook):
             self._context["processing_class"] = copy.deepcopy(engine.tokenizer)
 
     def _tell(self, event: str, **more: Any) -> None:
-        self._model.step = self._state.global_step
         for callback in self._callbacks:
             changed = getattr(callback, event)(self._args, self._state, self._control, **self._context, **more)
             self._control = changed or self._control

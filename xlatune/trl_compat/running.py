@@ -1,6 +1,7 @@
 """What a callback gets as `model`: transformers' `generate`, on the weights as they are on the training devices."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Self
@@ -21,12 +22,13 @@ _HONOURED = {
     "temperature": 1.0,
     "top_k": 50,
     "top_p": 1.0,
+    "min_p": 0.0,
     "repetition_penalty": 1.0,
     "num_return_sequences": 1,
     "pad_token_id": None,
 }
 _IDLE = ("bos_token_id", "cache_implementation", "disable_compile", "synced_gpus", "token_type_ids", "use_cache")
-_LIMITED = {"num_beams": 1, "min_length": 0, "min_new_tokens": 0, "no_repeat_ngram_size": 0, "min_p": 0}
+_LIMITED = {"num_beams": 1, "min_length": 0, "min_new_tokens": 0, "no_repeat_ngram_size": 0}
 _USUAL_NEW_TOKENS = 20
 
 
@@ -55,7 +57,7 @@ class RunningModel(Absent):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__("model")
-        self._engine, self._calls, self.step = engine, 0, 0
+        self._engine, self._calls = engine, Counter[int]()  # by step
         self.config, self.dtype = engine.meta_model.files.config(), engine.backend.dtype
         self.generation_config = engine.meta_model.files.generation_config(self.config)
 
@@ -101,7 +103,7 @@ class RunningModel(Absent):
         if refused:
             raise UserError(
                 f"During a run, model.generate cannot honour {', '.join(refused)}. It is greedy, or samples by "
-                "temperature, top_k, top_p and repetition_penalty. For the rest, use trainer.model afterwards."
+                "temperature, top_k, top_p, min_p and repetition_penalty. For the rest, use trainer.model afterwards."
             )
         return options
 
@@ -111,13 +113,13 @@ class RunningModel(Absent):
             raise UserError(f"The prompt has {width} tokens, which fill max_length. Give generate max_new_tokens.")
         if most is None:
             most = options["max_length"] - width if options["max_length"] else _USUAL_NEW_TOKENS
-        self._calls += 1
-        drawing = {name: options[name] for name in ("temperature", "top_k", "top_p") if options["do_sample"]}
+        self._calls[self._engine.step] += 1
+        drawing = {name: options[name] for name in ("temperature", "top_k", "top_p", "min_p") if options["do_sample"]}
         return Sampling(
             most,
             None if stops is None else tuple(torch.as_tensor(stops).flatten().tolist()),
             repetition_penalty=options["repetition_penalty"],
-            seed=derive_seed(self._engine.config.seed, "callback", self.step, self._calls),
+            seed=derive_seed(self._engine.config.seed, "callback", self._calls[self._engine.step]),
             **drawing,
         )
 
@@ -129,7 +131,7 @@ class RunningModel(Absent):
     def _exchange(self, request: Sequence[Any] | None) -> list[list[int]] | None:
         """Answers every process's request. Returns this one's answers, or None if nobody has asked."""
         own = request and json.dumps(request)
-        answers: dict[Any, list[list[int]]] = {}
+        answers: dict[Any, Any] = {}
         for asked in dict.fromkeys(filter(None, self._engine.backend.process_group.gather(own))):
             prompts, sampling = json.loads(str(asked))
             stops = sampling.pop("stop_tokens")

@@ -12,6 +12,7 @@ ADAPTER_CONFIG, MODEL_CONFIG, TEMPLATES = "adapter_config.json", "config.json", 
 GENERATION = "generation_config.json"
 CARD, CARD_MARK = "README.md", "generated_from_xlatune"
 TEXT_TAG = "text-completion"  # in the card of a model that learned plain text, whatever template it has
+QUANTIZATION = "base_model_quantization"  # in the card of an adapter: the settings that rounded its base
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SIDE_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|chat_template)\.json"

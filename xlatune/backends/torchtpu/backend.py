@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from xlatune.backends.contract import Job
 from xlatune.backends.eager import EagerBackend
+from xlatune.backends.eager_decoding import EagerDecoder, own_forward
 from xlatune.backends.hardware import Tpu, choose_dtype, not_started
 from xlatune.backends.layer_check import compiled_layers_work
 from xlatune.backends.local_shards import LocalShards
@@ -19,7 +20,9 @@ from xlatune.config import RunConfig
 from xlatune.distributed.mesh import Mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
-from xlatune.generation.on_device import Decode
+from xlatune.generation.chooser import Chooser
+from xlatune.generation.programs import Decoder
+from xlatune.generation.sampling import Filters
 from xlatune.model.activation_checkpointing import wrap_layer
 from xlatune.model.attention import packed as attention
 from xlatune.model.attention.kv_cache import CacheShape
@@ -28,7 +31,7 @@ from xlatune.model.forward import Call
 from xlatune.model.moe import experts
 from xlatune.model.moe.grouped_matmul import GroupedMm, Tiles
 from xlatune.model.ops import needing_grad
-from xlatune.patches import transformers_private
+from xlatune.patches import torch_private, transformers_private
 from xlatune.utils.console import say
 
 
@@ -134,24 +137,32 @@ class TorchTpuBackend(EagerBackend):
     def _after_forward(self) -> None:
         torch.accelerator.synchronize()
 
+    def _held_bytes(self) -> int:
+        return super()._held_bytes() + sum(copy.nbytes for copy in self._parameters)
+
     @contextmanager
-    def decoding(self, shape: CacheShape) -> Iterator[Decode]:
-        def without_reading_masks(batch: dict[str, Tensor], start: int, wanted: str) -> Tensor:
-            with transformers_private.as_if_traced():
-                return decode(batch, start, wanted)
+    def decoding(self, shape: CacheShape) -> Iterator[Decoder]:
+        with transformers_private.as_if_traced(), torch_private.recompile_limit(64), super().decoding(shape) as decoder:
+            yield decoder
 
-        with super().decoding(shape) as decode:
-            yield without_reading_masks
+    def _decoder(self, shape: CacheShape) -> Decoder:
+        layers = self._meta_model.layers if self._is_compiled else []
+        return EagerDecoder(self, shape, [(layer, _compiled(own_forward(layer))) for layer in layers])
 
-    def _after_decode(self, results: dict[str, Tensor], held: list[Tensor]) -> None:
+    def chooser(self, filters: Filters) -> Chooser:
+        chooser = Chooser(self._ops, filters)
+        if self._is_compiled:
+            chooser.threshold = _compiled(chooser.threshold)  # type: ignore[method-assign]
+        return chooser
+
+    def settled(self, tensors: list[Tensor]) -> list[Tensor]:
         """TorchTPU ends a program at each operation whose result is still held, and at each that is used across such
         an end. So all that is held must come from one last operation.
         """
         self._model.routers.clear(self._model)
-        results["logits"], results["tokens"], *held[:] = tpu.ops.optimization_barrier(
-            [results["logits"], results["tokens"], *held]
-        )
+        tensors[:] = tpu.ops.optimization_barrier(tensors)
         torch.accelerator.synchronize()
+        return tensors
 
     def _after_backward(self) -> None:
         for so_far, copy in zip(self._grads, self._parameters, strict=True):

@@ -26,6 +26,7 @@ from xlatune.distributed.mesh import fit_mesh
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.distributed.rank import Rank
 from xlatune.errors import UserError
+from xlatune.generation.sizing import Room
 from xlatune.model.activation_checkpointing import remat_part
 from xlatune.model.moe import experts
 from xlatune.model.moe.grouped_matmul import Tiles
@@ -133,6 +134,12 @@ class ClassicBackend(EagerBackend):
 
     def _after_update(self) -> None:
         torch_xla.sync()
+
+    def room(self) -> Room:
+        """Its wrapper keeps frozen weights in fp32 too."""
+        memory = self._tpu.chip.memory if self._tpu else None
+        room = Room.beside(2 * self._held_bytes(), memory, self._config.device_memory_gib, self.local_processes)
+        return room._replace(cache_copies=2)
 
     def facts(self) -> dict[str, Any]:
         return startup.counters(self._counted_before) | {"xla_strategy": "classic", "attention_kernel": self._kernel}

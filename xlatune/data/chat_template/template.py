@@ -54,14 +54,17 @@ class _Plan:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, config: RunConfig, date: datetime.date | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, config: RunConfig, date: datetime.date | None = None, to_train: bool = True
+    ) -> None:
+        """Only `to_train` does trl's training template take the place of the model's own."""
         self._config, self._tokens, self._date = config, tokenizer.special_tokens_map, date
         self._added = tokenizer.get_added_vocab().keys()
         own = tokenizer.chat_template
         self._text: Any
         self._text = own.get("default") or next(iter(own.values())) if isinstance(own, dict) else own
         with suppress(Exception):  # trl tries a template that it does not know, which can raise anything
-            self._text = get_training_chat_template(tokenizer) or self._text
+            self._text = (to_train and get_training_chat_template(tokenizer)) or self._text
         self._text_for_tools = own.get("tool_use", self._text) if isinstance(own, dict) else self._text
         self._plans: dict[Hashable, _Plan] = {}
         self._endings: dict[Hashable, Endings] = {}
@@ -77,14 +80,23 @@ class Template:
         return dict.fromkeys(texts_of(remarks, Kind.SWITCH), True)
 
     def render(self, chat: Chat, note: Note) -> tuple[str, list[Span]]:
+        plan, render = self._planned(chat, note)
+        whole, spans = loss_spans(chat, render, plan.has_markers, plan.endings, self._config, note)
+        return with_closers(chat, whole, spans, plan.endings, self._added, note)
+
+    def prompt(self, chat: Chat, note: Note) -> str:
+        """The text up to the next answer, in the form that the conversation would be trained in with that answer."""
+        answered = replace(chat, messages=[*chat.messages, ANSWER], prompt_turns=len(chat.messages))
+        return self._planned(answered, note)[1](chat.messages, chat.tools, True)
+
+    def _planned(self, chat: Chat, note: Note) -> tuple[_Plan, Renderer]:
         plan = self._plan(chat, unlearned_turns(chat, self._config))
         for remark in plan.remarks:
             note(remark)
-        render = plan.render
-        if "documents" in chat.template_options:
-            render = replace(render, variables=render.variables | {"documents": chat.template_options["documents"]})
-        whole, spans = loss_spans(chat, render, plan.has_markers, plan.endings, self._config, note)
-        return with_closers(chat, whole, spans, plan.endings, self._added, note)
+        if "documents" not in chat.template_options:
+            return plan, plan.render
+        documents = {"documents": chat.template_options["documents"]}
+        return plan, replace(plan.render, variables=plan.render.variables | documents)
 
     def _plan(self, chat: Chat, unlearned: frozenset[int]) -> _Plan:
         """What a template makes of a conversation depends on its outline, so each outline is tried once."""

@@ -46,6 +46,7 @@ class Columns:
         self.ranked_by: Mapping[str, str | None] = record.get(RANKED_BY, {})
         self.is_formatted = FORMATTED in record
         self.used: list[str] = list(map(column_name, json.loads(record.get(READ, "[]"))))
+        self.verb = "learn"  # what the model does with the answer, for messages
         self.question: list[str] = []  # the columns that are joined into it
         record = {name: cell for name, cell in record.items() if name not in (RANKED_BY, FORMATTED, READ)}
         if self.is_formatted:  # the function could tell two names apart by their case

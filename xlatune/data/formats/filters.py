@@ -30,6 +30,12 @@ def selected(source: Source, config: RunConfig) -> Source:
     return replace(source, items=functools.partial(_with_rankings, source.items, config.max_examples))
 
 
+def filtered(source: Source, config: RunConfig) -> Source:
+    """By dataset_filter alone. The records keep all their columns."""
+    only_rows = replace(config, dataset_ignore_columns=None)
+    return replace(source, items=_Selection(source, only_rows).items) if config.dataset_filter else source
+
+
 def check_names(sources: Sequence[Source], config: RunConfig) -> None:
     """One set may lack a column that the settings name. If all do, it is misspelt."""
     named = {"dataset_filter": [entry.column for entry in _filters(config)]}

@@ -20,6 +20,7 @@ from xlatune.data.readers.values import Doubtful, Struct, as_meant, column_name,
 from xlatune.data.types import BadRecord, Chat, Content, Message, Text
 
 NO_TOWER = "this model has no vision tower"
+SOME_ANSWER = {"role": "assistant", "content": "An answer"}  # stands in for the one that a prompt lacks
 _LIKE_TURNS = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content)\1\s*:""")
 
 
@@ -98,8 +99,8 @@ def _captioned(columns: Columns, config: RunConfig) -> tuple[str, Content | None
     questions = set(columns.among((*known.CONVERSATIONS, *known.PROMPTS, *known.SECOND_PROMPTS))).difference(texts)
     if questions or len(texts) != 1 or len(asked_for(config)) > bool(asked):
         return None
-    answer = _as_turns(columns, texts[0], "assistant")
-    return "an image and its text", _chat(columns, config, [{"role": "user", "content": ""}], answer)
+    answer = as_turns(columns, texts[0], "assistant")
+    return "an image and its text", chat_of(columns, config, [{"role": "user", "content": ""}], answer)
 
 
 def convert(columns: Columns, config: RunConfig, has_images: bool = False) -> tuple[str, Content | None]:
@@ -160,11 +161,11 @@ def _conversation(columns: Columns, config: RunConfig, name: str) -> tuple[str, 
         if answer := columns.one_of(known.ANSWERS, None, "dataset_completion_field"):
             if len(columns.among(known.ANSWERS)) > 1:
                 columns.note(Rule.ANSWER_COLUMN)
-            completion = _as_turns(columns, answer, "assistant")
-            return "a conversation and its answer", _chat(columns, config, messages, completion)
+            completion = as_turns(columns, answer, "assistant")
+            return "a conversation and its answer", chat_of(columns, config, messages, completion)
         if not config.dataset_messages_field:
             _refuse_preferences(columns)
-    return "a conversation", _chat(columns, config, [], messages)
+    return "a conversation", chat_of(columns, config, [], messages)
 
 
 def _document(columns: Columns, name: str) -> tuple[str, Content | None]:
@@ -198,17 +199,17 @@ def _pair(columns: Columns, config: RunConfig, has_images: bool) -> tuple[str, C
     cells = [columns.cells.get(name, "") for name in (asked[0], answer)]
     is_raw = (asked, answer) == (["prompt"], "completion") and not columns.among((*known.SYSTEMS, "tools", "history"))
     is_raw &= not (has_images or image_slots.has_inline_image(cells[0]))
-    has_turns = any(_is_turns(cell) or is_turn(cell) for cell in cells)
+    has_turns = any(is_turns(cell) or is_turn(cell) for cell in cells)
     if not (not is_raw if config.use_chat_template is None else config.use_chat_template) and not has_turns:
-        start, end = _joined(columns, asked), cell_text(columns.take(answer), answer)
+        start, end = joined(columns, asked), cell_text(columns.take(answer), answer)
         kind = "text to continue, as in TRL (use_chat_template=true makes it a conversation)"
         span = (len(start) if config.completion_only_loss else 0, len(start + end))
         return kind, Text(start + end, [span], prompt=len(start)) if end.strip() else None
-    if _is_turns(cells[0]):
-        question = _as_turns(columns, asked[0], "user")
+    if is_turns(cells[0]):
+        question = as_turns(columns, asked[0], "user")
     else:
-        question = [{"role": "user", "content": _joined(columns, asked)}]
-    return "a question and its answer", _chat(columns, config, question, _as_turns(columns, answer, "assistant"))
+        question = [{"role": "user", "content": joined(columns, asked)}]
+    return "a question and its answer", chat_of(columns, config, question, as_turns(columns, answer, "assistant"))
 
 
 def parse_turns(columns: Columns, name: str, takes_json: bool = True) -> bool:
@@ -241,12 +242,12 @@ def parse_turns(columns: Columns, name: str, takes_json: bool = True) -> bool:
     return True
 
 
-def _is_turns(cell: Any) -> bool:
+def is_turns(cell: Any) -> bool:
     cell = cell.get("messages") if isinstance(cell, Mapping) else cell
     return isinstance(cell, list) and bool(cell) and isinstance(cell[0], Mapping)
 
 
-def _as_turns(columns: Columns, name: str, role: str) -> list[Message]:
+def as_turns(columns: Columns, name: str, role: str) -> list[Message]:
     cell = columns.take(name)
     if isinstance(cell, Mapping) and ("role" in cell or "from" in cell):
         cell = [cell]
@@ -256,12 +257,12 @@ def _as_turns(columns: Columns, name: str, role: str) -> list[Message]:
         cell = cell["messages"]
     if is_content(cell):
         cell = [{"role": role, "content": cell}]
-    if _is_turns(cell):
+    if is_turns(cell):
         return conversation(cell, name, columns.note)
     return [{"role": role, "content": cell_text(cell, name)}]
 
 
-def _joined(columns: Columns, names: list[str]) -> str:
+def joined(columns: Columns, names: list[str]) -> str:
     columns.question = names
     for name in () if is_lenient() else names:
         if isinstance(cell := columns.cells.get(name), Doubtful) and not cell:
@@ -284,7 +285,7 @@ def _entry(entry: Any, name: str) -> str:
     return cell_text(entry, name)
 
 
-def _chat(columns: Columns, config: RunConfig, prompt: list[Message], completion: list[Message]) -> Chat | None:
+def chat_of(columns: Columns, config: RunConfig, prompt: list[Message], completion: list[Message]) -> Chat | None:
     opening: list[Message] = []
     if name := columns.one_of(known.SYSTEMS, config.dataset_system_field, "dataset_system_field"):
         cell = columns.take(name)

@@ -126,7 +126,8 @@ def _stop(columns: Columns, doubts: Sequence[_Doubt], config: RunConfig) -> None
             columns.note(warning(f"{doubt.cause}. It is read as when this run began"))
     elif doubts:
         lines = ["; ".join(doubt.cause for doubt in doubts) + ".", *filter(None, (doubt.remedy for doubt in doubts))]
-        lines.append(f"To train without: {ignoring([doubt.column for doubt in doubts], config)}")
+        verb = "train" if columns.verb == "learn" else "answer"
+        lines.append(f"To {verb} without: {ignoring([doubt.column for doubt in doubts], config)}")
         raise BadRecord("\n  ".join(dict.fromkeys(lines)))
 
 
@@ -153,7 +154,10 @@ def _of_media(
 
 
 def _of_context(columns: Columns, name: str, sides: Sequence[Chat | Text], config: RunConfig) -> _Doubt | None:
-    cell, cause = columns.cells[name], f"the model is not shown {name}, so it would learn the answer without that"
+    cell, cause = (
+        columns.cells[name],
+        f"the model is not shown {name}, so it would {columns.verb} the answer without that",
+    )
     if not isinstance(cell, str | list | Mapping) or (isinstance(cell, str) and media.says_nothing(cell)):
         return None
     is_a_name = isinstance(cell, str) and bool(re.fullmatch(r"[\w./:-]{,200}", cell, re.ASCII))

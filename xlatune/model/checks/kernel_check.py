@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xlatune.errors import first_line
+from xlatune.model.attention.kv_cache import scored
 from xlatune.model.attention.packed import Heads, Kernel, Rule, plain
 from xlatune.model.forward import Capabilities
 from xlatune.model.linear_attention.recurrence import Recurrence, State
@@ -24,6 +25,7 @@ Probe = dict[str, Tensor]  # each with a first dimension of 1, for the sequences
 Function = Callable[[Probe], Probe]
 # Runs `function` on the device with the probe's tensors, and returns its results on the CPU.
 Runner = Callable[[Function, Probe], Probe]
+OF_A_CACHE = ("query", "keys", "values", "hidden", "lengths", "layer")
 _WIDEST = 3072  # of an expert's matrix in a probe. A wider one only has more of the same tiles
 
 
@@ -67,6 +69,26 @@ def trusted_grouped(
         return False
     say(f"Experts: sparse, with the {name} kernel, which agrees with plain matmuls on this device.")
     return True
+
+
+def trusted_on_cache(
+    kernel: Callable[[float | None, Probe], Probe], layers: Sequence[Heads], dtype: torch.dtype, run: Runner
+) -> bool:
+    """A kernel for one token a row, with rows of unequal lengths. The cache has three for each of two layers."""
+
+    def reference(softcap: float | None, probe: Probe) -> Probe:
+        query, keys, values, hidden = (probe[name][0] for name in OF_A_CACHE[:4])
+        scores, mix = scored(query, keys[3:], values[3:], hidden > 0, Rule(1.0, softcap=softcap))
+        return {"0": scores.logsumexp(-1, keepdim=True)[None], "1": mix(scores.softmax(-1))[None]}
+
+    lengths, size, cases = torch.tensor([[5, 640, 300]], dtype=torch.int32), 640, []
+    where = {"hidden": (torch.arange(size) >= lengths[..., None, None]).int(), "lengths": lengths}
+    for heads in dict.fromkeys(heads._replace(is_windowed=False, has_sinks=False) for heads in layers):
+        shapes = {"keys": (6, heads.keys, size, heads.width), "values": (6, heads.keys, size, heads.value_width)}
+        probe = _noise({"query": (3, heads.keys, heads.queries // heads.keys, heads.width), **shapes}, dtype)
+        probe |= where | {"query": probe["query"] * heads.width**-0.5, "layer": torch.ones(1, 1, dtype=torch.int32)}
+        cases.append((partial(kernel, heads.softcap), partial(reference, heads.softcap), probe))
+    return _all_agree("The kernel for a cache", "plain attention", cases, dtype, run)
 
 
 def trusted_recurrence(recurrence: Recurrence, layers: Sequence[State], dtype: torch.dtype, run: Runner) -> bool:

@@ -8,16 +8,17 @@ from torch import Tensor
 
 from xlatune.errors import first_line
 from xlatune.model.attention import packed as attention
-from xlatune.model.attention.kv_cache import Cache, Kind, Slot, left_padded, write_in_place
+from xlatune.model.attention.kv_cache import BLOCK, Cache, CacheShape, Held, Kind, Slot, written
 from xlatune.model.checks.capabilities import capabilities_of, limits_of, noise_model, plain_words
-from xlatune.model.forward import Call, Capabilities, LanguageModel, next_token, plain_arguments
+from xlatune.model.forward import Batch, Call, Capabilities, Forward, LanguageModel, plain_arguments
 from xlatune.model.linear_attention import hybrids
 from xlatune.model.loading.empty import find_layers, steady_positions
 from xlatune.model.loading.files import ModelFiles
 from xlatune.model.ops import DeviceOps
 from xlatune.model.vision.traits import Vision
 
-_CHUNK, _PADDED, _PROMPT, _TOTAL = 4, 8, 7, 10
+_TOTAL = 10
+_PARTS = ((4, 4), (2, 4), (1, 1), (1, 1), (1, 1), (1, 1))  # the tokens of each, and its length with padding
 
 
 class Caching(NamedTuple):
@@ -25,6 +26,8 @@ class Caching(NamedTuple):
     slots: tuple[Slot, ...]
     positions: int | None  # the most tokens in a prompt and its answer, if there is a limit
     vision: Vision | None = None
+    heads: int = 0  # of queries, in the widest layer
+    vocabulary: int = 0
 
 
 def caching_of(files: ModelFiles) -> Caching:
@@ -40,45 +43,58 @@ def caching_of(files: ModelFiles) -> Caching:
         return Caching("its logits change when it reads a few tokens at a time", (), positions)
     # Past that, keys in the cache would have been turned by other frequencies.
     steady = (steady_positions(module) for module in model.modules())
-    return Caching(None, slots, min(filter(None, (positions, *steady)), default=None), capabilities.vision)
+    positions, config = min(filter(None, (positions, *steady)), default=None), files.config().get_text_config()
+    # The noise model has a shorter window.
+    windows = {getattr(model.config.get_text_config(), "sliding_window", 0): getattr(config, "sliding_window", None)}
+    slots = tuple(slot._replace(window=slot.window and windows.get(slot.window, slot.window)) for slot in slots)
+    heads = max((heads.queries for heads in capabilities.heads), default=0)
+    return Caching(None, slots, positions, capabilities.vision, heads, config.vocab_size)
 
 
 class _Discovering(Cache):
     """Makes each slot when it is first asked for."""
 
     def __init__(self) -> None:
-        super().__init__((), torch.tensor(0, dtype=torch.int32))
+        super().__init__(CacheShape((), 1, BLOCK, 0), (), torch.zeros(1, dtype=torch.int32))
         self.layer: int | None = None
         self.slots: list[Slot] = []
-        self.made: list[Tensor] = []
 
-    def _next(self, kind: Kind, sizes: tuple[int, ...]) -> Tensor:
+    def _next(self, kind: Kind, sizes: tuple[int, ...], window: int | None = None) -> Held:
         if self.layer is None:
             raise ValueError("it mixes tokens outside its layers")
-        self.slots.append(Slot(kind, sizes, self.layer))
-        self.made.append(torch.zeros(self.slots[-1].shape(1, _PADDED + _TOTAL)))
-        return self.made[-1]
+        self.slots.append(Slot(kind, sizes, self.layer, window))
+        self.held.append(Held(torch.zeros(self.slots[-1].shape(1, BLOCK))))
+        self._hidden[window] = self._hidden_from(window)
+        return self.held[-1]
 
 
 def _slots_if_right(model: Any, capabilities: Capabilities) -> tuple[Slot, ...] | None:
     tokens = torch.tensor(plain_words(model)[::-1][:_TOTAL])
-    wanted = model(**plain_arguments(model, tokens[None])).logits[0, _PROMPT - 1 :].float()
+    wanted = model(**plain_arguments(model, tokens[None])).logits[0].float()
     hybrids.prepare(model)
     model.set_attn_implementation(attention.NAME)
-    first = _Discovering()
+    cache: Cache
+    cache = first = _Discovering()
     for number, layer in enumerate(find_layers(model)):
         layer.register_forward_pre_hook(partial(_note_layer, first, number))
         layer.register_forward_hook(partial(_note_layer, first, None))
-    ours, ops = LanguageModel(model, capabilities).eval(), DeviceOps(attention.plain)
-    batch, found = left_padded([tokens.tolist()], _PADDED + _TOTAL - _PROMPT), []
-    edges = [*range(0, _PADDED, _CHUNK), *range(_PADDED, _PADDED + _TOTAL - _PROMPT + 1)]
-    for start, end in zip(edges, edges[1:], strict=False):
-        cache = Cache(first.made, torch.tensor(start, dtype=torch.int32)) if start else first
-        part = {name: tensor[:, start:end] for name, tensor in batch.items()}
-        found.append(ours(Call(partial(next_token, cache), part, ops))["logits"][0])
-        write_in_place(first.made, first.slots, cache)
-    error = (torch.stack(found[-len(wanted) :]) - wanted).abs().max()
-    return tuple(first.slots) if error <= 1e-3 * wanted.abs().max() else None
+    ours, ops, found = LanguageModel(model, capabilities).eval(), DeviceOps(attention.plain), []
+    for count, length in _PARTS:
+        places = (cache.filled + torch.arange(length, dtype=torch.int32))[None]
+        batch = {"tokens": tokens[places], "positions": places, "segments": (places < cache.filled + count).int()}
+        logits = ours(Call(partial(_following, cache), batch, ops))
+        found += [logits] * (length == 1)
+        held = [
+            Held(written(old.tensor, new, cache.filled, torch.tensor([count])) if slot.kind == "by_token" else new)
+            for slot, old, new in zip(first.slots, cache.held, cache.updates, strict=True)
+        ]
+        cache = Cache(CacheShape(tuple(first.slots), 1, BLOCK, 0), held, cache.filled + count)
+    wanted = wanted[-len(found) :]
+    return tuple(first.slots) if (torch.cat(found) - wanted).abs().max() <= 1e-3 * wanted.abs().max() else None
+
+
+def _following(cache: Cache, model: Forward, batch: Batch) -> Tensor:
+    return model.following(model.hidden(batch, cache))
 
 
 def _note_layer(cache: _Discovering, number: int | None, *_: Any) -> None:

@@ -63,4 +63,4 @@ def results(backend: Backend, job: Job, case: Case) -> Results:
 
 
 def answers(backend: Backend, case: Case, caching: Caching) -> list[list[int]]:
-    return DeviceGenerator(backend, caching, ()).generate(case.prompts, Sampling(_NEW_TOKENS))
+    return [*DeviceGenerator(backend, caching, ()).generate(case.prompts, Sampling(_NEW_TOKENS))]

@@ -17,7 +17,7 @@ from xlatune.config.refusals import refuse
 from xlatune.data.chat_template.defaults import split_defaults
 from xlatune.errors import UserError
 from xlatune.export.trained import open_trained
-from xlatune.generation import answers
+from xlatune.generation import on_host
 from xlatune.model.loading.empty import has_tower
 from xlatune.model.loading.pretrained import sampled_digest
 from xlatune.model.loading.tasks import check_task
@@ -140,10 +140,10 @@ class UserModel:
         is_read = self.loaded is None
         if is_read and self.last:
             with outcome.as_folder(self.output_dir()) as folder, in_place.same_draws():
-                self.loaded = answers.load_result(folder, config.trust_remote_code, True, self._has_seen)[0]
+                self.loaded = on_host.load_result(folder, config.trust_remote_code, True, self._has_seen)[0]
         elif is_read:
             options: dict[str, Any] = {"revision": config.model_revision, "trust_remote_code": config.trust_remote_code}
-            self.loaded = answers.load_plain(config.model_name_or_path, "cpu", **options)
+            self.loaded = on_host.load_plain(config.model_name_or_path, "cpu", **options)
         if self.is_adapted and not self.has_adapter:
             self.choose_layers(lambda: self.loaded.config)
             with recording(self.loaded) as change:
@@ -291,5 +291,5 @@ class UserModel:
             if self.loaded is not None:
                 trained = open_trained(storage.locate(self.output_dir()))
                 self.loaded = in_place.take_weights(self.loaded, trained, len(saved))
-                answers.take_generation_config(bare(self.loaded), folder)
+                on_host.take_generation_config(bare(self.loaded), folder)
                 self._as_on_disk = self._digest()

@@ -70,7 +70,7 @@ class Fsdpv2Backend(SpmdBackend):
     def _trace(self, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
         tensors = {name: self.sharding.put_batch(t) if t.is_cpu else t for name, t in tensors.items()}
         # Python's numbers must be constants where each device does its own work, and not inputs that all share.
-        with tracing() if self._experts == "loop" else as_for_xla():
+        with tracing() if self._experts == "loop" or self._is_decoding else as_for_xla():
             outputs = function({name: tensor.clone() for name, tensor in (self.state | tensors).items()})
         with torch.no_grad():
             for name in [name for name in outputs if name in self.state]:

@@ -17,14 +17,13 @@ from xlatune.backends.xla.kernels.experts import ShardedExperts
 from xlatune.backends.xla.kernels.grouped import Looped
 from xlatune.backends.xla.layers.checkpointing import checkpoint_part
 from xlatune.backends.xla.lowering.rewrite import Rewrites
-from xlatune.backends.xla.spmd.decoding import CacheLayout
+from xlatune.backends.xla.spmd.cache import CacheLayout, ShardedCache
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import Unit
 from xlatune.backends.xla.spmd.sharding import BETWEEN_LAYERS, Sharding
 from xlatune.backends.xla.spmd.step import Installed, Step
 from xlatune.distributed.mesh import AXES
 from xlatune.model.activation_checkpointing import remat_part
-from xlatune.model.attention.kv_cache import Cache
 from xlatune.model.linear_attention.recurrence import TpuRecurrence
 from xlatune.model.moe import experts
 from xlatune.model.moe.grouped_matmul import Stack, Tiles
@@ -75,7 +74,9 @@ class WrappedStep(Step):
         hidden = pytree.tree_leaves(output)[0]
         xs.mark_sharding(hidden, mesh, self._sharding.partition(BETWEEN_LAYERS, hidden.dim()))
 
-    def _decoding_layers(self, layout: CacheLayout, cache: Cache, rewrites: Rewrites, inputs: Tensors) -> Installed:
+    def _decoding_layers(
+        self, layout: CacheLayout, cache: ShardedCache, stays: bool, rewrites: Rewrites, inputs: Tensors
+    ) -> Installed:
         return self._layers(rewrites, inputs)
 
     @contextmanager

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from xlatune.backends.xla.layers.scan import loop
 from xlatune.backends.xla.lowering.matmul import einsum
-from xlatune.backends.xla.lowering.primitives import divided, put_along, put_at, take, take_rows
+from xlatune.backends.xla.lowering.primitives import divided, paste, put_at, take, take_rows
 from xlatune.model.moe.grouped_matmul import Grouped, Stack
 
 
@@ -57,7 +57,7 @@ class Looped(Grouped):
         def body(result: Tensor, owner: Tensor, first: Tensor, _: Tensor, rows: Tensor, *parts: Tensor) -> Tensor:
             matrix = stack.of(*(take(part, owner) for part in parts)).as_held()
             equation = "ri,oi->ro" if stack.is_flipped else "ri,io->ro"
-            return put_along(result, einsum(equation, take_rows(rows, first, self._tile), matrix), first, 0)
+            return paste(result, einsum(equation, take_rows(rows, first, self._tile), matrix), {0: first})
 
         padded, outputs = self._padded(rows), stack.matrices().shape[-1]
         return self._without_strays(self._over_tiles(body, rows.new_zeros(len(padded), outputs), padded, *stack.parts))

@@ -46,6 +46,8 @@ class Call(NamedTuple):
 
 
 class Layers:
+    between = BETWEEN_LAYERS  # how the hidden state lies
+
     def __init__(
         self,
         meta_model: MetaModel,
@@ -171,7 +173,7 @@ class Layers:
         self, call: Call, unit_values: Mapping[Unit, Tensor], activations: SavedActivations | None
     ) -> tuple[Any, dict[Unit, Tensor]]:
         """Returns the layer's output with its routers' logits and what it stored, and what `_bound` yields."""
-        tensors = iter([self.sharding.constrain(call.tensors[0], BETWEEN_LAYERS), *call.tensors[1:]])
+        tensors = iter([self.sharding.constrain(call.tensors[0], self.between), *call.tensors[1:]])
         args, kwargs = shared_kv.closed(pytree.tree_map_only(Tensor, lambda _: next(tensors), call.arguments))
         stored = shared_kv.watching((args, kwargs))
         activations = None if self._remat is True else activations
@@ -182,7 +184,7 @@ class Layers:
             playing(activations),
         ):
             (hidden, *others), tree = pytree.tree_flatten(type(call.layer).forward(call.layer, *args, **kwargs))
-        output = pytree.tree_unflatten([self.sharding.constrain(hidden, BETWEEN_LAYERS), *others], tree)
+        output = pytree.tree_unflatten([self.sharding.constrain(hidden, self.between), *others], tree)
         return (output, self._routers.take(call.layer), stored() if call.iteration is None else []), leaves
 
     def backward(

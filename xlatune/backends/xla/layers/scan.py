@@ -120,6 +120,7 @@ def loop(
     usual: int,
     carry: Sequence[Tensor],
     fixed: Sequence[Tensor],
+    inputs: Collection[Tensor] = (),
 ) -> list[Tensor]:
     """Like `scan`, as many times as the device finds in `iterations`. It yields nothing.
 
@@ -130,7 +131,7 @@ def loop(
     count, *inner, first = stand_ins = list(map(placeholder, known))
     given = [tensor.clone() for tensor in inner]
     carried = body(count - first, given[: len(carry)], given[len(carry) :])
-    return _while_below(usual, [count + 1, *carried], stand_ins, known)
+    return _while_below(usual, [count + 1, *carried], [*stand_ins, *inputs], [*known, *inputs])
 
 
 def _while_below(limit: int, following: list[Tensor], stand_ins: list[Tensor], known: list[Tensor]) -> list[Tensor]:

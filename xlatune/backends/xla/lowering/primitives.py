@@ -1,6 +1,6 @@
 """XLA's own operations, where torch has none or torch_xla lowers it to something slower. They have no gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch_xla.core.xla_builder as xb
@@ -13,11 +13,11 @@ from xlatune.backends.xla.runtime import private
 def take(stack: Tensor, index: Tensor) -> Tensor:
     """stack[index], as a slice. torch would gather."""
 
-    def cut(stack: Any, index: Any) -> Any:
+    def cut_one(stack: Any, index: Any) -> Any:
         return stack.dynamic_slice(_corner(index, len(shape)), [1, *shape]).reshape(shape)
 
     shape = list(stack.shape[1:])
-    return _apply(cut, stack, index)
+    return _apply(cut_one, stack, index)
 
 
 def put_at(stack: Tensor, value: Tensor, index: Tensor) -> Tensor:
@@ -30,12 +30,23 @@ def put_at(stack: Tensor, value: Tensor, index: Tensor) -> Tensor:
     return _apply(write, stack, value, index)
 
 
-def put_along(tensor: Tensor, part: Tensor, start: Tensor, dim: int) -> Tensor:
-    def write_part(whole: Any, part: Any, start: Any) -> Any:
-        corner = [start if other == dim % tensor.dim() else number(start, 0) for other in range(tensor.dim())]
-        return whole.dynamic_update_slice(part, corner)
+def cut(tensor: Tensor, starts: Mapping[int, Tensor], sizes: Mapping[int, int]) -> Tensor:
+    """A part that begins at `starts` and has `sizes`, each by its dimension. The other dimensions are whole."""
 
-    return _apply(write_part, tensor, part, start)
+    def cut_part(whole: Any, *places: Any) -> Any:
+        return whole.dynamic_slice(_corner_of(starts, places, len(shape)), shape)
+
+    shape = [sizes.get(dim, size) for dim, size in enumerate(tensor.shape)]
+    return _apply(cut_part, tensor, *starts.values())
+
+
+def paste(tensor: Tensor, part: Tensor, starts: Mapping[int, Tensor]) -> Tensor:
+    """The reverse of `cut`, which the compiler does in place."""
+
+    def paste_part(whole: Any, part: Any, *places: Any) -> Any:
+        return whole.dynamic_update_slice(part, _corner_of(starts, places, tensor.dim()))
+
+    return _apply(paste_part, tensor, part, *starts.values())
 
 
 def take_rows(matrix: Tensor, start: Tensor, count: int) -> Tensor:
@@ -87,3 +98,8 @@ def _apply(function: Callable[..., Any], *tensors: Tensor) -> Tensor:
 
 def _corner(index: Any, rank: int) -> list[Any]:
     return [index, *[number(index, 0)] * rank]
+
+
+def _corner_of(dims: Iterable[int], places: Sequence[Any], rank: int) -> list[Any]:
+    given = dict(zip(dims, places, strict=True))
+    return [given[dim] if dim in given else number(places[0], 0) for dim in range(rank)]

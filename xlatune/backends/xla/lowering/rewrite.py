@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from xlatune.backends.xla.lowering import int8
 from xlatune.backends.xla.lowering.matmul import einsum
-from xlatune.backends.xla.spmd.sharding import BATCH, PARTS, TOKENS, Sharding, Spec
+from xlatune.backends.xla.spmd.sharding import ALL_TOKENS, BATCH, PARTS, TOKENS, Sharding, Spec
 from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle
 from xlatune.utils.seeds import derive_seed
 
@@ -39,10 +39,12 @@ class Rewrites(TorchFunctionMode):
         self._settled: tuple[Any, Any] = None, None  # the last wide matmul's input, and the same behind a barrier
         self._layer: int | Tensor = -1
         self._dropouts = 0  # so far in that layer
-        self._places: dict[Tensor, Spec] = {}  # of the weights, while generating
+        self._places: dict[Tensor, tuple[Spec, str]] = {}  # of the weights that stay in place while generating
+        self._of_base: Spec = {}  # the last of them that was no adapter's
+        self._adapted: tuple[Tensor, Tensor, Tensor] | None = None  # an adapter's output, with its two factors
 
-    def note_place(self, weight: Tensor, spec: Spec) -> Tensor:
-        self._places[weight] = spec
+    def note_place(self, weight: Tensor, spec: Spec, path: str) -> Tensor:
+        self._places[weight] = spec, path
         return weight
 
     @contextmanager
@@ -92,6 +94,8 @@ class Rewrites(TorchFunctionMode):
         replacements: dict[Any, Callable[..., Any]] = {F.linear: self._linear, F.dropout: self._dropout}
         replacements |= {torch.topk: _topk, Tensor.topk: _topk, torch.gather: _gather, Tensor.gather: _gather}
         replacements |= {torch.rand_like: self._rand_like, F.layer_norm: _layer_norm}
+        if func in (Tensor.mul, Tensor.__mul__) and self._adapted and args[0] is self._adapted[0]:
+            return self._scaled(*args)
         return replacements.get(func, func)(*args, **(kwargs or {}))
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -101,8 +105,9 @@ class Rewrites(TorchFunctionMode):
             return self._sharding.constrain(F.linear(self._sharding.constrain(input, BATCH), weight, bias), BATCH)
         if input.dim() != 3 or len(input) not in (batch_size, batch_size * self._sharding.mesh.context):
             return F.linear(input, weight, bias)
-        if self._places and input.shape[0] * input.shape[1] * sum(weight.shape) < weight.numel():
+        if self._places:
             output = self._where_it_lies(input, weight)
+            self._adapted = (output, input, weight) if ".lora_B." in self._places.get(weight, ("", ""))[1] else None
             return output if bias is None else output + bias
         # With both sides constrained, the compiler gathers the weight and leaves activations in place.
         spec = self._spec(input, self._style, is_output=False)
@@ -118,15 +123,25 @@ class Rewrites(TorchFunctionMode):
         return output if bias is None else output + bias
 
     def _where_it_lies(self, input: Tensor, weight: Tensor) -> Tensor:
-        """A few tokens take fewer bytes to move than the weight. One expanded from 4 bits lies by its outputs."""
-        spec = self._places.get(weight, {0: ("fsdp", "expert", "context", "tensor")})
-        input = self._sharding.constrain(self._by_sequence(input), {0: ("data",), 2: spec.get(1, ())})
-        output = self._sharding.constrain(einsum("bsi,oi->bso", input, weight), {0: ("data",), 2: spec.get(0, ())})
-        return self._sharding.constrain(output, BATCH)
+        """As in tensor parallelism: each device has all tokens, and an output stays split until another needs it whole.
 
-    def _by_sequence(self, input: Tensor) -> Tensor:
-        """Else the compiler may lay out what came before as the matmul wants it, and gather the cache for attention."""
-        return self._sharding.constrain(input, BATCH)
+        A weight that was expanded from 4 bits lies by its outputs.
+        """
+        spec, path = self._places.get(weight, ({0: ("fsdp", "expert", "context", "tensor")}, ""))
+        if ".lora_A." in path:  # its input lies as its layer wants it, or the compiler would split that and gather it
+            input = self._sharding.constrain(input, {**ALL_TOKENS, 2: self._of_base.get(1, ())})
+        elif ".lora_B." in path:  # it is thin, and its output is added to its layer's
+            weight = self._sharding.constrain(weight, spec := {0: self._of_base.get(0, ())})
+        else:
+            self._of_base = spec
+        input = self._sharding.constrain(input, {**ALL_TOKENS, 2: spec.get(1, ())})
+        return self._sharding.constrain(einsum("bsi,oi->bso", input, weight), {**ALL_TOKENS, 2: spec.get(0, ())})
+
+    def _scaled(self, output: Tensor, factor: Any) -> Tensor:
+        """An adapter's, on its thin side. Adapters of one width would share the broadcast factor, and so a layout."""
+        assert self._adapted
+        _, input, weight = self._adapted
+        return output * factor if isinstance(factor, Tensor) else self._where_it_lies(input * factor, weight)
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not training or p == 0:

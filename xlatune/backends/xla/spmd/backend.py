@@ -20,6 +20,7 @@ from xlatune.backends.xla.spmd.state import load_state
 from xlatune.backends.xla.spmd.step import Step
 from xlatune.config import RunConfig
 from xlatune.distributed.mesh import Mesh
+from xlatune.model.forward import Capabilities
 from xlatune.utils.console import say
 
 _MOST_QUEUED = 16  # graphs. At 32 torch_xla waits with Python's lock held, which would silence the watchdog
@@ -36,21 +37,19 @@ class XlaBackend(SpmdBackend):
         self._graphs: dict[str, Graph] = {}
         self._queued = 0
 
+    @property
+    def _by_sequence(self) -> Sharding:
+        return Sharding(Mesh(1, self.mesh.size), self.devices)
+
+    def _run_once(self, function: Callable[[Tensors], Tensors], sequence: Tensors) -> Tensors:
+        """Give every device the same sequence, and return what this host's last one made of it."""
+        sharding = self._by_sequence
+        inputs = {name: sharding.put_batch(torch.cat([one] * len(self.devices))) for name, one in sequence.items()}
+        graph = Graph(lambda given: {name: sharding.constrain(t, BATCH) for name, t in function(given).items()}, inputs)
+        return {name: private.to_shards(tensor)[-1] for name, tensor in graph(inputs).items()}
+
     def choose_attention(self, job: Job) -> str:
-        by_sequence = Sharding(Mesh(1, self.mesh.size), self.devices)
-
-        def run_once(function: Callable[[Tensors], Tensors], sequence: Tensors) -> Tensors:
-            """Give every device the same sequence, and return what this host's last one made of it."""
-            inputs = {
-                name: by_sequence.put_batch(torch.cat([tensor] * len(self.devices)))
-                for name, tensor in sequence.items()
-            }
-            graph = Graph(
-                lambda tensors: {name: by_sequence.constrain(t, BATCH) for name, t in function(tensors).items()}, inputs
-            )
-            return {name: private.to_shards(tensor)[-1] for name, tensor in graph(inputs).items()}
-
-        config, checking = job.config, (job, by_sequence, run_once)
+        config, checking = job.config, (job, self._by_sequence, self._run_once)
         with self._on_trial():
             self._kernel = choice.choose_attention(config.attention_kernel, self._tpu, *checking)
             self._experts = choice.choose_experts(config.experts_kernel, self._tpu, *checking)
@@ -68,6 +67,15 @@ class XlaBackend(SpmdBackend):
             kernels = choice.make_kernels(self._kernel, self._experts, self._recurrence, self._tpu, job, self.sharding)
             self.step = Step(job, self.sharding, kernels)
             self.state = load_state(job, self.step.layout, self.sharding)
+        self._unchecked: Capabilities | None = job.meta_model.capabilities
+
+    def _ragged_kernel(self) -> choice.RaggedKernel | None:
+        """It is checked when it is first needed, so that a run that never generates pays nothing."""
+        if model := self._unchecked:
+            kernel = choice.make_ragged(self._kernel, self._tpu, self.sharding)
+            works = kernel and choice.trusts_ragged(kernel, model, self.dtype, self._by_sequence, self._run_once)
+            self._ragged, self._unchecked = kernel if all(self.process_group.gather(bool(works))) else None, None
+        return self._ragged
 
     def _end_step(self, name: str, function: Callable[[Tensors], Tensors], batch: Tensors, update: Update) -> Tensor:
         ticket = super()._end_step(name, function, batch, update)

@@ -1,33 +1,36 @@
 """What the strategies on an SPMD mesh share: one process a host, the state by name, and batches by shard."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from xlatune.backends.contract import Backend, Job, Shard, StepMetrics, Update
 from xlatune.backends.hardware import Tpu
+from xlatune.backends.xla.kernels.choice import RaggedKernel
 from xlatune.backends.xla.lowering.four_bit import XlaFourBitLinear
 from xlatune.backends.xla.runtime import startup
-from xlatune.backends.xla.spmd.decoding import START
+from xlatune.backends.xla.spmd.decoding import Program, SpmdDecoder
 from xlatune.backends.xla.spmd.expert_axis import with_expert_axis
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.sharding import Sharding
 from xlatune.backends.xla.spmd.state import load_entries, saved_shards
-from xlatune.backends.xla.spmd.step import ARRAY, NUMBERS, REPORT, SCALAR, Step, batch_inputs, decoding_inputs
+from xlatune.backends.xla.spmd.step import ARRAY, NUMBERS, REPORT, SCALAR, Step, batch_inputs
 from xlatune.config import RunConfig
 from xlatune.data.collate import MicroBatch
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.errors import TunedStepFailed, Untraceable, UserError, first_line, is_out_of_memory
-from xlatune.generation.on_device import Decode
+from xlatune.generation.programs import Decoder
+from xlatune.generation.sizing import Room
 from xlatune.model.attention.kv_cache import CacheShape
 from xlatune.model.meta_model import MetaModel
 from xlatune.objectives.contract import BatchFunction, Objective
 from xlatune.utils.console import say, speaking
+from xlatune.utils.patching import replaced
 
 
 class SpmdBackend(Backend):
@@ -38,10 +41,10 @@ class SpmdBackend(Backend):
     step: Step
     _kernel: str
     _experts: str | None
-    _has_fallback = _has_stepped = False
+    _has_fallback = _has_stepped = _is_decoding = False
 
     def __init__(self, config: RunConfig, tpu: Tpu | None) -> None:
-        self._tpu, self._strategy = tpu, config.xla_strategy
+        self._tpu, self._strategy, self._memory_gib = tpu, config.xla_strategy, config.device_memory_gib
         count, self.host = startup.start_spmd(tpu)
         if config.num_devices not in (None, count):
             remedy = "A run uses every chip; leave it unset." if tpu else f"The count is fixed once. {startup.RESTART}"
@@ -123,26 +126,30 @@ class SpmdBackend(Backend):
             return name.removeprefix(SCALAR), self.sharding.shards_of(output)[0][0]
         return name.removeprefix(ARRAY), self.sharding.take_batch(output)
 
-    @contextmanager
-    def decoding(self, shape: CacheShape) -> Iterator[Decode]:
-        layout = self.step.cache_layout(shape)
+    def room(self) -> Room:
+        places, local = self.step.layout.places.values(), self.sharding.local_shape
+        held = sum(math.prod(local(shape, spec)) * dtype.itemsize for shape, dtype, spec in places)
+        return Room.beside(held, self.memory, self._memory_gib, len(self.devices))
 
-        def decode(batch: Tensors, start: int, wanted: str) -> Tensor:
-            count, length = shape.sequences_per_device * self.mesh.batch_shards, batch["tokens"].shape[1]
-            name = f"{'prompt' if length > 1 else 'token'} ({count} × {length} of {shape.capacity})"
-            if more := [tensor.numel() for tensor in batch.values()][3:]:  # arrays of images, which may grow
-                name += f" with images ({sum(more):,} values)"
-            inputs = {key: self.sharding.put_batch(tensor) for key, tensor in decoding_inputs(batch).items()}
-            inputs[START] = self.sharding.put_whole(torch.tensor([start], dtype=torch.int32))
-            return self.sharding.take_batch(self._run(name, partial(self.step.decode, layout), inputs)[ARRAY + wanted])
+    def _ragged_kernel(self) -> RaggedKernel | None:
+        return None
+
+    @contextmanager
+    def decoding(self, shape: CacheShape) -> Iterator[Decoder]:
+        layout, kernel = self.step.cache_layout(shape), self._ragged_kernel()
+
+        def run(name: str, program: Program, batch: Tensors, whole: Tensors) -> Tensors:
+            inputs = {key: self.sharding.put_batch(tensor) for key, tensor in batch.items()}
+            inputs |= {key: self.sharding.put_whole(tensor) for key, tensor in whole.items()}
+            return self._run(name, lambda tensors: program(self.step.programs(layout, dict(tensors), kernel)), inputs)
 
         try:
-            with self._on_trial():
-                for name, place in layout.places.items():
-                    self.state[name] = self.sharding.put(torch.zeros(()).expand(place.shape), place)
-                yield decode
+            with self._on_trial(), replaced(self, "_is_decoding", True):
+                decoder = SpmdDecoder(layout, self.sharding, run)
+                self.state |= decoder.empty_cache()
+                yield decoder
         finally:
-            for name in layout.places:
+            for name in layout.held:
                 self.state.pop(name, None)
 
     def put_weights(self, job: Job) -> None:

@@ -1,73 +1,182 @@
-"""The cache of generation on the SPMD mesh. The layers of a scan share each of its tensors, as they do weights."""
+"""Generation's programs as graphs on the SPMD mesh. Each device moves its own rows, in place, by slices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
+import torch_xla.core.xla_model as xm
 from torch import Tensor
 
-from xlatune.backends.xla.layers.remat import Layers, Stacked
-from xlatune.backends.xla.layers.repeats import Repeats
-from xlatune.backends.xla.lowering.primitives import put_along, take
+from xlatune.backends.xla.kernels.choice import RaggedKernel
+from xlatune.backends.xla.layers.scan import loop, scan
+from xlatune.backends.xla.lowering.primitives import apart, cut, divided, paste, take
+from xlatune.backends.xla.spmd.cache import CacheLayout, ShardedCache
 from xlatune.backends.xla.spmd.graph import Tensors
-from xlatune.backends.xla.spmd.layout import Unit
-from xlatune.backends.xla.spmd.sharding import BATCH, HEADS, Place, Sharding, Spec
-from xlatune.distributed.mesh import Mesh
-from xlatune.model.attention.kv_cache import Cache, CacheShape, Slot
-from xlatune.patches.torch_private import pytree
+from xlatune.backends.xla.spmd.sharding import BATCH, UNSHARDED, Sharding
+from xlatune.generation.chooser import Chooser
+from xlatune.generation.programs import STOPS, Programs, Progress
+from xlatune.generation.sampling import Filters
+from xlatune.model.attention.kv_cache import BLOCK, Cache, Held, counting, written
+from xlatune.model.forward import Batch
+from xlatune.model.loss import LossOps
+from xlatune.objectives.contract import BatchFunction
 
-START = "/cache/start"
-
-
-class _Held(NamedTuple):
-    slot: Slot
-    member: Place
-    place: Place
-
-
-class CacheLayout:
-    def __init__(self, shape: CacheShape, repeats: Sequence[Repeats], mesh: Mesh, dtype: torch.dtype) -> None:
-        stage_of = {layer: stage for run in repeats for stage in run.stages for layer in stage}
-        self.held: dict[str, _Held] = {}  # in the order in which a trace asks for them
-        for number, slot in enumerate(shape.slots):
-            has_heads = slot.kind != "inputs" and slot.sizes[0] % mesh.count(HEADS[1]) == 0
-            sizes = slot.shape(shape.sequences_per_device * mesh.batch_shards, shape.capacity)
-            member, stage = Place(sizes, slot.dtype(dtype), HEADS if has_heads else BATCH), stage_of.get(slot.layer)
-            if not stage or slot.layer == stage[0]:
-                self.held[f"/cache/{number}"] = _Held(slot, member, member.stacked(len(stage)) if stage else member)
-        self.places = {name: held.place for name, held in self.held.items()}
-
-    def cache(self, inputs: Tensors) -> Cache:
-        return Cache([inputs[name] for name in self.held], inputs[START][0])
-
-    def written(self, inputs: Tensors, cache: Cache, sharding: Sharding) -> Tensors:
-        outputs = {}
-        for (name, (slot, _, place)), update in zip(self.held.items(), cache.updates, strict=True):
-            update = sharding.constrain(update.to(place.dtype), place.spec)
-            new = put_along(inputs[name], update, cache.start, -2) if slot.kind == "by_token" else update
-            outputs[name] = sharding.constrain(new, place.spec)
-        return outputs
+GIVEN, STEPS = "/given/", "/steps"  # before the names of a call's own arrays; its count of tokens
+_TOKENS, _LOG_PROBS = "/tokens", "/log_probs"
+Program = Callable[["XlaPrograms"], Tensors]
 
 
-class DecodingLayers(Layers):
-    """They keep nothing for a backward pass, and tell the matmuls where each weight lies."""
+class XlaPrograms(Programs):
+    """For one trace. Its public methods without a base give a graph's outputs."""
 
-    cache: Cache
-    specs: Sequence[Spec]  # of one layer's part of each of the cache's tensors
+    def __init__(
+        self,
+        layout: CacheLayout,
+        sharding: Sharding,
+        inputs: Tensors,
+        run: Callable[[BatchFunction, Batch, ShardedCache], Tensors],
+        ops: LossOps,
+        kernel: RaggedKernel | None,
+    ) -> None:
+        super().__init__(layout.shape, [held.slot for held in layout.held.values()])
+        self._layout, self._sharding, self._inputs = list(layout.held.values()), sharding, inputs
+        self._names, self._run, self._ops, self._kernel = list(layout.held), run, ops, kernel
+        self._batch = {name.removeprefix(GIVEN): one for name, one in inputs.items() if name.startswith(GIVEN)}
 
-    def _placed(self, unit: Unit, value: Tensor) -> Tensor:
-        return self._rewrites.note_place(self.sharding.constrain(value, unit.spec), unit.spec)
+    @property
+    def _held(self) -> list[Tensor]:
+        return [self._inputs[name] for name in self._names]
 
-    def _scanned(self, run: Repeats, stages: list[Stacked], hidden: Tensor, arguments: Sequence[Tensor]) -> Tensor:
-        cache, start, select = self.cache, len(self.cache.updates), self.cache.select
+    def _placed(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [self._sharding.constrain(t, held.place.spec) for t, held in zip(tensors, self._layout, strict=True)]
 
-        def body(stage: Stacked, index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> Any:
-            call, before = stage.call_at(index, carry[0], fixed), len(cache.updates)
-            cache.select = lambda stack: take(stack, index)
-            (output, *_), _ = self.forward(call, self.values_of(self.units(call.layer), index), None)
-            return pytree.tree_leaves(output)[:1], list(zip(cache.updates[before:], self.specs[before:], strict=False))
+    def _named(self, held: list[Tensor]) -> Tensors:
+        return dict(zip(self._names, self._placed(held), strict=True))
 
-        hidden, stacks = self.scan(run, [partial(body, stage) for stage in stages], hidden, arguments)
-        cache.select, cache.updates[start:] = select, [stack for own in stacks for stack in own]
-        return hidden
+    def empty(self) -> Tensors:
+        """From the host, it would take seconds."""
+        return self._named([self._inputs[STEPS].to(one.place.dtype).expand(one.place.shape) for one in self._layout])
+
+    @torch.no_grad()
+    def after_reading(self) -> Tensors:
+        return self._named(self.reading(self._held, self._batch))
+
+    def after_copying(self) -> Tensors:
+        return self._named(self.copying(self._held, self._batch))
+
+    @torch.no_grad()
+    def after_decoding(self, filters: Filters) -> Tensors:
+        def placed(progress: Progress) -> list[Tensor]:
+            step, *by_row = progress._replace(changing=[]).flat()
+            by_row = [self._sharding.constrain(tensor, BATCH) for tensor in by_row]
+            return [self._sharding.constrain(step, {}), *by_row, *self._placed(progress.changing)]
+
+        def body(index: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> list[Tensor]:
+            return placed(self.step(self._held, self._batch, filters, Progress.of(placed(Progress.of(carry)))))
+
+        first = placed(self.begin(self._held, self._batch))
+        last = Progress.of(
+            placed(Progress.of(loop(body, self._inputs[STEPS][0], BLOCK, first, [], self._inputs.values())))
+        )
+        return {_TOKENS: last.tokens, _LOG_PROBS: last.log_probs} | self._named(self.end(self._held, self._batch, last))
+
+    def run(self, function: BatchFunction, batch: Batch, cache: Cache) -> Tensors:
+        assert isinstance(cache, ShardedCache)
+        return self._run(function, batch, cache)
+
+    def chooser(self, filters: Filters) -> Chooser:
+        return Chooser(self._ops, filters)
+
+    def cache(self, held: list[Held], filled: Tensor, made: Tensor | None = None) -> Cache:
+        cache = ShardedCache(self.shape, held, filled, made)
+        cache.sharding, cache.kernel = self._sharding, self._kernel
+        return cache
+
+    def by_row(self, logits: Tensor) -> Tensor:
+        return self._sharding.constrain(logits, BATCH)
+
+    def _on_each_device(self, number: int, work: Callable[..., Tensor], own: list[Tensor], *by_row: Tensor) -> Tensor:
+        """`own` lie as the slot of that number does, and so does the result."""
+        sharding, spec = self._sharding, self._layout[number].place.spec
+        local = [*(sharding.to_local(t, spec) for t in own), *(sharding.to_local(t, BATCH) for t in by_row)]
+        return sharding.to_global(apart(lambda *tensors: [work(*tensors)], *local)[0], spec)
+
+    def take(self, held: list[Tensor], rows: Tensor) -> list[Tensor]:
+        def taken(dim: int, tensor: Tensor, rows: Tensor) -> Tensor:
+            return torch.cat([cut(tensor, {dim: row}, {dim: 1}) for row in rows.unbind()], dim)
+
+        parts = [
+            self._on_each_device(n, partial(taken, self._layout[n].row_dim), [t], rows) for n, t in enumerate(held)
+        ]
+        parts = [part.clone() for part in parts]
+        xm.optimization_barrier_(parts)  # fused into the writing, the reading would need a copy of the whole cache
+        return self._placed(parts)
+
+    def put(self, held: list[Tensor], rows: Tensor, parts: list[Tensor]) -> list[Tensor]:
+        def with_rows(dim: int, tensor: Tensor, part: Tensor, rows: Tensor) -> Tensor:
+            for one, row in zip(part.split(1, dim), rows.unbind(), strict=True):
+                tensor = paste(tensor, one, {dim: row})
+            return tensor
+
+        pairs = enumerate(zip(held, parts, strict=True))
+        return [self._on_each_device(n, partial(with_rows, self._layout[n].row_dim), [*own], rows) for n, own in pairs]
+
+    def with_token(self, recent: Tensor, new: Tensor, step: Tensor) -> Tensor:
+        return paste(recent, new, {recent.dim() - 2: step[0]})
+
+    def write(self, number: int, held: Tensor, new: Tensor, filled: Tensor, counts: Tensor) -> Tensor:
+        return self._on_each_device(
+            number, _with_block if new.shape[-2] == BLOCK else written, [held, new], filled, counts
+        )
+
+
+def _with_block(held: Tensor, new: Tensor, filled: Tensor, counts: Tensor) -> Tensor:
+    """`written`, a row at a time. The tokens fall into two neighbouring tiles, and only those are touched."""
+    row_dim, token_dim, size = held.dim() - 4, held.dim() - 2, held.shape[-2]
+
+    def one_row(row: Tensor, carry: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list]:
+        (held,), (new, filled, counts) = carry, fixed
+        start = divided(take(filled, row), BLOCK) * BLOCK
+        offset, own = take(filled, row) - start, cut(new, {row_dim: row}, {row_dim: 1})
+        turned = cut(torch.cat([own, own], token_dim), {token_dim: BLOCK - offset}, {token_dim: BLOCK})
+        for ahead in (0, BLOCK):
+            tokens = (counting(BLOCK, row) + ahead - offset)[:, None]
+            corner = {row_dim: row, token_dim: (start + ahead) % size}
+            old = cut(held, corner, {row_dim: 1, token_dim: BLOCK})
+            held = paste(held, torch.where((tokens >= 0) & (tokens < take(counts, row)), turned, old), corner)
+        return [held], []
+
+    return scan(one_row, len(filled), [held], [new, filled, counts], (), UNSHARDED)[0][0]
+
+
+class SpmdDecoder:
+    """`run` takes a graph's name, its program, this host's rows of its arrays, and those that every device gets."""
+
+    def __init__(
+        self, layout: CacheLayout, sharding: Sharding, run: Callable[[str, Program, Tensors, Tensors], Tensors]
+    ) -> None:
+        self._shape, self._sharding, self._runner = layout.shape, sharding, run
+
+    def _run(self, name: str, details: str, program: Program, batch: Tensors, steps: int | None = None) -> Tensors:
+        size = f"{self._shape.rows * self._sharding.mesh.batch_shards} rows of {self._shape.capacity}"
+        whole = {} if steps is None else {STEPS: torch.tensor([steps], dtype=torch.int32)}
+        return self._runner(f"{name} ({size}{details})", program, {GIVEN + k: t for k, t in batch.items()}, whole)
+
+    def empty_cache(self) -> Tensors:
+        return self._run("cache", "", XlaPrograms.empty, {}, 0)
+
+    def read(self, batch: Tensors) -> None:
+        images = sum(tensor.numel() for name, tensor in batch.items() if "/" in name)  # their arrays may grow
+        details = f", {self._shape.readers} × {self._shape.chunk} tokens" + f", {images:,} values of images" * bool(
+            images
+        )
+        self._run("prompt", details, XlaPrograms.after_reading, batch)
+
+    def copy(self, batch: Tensors) -> None:
+        self._run("copy", "", XlaPrograms.after_copying, batch)
+
+    def decode(self, batch: Tensors, steps: int, filters: Filters) -> tuple[Tensor, Tensor]:
+        details = "".join(f", {name}" for name, is_on in filters._asdict().items() if is_on)
+        details += f", {count} stops" if (count := batch["stops"].shape[1]) > STOPS else ""
+        found = self._run("decode", details, partial(XlaPrograms.after_decoding, filters=filters), batch, steps)
+        return self._sharding.take_batch(found[_TOKENS]), self._sharding.take_batch(found[_LOG_PROBS])

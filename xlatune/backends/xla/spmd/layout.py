@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from xlatune.backends.contract import Job, moment_name
 from xlatune.backends.xla.layers.repeats import Repeats
 from xlatune.backends.xla.spmd.sharding import EXPERTS, Place, Spec
-from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle, split_dim, tensor_plan
+from xlatune.backends.xla.spmd.tensor_plan import ParallelStyle, planned_styles, split_dim, tensor_plan
 from xlatune.distributed.mesh import Mesh
 from xlatune.model.meta_model import MetaModel
 from xlatune.model.weights import Weight
@@ -24,6 +24,7 @@ from xlatune.patches.torch_private import parameters_of
 FIRST_BAD_STEP = "/first_bad_step"
 # Below this many values, gathering a tensor costs more time than keeping it whole costs memory.
 SMALLEST_SHARDED = 2**15
+_TILE = 16, 128  # of a TPU, in bf16
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class Layout:
         meta_model, self.repeats = job.meta_model, repeats
         self.totals = [f"/total/{name}" for name in job.objective.sum_names]  # over a step's micro-batches
         self.styles: dict[nn.Module, ParallelStyle] = tensor_plan(meta_model) if mesh.tensor > 1 else {}
-        style_of = {part: style for module, style in self.styles.items() for part in module.modules()}
+        style_of = {part: style for module, style in planned_styles(meta_model).items() for part in module.modules()}
         # peft's second factor has the experts innermost, so it is sharded like any other weight.
         in_place = {w for w in meta_model.expert_weights if mesh.expert > 1 and ".lora_B." not in w.paths[0]}
         self.units = [
@@ -124,7 +125,16 @@ def _spec(weight: Weight, mesh: Mesh, style: ParallelStyle | None, is_by_expert:
         return {**EXPERTS, _longest(weight.shape, range(1, len(weight.shape)), mesh.count(axes)): axes}
     along = split_dim(weight.paths[-1], len(weight.shape), style) if style else None
     others, axes = [dim for dim in range(len(weight.shape)) if dim != along], ("fsdp", "expert", "context")
-    if along is None or not others:
+    # Gathering takes the same bytes along any side. Along the plan's, generation moves fewer tokens to the weight.
+    is_plain = len(weight.shape) == 2 and not weight.is_packed and ".lora_" not in weight.paths[0]
+    if (
+        mesh.tensor == 1
+        and along is not None
+        and is_plain
+        and weight.shape[along] % (_TILE[along] * mesh.copy_size) == 0
+    ):
+        return {along: (*axes, "tensor")}
+    if along is None or not others or mesh.tensor == 1:
         return {_longest(weight.shape, range(len(weight.shape)), mesh.copy_size): (*axes, "tensor")}
     return {along: ("tensor",), _longest(weight.shape, others, mesh.count(axes)): axes}
 

@@ -19,6 +19,7 @@ TOKENS: Spec = {0: BATCH_AXES, 1: ("context",)}  # [sequences, length, ...]
 BETWEEN_LAYERS: Spec = {0: BATCH_AXES, 1: ("context", "tensor")}
 PARTS: Spec = {0: (*BATCH_AXES, "context")}  # [sequences × context, length / context, ...]
 HEADS: Spec = {0: BATCH_AXES, 1: ("tensor", "context")}  # [sequences, heads, ...]: attention needs whole sequences
+ALL_TOKENS: Spec = {0: ("data",)}  # on every device of one copy of the model
 EXPERTS: Spec = {0: ("expert",)}
 
 

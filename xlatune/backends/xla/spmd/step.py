@@ -10,21 +10,22 @@ from torch import Tensor, nn
 
 from xlatune.backends.contract import Job, Update, moment_name
 from xlatune.backends.update import TrainedState, apply_gradients, numbers_of
-from xlatune.backends.xla.kernels.choice import Kernels
+from xlatune.backends.xla.kernels.choice import Kernels, RaggedKernel
 from xlatune.backends.xla.layers.remat import Layers
 from xlatune.backends.xla.layers.repeats import find_repeats
 from xlatune.backends.xla.lowering.ops import XlaOps
 from xlatune.backends.xla.lowering.rewrite import Rewrites
 from xlatune.backends.xla.lowering.rotary import rotating_by_matmul
-from xlatune.backends.xla.spmd.decoding import CacheLayout, DecodingLayers
+from xlatune.backends.xla.spmd.cache import CacheLayout, DecodingLayers, ShardedCache
+from xlatune.backends.xla.spmd.decoding import XlaPrograms
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import FIRST_BAD_STEP, Layout, Unit
-from xlatune.backends.xla.spmd.sharding import BATCH, BETWEEN_LAYERS, Sharding
+from xlatune.backends.xla.spmd.sharding import ALL_TOKENS, BATCH, BETWEEN_LAYERS, Sharding, Spec
 from xlatune.data.collate import MicroBatch
 from xlatune.errors import UserError
 from xlatune.model.activation_checkpointing import int8_layers, tower_linears
-from xlatune.model.attention.kv_cache import Cache, CacheShape
-from xlatune.model.forward import Call, next_token
+from xlatune.model.attention.kv_cache import CacheShape
+from xlatune.model.forward import Batch, Call
 from xlatune.model.moe.experts import use_kernel
 from xlatune.model.ops import needing_grad
 from xlatune.objectives.contract import BatchFunction, Objective
@@ -35,6 +36,7 @@ REPORT = "/report"
 NUMBERS = "/numbers"
 SCALAR, ARRAY = "/scalar/", "/array/"  # before the names of what `infer` gives
 _DROPOUT_SEEDS, _OF_BATCH = "/dropout_seeds", "/batch/"
+_MOVES_IN_A_LAYER = 6  # of the hidden state, about, if the weights stay in place
 Installed = AbstractContextManager[dict[Unit, Tensor]]
 
 
@@ -42,12 +44,6 @@ def batch_inputs(micro_batch: MicroBatch) -> Tensors:
     """On the host, under their names in the step."""
     arrays = {_OF_BATCH + name: array for name, array in micro_batch.arrays.items()}
     return {name: torch.from_numpy(a) for name, a in (arrays | {_DROPOUT_SEEDS: micro_batch.dropout_seeds}).items()}
-
-
-def decoding_inputs(batch: Tensors) -> Tensors:
-    """The same, for `Step.decode`."""
-    seeds = torch.zeros(len(batch["tokens"]), dtype=torch.int32)
-    return {_OF_BATCH + name: tensor for name, tensor in batch.items()} | {_DROPOUT_SEEDS: seeds}
 
 
 def _check_rotary(model: torch.nn.Module) -> None:
@@ -69,7 +65,7 @@ class Step:
     def __init__(self, job: Job, sharding: Sharding, kernels: Kernels) -> None:
         config, optimizer = job.config, job.optimizer
         self._config, self._optimizer, self._sharding, self._kernels = config, optimizer, sharding, kernels
-        self._meta_model, self.objective = job.meta_model, job.objective
+        self._meta_model, self.objective, self._has_whole_base = job.meta_model, job.objective, job.whole_base
         self._model = job.meta_model.language_model()
         _check_rotary(self._model)
         self._in_int8 = int8_layers(job.meta_model.layers) if config.matmul_precision == "int8" else []
@@ -114,14 +110,30 @@ class Step:
     def cache_layout(self, shape: CacheShape) -> CacheLayout:
         return CacheLayout(shape, self.layout.repeats, self._sharding.mesh, self._meta_model.dtype)
 
-    def decode(self, layout: CacheLayout, inputs: Tensors) -> Tensors:
-        """A few more tokens of each sequence. Gives `next_token`'s arrays, and the cache with those tokens in it."""
-        self._model.eval()
-        cache = layout.cache(inputs)
-        layers = partial(self._decoding_layers, layout, cache)
-        with torch.no_grad(), self._forward(partial(next_token, cache), inputs, layers) as (results, _):
-            arrays = {ARRAY + name: self._sharding.constrain(t, BATCH) for name, t in results.items()}
-            return arrays | layout.written(inputs, cache, self._sharding)
+    def programs(self, layout: CacheLayout, inputs: Tensors, kernel: RaggedKernel | None) -> XlaPrograms:
+        """Of generation, for one trace."""
+
+        def run(function: BatchFunction, batch: Batch, cache: ShardedCache) -> Tensors:
+            self._model.eval()
+            given = inputs | {_OF_BATCH + name: tensor for name, tensor in batch.items()}
+            given[_DROPOUT_SEEDS] = batch["segments"][:, 0]  # of which only the count is read
+            stays = self._leaves_weights_in_place(batch["tokens"].numel())
+            if stays:
+                given[_OF_BATCH + "positions"] = self._sharding.constrain(batch["positions"], ALL_TOKENS)
+            layers = partial(self._decoding_layers, layout, cache, stays)
+            with self._forward(function, given, layers, ALL_TOKENS if stays else BATCH) as (results, _):
+                return results
+
+        ops = XlaOps(self._kernels.attention, self._sharding)
+        return XlaPrograms(layout, self._sharding, inputs, run, ops, kernel)
+
+    def _leaves_weights_in_place(self, tokens: int) -> bool:
+        """Unless moving these tokens to a layer's weights takes more bytes than gathering those."""
+        width, mesh = self._meta_model.base.get_input_embeddings().weight.shape[-1], self._sharding.mesh
+        dense = set(self._meta_model.weights).difference(self._meta_model.expert_weights)
+        sharded = [w for unit in self.layout.units for w in unit.weights if unit.spec and w in dense]
+        moved = _MOVES_IN_A_LAYER * len(self._meta_model.layers) * width * self._meta_model.dtype.itemsize
+        return self.scans and not self._has_whole_base and moved * tokens / mesh.data < sum(w.nbytes for w in sharded)
 
     def _gradients(self, inputs: Tensors, objective: Objective) -> tuple[list[Tensor], dict[Unit, Tensor]]:
         self._model.train()
@@ -135,7 +147,11 @@ class Step:
 
     @contextmanager
     def _forward(
-        self, function: BatchFunction, inputs: Tensors, layers: Callable[..., Installed] | None = None
+        self,
+        function: BatchFunction,
+        inputs: Tensors,
+        layers: Callable[..., Installed] | None = None,
+        embedded: Spec = BETWEEN_LAYERS,
     ) -> Iterator[tuple[Tensors, dict[Unit, Tensor]]]:
         """The model is as it was afterwards, so it holds on to nothing of the device's."""
         in_int8 = self._in_int8 if self._model.training else []  # the result is evaluated as it will be served
@@ -144,9 +160,8 @@ class Step:
             for name, (module, attribute, buffer) in self.layout.buffers.items():
                 buffers_of(module)[attribute] = inputs[name]
                 undo.callback(buffers_of(module).update, {attribute: buffer})
-            undo.enter_context(
-                self._meta_model.base.get_input_embeddings().register_forward_hook(self._after_embedding)
-            )
+            embedding = self._meta_model.base.get_input_embeddings()
+            undo.enter_context(embedding.register_forward_hook(partial(self._after_embedding, embedded)))
             undo.enter_context(rotating_by_matmul(self._meta_model.base))
             undo.enter_context(rewrites.following_linears())
             grads = undo.enter_context((layers or self._layers)(rewrites, inputs))
@@ -161,15 +176,18 @@ class Step:
         remat, routers = self._config.remat, self._model.routers
         return Layers(self._meta_model, self.layout, self._sharding, rewrites, inputs, remat, routers).installed()
 
-    def _decoding_layers(self, layout: CacheLayout, cache: Cache, rewrites: Rewrites, inputs: Tensors) -> Installed:
+    def _decoding_layers(
+        self, layout: CacheLayout, cache: ShardedCache, stays: bool, rewrites: Rewrites, inputs: Tensors
+    ) -> Installed:
         layers = DecodingLayers(
             self._meta_model, self.layout, self._sharding, rewrites, inputs, True, self._model.routers
         )
         layers.cache, layers.specs = cache, [held.member.spec for held in layout.held.values()]
+        layers.between = ALL_TOKENS if stays else BATCH
         return layers.installed()
 
-    def _after_embedding(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return self._sharding.constrain(needing_grad(output), BETWEEN_LAYERS)
+    def _after_embedding(self, spec: Spec, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self._sharding.constrain(needing_grad(output), spec)
 
     def _apply(self, inputs: Tensors, totals: list[Tensor], grads: dict[Unit, Tensor]) -> Tensors:
         state = _NamedState(inputs, list(grads), self._optimizer)

@@ -15,7 +15,7 @@ class ParallelStyle(NamedTuple):
     width: int  # of that side. An adapter's narrow side stays whole
 
 
-def tensor_plan(meta_model: MetaModel) -> dict[nn.Module, ParallelStyle]:
+def planned_styles(meta_model: MetaModel) -> dict[nn.Module, ParallelStyle]:
     styles = {re.escape(path).replace(r"\*", r"\d+"): style for path, style in (meta_model.base.tp_plan or {}).items()}
     plan, linear = {}, set(linear_layers(meta_model.base))
     for path, module in meta_model.base.named_modules():
@@ -23,6 +23,11 @@ def tensor_plan(meta_model: MetaModel) -> dict[nn.Module, ParallelStyle]:
         if style.startswith(("colwise", "rowwise")) and module in linear:
             outputs, inputs = sides(module)
             plan[module] = ParallelStyle(True, outputs) if style.startswith("colwise") else ParallelStyle(False, inputs)
+    return plan
+
+
+def tensor_plan(meta_model: MetaModel) -> dict[nn.Module, ParallelStyle]:
+    plan = planned_styles(meta_model)
     if not plan.keys() & {module for layer in meta_model.layers for module in layer.modules()}:
         raise UserError(f"{type(meta_model.base).__name__} has no tensor-parallel plan. Remove tensor from mesh.")
     return plan

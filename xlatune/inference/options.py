@@ -1,0 +1,49 @@
+"""What `xlatune generate` is asked. It imports no torch, since a backend starts after it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from xlatune.errors import UserError
+from xlatune.generation.sampling import Sampling
+from xlatune.inference.formats import format_of
+
+NEW_TOKENS = 512
+OF_COLUMNS = tuple(f"dataset_{part}_field" for part in ("prompt", "messages", "text", "system", "image", "completion"))
+OF_FILES: tuple[str, ...] = (
+    "dataset_name",
+    "dataset_config",
+    "dataset_train_split",
+    "dataset_streaming",
+    "dataset_filter",
+)
+OF_FILES += ("dataset_columns", "dataset_quoted_cells", "max_examples")
+SETTINGS = (*OF_FILES, *OF_COLUMNS, "dataset_ignore_columns", "system_prompt", "use_chat_template")
+SETTINGS += ("allow_dropped_content", "ignore_images", "fetch_image_urls", "max_minutes", "device_memory_gib")
+
+
+@dataclass(frozen=True)
+class GenerateOptions:
+    output_file: str
+    sampling: Sampling = Sampling(NEW_TOKENS)
+    num_generations: int = 1
+    logprobs: bool = False
+    base: bool = False
+    overwrite: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    changes: tuple[str, ...] = ()  # the settings that were given
+    adapter: str | None = None  # where the one that preference tuning started from is now
+    data: Any = None  # in place of dataset_name
+    started: float = field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        format_of(self.output_file)
+        if "://" in self.output_file:
+            raise UserError(
+                "output_file must be on a disk, as it grows line by line. Copy it to the bucket afterwards."
+            )
+        if self.num_generations < 1:
+            raise UserError(f"num_generations must be at least 1, not {self.num_generations}.")
+        if self.num_generations > 1 and not self.sampling.temperature:
+            raise UserError("Greedy answers to one prompt would all be the same. Add a temperature to num_generations.")

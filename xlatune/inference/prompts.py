@@ -1,0 +1,106 @@
+"""A data set's records with their prompts, in the form that a model was trained on."""
+
+import datetime
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from xlatune.checkpoint import migrations
+from xlatune.config import RunConfig
+from xlatune.data.formats.prompts import as_record
+from xlatune.data.length import tell_of
+from xlatune.data.notes import Notes
+from xlatune.data.prompts import Asked, PromptEncoder, asked_by, records_of, source_of
+from xlatune.data.readers.values import column_name, native
+from xlatune.data.types import Item
+from xlatune.errors import UserError
+from xlatune.evaluation.base_and_tuned import Pair
+from xlatune.generation.sizing import Extent
+from xlatune.inference.formats import Jsonl, Row
+from xlatune.inference.options import OF_COLUMNS, GenerateOptions
+from xlatune.model.checks.capabilities import limits_of
+from xlatune.model.checks.kv_cache import caching_of
+from xlatune.utils.console import say
+
+
+class Prompts:
+    def __init__(self, pair: Pair, options: GenerateOptions) -> None:
+        self._pair, self._options, self._config = pair, options, pair.config
+        self.longest = ""  # the place of the longest prompt
+        self.sources = source_of(self._config, options.data)
+        first = next(self._items(), None)
+        if first is None:
+            raise UserError("There are no prompts: the data has no record.")
+        self._config = self._settings_for({column_name(str(name)) for name in as_record(first.record)})
+
+    def _settings_for(self, columns: set[str]) -> RunConfig:
+        """A column that the run named is taken from this data too, if it is there."""
+        pair, config, changes = self._pair, self._config, dict[str, Any]()
+        is_chosen = not {*self._options.changes}.isdisjoint(OF_COLUMNS[:3])
+        for name in (name for name in OF_COLUMNS if name not in self._options.changes):
+            named = [own] if isinstance(own := getattr(config, name), str) else own or ()
+            if columns.isdisjoint(map(column_name, named)) or (is_chosen and name in OF_COLUMNS[:3]):
+                changes[name] = None
+        if "use_chat_template" not in self._options.changes:
+            is_document = not pair.trained.facts.get("has_chats", True) and config.use_chat_template is None
+            changes["use_chat_template"] = pair.prompting.has_turns(pair.tokenizer) and not is_document
+        return replace(config, **changes)
+
+    def _items(self) -> Iterator[Item]:
+        return records_of(self.sources, self._config, self._options.data is not None)
+
+    def rows(self) -> Iterator[Row]:
+        return (row_of(item.record) for item in self._items())
+
+    def asked(self, skipped: int, notes: Notes) -> Iterator[Asked]:
+        return asked_by(islice(self._items(), skipped, None), self._encoder, notes)
+
+    def survey(self, form: Jsonl, date: str | None) -> tuple[int, Extent, str]:
+        """The count of the records, the extent of their prompts, and a digest of both."""
+        pair, options, limits = self._pair, self._options, limits_of(self._pair.files)
+        trained_on = migrations.reading_of(pair.trained.facts).date or datetime.date.today()
+        self.date = datetime.date.fromisoformat(date) if date else trained_on
+        vocabulary, seeing = max(limits.vocabulary, len(pair.tokenizer)), limits.vision_config
+        self._encoder = PromptEncoder(
+            pair.tokenizer, self._config, vocabulary, self.date, pair.stop_tokens, None, seeing
+        )
+        self._encoder.options = {**pair.prompting.chat_template_kwargs, **options.chat_template_kwargs}
+        self._encoder.as_trained = pair.is_run
+        context = getattr(pair.files.config().get_text_config(), "max_position_embeddings", None)
+        limit = min(filter(None, (caching_of(pair.files).positions, context)), default=None)
+        notes: Notes = {}
+        total, extent, digest, asked = 0, Extent(), xxhash.xxh3_128(), self.asked(0, notes)
+        while batch := list(islice(asked, 256)):
+            for place, _, prompt in batch:
+                if prompt and limit and len(prompt) > limit:
+                    raise UserError(
+                        f"{place}: its prompt has {len(prompt):,} tokens, and this model takes {limit:,}. "
+                        "Shorten it, or remove the record."
+                    )
+                if prompt and len(prompt) >= extent.longest:
+                    extent, self.longest = extent._replace(longest=len(prompt)), place
+                digest.update(np.array([*(prompt or ()), -1], "<i4").tobytes())
+                for image in prompt.images if prompt else ():
+                    digest.update(image.content())
+            form.note(rows := [row_of(one.record) for one in batch])
+            digest.update(Jsonl(()).lines(rows, [{}] * len(rows)))
+            own = Extent.of(
+                filter(None, (one.prompt for one in batch)), options.sampling.max_new_tokens, options.num_generations
+            )
+            total, extent = total + len(batch), extent.joined(own._replace(answers=extent.answers + own.answers))
+        tell_of(notes, ", ".join(source.name for source in self.sources))
+        for name in form.own.keys() & form.made:
+            say(f"The data's own column {name} is written as {form.name_of(name)}.")
+        if not extent.answers:
+            raise UserError("There are no prompts: every record's is empty.")
+        if extent.patches:
+            pair.use_vision()
+        return total, extent, digest.hexdigest()
+
+
+def row_of(record: Any) -> Row:
+    return {str(name): native(cell) for name, cell in record.items()}
