@@ -29,6 +29,7 @@ from tests.support.children import Child, train
 from xlatune import UserError, cli
 from xlatune.errors import first_line
 from xlatune.export.export import export
+from xlatune.generation.sampling import Sampling
 from xlatune.model.checks.kv_cache import caching_of
 from xlatune.model.loading.files import files_of
 
@@ -83,18 +84,19 @@ def compiled(folder):
 
 
 def generated(model, folder):
-    """On the cpu backend: each new token's logits, against those of the whole text."""
-    prompts = inside.prompts((70, 3, 21))
+    """On the cpu backend, in rows that are refilled: each sampled token's log-probability, against the whole text's."""
+    prompts, drawn = inside.prompts((70, 3, 21)) * 2, Sampling(18, (), temperature=2.0)
     try:
         if why := caching_of(files_of(folder, None, False)).why_not:
             return "on the host", why
-        found = inside.answers({"model_name_or_path": folder, "backend": "cpu"}, (prompts, inside.Dictated(4)))
+        found = inside.answers({"model_name_or_path": folder, "backend": "cpu"}, (prompts, drawn), rows=4)
     except Exception as error:
         return "refused" if isinstance(error, UserError) else "FAILED", first_line(error)
-    for number, (prompt, answer) in enumerate(zip(prompts, found["answers"][0], strict=True)):
+    for prompt, answer, logs in zip(prompts, found["answers"][0], found["log_probs"][0], strict=True):
         ids = torch.tensor([prompt + answer])
-        wanted = model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0, -5:-1]
-        if not (error := (torch.tensor(found["logits"][number]) - wanted).abs().max() / wanted.abs().max()) < 1e-3:
+        logits = model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
+        wanted = logits[len(prompt) - 1 : -1].log_softmax(-1).gather(1, ids[:, len(prompt) :].T)[:, 0]
+        if not (error := (torch.tensor(logs) - wanted).abs().max()) < 1e-3:
             return "WRONG", f"by {error:.2g}"
     return "on the device", ""
 

@@ -1,34 +1,33 @@
-"""Generation for the 8B model, beside its training state. With libtpu it is compiled for the TPU.
+"""Generation for the 8B model beside its training state, by `plan`: prompts of 512 tokens, and 512 new ones.
 
 python -m benchmarks.generation
 """
 
 import tempfile
 
-from benchmarks import models
 from benchmarks.children import print_table
-from benchmarks.plan import LORA, QLORA, arguments, plan
-from tests.support.compiler import HAS_LIBTPU
-from tests.support.partition import partitioned
-from xlatune.plan import costs
+from benchmarks.plan import LORA, QLORA, plan
 
-CASES = {"v5e-8": LORA, "v5e-1": QLORA}
-PROMPTS = "--sample_max_tokens 512 --sample_prompts " + " ".join(["x" * 448] * 128)  # of 512 tokens, to a plan
-HEADER = ["TPU", "sequences a chip", "cache GiB", "state and cache, GiB", "MiB received a token", "compiled peak GiB"]
+CASES = [("v5e-8", LORA, 96), ("v5e-8", LORA, 256), ("v5e-8", LORA, 640), ("v5e-1", QLORA, 48)]
+HEADER = [
+    "TPU",
+    "sequences",
+    "most that fit",
+    "cache GiB",
+    "peak GiB",
+    "MiB received a token",
+    "estimated tokens a second",
+]
 
 
-def row(folder, tpu):
-    flags = f"{CASES[tpu]} {PROMPTS}"
-    found, text = partitioned(arguments(models.write(folder, "8B"), tpu, 2048, flags), graph=-1)
-    found = plan(folder, "8B", tpu, 2048, flags) if HAS_LIBTPU else found
-    own, uses = found["generation"], found["hbm_gib_by_use"]
-    held = sum(size for name, size in uses.items() if name not in ("working", "kept_activations"))
-    peak = f"{own['peak_hbm_gib']:.2f}" + ("" if own["fits"] else ", no fit") if HAS_LIBTPU else "not run"
-    received = sum(costs.read(text).collectives.values()) / 2**20
-    sizes = (f"{size:.2f}" for size in (own["cache_gib"], held + own["cache_gib"]))
-    return [tpu, own["sequences_per_device"], *sizes, f"{received:.0f}", peak]
+def row(folder, tpu, flags, count):
+    prompts = " ".join(["x" * 448] * count)  # a plan counts a byte as a token, and adds the template's
+    found = plan(folder, "8B", tpu, 2048, f"{flags} --sample_max_tokens 512 --sample_prompts {prompts}")["generation"]
+    sizes = f"{found['cache_gib']:.2f}", f"{found['peak_hbm_gib']:.2f}" + ("" if found["fits"] else ", no fit")
+    speed = f"{found['received_mib_per_token']:.0f}", f"{found['estimated_tokens_per_second']:,.0f}"
+    return [tpu, count, found["most_sequences"], *sizes, *speed]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        print_table(HEADER, (row(name, tpu) for tpu in CASES))
+        print_table(HEADER, (row(name, *case) for case in CASES))

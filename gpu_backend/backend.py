@@ -237,6 +237,7 @@ class FsdpBackend(EagerBackend):
             "chunked_loss": self._chunked,
             "fused_optimizer": self._fused,
             "compiled_layers": self._compiled,
+            "compiled_decoding": bool(self.decodes_compiled),
             "recompile_limit_reached": self._limit.is_reached,
         }
 

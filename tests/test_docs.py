@@ -22,7 +22,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.mark.parametrize(
     ("page", "count"),
     [
-        ("README.md", 6),
+        ("README.md", 7),
+        ("docs/generation.md", 2),
         ("docs/evaluation.md", 3),
         ("docs/preferences.md", 5),
         ("docs/images.md", 5),
@@ -46,7 +47,7 @@ def test_the_examples_run(page, count, tiny_model, miniature, tmp_path, monkeypa
         path.write_text(path.read_text().replace(real, small))
     text = (ROOT / page).read_text().replace(real, small).replace("\\\n", "")
     commands = re.findall(
-        r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export|plan|eval|chat|dpo) .*)", text, re.M
+        r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export|plan|eval|chat|generate|dpo) .*)", text, re.M
     )
     programs = re.findall(r"```python\n(.*?)```", text, re.S)
     assert len(commands) + len(programs) == count

@@ -104,7 +104,7 @@ def _compiling(backend, job):
 def test_inductors_layers_answer_alike(miniature, name, capsys):
     found = inside.answers(CPU | {"model_name_or_path": miniature(name), "torch_compile": True}, *calls())
     assert_as_transformers(found, as_trained(miniature(name), name))
-    assert found["compiled_layers"] and "warning" not in capsys.readouterr().err
+    assert found["compiled_decoding"] and "warning" not in capsys.readouterr().err
 
 
 @pytest.mark.slow(but=["gemma3"])

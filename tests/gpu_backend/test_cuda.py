@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from gpu_backend.attention import ByExample, Flex
+from tests.generation import inside
+from tests.generation.test_on_device import assert_as_transformers
 from tests.gpu_backend.test_codes import assert_sharded, train_watched
 from tests.model.test_attention import compare_with_sdpa
 from tests.support import images, oracle, runs, tiny
@@ -35,6 +37,14 @@ def settings(settings):
 def test_the_steps_check_finds_no_fault(gpus, settings, dtype):
     output = gpus.train(settings(gpus.devices, use_peft=True, dtype=dtype, check_step=None if ON_GPU else True))
     assert [verdict["fault"] for verdict in runs.facts(output)["step_checks"]] == [None]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_it_answers_as_transformers_does(gpus, tiny_model, compiled):
+    given = {"model_name_or_path": tiny_model, "backend": BACKEND, "torch_compile": compiled}
+    for found in gpus.call(inside.answers, given, *inside.calls()):
+        assert_as_transformers(found, oracle.load(tiny_model), 1e-3)
+        assert found["compiled_decoding"] == compiled
 
 
 @pytest.mark.parametrize("kernel", [Flex] * IS_RECENT + [ByExample])

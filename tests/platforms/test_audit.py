@@ -45,11 +45,12 @@ def test_preference_tuning(xla, few_layers, family, graphs):
     assert faults == {} and kernels
 
 
-@pytest.mark.slow(but=["1-qwen3-moe"])
+@pytest.mark.slow(but=["1-qwen3-moe", "3-qwen3"])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("sequences", [1, 3])
 def test_generation(xla, few_layers, family, sequences):
-    assert xla(8).call(findings, few_layers(family, per_device_train_batch_size=sequences), "generation")[0] == {}
+    faults, kernels = xla(8).call(findings, few_layers(family, per_device_train_batch_size=sequences), "generation")
+    assert faults == {} and (kernels or family not in ("qwen3", "gemma3"))  # theirs can only be for the cache
 
 
 @pytest.mark.slow(but=["gemma-3-4b"])

@@ -110,19 +110,21 @@ def test_the_notebook_trains_saves_and_reloads_and_leaves_torch_alone(colab, cha
     assert scores["tuned"]["answers"] == 16 and scores["base"]["loss"] > scores["tuned"]["loss"]
 
 
+@pytest.mark.slow(but=["gemma3-True", "qwen3.5-moe-False"])
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", ["gemma3", "qwen3.5-moe"])
-def test_it_answers_as_transformers_does_in_three_programs(colab, miniature, name):
+def test_it_answers_as_transformers_does_and_other_prompts_compile_nothing(colab, miniature, name, compiled):
+    given = {"model_name_or_path": miniature(name), "backend": "torchtpu", "torch_compile": compiled}
     program = (
         f"import sys; sys.path.append({str(colab.source)!r}); import json\n"
         "from tests.generation import inside\n"
-        f"given = {{'model_name_or_path': {miniature(name)!r}, 'backend': 'torchtpu', 'torch_compile': False}}\n"
-        "longer = inside.prompts((200, 9), seed=2), inside.Sampling(3 * inside.NEW)\n"
-        "print(json.dumps(inside.answers(given, *inside.calls(), longer)))"
+        "others = inside.calls()[1]._replace(prompts=inside.prompts((200, 9, 9, 77), seed=2) * 2)\n"
+        f"print(json.dumps(inside.answers({given!r}, *inside.calls(), others)))"
     )
     found = json.loads(colab.run("-c", program).splitlines()[-1])
-    found["logits"] = {int(number): logits for number, logits in found["logits"].items()}
-    assert_as_transformers(found | {"answers": found["answers"][:2]}, as_trained(miniature(name), name), 1e-3)
-    assert 0 < found["after_each"][0] == found["compilations"] <= 3
+    assert_as_transformers(found, as_trained(miniature(name), name))
+    assert found["compiled_layers"] == found["compiled_decoding"] == compiled
+    assert 0 < found["after_each"][1] == found["after_each"][2]
 
 
 @pytest.mark.slow

@@ -45,6 +45,7 @@ class EagerBackend(Backend):
     _objective: Objective
     _first_bad_step: Tensor
     _scale: LossScale | None = None
+    decodes_compiled: bool | None = None
     _open_step: tuple[Numbers, Tensor] | None  # with its totals so far
 
     @abstractmethod
@@ -88,7 +89,7 @@ class EagerBackend(Backend):
     def load(self, job: Job) -> None:
         self._objective, self._first_bad_step = job.objective, torch.zeros(1).to(self._device)
         self._config, self._optimizer, self._open_step = job.config, job.optimizer, None
-        self._meta_model = job.meta_model
+        self._meta_model, self.decodes_compiled = job.meta_model, None
         self._place(job)
 
     def put(self, micro_batch: MicroBatch) -> Prepared:

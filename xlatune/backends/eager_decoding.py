@@ -30,6 +30,7 @@ class Host(Protocol):
     """What the backend lends."""
 
     dtype: torch.dtype
+    decodes_compiled: bool | None  # None until compiled layers have been compared with eager ones
 
     def on_device(self, tensor: Tensor) -> Tensor: ...
 
@@ -49,7 +50,7 @@ class EagerDecoder(Programs):
 
     def __init__(self, host: Host, shape: CacheShape, compiled: Compiled = ()) -> None:
         super().__init__(shape, shape.slots)
-        self._host, self._compiled, self._is_checked = host, compiled, not compiled
+        self._host, self._compiled = host, () if host.decodes_compiled is False else compiled
         self._held = host.settled(
             [self._zeros(s.shape(shape.rows, shape.capacity), s.dtype(host.dtype)) for s in self.slots]
         )
@@ -75,8 +76,7 @@ class EagerDecoder(Programs):
     def run(self, function: Callable[[Forward, Batch], Tensors], batch: Batch, cache: Cache) -> Tensors:
         has_images = any("/" in name for name in batch)  # their shapes change
         is_compiled = self._compiled and not has_images and (self.compiles_reading or batch["tokens"].shape[1] == 1)
-        if is_compiled and not self._is_checked:
-            self._is_checked = True
+        if is_compiled and self._host.decodes_compiled is None:
             is_compiled = self._compiling_works(function, batch, cache)
         with self._compiled_layers(cache) if is_compiled else torch.compiler.set_stance("force_eager"):
             return self._host.run_model(function, dict(batch))
@@ -97,6 +97,7 @@ class EagerDecoder(Programs):
             agrees("Compiled decoding", "eager layers", fast, plain, TOLERANCE[self._host.dtype])
         ):
             self._compiled = ()
+        self._host.decodes_compiled = bool(self._compiled)
         return bool(self._compiled)
 
     @contextmanager
@@ -163,6 +164,9 @@ class InPlaceDecoder(EagerDecoder):
 
     compiles_reading = False
     may_end_early = False  # no other process needs this one's collectives, and the tensors are on the host
+
+    def put(self, held: list[Tensor], rows: Tensor, parts: list[Tensor]) -> list[Tensor]:
+        return [tensor.index_copy_(0, rows.long(), part) for tensor, part in zip(held, parts, strict=True)]
 
     def with_token(self, recent: Tensor, new: Tensor, step: Tensor) -> Tensor:
         return recent.index_copy_(2, step.long(), new)

@@ -95,7 +95,7 @@ class Programs(ABC):
         return [tensor.index_select(0, rows.long()) for tensor in held]
 
     def put(self, held: list[Tensor], rows: Tensor, parts: list[Tensor]) -> list[Tensor]:
-        return [tensor.index_copy_(0, rows.long(), part) for tensor, part in zip(held, parts, strict=True)]
+        return [tensor.index_copy(0, rows.long(), part) for tensor, part in zip(held, parts, strict=True)]
 
     def with_token(self, recent: Tensor, new: Tensor, step: Tensor) -> Tensor:
         return torch.where((counting(BLOCK, step) == step)[:, None], new, recent)

@@ -188,6 +188,7 @@ class TorchTpuBackend(EagerBackend):
             "attention_kernel": self._kernel,
             "experts_kernel": self._experts,
             "compiled_layers": self._is_compiled,
+            "compiled_decoding": bool(self.decodes_compiled),
         }
 
     def unload(self) -> None:
