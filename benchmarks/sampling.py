@@ -2,7 +2,8 @@
 
 python -m benchmarks.sampling GSM8K.jsonl [CASE ...]
 
-A case is xlatune, memory, generate-N (transformers, N rows a batch), continuous-N or llama.cpp-N. Loading is not timed.
+A case is xlatune or memory; or with N rows a batch, llama.cpp-N, or transformers as generate-N, static-N (its static
+cache) or continuous-N. Loading is not timed.
 """
 
 import argparse
@@ -94,7 +95,7 @@ def in_transformers(questions, kind, rows):
         batching = transformers.ContinuousBatchingConfig(**sizes)
         made = model.generate_batch([one for one in prompts for _ in range(SAMPLES)], config, batching)
         return sum(len(one.generated_tokens) for one in made.values()), time.perf_counter() - started, ""
-    config.num_return_sequences = SAMPLES
+    config.update(num_return_sequences=SAMPLES, cache_implementation="static" if kind == "static" else None)
     for start in range(0, len(prompts), rows // SAMPLES):
         batch = words.pad(
             {"input_ids": prompts[start : start + rows // SAMPLES]}, padding_side="left", return_tensors="pt"

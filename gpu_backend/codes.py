@@ -28,7 +28,6 @@ from xlatune.model.weights import Weight
 from xlatune.patches.torch_private import pytree
 
 _ALIGNMENT = 256  # bytes; kernels load several at a time
-_all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch renames it
 
 
 @dataclass
@@ -140,6 +139,11 @@ class ShardedCodes:
             whole, buffer.layer = buffer.content[: len(shard) * self._group.size()], index
             buffer.gathering = _all_gather(whole, shard, self._group, async_op=True)
         return buffer
+
+
+def _all_gather(whole: Tensor, shard: Tensor, group: dist.ProcessGroup, async_op: bool = False) -> Any:
+    gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch renames it
+    return gather(whole, shard, group, async_op=async_op)
 
 
 def take_out(weights: Sequence[Weight]) -> None:

@@ -1,11 +1,12 @@
 """`xlatune generate` on each kind of model and data, against plain transformers and peft."""
 
 import json
+from functools import partial
 
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BitsAndBytesConfig
 
 import xlatune
 from tests.evaluation.conftest import evaluated, printed, refusal
@@ -14,9 +15,16 @@ from tests.inference.conftest import NEW, asking, greedy, lines_of, texts
 from tests.support import oracle, tiny
 from tests.support.children import train
 from xlatune import UserError, notebook
+from xlatune.data.build import DataRequest, build_data
 from xlatune.data.prompts import PromptEncoder, asked_by
+from xlatune.data.tokenize import ModelLimits
 from xlatune.data.types import Item
 from xlatune.export.export import export
+from xlatune.generation.sampling import Sampling
+from xlatune.inference import generate as command
+from xlatune.inference.formats import Csv, Jsonl, Parquet
+from xlatune.inference.options import GenerateOptions
+from xlatune.inference.output import Output
 
 QUESTIONS = ["red cat", "owl sings under moon", "dog"]
 SYSTEM, ANSWER = {"role": "system", "content": "moon"}, {"role": "assistant", "content": "blue"}
@@ -127,6 +135,54 @@ def test_a_run_on_plain_prompts_and_its_export_go_on_from_plain_text(
         assert texts(generated(questions, model=model)) == greedy(oracle.load(run), run, QUESTIONS)
 
 
+def test_a_run_on_documents_goes_on_from_a_text_and_is_asked_a_question(generated, questions, settings, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "train.jsonl", [{"text": question} for question in QUESTIONS])
+    model = oracle.load(run := train(settings(backend="cpu", dataset_name=data, max_steps=1)).output_dir)
+    assert texts(generated(data, model=run)) == greedy(model, run, QUESTIONS)
+    assert texts(generated(questions, model=run)) == greedy(model, run, map(asking, QUESTIONS))
+
+
+def test_a_base_model_goes_on_from_its_prompts_also_in_4_bits(generated, questions, tmp_path, capsys):
+    base = tiny.model(tmp_path / "base", words=tiny.tokenizer(None))
+    assert texts(generated(questions, model=base)) == greedy(oracle.load(base), base, QUESTIONS)
+    rounding = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    rounded = oracle.load(base, quantization_config=rounding, device_map="cpu").dequantize().float()
+    assert texts(generated(questions, "--load_in_4bit", model=base)) == greedy(rounded, base, QUESTIONS)
+    assert "xlatune: warning" not in capsys.readouterr().err
+
+
+def test_every_record_and_column_is_kept(generated, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "q.jsonl", [{"Frage": text} for text in ("cat", "", None, "owl")])
+    assert [len(line["answers"]) for line in generated(data)] == [1, 0, 0, 1]
+    pd.DataFrame({"prompt": ["é", "b"]}, index=["k1", "k2"]).to_csv(tmp_path / "q.csv", encoding="cp1252")
+    lines = generated(tmp_path / "q.csv", "--dataset_encoding=cp1252")
+    assert [(line["Unnamed: 0"], line["prompt"]) for line in lines] == [("k1", "é"), ("k2", "b")]
+
+
+def test_a_folder_is_read_without_the_answers_that_were_written_into_it(generated, questions, tmp_path):
+    assert generated(tmp_path) == generated(tmp_path) == generated(questions)
+
+
+@pytest.mark.parametrize("form", [Jsonl, Csv, Parquet])
+def test_sft_learns_each_answer_that_ended_in_place_of_the_records_own(tiny_model, tmp_path, form):
+    records = [{"id": 1, "prompt": "cat", "completion": "old"}], [{"messages": [*asking("cat"), ANSWER]}]
+    answers = [{"text": text, "finish_reason": why} for text, why in (("- a", "stop"), ("b", "length"), ("c", "stop"))]
+    for number, own in enumerate(records):
+        options = GenerateOptions(str(tmp_path / f"{number}.{form.__name__.lower()}"), Sampling(temperature=1.0), 3)
+        output = Output(options.output_file, False)
+        (writer := command._form(options)).note(own)
+        output.begin(writer, {})
+        output.add(own, [command._columns(answers, options)])
+        output.end(partial(iter, own), True)
+        config = xlatune.SFTConfig(output_dir="unused", dataset_name=options.output_file)
+        data = build_data(DataRequest(config, words := tiny.tokenizer(), ModelLimits(None, None, 384), 1))
+        wanted = [
+            words.apply_chat_template([*asking("cat"), ANSWER | {"content": text}])["input_ids"]
+            for text in ("- a", "c")
+        ]
+        assert [example.tokens.tolist() for example in data.as_read] == wanted
+
+
 def test_a_model_that_transformers_must_run_draws_as_the_device_would(generated, questions, tmp_path):
     folder = tiny.model(tmp_path / "model", "gpt_neo", attention_types=[[["global", "local"], 1]])
     assert texts(generated(questions, model=folder)) == greedy(oracle.load(folder), folder, map(asking, QUESTIONS))
@@ -157,7 +213,6 @@ FORMATS = {
         asking("cat"),
     ),
     "a text": ({"text": "cat", "label": 1}, asking("cat")),
-    "one column": ({"Frage": "cat"}, asking("cat")),
     "a tool's result": (
         {"messages": [*asking("cat"), CALL, {"role": "tool", "content": "3"}, ANSWER], "tools": [TOOL]},
         [*asking("cat"), CALL, {"role": "tool", "content": "3"}],
@@ -206,6 +261,15 @@ def test_tables_and_lines_of_text_give_the_same_answers(generated, questions, tm
             [],
             "line 2: the model is not shown documents, so it would give",
         ),
+        ({"id": 3}, [], "line 2: none of its columns .id."),
+        ({"instruction": "Sum it up", "text": "owl sings"}, [], "--dataset_prompt_field instruction text"),
+        ({"role": "user", "content": "owl"}, [], "line 2: it is a single turn"),
+        (
+            {"question": "x"},
+            ["--use_chat_template=false", "--system_prompt=moon"],
+            "system_prompt would have no effect",
+        ),
+        ({"question": "x"}, ['--chat_template_kwargs={"thinkng": false}'], "the template reads no thinkng"),
         ({"question": "x"}, ["--num_generations=2"], "would all be the same"),
         ({"question": "x"}, ["--min_p=0.1"], "no effect on a greedy answer"),
         ({"question": "x"}, ["--temperature=nan"], "temperature"),
@@ -230,7 +294,9 @@ def test_python_takes_a_list_or_a_frame(tiny_model, generate):
     )
     assert texts(generate(tiny_model, [*QUESTIONS[:2], asking(QUESTIONS[2])], **options)) == wanted
     days = pd.to_datetime(["2020-01-02"] * 4)
-    frame = pd.DataFrame({"question": [None, *QUESTIONS], "day": days, "answers": range(4)}, index=[*"dcba"])
+    frame = pd.DataFrame(
+        {"question": [None, *QUESTIONS], "day": days, "self": 1, 5: 0.5, "answers": range(4)}, index=[*"dcba"]
+    )
     found = generate(tiny_model, frame, **options)
     assert [[one["text"] for one in answers] for answers in found.pop("answers")] == [[], *([one] for one in wanted)]
     pd.testing.assert_frame_equal(found, frame.rename(columns={"answers": "input_answers"}))

@@ -79,10 +79,13 @@ def test_nothing_is_replaced_or_mixed_unasked(tiny_model, tmp_path, capsys):
     assert "read as input" in refused(output_file=data, overwrite=True)
     printed(*words(tiny_model, given | {"overwrite": True}))
     assert "other values of: seed." in refused(seed=1)
-    assert "other values of: the data or its prompts." in refused(system_prompt="moon")
+    assert "other values of: the data, its template or system prompt." in refused(system_prompt="moon")
     assert "other values of: the model." in refused(tiny.model(tmp_path / "other", initializer_range=0.2))
     output.write_text(output.read_text().replace('"id": 3,', '"id": 4,'))
     assert "has been changed" in refused()
+    printed(*words(tiny_model, given | {"overwrite": True, "max_minutes": 9}))
+    output.write_text("")
+    assert "was finished, and has been changed" in refused()
 
 
 RECORDS = [

@@ -205,14 +205,14 @@ ANSWERING = "--use_peft --max_length 128 --per_device_train_batch_size 1 --sampl
 
 def test_for_one_more_token_the_weights_stay_where_they_are(tmp_path):
     """Through the CPU's partitioner. The base is made too large to be held whole."""
-    tiny.model(tmp_path, hidden_size=1024, intermediate_size=2048, head_dim=128, vocab_size=2048)
+    tiny.model(tmp_path, hidden_size=1024, intermediate_size=2048, num_attention_heads=8, vocab_size=2048)
     words = f"plan --model_name_or_path {tmp_path} --tpu v5e-8 --auto_fit false --sample_max_tokens 955 {ANSWERING}"
     report, text = partitioned([*words.split(), "--sample_prompts", *["Hello"] * 256], graph=-1)
     own = report["generation"]
     assert not report["whole_base"] and own["cache_gib"] == 32 * 2 * 2 * 2 * 1024 * 128 * 2 / 2**30
-    # A layer's two sums over 8 chips, of 256 tokens in bf16, and a half more for all else.
+    # A layer's two sums over 8 chips, of 256 tokens in bf16, and as much again for the embedding and all else.
     assert own["received_mib_per_token"] == sum(costs.read(text).collectives.values()) / 16 / 2**20
-    assert own["received_mib_per_token"] < 1.5 * 2 * 2 * 256 * 1024 * 2 * 2 * 7 / 8 / 2**20
+    assert own["received_mib_per_token"] < 2 * 2 * 2 * 256 * 1024 * 2 * 2 * 7 / 8 / 2**20
     assert own["peak_hbm_gib"] < 1.9 * own["cache_gib"]  # so no graph copies the cache
 
 

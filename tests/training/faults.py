@@ -70,9 +70,9 @@ def _in_xla(name, only_scanned):
 
 
 def _in_the_cache():
-    from xlatune.backends import eager
+    from xlatune.backends.eager_decoding import InPlaceDecoder
 
-    return patch.object(eager, "write_in_place", lambda *_: None)
+    return patch.object(InPlaceDecoder, "write", lambda self, number, held, *_: held)
 
 
 def _in_every_update():

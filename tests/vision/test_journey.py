@@ -173,10 +173,12 @@ def test_generate_shows_each_sample_its_images_from_a_run_or_an_export(trained, 
     model, processor = oracle.load_output(output, miniature(name)), images.processor_of(output)
     template = get_training_chat_template(processor.tokenizer)
     printed("export", output, "--output_dir", tmp_path / "export")
-    for source, options in ((output, {"chat_template": template}), (tmp_path / "export", {})):
+    for source in (output, tmp_path / "export"):
         drawn = "--temperature=1", "--top_k=1", "--num_generations=2", f"--max_new_tokens={NEW}", "--overwrite"
         printed("generate", source, "--dataset_name", data, "--output_file", tmp_path / "a.jsonl", *drawn)
         lines = map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines())
-        made = [images.answer(model, processor, record["messages"][:-1], NEW, **options) for record in records]
+        made = [
+            images.answer(model, processor, record["messages"][:-1], NEW, chat_template=template) for record in records
+        ]
         wanted = map(processor.tokenizer.decode, made)
         assert [[answer["text"] for answer in line["answers"]] for line in lines] == [[one] * 2 for one in wanted]

@@ -15,6 +15,7 @@ from xlatune.generation.sampling import Filters
 from xlatune.model.attention.kv_cache import BLOCK, Cache, CacheShape, Held, counting
 from xlatune.model.checks.kernel_check import TOLERANCE, agrees
 from xlatune.model.forward import Batch, Forward
+from xlatune.model.vision.traits import FEATURES
 from xlatune.utils.patching import replaced
 
 _REACHES = 4  # the lengths that compiled attention reads, each a variant of the layer
@@ -63,18 +64,14 @@ class EagerDecoder(Programs):
         return self._host.chooser(filters)
 
     def cache(self, held: list[Held], filled: Tensor, made: Tensor | None = None) -> Cache:
-        is_cut = [
-            slot.kind == "by_token" and self._reach < one.tensor.shape[2]
+        met = [
+            one._replace(tensor=one.tensor[:, :, : self._reach]) if slot.kind == "by_token" else one
             for slot, one in zip(self.slots, held, strict=True)
         ]
-        cut = [
-            Held(tensor[:, :, : self._reach] if cuts else tensor, recent)
-            for (tensor, recent), cuts in zip(held, is_cut, strict=True)
-        ]
-        return Cache(self.shape, cut, filled, made)
+        return Cache(self.shape, met if self._reach < self.shape.capacity else held, filled, made)
 
     def run(self, function: Callable[[Forward, Batch], Tensors], batch: Batch, cache: Cache) -> Tensors:
-        has_images = any("/" in name for name in batch)  # their shapes change
+        has_images = FEATURES in batch  # their shapes change
         is_compiled = self._compiled and not has_images and (self.compiles_reading or batch["tokens"].shape[1] == 1)
         if is_compiled and self._host.decodes_compiled is None:
             is_compiled = self._compiling_works(function, batch, cache)
@@ -188,7 +185,7 @@ class InPlaceDecoder(EagerDecoder):
 
     def read(self, batch: Tensors) -> None:
         """The rows with the most tokens come first."""
-        if not any("/" in name for name in batch):
+        if FEATURES not in batch:
             counts = batch["segments"].sum(1)
             rows, length = max(1, int((counts > 0).sum())), max(2, int(counts.max()))
             batch = {

@@ -10,10 +10,9 @@ from xlatune.config import RunConfig
 from xlatune.data.chat_template.template import Template
 from xlatune.data.encoder import Encoder, naming
 from xlatune.data.formats import filters
-from xlatune.data.formats.prompts import PromptSchema, as_record, to_prompt
+from xlatune.data.formats.prompts import PromptSchema, Texts, as_record, to_prompt
 from xlatune.data.images.store import Found
 from xlatune.data.notes import Note, Notes, add_note
-from xlatune.data.readers.values import native
 from xlatune.data.sources.in_memory import from_memory
 from xlatune.data.sources.resolve import from_name
 from xlatune.data.sources.source import Source
@@ -31,14 +30,20 @@ class Asked(NamedTuple):
 class PromptEncoder(Encoder):
     options: Mapping[str, Any] = {}  # for the chat template, under those of a record
     as_trained = True  # else the template is taken as it is published
+    continues_texts = False  # a column of text is a document, even where a question would become a turn
 
     @cached_property
     def template(self) -> Template:
         return Template(self.tokenizer, self.config, self.date, self.as_trained)
 
+    @cached_property
+    def header(self) -> str:
+        return super().header if self.tokenizer.chat_template else ""
+
     def convert(self, record: Any, note: Note) -> list[tuple[Content, dict[str, float]]]:
-        header = self.header if self.tokenizer.chat_template else ""
-        prompt = to_prompt(record, self.config, note, self._why_no_vision, self.text_of, header)
+        prompt = to_prompt(
+            record, self.config, note, self._why_no_vision, self.text_of, Texts(self.header, self.continues_texts)
+        )
         if isinstance(prompt, Chat):
             if not self.tokenizer.chat_template:
                 raise BadRecord("it is a conversation, and this model has no chat template. Give it plain text.")
@@ -64,14 +69,13 @@ def source_of(config: RunConfig, data: Any) -> list[Source]:
     return sources
 
 
-def records_of(sources: Sequence[Source], config: RunConfig, keeps_blanks: bool) -> Iterator[Item]:
-    """Each line of a plain text file is a prompt."""
-    items = (item for source in sources for item in filters.filtered(source, config).items())
-    for item in islice(_by_line(items), config.max_examples):
+def records_of(sources: Sequence[Source], config: RunConfig) -> Iterator[Item]:
+    """Each line of a plain text file is a prompt. What a filter leaves out is an empty record."""
+    items = _by_line(item for source in sources for item in filters.filtered(source, config).items())
+    for item in islice((item for item in items if item.record != {}), config.max_examples):
         with naming(item):
             record = as_record(item.record)
-        if keeps_blanks or any(native(cell) not in (None, "") for cell in record.values()):
-            yield item._replace(record=record)
+        yield item._replace(record=record)
 
 
 def _by_line(items: Iterator[Item]) -> Iterator[Item]:
@@ -84,7 +88,7 @@ def _by_line(items: Iterator[Item]) -> Iterator[Item]:
         *lines, text = (text + "\n" * piece.closes).split("\n")
         for number, line in enumerate(lines, number + 1):  # noqa: B020
             place = f"{item.place.rpartition(', line ')[0]}, line {number}"
-            yield Item(place, line.strip(), len(line), ("each line is a prompt",))
+            yield Item(place, line.strip() or {}, len(line), ("each line is a prompt",))
 
 
 def asked_by(items: Iterator[Item], encoder: PromptEncoder, notes: Notes) -> Iterator[Asked]:

@@ -36,7 +36,7 @@ from xlatune.utils.filenames import GENERATION, is_weights, kind_of
 
 
 class Pair:
-    is_run = has_base = True
+    is_run = has_base = was_tuned_here = True
     # To be set before the model is built: it scores no batches; and the other side will not be asked for.
     is_for_answers = keeps_one_side = False
 

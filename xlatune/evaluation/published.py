@@ -1,6 +1,7 @@
 """A model that has no record of a run: one on the hub or in a folder, or an export, whole or as an adapter."""
 
 import datetime
+import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -33,7 +34,7 @@ from xlatune.training import models
 from xlatune.training.given_adapter import needs_the_tower
 from xlatune.training.host_generation import HostModels, Side
 from xlatune.utils import storage
-from xlatune.utils.filenames import ADAPTER_CONFIG, CARD, GENERATION, QUANTIZATION, TEXT_TAG
+from xlatune.utils.filenames import ADAPTER_CONFIG, CARD, CARD_MARK, GENERATION, QUANTIZATION, TEXT_TAG
 
 
 def open_pair(backend: Backend, config: RunConfig, adapter: str | None = None) -> Pair:
@@ -48,8 +49,17 @@ class Published(Pair):
 
     def _open(self, config: RunConfig) -> None:
         self._own = own = files_of(config.output_dir, config.model_revision, config.trust_remote_code)
+        try:
+            self.has_base = own.has(ADAPTER_CONFIG)
+            if not self.has_base:
+                own.config()
+        except UserError as error:
+            if os.path.isdir(own.name):
+                raise
+            cause = str(error).replace("model_name_or_path", "the name")
+            raise UserError(f"There is no folder {own.name} here, and the hub did not give it. {cause}") from None
         check_causal(own)
-        self.has_base, card = own.has(ADAPTER_CONFIG), _card(own)
+        card = _card(own)
         if self.has_base:
             config = _with_base(config, own, card)
         elif config.model_name_or_path != config.output_dir:
@@ -61,6 +71,7 @@ class Published(Pair):
         system_prompt = defaults.system_prompt if config.system_prompt is None else config.system_prompt
         self.config = replace(config, system_prompt=system_prompt)
         self.prompting = Prompting(TEXT_TAG in (card.get("tags") or ()), defaults.switches, system_prompt)
+        self.was_tuned_here = CARD_MARK in (card.get("tags") or ())
         generation = (own if own.has(GENERATION) else self.files).generation_config(self.files.config())
         self.stop_tokens = saved_stop_tokens((), generation.eos_token_id, self.tokenizer)
         facts = {

@@ -38,11 +38,9 @@ def find_record(source: str) -> dict[str, Any] | None:
             with suppress(FileNotFoundError, NotADirectoryError, ValueError):
                 if isinstance(record := json.loads((folder / name).read_bytes()), dict) and "settings" in record:
                     return record
-        is_model = holds_model(folder)
-        if (is_model and storage.is_local(folder)) or (
-            HUB_ID.fullmatch(source) and not folder.exists() and not os.path.isdir(os.path.dirname(source))
-        ):
-            return None
+        is_model, is_a_path = holds_model(folder), folder.exists() or os.path.isdir(os.path.dirname(source))
+    if (is_model and storage.is_local(folder)) or (HUB_ID.fullmatch(source) and not is_a_path):
+        return None
     if is_model:
         raise UserError(f"{folder} holds a model with no record of its run. Copy it to a disk, and give that folder.")
     raise UserError(

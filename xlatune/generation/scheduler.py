@@ -98,15 +98,12 @@ class Scheduler:
 
     def _read(self) -> None:
         """A lane with fewer prompts than readers names other rows, and gives those no tokens."""
-        chunk, places, rows, counts = self.shape.chunk, [], list[_Row | None](), list[int]()
+        chunk, each = self.shape.chunk, list[tuple[int, int, _Row | None, int]]()
         for number, lane in enumerate(self._lanes):
             unread = [row.unread if row else 0 for row in lane]
-            for place in sorted(range(len(lane)), key=lambda place: -unread[place])[: self.shape.readers]:
-                row, count = lane[place], min(chunk, unread[place])
-                if number in self.own:
-                    places.append(place), rows.append(row), counts.append(count)  # type: ignore[func-returns-value]
-                elif row:
-                    row.filled += count
+            places = sorted(range(len(lane)), key=lambda place: -unread[place])[: self.shape.readers]
+            each += [(number, place, lane[place], min(chunk, unread[place])) for place in places]
+        _, places, rows, counts = map(list, zip(*(entry for entry in each if entry[0] in self.own), strict=True))
         segments = np.arange(chunk) < np.array(counts)[:, None]
         tokens, positions = np.zeros((2, len(rows), chunk), np.int32)
         for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
@@ -116,7 +113,7 @@ class Scheduler:
         filled = [row.filled if row else 0 for row in rows]
         batch = {"rows": places, "filled": filled, "tokens": tokens, "positions": positions, "segments": segments}
         self.decoder.read(_tensors(batch) | self._images(rows, tokens, counts))
-        for row, count in zip(rows, counts, strict=True):
+        for *_, row, count in each:
             if row:
                 row.filled += count
 

@@ -67,10 +67,12 @@ def cache_shape(caching: Caching, extent: Extent, mesh: Mesh, dtype: torch.dtype
     capacity = _round_up(tokens, _LONGEST_CHUNK if tokens > _LONGEST_CHUNK else BLOCK)
     readers = 1 if extent.patches else _READERS if room.shrinks else math.ceil(_READERS / mesh.batch_shards)
     shape = CacheShape(caching.slots, 1, capacity, chunk, readers)
+    if rows_that_fit(caching, shape, dtype, room) < 4 * readers:  # rows are then the better use of memory
+        shape = shape._replace(readers=1)
     wanted = math.ceil(extent.answers / extent.samples / mesh.batch_shards) * extent.samples  # a prompt has one lane
     # A mixture spreads its tokens over the context axis too, and a row has only one.
     rows = _round_up(max(1, min(wanted, rows_that_fit(caching, shape, dtype, room))), mesh.context)
-    return shape._replace(rows=rows, readers=min(readers, rows))
+    return shape._replace(rows=rows, readers=min(shape.readers, rows))
 
 
 def rows_that_fit(caching: Caching, shape: CacheShape, dtype: torch.dtype, room: Room) -> int:

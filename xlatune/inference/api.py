@@ -36,7 +36,8 @@ def generate(model: str, prompts: Any, output_file: str | None = None, **options
 
 def returned(write: Callable[[str], object], prompts: Any, output_file: str | None) -> Any:
     """What `write` puts into the file that it is given."""
-    if isinstance(prompts, str | Path) or prompts is None:
+    is_columns = type(prompts) is dict  # a DatasetDict is one of splits
+    if isinstance(prompts, str | Path) or prompts is None or is_columns:
         raise UserError("prompts must be a list, a Dataset or a DataFrame. For a file, use `xlatune generate`.")
     with storage.scratch_folder() as folder:
         write(name := str(output_file or folder / "answers.jsonl"))
@@ -44,10 +45,12 @@ def returned(write: Callable[[str], object], prompts: Any, output_file: str | No
     if not hasattr(prompts, "iterrows"):
         return rows
     frame = type(prompts)(rows)
-    if len(frame) == len(prompts):  # each column keeps its own type, but for one whose name was needed
-        kept = {str(name): name for name in prompts if f"input_{name}" not in frame or f"input_{name}" in prompts}
-        frame = frame.set_axis(prompts.index)
-        frame = frame.assign(**{text: prompts[name].array for text, name in kept.items() if text in frame})
+    if len(frame) == len(prompts):  # each column keeps its own label and type
+        frame, texts = frame.set_axis(prompts.index), set(map(str, prompts))
+        for name in prompts:
+            is_renamed = f"input_{name}" in frame and f"input_{name}" not in texts
+            frame[f"input_{name}" if is_renamed else str(name)] = prompts[name].array
+            frame = frame if is_renamed else frame.rename(columns={str(name): name})
     return frame
 
 

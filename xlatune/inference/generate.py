@@ -49,13 +49,16 @@ def generate(backend: Backend, config: RunConfig, options: GenerateOptions) -> d
         kept = group.first(lambda: output.state.get("kept", {}))
         form = _form(options)
         total, extent, digest = prompts.survey(form, kept.get("date"))
-        identity = {"the data or its prompts": digest, "the model": _digest([*pair.fingerprint, options.base])}
+        identity = {
+            "the data, its template or system prompt": digest,
+            "the model": _digest([*pair.fingerprint, options.base]),
+        }
         identity |= asdict(options.sampling) | {
             name: getattr(options, name) for name in ("num_generations", "logprobs")
         }
-        state = group.first(lambda: output.begin(form, identity) or output.state)  # type: ignore[func-returns-value]
+        state = group.first(lambda: output.begin(form, identity))
         done = state["records"]
-        if state.get("is_finished"):
+        if state.get("finished"):
             say(f"{output.path} has the answers to all {total:,} record(s) already.")
             return {"records": total, "done": total}
         if done:

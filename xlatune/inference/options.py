@@ -18,8 +18,15 @@ OF_FILES: tuple[str, ...] = (
     "dataset_streaming",
     "dataset_filter",
 )
-OF_FILES += ("dataset_columns", "dataset_quoted_cells", "max_examples")
-SETTINGS = (*OF_FILES, *OF_COLUMNS, "dataset_ignore_columns", "system_prompt", "use_chat_template")
+OF_FILES += ("dataset_columns", "dataset_encoding", "dataset_quoted_cells", "max_examples")
+SETTINGS = (
+    *OF_FILES,
+    *OF_COLUMNS,
+    "dataset_ignore_columns",
+    "system_prompt",
+    "use_chat_template",
+    "chat_template_path",
+)
 SETTINGS += ("allow_dropped_content", "ignore_images", "fetch_image_urls", "max_minutes", "device_memory_gib")
 
 

@@ -3,15 +3,16 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from xlatune.errors import UserError
+from xlatune.errors import RunError, UserError
 from xlatune.inference.formats import Jsonl, Parquet, Row
 from xlatune.utils import storage
+from xlatune.utils.filenames import progress_of
 from xlatune.utils.flock import flocked
 
 _VERSION = 1
@@ -21,7 +22,7 @@ _ANEW = "Choose another output_file, or replace it with --overwrite."
 class Output:
     def __init__(self, name: str, overwrites: bool) -> None:
         self.path, self._overwrites = Path(name).expanduser(), overwrites
-        self._state_file = self.path.with_name(f".{self.path.name}.xlatune.json")
+        self._state_file = self.path.with_name(progress_of(self.path.name))
         self.state: dict[str, Any] = {}  # `records` are done. `kept` is what the first attempt chose
 
     @contextmanager
@@ -35,7 +36,7 @@ class Output:
             raise UserError(f"{self.path} is a folder. Give output_file the name of a file.")
         lock = self._state_file.with_suffix(".lock")
         with ExitStack() as held:
-            with storage.writing_to(storage.locate(str(self.path.parent)), UserError):
+            with self._writing(UserError):
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 try:
                     held.enter_context(flocked(lock, waits=False))
@@ -48,28 +49,31 @@ class Output:
                 raise UserError(f"{self.path} is there already, and this command did not begin it. {_ANEW}")
             yield
 
-    def begin(self, form: Jsonl, identity: dict[str, Any]) -> None:
-        """Go on from an attempt of the same identity, whose keys name what may differ. Nothing is written yet."""
+    def begin(self, form: Jsonl, identity: dict[str, Any]) -> dict[str, Any]:
+        """Go on from an attempt of the same identity, whose keys name what may differ. Returns the state."""
         self._form, self._digest = form, xxhash.xxh3_128()
         self._lines = self.path if form.is_appended else self.path.with_name(f".{self.path.name}.xlatune.jsonl")
-        is_gone = not self.path.exists() and (self.state.get("is_finished") or not self._lines.exists())
+        is_gone = not self.path.exists() and (self.state.get("finished") or not self._lines.exists())
         if not self.state.get("records") or is_gone:
             self.state = {"version": _VERSION, "identity": identity, "records": 0, "bytes": 0, "kept": {}}
-            return
+            return self.state
         if differing := [name for name, value in identity.items() if self.state["identity"].get(name) != value]:
             raise UserError(f"{self.path} was begun with other values of: {', '.join(differing)}. {_ANEW}")
-        if self.state.get("is_finished"):
-            return
+        if self.state.get("finished"):
+            if storage.checksum(storage.locate(str(self.path))) != self.state["finished"]:
+                raise UserError(f"{self.path} was finished, and has been changed since. {_ANEW}")
+            return self.state
         with suppress(FileNotFoundError), self._lines.open("rb") as file:
             while block := file.read(min(2**20, self.state["bytes"] - file.tell())):
                 self._digest.update(block)
         if self._digest.hexdigest() != self.state["xxh3_128"]:
             raise UserError(f"{self._lines} has been changed since it was written, so it cannot be continued. {_ANEW}")
+        return self.state
 
     def add(self, records: Sequence[Row], made: Sequence[Row]) -> None:
         """What a killed attempt wrote after its last whole segment is cut off."""
         content = self._form.head() * (not self.state["records"]) + self._form.lines(records, made)
-        with storage.writing_to(storage.locate(str(self.path.parent))):
+        with self._writing(RunError):
             if not self.state["records"]:
                 self._note()  # so that the file is known to be this command's
             with self._lines.open("ab") as file:
@@ -82,15 +86,18 @@ class Output:
             self._note(**counts, xxh3_128=self._digest.hexdigest())
 
     def end(self, records: Callable[[], Iterator[Row]], is_finished: bool) -> None:
-        with storage.writing_to(storage.locate(str(self.path.parent))):
+        with self._writing(RunError):
             if isinstance(self._form, Parquet) and self.state["records"]:
                 os.truncate(self._lines, self.state["bytes"])
                 self._form.assemble(records(), self._lines, draft := self._state_file.with_suffix(".draft"))
                 os.replace(draft, self.path)
             if is_finished:
-                self._note(is_finished=True)
+                self._note(finished=storage.checksum(storage.locate(str(self.path))))
             if is_finished and not self._form.is_appended:
                 self._lines.unlink()
+
+    def _writing(self, kind: type[Exception]) -> AbstractContextManager[None]:
+        return storage.writing_to(storage.locate(str(self.path.parent)), kind, "output_file.")
 
     def _note(self, **changes: Any) -> None:
         self.state |= changes

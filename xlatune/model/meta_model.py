@@ -204,7 +204,7 @@ class MetaModel:
     @cached_property
     def pretrained(self) -> PretrainedTensors:
         # The names are those of a model with no adapter in it.
-        plain, source = self.build_plain() if self.is_adapter else self.base, self.files.name
+        plain, source = self.build_plain() if self.is_adapter or self.is_four_bit else self.base, self.files.name
         stored = self.files.tensors(plain)
         check_unused(stored, plain, source, self.is_published_in_4bit)
         if twins := differing_twin(stored, plain):

@@ -24,6 +24,11 @@ def holds_model(folder: UPath) -> bool:
     return any((folder / name).exists() for name in (ADAPTER_CONFIG, MODEL_CONFIG))
 
 
+def progress_of(output: str) -> str:
+    """The hidden file beside one that `generate` writes."""
+    return f".{output}.xlatune.json"
+
+
 def is_weights(name: str) -> bool:
     return bool(_WEIGHTS.fullmatch(name))
 

@@ -68,7 +68,9 @@ def _is_storage_error(error: Exception, folder: UPath) -> bool:
 
 
 @contextmanager
-def writing_to(folder: UPath, kind: type[Exception] = RunError) -> Iterator[None]:
+def writing_to(
+    folder: UPath, kind: type[Exception] = RunError, other: str = "output_dir. Earlier checkpoints are unharmed."
+) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -77,10 +79,7 @@ def writing_to(folder: UPath, kind: type[Exception] = RunError) -> Iterator[None
         is_full = getattr(error, "errno", None) in _FULL
         remedy = "The disk is full: free some space" if is_full else "Check that it exists and that you may write there"
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise kind(
-            f"Cannot write to {folder}: {cause}. {remedy}, or choose another output_dir. "
-            "Earlier checkpoints are unharmed."
-        ) from None
+        raise kind(f"Cannot write to {folder}: {cause}. {remedy}, or choose another {other}") from None
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 from xlatune.config import RunConfig
 from xlatune.config.filters import Filter, number_in
-from xlatune.data.formats import labels, quality_columns
+from xlatune.data.formats import generated, labels, quality_columns
 from xlatune.data.formats.columns import RANKED_BY
 from xlatune.data.notes import is_lenient
 from xlatune.data.readers.values import column_name, copy_of, native
@@ -27,7 +27,9 @@ Cells = Mapping[str, Any]
 def selected(source: Source, config: RunConfig) -> Source:
     if config.dataset_filter or config.dataset_ignore_columns:
         source = replace(source, items=_Selection(source, config).items)
-    return replace(source, items=functools.partial(_with_rankings, source.items, config.max_examples))
+    read, learns_answers = source.items, config.record_parts[-1] == "completion" and not config.dataset_completion_field
+    items = (lambda: generated.by_answer(read())) if learns_answers else read
+    return replace(source, items=functools.partial(_with_rankings, items, config.max_examples))
 
 
 def filtered(source: Source, config: RunConfig) -> Source:

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from xlatune.config import RunConfig
 from xlatune.data.formats import columns as known
@@ -16,35 +16,50 @@ from xlatune.data.notes import Note, warning
 from xlatune.data.readers.values import Struct, column_name, copy_of, from_arrow
 from xlatune.data.types import BadRecord, Chat, Content, Message, Text, Tokens
 
-_ASKING = (*known.PROMPTS, *known.SECOND_PROMPTS, *known.TEXTS)
+ASKING = (*known.PROMPTS, *known.SECOND_PROMPTS, *known.TEXTS)
+
+
+class Texts(NamedTuple):
+    """How a column of plain text is read."""
+
+    header: str  # opens an answer in one that has been through the chat template
+    are_documents: bool  # to go on from, and no questions
 
 
 class PromptSchema(Schema):
+    is_for_prompts = True
+
     def has_format(self, columns: Any, by_settings: bool = True) -> bool:
         names = list(columns)
         is_named = by_settings and self.asked
-        asks = not is_named and not {*map(column_name, names)}.isdisjoint((*_ASKING, *known.IMAGES))
+        asks = not is_named and not {*map(column_name, names)}.isdisjoint((*ASKING, *known.IMAGES))
         return asks or super().has_format(names, by_settings)
 
     def suggested_flags(self, record: Mapping[str, object]) -> str:
         return _suggested(record)
 
 
+def only_column(record: Mapping[str, Any]) -> list[str] | None:
+    """Of a data set's first record, if it has one text under a name that says nothing."""
+    names = [column_name(str(name)) for name, cell in record.items() if isinstance(cell, str)]
+    is_known = not {*names}.isdisjoint((*ASKING, *known.CONVERSATIONS, *known.ANSWERS, *known.CHOSEN, *known.IMAGES))
+    return names if len(record) == len(names) == 1 and not is_known else None
+
+
 def as_record(record: Any) -> Mapping[str, Any]:
     if isinstance(record, list | str):
         return {"messages" if isinstance(record, list) else "prompt": record}
+    if is_turn(record):
+        raise BadRecord("it is a single turn of a conversation. Give each conversation's turns together, as one list.")
     if not isinstance(record, Mapping):
         raise BadRecord(f"a record must be a text, a list of turns or a mapping of columns, not {record!r}.")
     return record
 
 
 def to_prompt(
-    record: Mapping[str, Any], config: RunConfig, note: Note, why_no_vision: str | None, render: Render, header: str
+    record: Mapping[str, Any], config: RunConfig, note: Note, why_no_vision: str | None, render: Render, texts: Texts
 ) -> Content | None:
-    """None, with a note, if it asks nothing. `header` opens an answer in a text that has been through the template.
-
-    `config.use_chat_template` says whether a question becomes a turn.
-    """
+    """None, with a note, if it asks nothing. `config.use_chat_template` says whether a question becomes a turn."""
     if not isinstance(record, Struct) and any(tools.is_filled(record.get(name)) for name in known.TOOLS):
         record = from_arrow(record)
     ignored = set(map(column_name, config.dataset_ignore_columns or ()))
@@ -52,7 +67,7 @@ def to_prompt(
     columns = Columns(record, note)
     columns.verb = "give"
     images = image_slots.from_columns(columns, config, why_no_vision)
-    prompt = _content(columns, record, config, bool(images) and not config.ignore_images, header)
+    prompt = _content(columns, record, config, bool(images) and not config.ignore_images, texts)
     if isinstance(prompt, Chat):
         prompt = image_slots.placed(prompt, images, config, why_no_vision, note)
         prompt = replace(prompt, messages=[*prompt.messages, sft.SOME_ANSWER])
@@ -62,12 +77,13 @@ def to_prompt(
         note(warning("its prompt is empty, so it gets no answer"))
     else:
         kind = "a conversation" if isinstance(prompt, Chat) else "text to continue"
-        note(f"read as {kind}, from {', '.join(dict.fromkeys(columns.used))}")
+        unused = f". Not shown to the model: {', '.join(columns.unused)}" if columns.unused else ""
+        note(f"read as {kind}, from {', '.join(dict.fromkeys(columns.used))}{unused}")
     return prompt
 
 
 def _content(
-    columns: Columns, record: Mapping[str, Any], config: RunConfig, has_images: bool, header: str
+    columns: Columns, record: Mapping[str, Any], config: RunConfig, has_images: bool, texts: Texts
 ) -> Content | None:
     asked = [column_name(name) for name in config.dataset_prompt_field or filter(None, [config.dataset_text_field])]
     if not asked and not config.dataset_messages_field:
@@ -83,18 +99,20 @@ def _content(
         asked = _guessed(columns, config, has_images)
     if not asked and columns.among(known.CHOSEN):
         return _of_preference(columns, record, config)
-    if not asked and not has_images and not columns.is_blank and {*columns.all}.isdisjoint(_ASKING):
+    if not asked and not has_images and not columns.is_blank and {*columns.all}.isdisjoint(ASKING):
         flags = _suggested(columns.cells)
         raise BadRecord(
-            f"none of its columns ({', '.join(columns.all)}) is known to hold a prompt. Name that one."
-            + f"\n  For example: {flags}" * bool(flags)
+            f"none of its columns ({', '.join(columns.all)}) is known to hold a prompt. "
+            "Name it with dataset_prompt_field." + f"\n  For example: {flags}" * bool(flags)
         )
     if asked and (sft.parse_turns(columns, asked[0]) or sft.is_turns(columns.cells.get(asked[0]))):
         return _chat(columns, config, sft.as_turns(columns, asked[0], "user"))
-    text = sft.joined(columns, asked)
-    if header and header in text and asked[0] in known.TEXTS:
-        return _open(text[: text.rindex(header)] + header + text.rpartition(header)[2].partition("\n")[1])
-    is_turn_of_chat = config.use_chat_template or has_images or columns.among((*known.SYSTEMS, "tools", "history"))
+    text, header = sft.joined(columns, asked), texts.header
+    is_text = len(asked) == 1 and asked[0] in (*known.TEXTS, column_name(config.dataset_text_field or ""))
+    if is_text and header and header in text:
+        return _open(text[: text.rindex(header)] + header + "\n" * text.rpartition(header)[2].startswith("\n"))
+    is_asked = config.use_chat_template and not (is_text and texts.are_documents)
+    is_turn_of_chat = is_asked or has_images or columns.among((*known.SYSTEMS, "tools", "history"))
     if not (text.strip() or has_images):
         return None
     return _chat(columns, config, [{"role": "user", "content": text}]) if is_turn_of_chat else _open(text)
@@ -103,19 +121,24 @@ def _content(
 def _guessed(columns: Columns, config: RunConfig, has_images: bool) -> list[str]:
     """The columns that are joined into the question. Beside an image, a text alone is its caption."""
     answer = asked_for(config)
-    free = [name for name in (*_ASKING, *known.CONVERSATIONS) if name not in answer]
+    free = [name for name in (*ASKING, *known.CONVERSATIONS) if name not in answer]
     free = [name for name in free if not (has_images and name in known.TEXTS)]
     prompt = columns.one_of([name for name in known.PROMPTS if name in free], None, "dataset_prompt_field")
     prompt = prompt or next(iter(columns.among(free)), None)
-    if (
-        not prompt
-        and len(columns.all) == 1
-        and not has_images
-        and columns.all[0] not in (*known.ANSWERS, *known.CHOSEN)
-    ):
-        prompt = columns.all[0]
     contexts = (name for name in columns.among(known.CONTEXTS) if name != prompt and name not in answer)
-    return [prompt, *contexts] if prompt else []
+    asked = [prompt, *contexts] if prompt else []
+    for name in columns.among(known.TEXTS) if asked and not (has_images or columns.among(known.ANSWERS)) else ():
+        if (
+            name not in (*asked, *answer)
+            and str(columns.cells[name]).strip()
+            and str(columns.cells[asked[0]]) not in str(columns.cells[name])
+        ):
+            raise BadRecord(
+                f"its {name} may be what {asked[0]} is about.\n"
+                f"  To put it after the question: --dataset_prompt_field {' '.join(asked)} {name}\n"
+                f"  To answer without: {unused_columns.ignoring([name], config)}"
+            )
+    return asked
 
 
 def _chat(columns: Columns, config: RunConfig, turns: list[Message]) -> Chat | None:
@@ -157,5 +180,6 @@ def _before_last_span(tokens: Tokens | None) -> Tokens | None:
 
 def _suggested(record: Mapping[str, object]) -> str:
     texts = [name for name, cell in record.items() if isinstance(cell, str) or is_turn(cell)]
+    texts = [name for name in texts if column_name(name) not in (*known.ANSWERS, *known.CHOSEN, *known.REJECTED)]
     longest = max(texts, key=lambda name: len(str(record[name])), default=None)
     return f"--dataset_prompt_field {shlex.quote(column_name(longest))}" if longest else ""

@@ -8,6 +8,7 @@ from typing import Any
 from xlatune.config import RunConfig
 from xlatune.data.formats import columns as known
 from xlatune.data.formats.columns import asked_for
+from xlatune.data.formats.generated import answers_in
 from xlatune.data.formats.messages import is_turn
 from xlatune.data.readers.values import column_name
 
@@ -58,14 +59,15 @@ def has_format(columns: Iterable[str], config: RunConfig | None = None) -> bool:
         return True
     if not names.isdisjoint((*known.IMAGES, "file_name")) and "caption" in names:
         return True
-    is_pair = not names.isdisjoint(known.PROMPTS + known.SECOND_PROMPTS) and not names.isdisjoint(
-        known.ANSWERS + known.CHOSEN
-    )
+    has_answer = not names.isdisjoint((*known.ANSWERS, *known.CHOSEN, "generated_text", "generated_text_1"))
+    is_pair = has_answer and not names.isdisjoint(known.PROMPTS + known.SECOND_PROMPTS)
     return is_pair or not names.isdisjoint((*known.CONVERSATIONS, *known.TEXTS, "input_ids", "segments"))
 
 
 class Schema:
     """The readers' `Expected`."""
+
+    is_for_prompts = False
 
     def __init__(self, config: RunConfig) -> None:
         self.config, self.asked = config, asked_for(config)
@@ -84,6 +86,10 @@ class Schema:
 
     def opens_a_conversation(self, first: Any) -> bool:
         return is_turn(first) and not (self.config.dataset_text_field or self.config.dataset_completion_field in first)
+
+    def is_a_record(self, content: Mapping[str, Any]) -> bool:
+        is_known = self.has_format(content, by_settings=False) or self.has_format(content)
+        return is_known or bool(answers_in(content))
 
     def inherited(self, outer: Mapping[str, Any]) -> dict[str, Any]:
         images = next((value for key, value in outer.items() if key.lower() in known.IMAGES), None)

@@ -85,7 +85,9 @@ def read(file: DataFile, expected: Expected) -> Iterator[Item]:
                 f"{file.name}, line {line}: it has {len(row)} cell(s), and there are {len(columns)} columns. "
                 f"Remove the row, or put double quotes around a cell that holds {layout.separator!r} or a line break."
             )
-        yield Item(f"{file.name}, line {line}", tables.record(columns, row), sum(map(len, row)), doubts.get(line, ()))
+        yield Item(
+            f"{file.name}, line {line}", tables.record(columns, row, expected), sum(map(len, row)), doubts.get(line, ())
+        )
 
 
 class _Misquoted(UserError):

@@ -126,7 +126,7 @@ def _unwrapped(item: Item, expected: Expected) -> Iterator[Item]:
     if all(isinstance(cells, dict) and "0" in cells for cells in content.values()):
         rows = next(iter(content.values()))
         records = [{column: cells.get(row) for column, cells in content.items()} for row in rows]
-    elif not (expected.has_format(content, by_settings=False) or expected.has_format(content)):
+    elif not expected.is_a_record(content):
         lists = {key: own for key, own in content.items() if isinstance(own, list) and own and isinstance(own[0], dict)}
         if any(expected.opens_a_conversation(value[0]) for value in lists.values()):
             lists = {}  # it is a record, with a conversation under a name of its own

@@ -133,6 +133,7 @@ class Expected(Protocol):
 
     config: RunConfig
     asked: list[str]  # the columns that the settings name
+    is_for_prompts: bool  # the records are to be answered and written out again, and not learned
 
     def has_format(self, columns: Iterable[str], by_settings: bool = True) -> bool: ...
 
@@ -141,6 +142,8 @@ class Expected(Protocol):
     def suggested_flags(self, record: Mapping[str, object]) -> str: ...
 
     def opens_a_conversation(self, first: Any) -> bool: ...
+
+    def is_a_record(self, content: Mapping[str, Any]) -> bool: ...
 
     def inherited(self, outer: Mapping[str, Any]) -> dict[str, Any]:
         """The cells that records get from the mapping in whose list they stand."""

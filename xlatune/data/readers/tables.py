@@ -69,15 +69,16 @@ def no_header(name: str, rows: Sequence[Sequence[str]], expected: Expected) -> s
     sure = next((number for number, row in enumerate(rows[:_FEW_ROWS]) if _is_surely_a_header(row, expected)), None)
     number = next(number for number, row in enumerate(rows) if _width(row) >= width) if sure is None else sure
     names, below = names_of(rows[number]), rows[number + 1 :]
+    aim = "ask" if expected.is_for_prompts else "learn"
     columns = ["text"] if len(names) == 1 else ["question", "answer", *(f"other{n}" for n in range(3, len(names) + 1))]
     without = f"name its columns in order, as in: --dataset_columns {' '.join(columns)}"
     if not _looks_like_names(names, expected):
         return (
-            f"{name} has no header row that says what to learn; it begins {', '.join(names)[:80]!r}.\n"
+            f"{name} has no header row that says what to {aim}; it begins {', '.join(names)[:80]!r}.\n"
             f"  If it has no header, {without}\n  Else {NAME_THE_COLUMNS}"
         )
     cells = {one: "".join("".join(row[n : n + 1]) for row in below) for n, one in enumerate(names) if one.strip()}
-    lines = [f"{name} has the columns {', '.join(cells)}, and their names do not say what to learn."]
+    lines = [f"{name} has the columns {', '.join(cells)}, and their names do not say what to {aim}."]
     if asked := expected.asked:
         near = did_you_mean(asked[0], map(column_name, cells))
         lines = [f"{name} has no column {asked[0]}; it has {', '.join(cells)}.{near}"]
@@ -97,5 +98,10 @@ def body(name: str, columns: list[str], rows: Iterable[tuple[int, list[str]]]) -
             yield number, row
 
 
-def record(columns: list[str], row: list[str]) -> dict[str, str]:
+def record(columns: list[str], row: list[str], expected: Expected) -> dict[str, str]:
+    """A column with no name, such as pandas' index, is not learned. Where records are written again, it is kept."""
+    if expected.is_for_prompts:
+        columns = [
+            name or f"Unnamed: {n}" * bool(cell) for n, (name, cell) in enumerate(zip(columns, row, strict=False))
+        ]
     return {name: reprs.marked(cell) for name, cell in zip(columns, row, strict=False) if name}

@@ -100,7 +100,7 @@ def read(file: DataFile, expected: Expected) -> Iterator[Item]:
             has_more = tables.filled(row[len(columns) :])
             yield Item(
                 f"{file.name}, row {number}",
-                tables.record(columns, row + [""] * len(columns)),
+                tables.record(columns, row + [""] * len(columns), expected),
                 sum(map(len, row)),
                 (warning("a cell stands beyond the last named column, and is not read"),) if has_more else (),
             )

@@ -8,7 +8,7 @@ from typing import Any
 from upath import UPath
 
 from xlatune.utils import storage
-from xlatune.utils.filenames import MANIFEST
+from xlatune.utils.filenames import MANIFEST, progress_of
 
 _OF_A_RUN = re.compile(
     r"checkpoint-\d+|tensorboard|profile|wandb|metrics\.jsonl|(run|checkpoint|trainer_state|(train|eval|all)_results)\.json|"
@@ -75,4 +75,6 @@ def written(root: UPath, names: list[str], output_dir: str) -> dict[str, str]:
     for name in names:
         if folder := next((folder for folder in folders if f"{name}/".startswith(folder)), None):
             found[name] = name if folder == f"{name}/" else folder
+        elif progress_of(name.rpartition("/")[2]) in children[name.rpartition("/")[0]]:
+            found[name] = name
     return found

@@ -27,7 +27,7 @@ Program = Callable[["XlaPrograms"], Tensors]
 
 
 class XlaPrograms(Programs):
-    """For one trace. Its public methods without a base give a graph's outputs."""
+    """For one trace. `empty` and the three that begin with `after` each give a graph's outputs."""
 
     def __init__(
         self,
@@ -75,9 +75,8 @@ class XlaPrograms(Programs):
             return placed(self.step(self._held, self._batch, filters, Progress.of(placed(Progress.of(carry)))))
 
         first = placed(self.begin(self._held, self._batch))
-        last = Progress.of(
-            placed(Progress.of(loop(body, self._inputs[STEPS][0], BLOCK, first, [], self._inputs.values())))
-        )
+        carried = loop(body, self._inputs[STEPS][0], BLOCK, first, [], self._inputs.values())
+        last = Progress.of(placed(Progress.of(carried)))
         return {_TOKENS: last.tokens, _LOG_PROBS: last.log_probs} | self._named(self.end(self._held, self._batch, last))
 
     def run(self, function: BatchFunction, batch: Batch, cache: Cache) -> Tensors:
@@ -167,9 +166,8 @@ class SpmdDecoder:
 
     def read(self, batch: Tensors) -> None:
         images = sum(tensor.numel() for name, tensor in batch.items() if "/" in name)  # their arrays may grow
-        details = f", {self._shape.readers} × {self._shape.chunk} tokens" + f", {images:,} values of images" * bool(
-            images
-        )
+        details = f", {self._shape.readers} × {self._shape.chunk} tokens"
+        details += f", {images:,} values of images" if images else ""
         self._run("prompt", details, XlaPrograms.after_reading, batch)
 
     def copy(self, batch: Tensors) -> None:
