@@ -8,7 +8,7 @@ import tempfile
 from benchmarks.children import print_table
 from benchmarks.plan import LORA, QLORA, plan
 
-CASES = [("v5e-8", LORA, 96), ("v5e-8", LORA, 256), ("v5e-8", LORA, 640), ("v5e-1", QLORA, 48)]
+CASES = [("v5e-8", LORA, 96), ("v5e-8", LORA, 256), ("v5e-8", LORA, 640), ("v5e-1", QLORA, 40)]
 HEADER = [
     "TPU",
     "sequences",

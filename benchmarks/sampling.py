@@ -9,16 +9,16 @@ cache) or continuous-N. Loading is not timed.
 import argparse
 import json
 import os
+import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.children import PeakMemory, in_child, print_table
 
 MODEL, SAMPLES, NEW = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 256
-CASES = ["xlatune", "generate-64", "generate-256", "continuous-64", "llama.cpp-64", "memory"]
+CASES = ["xlatune", "static-64", "llama.cpp-256", "memory"]
 
 
 def ours(questions):
@@ -106,46 +106,21 @@ def in_transformers(questions, kind, rows):
 
 
 def in_llama_cpp(questions, rows):
-    """llama-server, which must be on the PATH, with continuous batching and its cache of prompts, in 16 bits."""
-    import requests
+    """llama-batched-bench, which must be on the PATH. It takes no questions, and neither samples nor stops."""
     from huggingface_hub import snapshot_download
 
-    from tests.support import servers
     from xlatune.export.gguf.llama_cpp import LlamaCpp
 
-    _, prompts = prompts_of(questions)
+    prompts = prompts_of(questions)[1]
+    length, new = sum(map(len, prompts)) // len(prompts), 16
     with tempfile.TemporaryDirectory() as folder:
-        model, port = f"{folder}/model.gguf", servers.free_port()
         source = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-        LlamaCpp(False, Path(folder)).convert(Path(source), Path(model), "f16", "model", {})
-        flags = f"--host 127.0.0.1 --port {port} --offline --device none --parallel {rows} --ctx-size {512 * rows}"
-
-        def ask(prompt):
-            drawn = {
-                "n_predict": NEW,
-                "temperature": 1.0,
-                "top_k": 0,
-                "top_p": 1.0,
-                "min_p": 0.0,
-                "samplers": ["temperature"],
-            }
-            while (
-                reply := requests.post(f"http://127.0.0.1:{port}/completion", json=drawn | {"prompt": prompt})
-            ).status_code == 503:
-                time.sleep(0.1)
-            return reply.json()["tokens_predicted"]
-
-        with (
-            servers.serving(["llama-server", "--model", model, *flags.split()], port),
-            ThreadPoolExecutor(rows) as pool,
-        ):
-            ask([1])
-            started = time.perf_counter()
-            return (
-                sum(pool.map(ask, [one for one in prompts for _ in range(SAMPLES)])),
-                time.perf_counter() - started,
-                "",
-            )
+        LlamaCpp(False, Path(folder)).convert(Path(source), Path(folder, "model.gguf"), "f32", "model", {})
+        flags = f"--device none -c {256 * rows} -npp {length} -ntg {new} -npl {rows} -pps --output-format jsonl"
+        command = ["llama-batched-bench", "-m", f"{folder}/model.gguf", *flags.split()]
+        said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    found = json.loads(next(line for line in said.splitlines() if line.startswith("{")))
+    return rows * new, found["t_tg"], f"{new} tokens after a prompt of {length}"
 
 
 def peak_memory(questions, count):
@@ -176,7 +151,7 @@ def peak_memory(questions, count):
 def row(case, questions):
     kind, _, rows = case.partition("-")
     if kind == "memory":
-        return [case, "", "", "", "; ".join(in_child(peak_memory, questions, count) for count in (3000, 30_000))]
+        return [case, "", "", "", "; ".join(in_child(peak_memory, questions, count) for count in (1000, 10_000))]
     work = {"xlatune": (ours,), "llama.cpp": (in_llama_cpp,)}.get(kind, (in_transformers, kind))
     tokens, seconds, notes = in_child(work[0], questions, *work[1:], *[int(rows or 0)] * bool(rows))
     return [case, f"{tokens:,}", f"{seconds:.0f}", f"{tokens / seconds:.1f}", notes]

@@ -15,7 +15,7 @@ from xlatune.utils.resources import free_memory
 FILLED = 0.9  # of a device's memory, at most: the rest covers the estimate's error
 _LONGEST_CHUNK = 128  # a TPU's lanes, and a recurrence's chunk there
 _READERS = 4  # chunks, whose matmuls then take longer than reading the weights does
-_ROWS_ON_A_HOST = 128  # its matmuls are then at their fastest
+_ROWS_ON_A_HOST = 256  # its matmuls are then at their fastest
 _LOGIT_COPIES, _SCORE_COPIES = 6, 3  # in fp32, that are alive at once
 
 

@@ -1,6 +1,6 @@
 """`xlatune generate`: answer each record of a data set.
 
-A first pass reads all prompts, to find faults and the longest. The second answers them in segments of a fixed size,
+A first pass reads all prompts, to find faults and the longest. The second answers them in segments of fixed sizes,
 each from an empty cache. A resumed command begins at a segment's start, so it repeats an unbroken one's batches, and
 even its rounding.
 """
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -32,8 +32,18 @@ from xlatune.inference.pace import Pace
 from xlatune.inference.prompts import Prompts, row_of
 from xlatune.utils.console import heartbeat, say
 
-# Batches in a segment. At its end rows fall idle, which costs time only where shapes are static.
+# The most batches in a segment. At its end rows fall idle, which costs time only where shapes are static.
 _BATCHES, _SHRINKING_BATCHES, _ON_THE_HOST = 8, 2, 8
+
+
+class Sizes(NamedTuple):
+    """Of segments, in records. They double, so that the first answers can soon be read."""
+
+    first: int
+    most: int
+
+    def after(self, done: int) -> int:
+        return min(self.most, max(self.first, done))
 
 
 def generate(backend: Backend, config: RunConfig, options: GenerateOptions) -> dict[str, int]:
@@ -63,10 +73,10 @@ def generate(backend: Backend, config: RunConfig, options: GenerateOptions) -> d
             return {"records": total, "done": total}
         if done:
             say(f"Going on after the {done:,} record(s) that {output.path} has answers to.")
-        size, rows = _segment_size(pair, prompts, extent, state["kept"].get("rows"))
+        sizes, rows = _segment_sizes(pair, prompts, extent, state["kept"].get("rows"))
         output.state["kept"] = {"rows": rows, "date": prompts.date.isoformat()}
         try:
-            done = _answer(pair, prompts, output, options, size, done, total)
+            done = _answer(pair, prompts, output, options, sizes, done, total)
         except KeyboardInterrupt:
             if group.is_first:
                 output.end(prompts.rows, False)
@@ -77,10 +87,10 @@ def generate(backend: Backend, config: RunConfig, options: GenerateOptions) -> d
     return {"records": total, "done": done}
 
 
-def _segment_size(pair: Pair, prompts: Prompts, extent: Extent, rows: int | None) -> tuple[int, int | None]:
+def _segment_sizes(pair: Pair, prompts: Prompts, extent: Extent, rows: int | None) -> tuple[Sizes, int | None]:
     """In records, and the rows on a device. `rows` are those of an earlier attempt."""
     if not isinstance(generator := pair.generator(), DeviceGenerator):
-        return max(1, _ON_THE_HOST // extent.samples), None
+        return Sizes(1, max(1, _ON_THE_HOST // extent.samples)), None
     pair.put()
     shape = generator.prepare(extent, rows)
     if not generator.fits:
@@ -91,18 +101,19 @@ def _segment_size(pair: Pair, prompts: Prompts, extent: Extent, rows: int | None
     at_once = shape.rows * pair.backend.mesh.batch_shards
     say(f"Making {extent.answers:,} answer(s), {at_once:,} at a time, to prompts of up to {extent.longest:,} tokens.")
     batches = _SHRINKING_BATCHES if generator.room.shrinks else _BATCHES
-    return max(pair.backend.mesh.batch_shards, batches * at_once // extent.samples), shape.rows
+    first = max(pair.backend.mesh.batch_shards, at_once // extent.samples)
+    return Sizes(first, batches * first), shape.rows
 
 
 def _answer(
-    pair: Pair, prompts: Prompts, output: Output, options: GenerateOptions, size: int, done: int, total: int
+    pair: Pair, prompts: Prompts, output: Output, options: GenerateOptions, sizes: Sizes, done: int, total: int
 ) -> int:
     """Each attempt does one segment at least, or a short time limit would never let the work end."""
     group, count, asked = pair.backend.process_group, options.num_generations, prompts.asked(done, {})
     stopper, cut = Stopper(options.started, pair.config.max_minutes), 0
     heartbeat.stop()
     with Pace(done * count, total * count) as pace:
-        while segment := list(islice(asked, size)):
+        while segment := list(islice(asked, sizes.after(done))):
             started, given = time.monotonic(), [one.prompt for one in segment if one.prompt]
             copies, samples = [one for one in given for _ in range(count)], [*range(count)] * len(given)
             answers = iter(pair.generate(copies, options.sampling, Events(progress=pace.add), samples))
@@ -110,7 +121,7 @@ def _answer(
             made, rows = [_columns(own, options) for own in each], [row_of(one.record) for one in segment]
             group.first(lambda: output.add(rows, made))  # noqa: B023
             done, cut = done + len(segment), cut + sum(one["finish_reason"] == "length" for one in chain(*each))
-            if any(group.gather(stopper.reason(time.monotonic() - started))):
+            if any(group.gather(stopper.reason((time.monotonic() - started) * sizes.after(done) / len(segment)))):
                 break
     if cut:
         say(f"{cut:,} answer(s) were cut before their end. max_new_tokens is {options.sampling.max_new_tokens:,}.")
