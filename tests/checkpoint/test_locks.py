@@ -19,7 +19,7 @@ from xlatune.utils import storage
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])
 def no_flock(request):
-    with patch("fcntl.flock", side_effect=OSError(request.param, "no locks")), patch.object(lock, "LEASE_SECONDS", 0.6):
+    with patch("fcntl.flock", side_effect=OSError(request.param, "no locks")), patch.object(lock, "LEASE_SECONDS", 1.5):
         yield
 
 
