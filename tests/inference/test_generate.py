@@ -16,6 +16,8 @@ from tests.support import oracle, tiny
 from tests.support.children import train
 from xlatune import UserError, notebook
 from xlatune.data.build import DataRequest, build_data
+from xlatune.data.formats.generated import by_answer
+from xlatune.data.notes import Rules, reading_by
 from xlatune.data.prompts import PromptEncoder, asked_by
 from xlatune.data.tokenize import ModelLimits
 from xlatune.data.types import Item
@@ -181,6 +183,13 @@ def test_sft_learns_each_answer_that_ended_in_place_of_the_records_own(tiny_mode
             for text in ("- a", "c")
         ]
         assert [example.tokens.tolist() for example in data.as_read] == wanted
+
+
+def test_a_run_of_an_earlier_release_keeps_the_answer_that_it_read():
+    item = Item("row 1", {"prompt": "a", "response": "own", "generated_text": "made", "finish_reason": "stop"})
+    assert [one.record["response"] for one in by_answer(iter([item]))] == ["made"]
+    with reading_by(Rules("earlier", is_lenient=True)):
+        assert list(by_answer(iter([item]))) == [item]
 
 
 def test_a_model_that_transformers_must_run_draws_as_the_device_would(generated, questions, tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 
 from xlatune.data.formats import columns as known
 from xlatune.data.formats.messages import conversation
-from xlatune.data.notes import warning
+from xlatune.data.notes import is_lenient, warning
 from xlatune.data.readers.reprs import stored
 from xlatune.data.readers.values import column_name, copy_of, native
 from xlatune.data.types import BadRecord, Item
@@ -33,7 +33,7 @@ def by_answer(items: Iterator[Item]) -> Iterator[Item]:
 
 
 def answers_in(record: Any) -> list[tuple[str, str]] | None:
-    if not isinstance(record, Mapping):
+    if not isinstance(record, Mapping) or is_lenient():
         return None
     if isinstance(listed := record.get("answers"), list):
         is_ours = all(isinstance(one, Mapping) and one.keys() >= {"text", "finish_reason"} for one in listed)
