@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from gpu_backend import checks, device, float16, lean_lora, onednn, recompiles, sharding
+from gpu_backend import checks, device, float16, lean_linears, onednn, recompiles, sharding
 from gpu_backend.attention import ByExample, Flex
 from gpu_backend.codes import ShardedCodes
 from gpu_backend.update import FsdpShards
@@ -106,7 +106,12 @@ class FsdpBackend(EagerBackend):
                 self._backward(objective, micro_batches[0], numbers_of(update, self._optimizer))
             if not self.all_agree(float16.are_finite(self._take_gradients())):
                 raise Overflow("On its first batch, this model's gradients are too large for float16.")
-        super().forward_backward(objective, micro_batches, update)
+        with lean_linears.lean(self._model.train()) if self._is_lean else nullcontext():
+            super().forward_backward(objective, micro_batches, update)
+
+    @property
+    def _is_lean(self) -> bool:
+        return not (self._on_gpu or self._compiled) and self.dtype == torch.float32
 
     def _local_values(self) -> list[Tensor]:
         return [sharding.local(parameter) for parameter in self._parameters]
@@ -209,11 +214,10 @@ class FsdpBackend(EagerBackend):
     @contextmanager
     def decoding(self, shape: CacheShape) -> Iterator[Decoder]:
         whole = partial(sharding.unsharded, self._model, self._meta_model, self._codes, self.mesh)
-        is_lean = not (self._on_gpu or self._compiled) and self.dtype == torch.float32
         with (
             super().decoding(shape) as decoder,
             whole() if self._is_unsharded else nullcontext(),
-            lean_lora.lean(self._model) if is_lean else nullcontext(),
+            lean_linears.lean(self._model, shape.rows * self._is_unsharded) if self._is_lean else nullcontext(),
         ):
             yield decoder
 

@@ -1,6 +1,8 @@
 """Large fp32 linear layers through oneDNN on AMD's CPUs, where torch's MKL takes three times as long."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +11,35 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xlatune.model.checks.kernel_check import TOLERANCE, agrees
-from xlatune.patches.torch_private import onednn_linear, operations_by
+from xlatune.patches.torch_private import onednn_linear, onednn_packed, operations_by
 
 _LEAST_WEIGHTS, _LEAST_TOKENS = 10**5, 32  # below either, preparing each new shape costs more than it saves
 _plain = F.linear
 
 
-def where_faster() -> AbstractContextManager[Any]:
+@cache
+def is_faster() -> bool:
     """It goes by the vendor and not by a timing, so that a resumed run rounds as it did."""
     with suppress(OSError):
-        if "AuthenticAMD" in Path("/proc/cpuinfo").read_text() and torch.backends.mkldnn.is_available() and _works():
-            return operations_by({"nn.functional.linear": linear})
-    return nullcontext()
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text() and torch.backends.mkldnn.is_available() and _works()
+    return False
+
+
+def where_faster() -> AbstractContextManager[Any]:
+    return operations_by({"nn.functional.linear": linear}) if is_faster() else nullcontext()
+
+
+def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+    """A linear layer with no gradients, on its own copy of the weight. None if that is too small to gain."""
+    if weight.numel() < _LEAST_WEIGHTS:
+        return None
+    copy = onednn_packed(weight.contiguous())
+
+    def forward(input: Tensor) -> Tensor:
+        output = onednn_linear(input.contiguous(), copy)
+        return output if bias is None else output + bias
+
+    return forward
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -61,6 +80,11 @@ def _works() -> bool:
         output = function(*inputs)
         return [output, *torch.autograd.grad(output, inputs, given[2])]
 
+    def fast() -> list[Tensor]:
+        return [*both_ways(_Linear.apply), onednn_linear(given[0], onednn_packed(given[1]))]
+
+    def plain() -> list[Tensor]:
+        return [*both_ways(_plain), _plain(*given[:2])]
+
     with torch.enable_grad():
-        fast, plain = (lambda: both_ways(_Linear.apply)), (lambda: both_ways(_plain))
         return agrees("oneDNN's matmul", "torch's own", fast, plain, TOLERANCE[torch.float32])

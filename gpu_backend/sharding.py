@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +21,11 @@ from xlatune.model.meta_model import MetaModel
 from xlatune.patches.torch_private import without_forward_hooks
 
 
+@torch.no_grad()
 def local(tensor: Tensor) -> Tensor:
+    """Any operation on the DTensor itself would take a hundred times as long."""
     assert isinstance(tensor, DTensor)
-    return tensor.detach().to_local()  # type: ignore[attr-defined]
+    return tensor.to_local().detach()
 
 
 def shard_model(meta_model: MetaModel, devices: DeviceMesh, compiled: bool, remat: Remat) -> LanguageModel:
@@ -73,9 +75,10 @@ def unsharded(model: nn.Module, meta_model: MetaModel, codes: ShardedCodes, mesh
     held, gathered = {weight: weight.get() for weight in meta_model.weights}, codes.gathered()
     try:
         for weight, value in held.items():
-            if isinstance(value, DTensor):
-                part: Any = value.detach().to(meta_model.dtype)
-                gathered[weight] = part.full_tensor() if mesh.copy_size > 1 else local(part)
+            if isinstance(value, DTensor) and mesh.copy_size > 1:
+                gathered[weight] = cast(DTensor, value.detach().to(meta_model.dtype)).full_tensor()
+            elif isinstance(value, DTensor):
+                gathered[weight] = local(value).to(meta_model.dtype)
         for weight, value in gathered.items():
             weight.put(nn.Parameter(value, False))
         with without_forward_hooks([model, *meta_model.blocks]):

@@ -1,8 +1,10 @@
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
 from torch.nn import functional as F
 
-from gpu_backend import onednn
+from gpu_backend import lean_linears, onednn
 from tests.support import oracle, runs, tiny
 
 
@@ -28,6 +30,22 @@ def test_so_it_does_for_a_few_rows_that_decode():
         ours = onednn.linear(*given)
     assert any("mkldnn" in event.name for event in seen.events())
     torch.testing.assert_close(ours, F.linear(*given), atol=1e-3, rtol=0)
+
+
+def test_packed_weights_hold_the_adapter_as_it_is_now(monkeypatch):
+    monkeypatch.setattr(onednn, "is_faster", lambda: True)
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(300, 400), nn.Linear(400, 300, bias=False), nn.Linear(300, 5))
+    model = get_peft_model(layers, LoraConfig(target_modules=["0", "2"], init_lora_weights=False)).eval()
+    given = torch.randn(4, 1, 300)
+    for _ in range(2):
+        with torch.no_grad():
+            expected = model(given)
+            with lean_linears.lean(model, rows=4), torch.profiler.profile() as seen:
+                torch.testing.assert_close(model(given), expected, atol=1e-4, rtol=0)
+            assert sum(event.name == "mkldnn::_linear_pointwise" for event in seen.events()) == 2
+            torch.testing.assert_close(model(given), expected, atol=0, rtol=0)
+            layers[0].lora_B["default"].weight.mul_(3)
 
 
 def test_a_model_that_is_wide_enough_for_it_trains_as_in_transformers(cpu, settings, chat_files, tmp_path):

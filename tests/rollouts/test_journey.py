@@ -93,6 +93,14 @@ def test_a_trl_script_gives_the_commands_run(name, grpo, cpu, policy, tmp_path):
     assert trainer.evaluate()["eval_reward"] != before and isinstance(trainer.model, PeftModel)
 
 
+def test_eval_leaves_out_the_prompts_that_were_trained_on(grpo, cpu, tmp_path):
+    mixed = tiny.write_jsonl(tmp_path / "mixed.jsonl", [*job.records(48)[:3], *job.records(1, seed=9)])
+    output = cpu(1).train(grpo(eval_dataset_name=mixed, max_steps=1))
+    for flags in ((), ("--eval_dataset_name", mixed)):
+        tuned = evaluated(output, *flags)["tuned"]
+        assert (tuned["examples"], tuned["seen_in_training"]) == (1, 3)
+
+
 @pytest.mark.slow
 def test_the_best_step_has_the_highest_held_out_reward(grpo, cpu):
     def peaking(completion_ids, trainer_state, **_):

@@ -67,8 +67,9 @@ class LossOps:
     def log_probs(
         self, hidden: Tensor, targets: Tensor, head: Head, trained: Sequence[Tensor], vocabulary: int
     ) -> Tensor:
-        """Of each target, and 0 where there is none. The backward pass forms each chunk's logits again."""
-        return _LogProbs.apply(targets, head, self._chunk_length(targets, vocabulary), self, hidden, *trained)
+        """Of each target, and 0 where there is none. If `head` is trained, the backward pass forms the logits again."""
+        kind = _OfFrozenHead if torch.is_grad_enabled() and hidden.requires_grad and not trained else _LogProbs
+        return kind.apply(targets, head, self._chunk_length(targets, vocabulary), self, hidden, *trained)
 
     def target_log_probs(self, logits: Tensor, targets: Tensor) -> Tensor:
         """One chunk's."""
@@ -81,12 +82,17 @@ class LossOps:
 
     def cross_entropy(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
         """One chunk's summed loss, and its gradient."""
+        if not with_grad:
+            return -self.target_log_probs(logits, targets).sum(), None
+        logs, grad = self.log_probs_and_gradient(logits, targets)
+        return -logs.sum(), grad
+
+    def log_probs_and_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Of one chunk. The gradient is that of its summed loss."""
         places, counted = targets.clamp(min=0).long().unsqueeze(-1), (targets >= 0).unsqueeze(-1).float()
         logs = logits.log_softmax(-1, dtype=torch.float32)
-        loss = -(logs.gather(-1, places) * counted).sum()
-        if not with_grad:
-            return loss, None
-        return loss, logs.exp_().mul_(counted).scatter_add_(-1, places, -counted).to(logits.dtype)
+        own = (logs.gather(-1, places) * counted).squeeze(-1)
+        return own, logs.exp_().mul_(counted).scatter_add_(-1, places, -counted).to(logits.dtype)
 
     def after(self, tensor: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         """`tensor`, not to be computed before `earlier`. Eager torch keeps the order by itself."""
@@ -195,3 +201,27 @@ class _LogProbs(torch.autograd.Function):
             hidden = ctx.ops.after(hidden.detach(), [weights])
             *_, grads = _chunk_gradients(ctx.ops, head, hidden, targets, trained, length, weights)
         return None, None, None, None, *(grad.to(hidden.dtype) for grad in grads)
+
+
+class _OfFrozenHead(torch.autograd.Function):
+    """A target's log-probability depends on one hidden state alone, so its gradient is known but for a factor."""
+
+    @staticmethod
+    def forward(ctx: Any, targets: Tensor, head: Head, length: int, ops: LossOps, hidden: Tensor) -> Tensor:
+        logs: list[Tensor] = []
+        grads: list[Tensor] = []
+        for part, wanted in zip(hidden.split(length, 1), targets.split(length, 1), strict=True):
+            part = ops.after(part, [*logs[-1:], *grads[-1:]]).detach().requires_grad_()
+            with torch.enable_grad():
+                logits = head(part)
+            own, logits_grad = ops.log_probs_and_gradient(logits.detach(), wanted)
+            logs.append(own)
+            grads += torch.autograd.grad(logits, part, logits_grad)
+            del logits, logits_grad
+        ctx.grad = torch.cat(grads, 1)
+        return torch.cat(logs, 1)
+
+    @staticmethod
+    def backward(ctx: Any, factors: Tensor) -> tuple[Tensor | None, ...]:
+        grad, ctx.grad = ctx.grad, None
+        return None, None, None, None, (grad.float() * -factors.unsqueeze(-1)).to(grad.dtype)

@@ -1,6 +1,7 @@
 """The operations of a forward pass that each backend may do in its own way."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -78,6 +79,9 @@ class TpuOps(DeviceOps):
     cross_entropy = staticmethod(cross_entropy_by_comparing)
     target_log_probs = staticmethod(log_probs_by_comparing)
     argmax = staticmethod(argmax_by_comparing)
+
+    def log_probs_and_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return self.target_log_probs(logits, targets), cast(Tensor, self.cross_entropy(logits, targets, True)[1])
 
     def sum_by_example(self, values: Tensor, segments: Tensor) -> Tensor:
         return (segments[:, :, None] == segments[:, None, :]).to(values.dtype) @ values

@@ -71,6 +71,11 @@ def onednn_linear(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(input, weight, None, "none", [], "")
 
 
+def onednn_packed(weight: torch.Tensor) -> torch.Tensor:
+    """A copy in the layout to which `onednn_linear` would otherwise bring it at every call."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+
+
 _OF_XLA = "tracing for XLA: torch_xla lacks it, sends it to the host, or gets it wrong"
 # The operations that are replaced for a while, each with who does it and why.
 OPERATIONS = {
