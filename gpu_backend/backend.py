@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -249,6 +249,10 @@ class FsdpBackend(EagerBackend):
             "compiled_decoding": bool(self.decodes_compiled),
             "recompile_limit_reached": self._limit.is_reached,
         }
+
+    def twin(self) -> Self:
+        vars(other := super().twin()).update(_undo=ExitStack(), _owns_group=False)
+        return other
 
     def unload(self) -> None:
         vars(self).pop("_codes", None)

@@ -4,18 +4,19 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from xlatune.backends.xla.runtime.environment import prepare_early
-from xlatune.config import DPOConfig, GRPOConfig, RLOOConfig, SFTConfig
+from xlatune.config import ClassificationConfig, DPOConfig, GRPOConfig, RewardConfig, RLOOConfig, SFTConfig
 from xlatune.config.registry import OBJECTIVES
 from xlatune.errors import RunError, UserError
 from xlatune.training.launch import train
 from xlatune.utils.versions import VERSION
 
 if TYPE_CHECKING:
-    from xlatune.inference.api import generate
+    from xlatune.inference.api import generate, predict
     from xlatune.objectives.contract import Objective
     from xlatune.objectives.sft import SFT
     from xlatune.trl_compat.dpo_trainer import DPOTrainer
     from xlatune.trl_compat.grpo_trainer import GRPOTrainer, RLOOTrainer
+    from xlatune.trl_compat.reward_trainer import RewardTrainer
     from xlatune.trl_compat.sft_trainer import SFTTrainer
 
 __version__ = VERSION
@@ -36,13 +37,17 @@ _LATE = {
 }
 __all__ = ["SFT", "DPOConfig", "DPOTrainer", "Objective", "RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
 __all__ += ["GRPOConfig", "GRPOTrainer", "RLOOConfig", "RLOOTrainer", "generate"]
+__all__ += ["ClassificationConfig", "RewardConfig", "RewardTrainer", "predict"]
 
 
 def __getattr__(name: str) -> Any:
     """These need torch, which `import xlatune` must not load. A TPU's variables are set before it is."""
-    if name == "generate":  # it is slow to import, and starts its backend as `train` does
-        return resolve_name("xlatune.inference.api:generate")
-    for module, names in [*_LATE.items(), *(entry.trainer.split(":") for entry in OBJECTIVES.values())]:
+    if name in ("generate", "predict"):  # each is slow to import, and starts its backend as `train` does
+        return resolve_name(f"xlatune.inference.api:{name}")
+    for module, names in [
+        *_LATE.items(),
+        *(entry.trainer.split(":") for entry in OBJECTIVES.values() if entry.trainer),
+    ]:
         if name in names.split():
             prepare_early()
             return resolve_name(f"{module}:{name}")

@@ -18,6 +18,8 @@ from typing import Any
 import yaml
 from upath import UPath
 
+from xlatune.checkpoint.folds import fold_name, read_folds
+from xlatune.checkpoint.record import read_run
 from xlatune.config.functions import Function, for_each
 from xlatune.config.grpo import FUNCTIONS
 from xlatune.config.parsing import build_config
@@ -60,15 +62,22 @@ def train(settings: Mapping[str, Any], objective: str = "sft") -> TrainResult:
 
     if objective not in OBJECTIVES:
         raise UserError(f"objective is {' or '.join(OBJECTIVES)}, not {objective!r}.")
-    name = build_config(dict(settings), OBJECTIVES[objective].config).output_dir
-    output, shown = UPath(os.path.expanduser(name)), display(SVG(loss_plot([])), display_id=True)
+    config = build_config(dict(settings), OBJECTIVES[objective].config)
+    top, shown = UPath(os.path.expanduser(name := config.output_dir)), display(SVG(loss_plot([])), display_id=True)
+    folds = 0 if getattr(config, "fold", None) else getattr(config, "folds", None) or 0
+
+    def current() -> UPath:
+        """Of several folds, the first that is not finished."""
+        folders = [top / fold_name(number + 1) for number in range(folds)] or [top]
+        return next((one for one in folders[:-1] if not (read_run(one) or {}).get("finished")), folders[-1])
+
     known: list[dict[str, Any]] = []
     with suppress(OSError, ValueError):
-        known += read_history(output)  # which may be another run's, until this one has written its own
+        known += read_history(current())  # which may be another run's, until this one has written its own
 
     def redraw() -> None:
         with suppress(OSError, ValueError):  # a line may be half written
-            if (history := read_history(output)) != known and shown:
+            if (history := read_history(current())) != known and shown:
                 known[:] = history
                 shown.update(SVG(loss_plot(history)))
 
@@ -78,12 +87,14 @@ def train(settings: Mapping[str, Any], objective: str = "sft") -> TrainResult:
             known.clear()
         finally:
             redraw()
-    facts = json.loads((output / "run.json").read_text())
+    facts = json.loads(((output := current()) / "run.json").read_text())
+    out_of_fold = (read_folds(top) or {}).get("out_of_fold", {})
+    last = [{"step": facts["step"]} | {f"eval_{key}": value for key, value in out_of_fold.items()}]
     return TrainResult(
         name,
         facts["step"],
         None if facts["finished"] else facts.get("stopped_for", "max_minutes"),
-        read_history(output),
+        last if out_of_fold else read_history(output),
     )
 
 
@@ -97,10 +108,11 @@ def evaluate(output_dir: str, **options: Any) -> dict[str, Any]:
 
 
 def report(output_dir: str) -> None:
-    """Show the run's report.html."""
+    """Show the run's report.html, or its first fold's."""
     from IPython.display import HTML, display
 
-    path = UPath(os.path.expanduser(output_dir)) / REPORT
+    folder = UPath(os.path.expanduser(output_dir))
+    path = (folder / fold_name(1) if read_folds(folder) else folder) / REPORT
     if not path.exists():
         raise UserError(f"There is no {path} yet. A run writes it when it ends or stops.")
     page = html.escape(path.read_text("utf-8"))  # in a frame, so that its style stays its own
@@ -127,6 +139,17 @@ def generate(model: str, prompts: Any, output_file: str | None = None, **options
             _command("generate", str(model), f"--pickled_prompts={given}", f"--output_file={name}", *_flags(options))
 
     return returned(write, prompts, output_file)
+
+
+def predict(model: str, records: Any, output_file: str | None = None, **options: Any) -> Any:
+    """As `xlatune.predict`: each of `records`, a list or a DataFrame, with its `prediction`."""
+
+    def write(name: str) -> None:
+        with storage.scratch_folder() as folder:
+            (given := folder / "records").write_bytes(pickle.dumps(records))
+            _command("predict", str(model), f"--pickled_records={given}", f"--output_file={name}", *_flags(options))
+
+    return returned(write, records, output_file)
 
 
 def export(source: str, output_dir: str, **options: Any) -> None:

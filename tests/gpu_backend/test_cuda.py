@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from gpu_backend.attention import ByExample, Flex
+from tests.classification import job as labelled
 from tests.generation import inside
 from tests.generation.test_on_device import assert_as_transformers
 from tests.gpu_backend.test_codes import assert_sharded, train_watched
 from tests.model.test_attention import compare_with_sdpa
 from tests.rollouts import job
-from tests.support import images, oracle, runs, tiny
+from tests.support import images, oracle, preferences, runs, tiny
 from tests.support.children import Ranks, train_until
 
 BACKEND = "cpu" if os.environ.get("XLATUNE_REHEARSE_CUDA") else "cuda"
@@ -76,6 +77,18 @@ def test_grpo_samples_as_it_trains(gpus, settings, tmp_path, dtype, changes):
     output = gpus.train(settings(gpus.devices, dtype=dtype, **own, **changes))
     assert max(runs.column(output, "sampling/sampling_logp_difference/mean")) < (1e-3 if dtype == "float32" else 0.1)
     assert runs.column(output, "kl")[0] < 1e-3 < runs.column(output, "kl")[-1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto", "float16"])
+@pytest.mark.parametrize("objective", ["classify", "reward"])
+def test_a_head_gives_the_cpus_curve(gpus, cpu, settings, tmp_path, objective, dtype):
+    records = labelled.records(40) if objective == "classify" else preferences.pairs(40)
+    own = {"objective": objective, "dataset_name": tiny.write_jsonl(tmp_path / "data.jsonl", records)}
+    own |= {"use_peft": True, "eval_fraction": 0.2, "max_steps": 5}
+    found, wanted = gpus.train(settings(gpus.devices, dtype=dtype, **own)), cpu(1).train(settings(**own))
+    for name in ("loss", "eval_log_loss"):
+        tolerance = 2e-3 if dtype == "float32" else 0.05
+        assert runs.column(found, name) == pytest.approx(runs.column(wanted, name), abs=tolerance)
 
 
 @pytest.mark.parametrize("use_dora", [False, True], ids=["qlora", "qdora"])

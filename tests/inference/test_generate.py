@@ -21,10 +21,10 @@ from xlatune.data.notes import Rules, reading_by
 from xlatune.data.prompts import PromptEncoder, asked_by
 from xlatune.data.tokenize import ModelLimits
 from xlatune.data.types import Item
+from xlatune.data.writers import Csv, Jsonl, Parquet
 from xlatune.export.export import export
 from xlatune.generation.sampling import Sampling
 from xlatune.inference import generate as command
-from xlatune.inference.formats import Csv, Jsonl, Parquet
 from xlatune.inference.options import GenerateOptions
 from xlatune.inference.output import Output
 

@@ -12,7 +12,7 @@ from tests.evaluation.conftest import printed, refusal
 from tests.inference.conftest import lines_of
 from tests.support import tiny
 from tests.support.commands import Command
-from xlatune.inference.formats import Csv, Jsonl, Parquet
+from xlatune.data.writers import Csv, Jsonl, Parquet
 
 DRAWN = {"temperature": 1.5, "max_new_tokens": 20, "logprobs": True, "backend": "cpu"}
 

@@ -4,12 +4,13 @@ A backend owns placement, sharding, the step and every move on or off a device. 
 what is trained on, what the loss is, or when to log, evaluate or save.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -82,6 +83,7 @@ class Job:
     saved_numbers: Mapping[str, Any] = field(default_factory=dict)  # what `numbers_to_save` gave
     carried: Mapping[str, Sliceable] = field(default_factory=dict)  # frozen tensors that an adapter brings, by path
     whole_base: bool = False  # the frozen weights are not sharded
+    beside: int = 0  # bytes on a device, that are kept for other models
     other_optimizer: Optimizer | None = None  # than that of the settings
 
     @cached_property
@@ -187,6 +189,10 @@ class Backend(ABC):
         """Replace the trained weights with this job's, which is otherwise the loaded one. Their moments stay."""
 
     @abstractmethod
+    def restart(self, job: Job) -> None:
+        """The same, with the moments and all else that a run changes. What is compiled stays."""
+
+    @abstractmethod
     def keep_weights(self, job: Job) -> None:
         """Hold this job's trained weights on the devices too, beside those that are in use."""
 
@@ -205,6 +211,10 @@ class Backend(ABC):
     @abstractmethod
     def moment_shards(self) -> Iterator[Shard]:
         """The same for the optimizer's state."""
+
+    def twin(self) -> Self:
+        """Another on the same devices, for a second model. It has nothing loaded, and is unloaded first."""
+        return copy.copy(self)
 
     def numbers_to_save(self) -> dict[str, Any]:
         """Any other state that a resumed run needs, as JSON values."""

@@ -89,7 +89,7 @@ class EagerBackend(Backend):
     def load(self, job: Job) -> None:
         self._objective, self._first_bad_step = job.objective, torch.zeros(1).to(self._device)
         self._config, self._optimizer, self._open_step = job.config, job.optimizer, None
-        self._meta_model, self.decodes_compiled = job.meta_model, None
+        self._meta_model, self.decodes_compiled, self._beside = job.meta_model, None, job.beside
         self._place(job)
 
     def put(self, micro_batch: MicroBatch) -> Prepared:
@@ -155,7 +155,7 @@ class EagerBackend(Backend):
 
     def _held_bytes(self) -> int:
         moments = sum(moment.nbytes for own in self._shards.moments for moment in own.values())
-        kept = sum(value.nbytes for value in self._shards.kept)
+        kept = self._beside + sum(value.nbytes for value in self._shards.kept)
         return moments + kept + sum(weight.nbytes for weight in self._meta_model.weights) // self.mesh.copy_size
 
     def room(self) -> Room:
@@ -196,6 +196,11 @@ class EagerBackend(Backend):
     def put_weights(self, job: Job) -> None:
         self._shards.put_weights(job)
         self._after_update()
+
+    def restart(self, job: Job) -> None:
+        self._shards.put_moments(job)
+        self._scale = self._scale and LossScale(self._device, job.saved_numbers.get("loss_scale"))
+        self.put_weights(job)
 
     def keep_weights(self, job: Job) -> None:
         self._shards.keep_weights(job)

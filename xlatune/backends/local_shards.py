@@ -29,13 +29,16 @@ class LocalShards(TrainedState):
         """
         self.weights, self.values, self.optimizer = job.meta_model.trained, values, optimizer
         self._mesh, self._device, self._add_shards = mesh, device, add_shards
-        self.moments: list[dict[str, Tensor]] = []
         self.kept: list[Tensor] = []
-        for weight, value in zip(self.weights, values, strict=True):
+        self.put_moments(job)
+
+    def put_moments(self, job: Job) -> None:
+        self.moments: list[dict[str, Tensor]] = []
+        for weight, value in zip(self.weights, self.values, strict=True):
             self.moments.append({})
             for moment, shape, dim in self._layout(weight):
                 local = torch.zeros(shape if dim is None else (len(value), *shape[1:]))
-                data = job.moment(moment_name(weight, moment), shape)[mesh.region(device, shape, dim)]
+                data = job.moment(moment_name(weight, moment), shape)[self._mesh.region(self._device, shape, dim)]
                 local[: len(data)] = data
                 self.moments[-1][moment] = local.to(value.device)
 

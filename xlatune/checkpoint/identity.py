@@ -131,6 +131,7 @@ class Identity:
             found.append("the evaluation data differs, so load_best_model_at_end cannot compare losses")
         if self.global_batch != earlier.global_batch:
             unit = "answers" if "num_generations" in self.settings else "sequences"
+            unit = self.batch_source if "truncation_side" in self.settings else unit
             remedy = _keeping(earlier.global_batch, devices, self.settings["per_device_train_batch_size"])
             found += [f"the global batch was {earlier.global_batch} {unit} and is now {self.global_batch}: {remedy}"]
         return found

@@ -22,6 +22,7 @@ import numpy as np
 from xlatune.config import RunConfig
 from xlatune.config.registry import DEFAULT, OBJECTIVES
 from xlatune.data.notes import CURRENT, Kind, Rule, Rules, texts_of
+from xlatune.data.task import Task
 from xlatune.data.types import Reading
 from xlatune.errors import UserError
 from xlatune.utils import storage
@@ -83,7 +84,7 @@ def reading_of(record: Record) -> Reading:
         return Reading(None, tokens, None, False, _EARLIER)
     stored = {"takes_images": False, "rules": _EARLIER.name} | record["reading"]  # these came in 0.4 and in 0.5
     date = stored["date"] and datetime.date.fromisoformat(stored["date"])
-    return Reading(**stored | {"date": date, "rules": RULES[stored["rules"]]})
+    return Reading(**stored | {"date": date, "rules": RULES[stored["rules"]], "task": Task.of_run(record)})
 
 
 def readings_of(record: Record) -> list[Reading]:

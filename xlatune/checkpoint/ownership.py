@@ -10,6 +10,7 @@ from typing import Any
 from upath import UPath
 
 from xlatune.checkpoint import retention
+from xlatune.checkpoint.folds import read_folds
 from xlatune.checkpoint.record import read_run
 from xlatune.errors import UserError
 from xlatune.result import METRICS
@@ -194,6 +195,8 @@ def _inferred(folder: UPath) -> dict[str, dict[str, Any]]:
             kind = ADAPTER_CONFIG if b"library_name: peft" in card else filenames.MODEL_CONFIG
             model = [CARD, *(name for name in _listing(folder) if kind_of(name) == kind or is_side_file(name))]
             model += [filenames.DIGESTS] * (not run and (folder / filenames.DIGESTS).is_file())
+    if read_folds(folder):
+        logs, model = [filenames.FOLDS], [filenames.OUT_OF_FOLD, *_evaluation_in(folder)]
     if run and "model_files" in run:
         model = run["model_files"] + [filenames.SAMPLES] * bool(run["settings"].get("sample_prompts"))
     if run:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xlatune.checkpoint import migrations
+from xlatune.checkpoint.folds import runs_in
 from xlatune.cli.saved_run import SavedRunParser
 from xlatune.config import RolloutConfig, RunConfig
 from xlatune.config.grpo import FUNCTIONS
@@ -18,7 +19,7 @@ from xlatune.evaluation.settings import check_loadable, config_of, config_of_mod
 from xlatune.training.launch import run_task
 from xlatune.utils.console import printable
 
-SUMMARY = "Score a model on held-out data, beside its base if it has one."
+SUMMARY = "Score a model on held-out data, beside its base or a baseline."
 _OF_TRAINING = ("dataset_weights", "dataset_fractions", "dataset_train_split", "dataset_streaming", "dataset_num_proc")
 _OF_DATA = [
     *(entry.name for entry in SETTINGS.values() if entry.name.startswith("dataset_")),
@@ -30,7 +31,7 @@ _OF_REWARDS = (*FUNCTIONS, "reward_weights", "reward_timeout", "num_generations_
 
 
 def run(argv: Sequence[str]) -> int:
-    settings = [*_OF_DATA, *_OF_REWARDS, "ref_model_name_or_path", "per_device_eval_batch_size"]
+    settings = [*_OF_DATA, *_OF_REWARDS, "truncation_side", "ref_model_name_or_path", "per_device_eval_batch_size"]
     parser = SavedRunParser("xlatune eval", SUMMARY, settings)
     parser.add_switch("--generate", "Let both models answer, and mark the answers.")
     parser.add_argument("--answer_pattern", help="A regular expression whose last match is the final answer.")
@@ -40,6 +41,10 @@ def run(argv: Sequence[str]) -> int:
     given = parser.read(argv)
     source, changes, as_json = given.pop("source"), given.pop("changes"), given.pop("json")
     json_file = given.pop("json_file")
+    runs = runs_in(source)
+    if runs != [source]:
+        given |= {"folds": tuple(runs), "output_dir": given["output_dir"] or source}
+    source = runs[0]
     record, of_data = find_record(source), tuple(name for name in _OF_DATA if name in changes)
     if record and issubclass(migrations.config_class(record), RolloutConfig):  # it is judged by its answers alone
         changes |= {"answer_pattern": pattern} if (pattern := given["answer_pattern"]) else {}
@@ -55,7 +60,8 @@ def run(argv: Sequence[str]) -> int:
         print(json.dumps(found["result"], indent=2))
         return 0
     lines = [*text.table(found["result"]), *text.endings(found["answers"])]
-    lines += ["", "For a standard benchmark:", text.harness_command(source, record, found["base"])] if record else []
+    if record and "base" in found:
+        lines += ["", "For a standard benchmark:", text.harness_command(source, record, found["base"])]
     print(printable("\n".join(lines)))
     return 0
 
@@ -80,7 +86,9 @@ def _check_own_data(record: dict[str, Any], given: Sequence[str]) -> None:
     settings, remedy = record["settings"], "Give data that it has not seen as --eval_dataset_name."
     if not record["fingerprints"]["eval_data"]:
         raise UserError(f"This run held no data out. {remedy}")
-    if (changed := [name for name in given if name != "dataset_name"]) and settings["eval_fraction"]:
+    if (changed := [name for name in given if name != "dataset_name"]) and (
+        settings["eval_fraction"] or settings.get("folds")
+    ):
         raise UserError(
             f"The held-out examples are drawn by their tokens, so --{changed[0]} could draw some that were trained on. "
             f"Remove it. Or: {remedy}"

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def inspect(config: RunConfig, as_json: bool, shown: int, thumbnails: str | None
                 for name, parts in _sides(data, index).items()
             }
             images = {"images": int(counts[index])} if counts[index] else {}
-            print(json.dumps(sides.get("", sides) | images))
+            print(json.dumps(sides.get("", sides) | images | _label(data, index)))
         return
     _show_examples(data, shown)
     _show_lengths(np.concatenate([corpus.lengths for corpus in data.as_read.corpora]), config.max_length)
@@ -47,6 +48,8 @@ def inspect(config: RunConfig, as_json: bool, shown: int, thumbnails: str | None
     schedule, noun = Schedule(config, source.steps_per_epoch), "pairs" if config.group_size == 2 else "examples"
     if isinstance(data.train, Prompts):
         print(f"\n{len(data.train):,} prompts, whose answers carry the loss. Columns: {', '.join(data.train.columns)}.")
+    elif config.counts_examples:
+        print(f"\n{len(data.train.examples):,} {noun}.")
     else:
         print(
             f"\n{len(data.train.examples):,} {noun} make {len(data.train):,} sequences, {data.train.fullness:.1%} full."
@@ -62,7 +65,15 @@ def inspect(config: RunConfig, as_json: bool, shown: int, thumbnails: str | None
 def _sides(data: Data, index: int) -> dict[str, list[tuple[str, bool]]]:
     """By "chosen" and "rejected", of which a labelled answer has one. An example of a fine-tune has no name."""
     names: dict[float | None, str] = {None: "", True: "chosen", False: "rejected"}
-    return {names[one.values.get("label")]: _parts(data, *one) for one in data.as_read.where(np.array([index]))}
+    own, task = data.as_read.where(np.array([index])), data.reading.task
+    return {"" if task and not task.is_reward else names[one.values.get("label")]: _parts(data, *one) for one in own}
+
+
+def _label(data: Data, index: int) -> dict[str, Any]:
+    if not (task := data.reading.task) or task.is_reward:
+        return {}
+    target: Any = data.as_read[index].values["label"]
+    return {"label": task.labels[target] if task.is_hard else dict(zip(task.labels, target, strict=True))}
 
 
 def _parts(data: Data, tokens: np.ndarray, trained: np.ndarray) -> list[tuple[str, bool]]:
@@ -77,7 +88,8 @@ def _parts(data: Data, tokens: np.ndarray, trained: np.ndarray) -> list[tuple[st
 def _show_examples(data: Data, count: int) -> None:
     in_colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
     before, after = ("\x1b[1;32m", "\x1b[0m") if in_colour else ("[[", "]]")
-    print(f"What carries loss is shown {before}like this{after}.")
+    what = "The token that the head reads" if data.reading.task and data.reading.task.has_head else "What carries loss"
+    print(f"{what} is shown {before}like this{after}.")
     for index in range(min(count, len(data.as_read))):
         entry = data.as_read.table[index]
         print(f"\n--- Example {index + 1}: {entry['length']:,} tokens, {entry['trained']:,} with a loss ---")
@@ -88,6 +100,8 @@ def _show_examples(data: Data, count: int) -> None:
             parts = [(shortened(text) if images else text, counts) for text, counts in parts]
             marked = (f"{before}{printable(text)}{after}" if counts else printable(text) for text, counts in parts)
             print(f"{name}:\n" * bool(name) + "".join(marked))
+        for label in _label(data, index).values():
+            print(printable(f"Label: {label}"))
 
 
 def _show_images(data: Data, counts: np.ndarray) -> None:

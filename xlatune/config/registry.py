@@ -3,6 +3,7 @@
 from dataclasses import Field, fields
 from typing import Any, NamedTuple
 
+from xlatune.config.classification import ClassificationConfig, RewardConfig
 from xlatune.config.dpo import DPOConfig
 from xlatune.config.grpo import GRPOConfig, RLOOConfig
 from xlatune.config.run import RunConfig
@@ -13,9 +14,10 @@ from xlatune.config.sft import SFTConfig
 class Entry(NamedTuple):
     config: type[RunConfig]
     objective: str
-    trainer: str
+    trainer: str | None  # for TRL's scripts
     summary: str
     batch_source: str = "xlatune.training.batch_source:DatasetSource"
+    run: str = "xlatune.training.run:run"
 
 
 _ENTRIES = (
@@ -39,6 +41,21 @@ _ENTRIES = (
         "xlatune.trl_compat.grpo_trainer:RLOOTrainer",
         "The same, by REINFORCE with a leave-one-out baseline.",
         "xlatune.rollouts.source:Rollouts",
+    ),
+    Entry(
+        ClassificationConfig,
+        "xlatune.objectives.classification:Classification",
+        None,
+        "Train a classifier or a regressor on labelled texts.",
+        "xlatune.classification.source:Labelled",
+        "xlatune.classification.folds:run_folds",
+    ),
+    Entry(
+        RewardConfig,
+        "xlatune.objectives.reward:Reward",
+        "xlatune.trl_compat.reward_trainer:RewardTrainer",
+        "Train a reward model on preferences.",
+        "xlatune.classification.source:Pairs",
     ),
 )
 OBJECTIVES = {entry.config.objective: entry for entry in _ENTRIES}

@@ -47,6 +47,7 @@ class RunConfig(  # a dataclass lists the fields of its last base first
 
     objective: ClassVar[str]  # its name in the registry
     default_rates: ClassVar = 2e-5, 2e-4  # of a whole model, and of an adapter
+    counts_examples: ClassVar[bool] = False  # in a batch, and not packed sequences
     other_names: ClassVar[frozenset[str]] = frozenset(trl_names.NAMES)
     own_names: ClassVar[frozenset[str]] = frozenset()  # those of them that `translate_own` takes
 
@@ -191,6 +192,11 @@ class RunConfig(  # a dataclass lists the fields of its last base first
     def group_size(self) -> int:
         """The examples of a record, which share a sequence. Each may have max_length tokens."""
         return 1
+
+    @property
+    def has_head(self) -> bool:
+        """Whether a new layer, which gives scores, takes the output layer's place."""
+        return False
 
     @property
     def record_parts(self) -> tuple[str, ...]:

@@ -90,6 +90,7 @@ class DataRequest(NamedTuple):
     relabel: Relabel | None = None
     encoder: Callable[..., Encoder] = Encoder
     holdout: Callable[[Examples, float, int], Split] = by_prompt
+    sources: tuple[list[Source], list[Source]] | None = None  # to train and to evaluate on, if they have been found
 
 
 def new_reading(config: RunConfig, devices: int) -> Reading:
@@ -108,12 +109,14 @@ def _build(request: DataRequest, reading: Reading) -> Data:
     if limits.positions and not is_open(given) and given.max_length > limits.positions:
         raise UserError(f"This model has {limits.positions} positions, so set max_length to that or less.")
     config, chat, encoder = encoding_for(request, reading)
-    train_sources, eval_sources = find_sources(config, Schema(encoder.config), train_dataset, eval_dataset)
+    train_sources, eval_sources = request.sources or find_sources(
+        config, Schema(encoder.config), train_dataset, eval_dataset
+    )
     filters.check_names([*train_sources, *eval_sources], config)
     train_sources = list(map(first_share, train_sources, config.dataset_fractions or repeat(1)))
     if config.packing and limits.why_unpacked:
         warn(f"Each example takes a sequence of its own: this model cannot be packed, as {limits.why_unpacked}.")
-    packed = config.packing and not limits.why_unpacked
+    packed = _packs(config, limits)
     eval_corpora = functools.cache(lambda: corpora_by_set(eval_sources, encoder, request))
     needed, length = sequences_needed(config, devices), reading.length if is_open(config) else None
     with ExitStack() as reading_streams:
@@ -157,13 +160,14 @@ def _build(request: DataRequest, reading: Reading) -> Data:
         say(f"Training the template's new tokens too: {' '.join(names)}")
     if encoder.date and has_chats:
         say(f"The chat template writes the date. For this run it is {encoder.date}, the day on which it began.")
+    learns_to_stop = has_chats and not config.has_head
     return Data(
         train=announced("Training", sequences, config),
         eval=announced("Evaluation", eval_sequences, config) if eval_sequences else None,
         as_read=as_read,
         tokenizer=chat.tokenizer,
         new_tokens=chat.new_tokens,
-        end_tokens=_end_tokens(train.members(), encoder, config, bool(request.relabel)) if has_chats else (),
+        end_tokens=_end_tokens(train.members(), encoder, config, bool(request.relabel)) if learns_to_stop else (),
         added_tokens=added_tokens_in(train, chat.tokenizer),
         reading=replace(reading, date=encoder.date, length=length, system_prompt=inherited),
         has_chats=has_chats,
@@ -171,6 +175,11 @@ def _build(request: DataRequest, reading: Reading) -> Data:
         prompting=Prompting.of((own.notes for own in train.corpora), has_chats, given.system_prompt or inherited),
         why_long=long and f" {long} {to_cut(given.max_length)}",
     )
+
+
+def _packs(config: RunConfig, limits: ModelLimits) -> bool:
+    """Where a step counts examples, each step's are packed by themselves."""
+    return config.packing and not (limits.why_unpacked or config.counts_examples)
 
 
 def _whole(stream: Iterator[Corpus], config: RunConfig) -> Iterator[Corpus]:
@@ -198,13 +207,13 @@ def build_evaluation(request: DataRequest) -> PackedSequences:
     reading = request.reading or new_reading(config, request.batch_shards)
     encoder = encoding_for(request, reading)[2]
     with reading_by(reading.rules):
-        sources = named_for_evaluation(config, Schema(encoder.config))
+        sources = request.sources[1] if request.sources else named_for_evaluation(config, Schema(encoder.config))
         corpora = corpora_by_set(sources, encoder, request._replace(reading=reading))
     if is_open(config):
         evaluated = list(chain.from_iterable(corpora.values()))
         config = replace(config, max_length=AtLeast(reading.length)) if reading.length else config
         config = replace(config, max_length=choose_length([], evaluated, config, limits, None)[0])
-    sequences = _evaluation(corpora, None, encoder, config, config.packing and not limits.why_unpacked)
+    sequences = _evaluation(corpora, None, encoder, config, _packs(config, limits))
     assert sequences
     return announced("Evaluation", sequences, config)
 

@@ -61,7 +61,12 @@ class Examples:
 
     def of_records(self, name: str) -> np.ndarray:
         """For each example, that record's entry in one of the corpus's arrays."""
-        arrays = [getattr(corpus, name) for corpus in self.corpora]
+        return self._by_record([getattr(corpus, name) for corpus in self.corpora])
+
+    def of_values(self, name: str) -> np.ndarray:
+        return self._by_record([corpus.values[name] for corpus in self.corpora])
+
+    def _by_record(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate(arrays)[np.cumsum([0, *map(len, arrays)])[self.table["corpus"]] + self.records()]
 
     def with_loss(self) -> "Examples":
@@ -73,7 +78,7 @@ class Examples:
         mask, record = corpus.loss_mask[own].copy(), corpus.number_at(start)
         mask[0] = False
         arrays = {name: array[own] for name, array in corpus.arrays.items()}
-        values = {name: array[record].item() for name, array in corpus.values.items()}
+        values = {name: array[record].tolist() for name, array in corpus.values.items()}
         images = corpus.images.within(start, length) if corpus.images else ()
         return Example(corpus.tokens[own], mask, arrays, values, images, (corpus.name, int(corpus.rows[record])))
 

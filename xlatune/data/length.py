@@ -175,6 +175,11 @@ def _noun(config: RunConfig) -> str:
 
 
 def announced(role: str, sequences: PackedSequences, config: RunConfig) -> PackedSequences:
+    if config.counts_examples:
+        lengths = sequences.examples.member_lengths()
+        tokens = f"{lengths.mean():,.0f} tokens on average, and up to {lengths.max():,}"
+        say(f"{role} data: {len(lengths):,} {_noun(config)}, of {tokens}.")
+        return sequences
     share = sequences.trained_tokens.sum() / (tokens := sequences.tokens.sum())
     say(
         f"{role} data: {len(sequences.examples):,} {_noun(config)} in {len(sequences):,} sequences of "

@@ -116,7 +116,7 @@ class ExampleTokenizer:
         closing: list[int] = []
         if isinstance(content, Text):  # a chat template writes its own BOS and end of turn
             end = self.tokenizer.eos_token_id
-            opening = self._opening if content.opens and ids[: len(self._opening)] != self._opening else []
+            opening = self.opening if content.opens and ids[: len(self.opening)] != self.opening else []
             closing = [end] if content.closes and end is not None and not self._is_closed(content, ids) else []
         tokens = np.array(opening + ids + closing, dtype=np.int32)
         mask = np.array(content.loss_mask) if isinstance(content, Tokens) else np.zeros(len(tokens), dtype=bool)
@@ -127,7 +127,7 @@ class ExampleTokenizer:
         return tokens, mask
 
     @cached_property
-    def _opening(self) -> list[int]:
+    def opening(self) -> list[int]:
         return opening_tokens(self.tokenizer)
 
     def _is_closed(self, text: Text, ids: list[int]) -> bool:

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import xxhash
 from upath import UPath
 
 from xlatune.data.notes import CURRENT, Note, Remark, Rules
+from xlatune.data.task import Task
 from xlatune.errors import UserError
 
 Message = dict[str, Any]
@@ -126,10 +127,12 @@ class Reading:
     takes_images: bool = True
     rules: Rules = CURRENT
     system_prompt: str | None = None  # that it took over from the model or the adapter that it started from
+    task: Task | None = None  # of a classifier or a reward model
 
     def for_new_data(self) -> "Reading":
         """For data that the run did not begin with, such as another file to evaluate on."""
         return replace(self, stream_tokens=None, rules=CURRENT)
 
     def facts(self) -> dict[str, Any]:
-        return {"reading": vars(self) | {"date": self.date and self.date.isoformat(), "rules": self.rules.name}}
+        stored = vars(self) | {"date": self.date and self.date.isoformat(), "rules": self.rules.name}
+        return {"reading": stored | {"task": self.task and asdict(self.task)}}

@@ -27,7 +27,8 @@ class ProcessGroup:
 
     def for_another_thread(self, name: str) -> "ProcessGroup":
         # A store's connection serves one call at a time, so a waiting thread needs its own.
-        return ProcessGroup(self.index, self.count, self._store and dist.PrefixStore(name, self._store.clone()))
+        prefix = f"{name}/{self._round}"  # an earlier one of this name has left its last keys
+        return ProcessGroup(self.index, self.count, self._store and dist.PrefixStore(prefix, self._store.clone()))
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in order. Returns once all have called."""

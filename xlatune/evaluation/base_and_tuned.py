@@ -60,7 +60,7 @@ class Pair:
 
     def _files_of(self, config: RunConfig) -> ModelFiles:
         files = ModelFiles(config)
-        rebuilt.use_vision_as_trained(files, self.trained)
+        rebuilt.build_as_trained(files, self.trained)
         return files
 
     def _base(self, config: RunConfig) -> str:
@@ -80,7 +80,7 @@ class Pair:
         if not has_tower(self.files.config()):
             raise UserError(f"{self.files.name} has no vision tower, so it cannot be shown an image.")
         self.trained = replace(self.trained, facts=self.trained.facts | {"sees": True})
-        rebuilt.use_vision_as_trained(self.files, self.trained)
+        rebuilt.build_as_trained(self.files, self.trained)
 
     def _saved_tokenizer(self) -> Any:
         with storage.scratch_folder() as folder:

@@ -12,6 +12,7 @@ from xlatune.data.images.budget import shortened
 from xlatune.data.images.loading import thumbnail
 from xlatune.data.packing import PackedSequences
 from xlatune.data.sampler import shuffled
+from xlatune.data.task import Task
 from xlatune.data.types import images_of
 from xlatune.evaluation import held_out, intervals, saving
 from xlatune.evaluation.base_and_tuned import Pair
@@ -36,7 +37,13 @@ def compare(backend: Backend, config: RunConfig, options: EvalOptions) -> dict[s
     """Returns what evaluation.json holds under "result", the first answers, and where the base model is."""
     source = storage.locate(config.output_dir)
     backend.process_group.first(lambda: saving.check_folder(source, options.output_dir, options.generate))
-    pair = open_pair(backend, config, options.adapter)
+    pair = open_pair(backend, config, options.adapter, is_for_scores=True)
+    if Task.of_run(pair.trained.facts):
+        from xlatune.evaluation.classifiers import score  # scikit-learn is slow to import
+
+        scored = score(pair, options)
+        backend.process_group.first(lambda: saving.write(source, pair.trained.facts, options.output_dir, scored, ()))
+        return {"result": scored, "answers": []}
     found = held_out.read(pair, options)
     data, seen = found.data, seen_in_training(pair, found)
     pair.config = replace(pair.config, max_length=data.length // config.group_size)

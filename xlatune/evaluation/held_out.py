@@ -55,6 +55,11 @@ def read(pair: Pair, options: EvalOptions) -> HeldOut:
     return found
 
 
+def run_of(pair: Pair, found: HeldOut) -> RunData:
+    """`pair` may be another fold than the one that it was read for."""
+    return found.run if pair.source == found.run.source else RunData(pair, pair.source, pair.trained.facts)
+
+
 def _own(run: RunData, config: RunConfig, changes: tuple[str, ...]) -> HeldOut:
     """Data that is found elsewhere must be the same. Where it was, it may have been edited."""
     setting = "eval_dataset_name" if config.eval_dataset_name else "dataset_name"

@@ -15,6 +15,7 @@ class EvalOptions:
     answer_pattern: str | None = None
     num_answers: int | None = None
     output_dir: str | None = None
+    folds: tuple[str, ...] = ()  # their folders, if the run has any
     sampling: dict[str, Any] = field(default_factory=dict)  # the fields of a `Sampling` that were given
 
     def __post_init__(self) -> None:

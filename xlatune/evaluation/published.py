@@ -2,16 +2,11 @@
 
 import datetime
 import os
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from huggingface_hub import RepoCard
-from peft import PeftConfig
-from yaml import YAMLError
-
-from xlatune.backends.contract import Backend, Lazy
+from xlatune.backends.contract import Backend
 from xlatune.checkpoint import identity
 from xlatune.config import RunConfig
 from xlatune.data.chat_template.defaults import split_defaults
@@ -19,27 +14,28 @@ from xlatune.data.chat_template.prompt import Prompting
 from xlatune.data.chat_template.stop_tokens import saved_stop_tokens
 from xlatune.data.images.processing import FILES
 from xlatune.data.types import Reading
-from xlatune.errors import UserError, first_line
+from xlatune.errors import UserError
 from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.evaluation.settings import find_record
+from xlatune.export.card import read_card
 from xlatune.export.trained import Trained
 from xlatune.generation.on_host import load_result
-from xlatune.model.loading.empty import empty_model
 from xlatune.model.loading.files import ModelFiles, files_of
-from xlatune.model.loading.tasks import check_causal
-from xlatune.model.lora.initial_adapter import InitialAdapter, config_json
-from xlatune.model.lora.new_tokens import NewTokens
-from xlatune.model.meta_model import MetaModel
+from xlatune.model.loading.tasks import check_causal, task_in
+from xlatune.model.lora.initial_adapter import InitialAdapter
 from xlatune.training import models
 from xlatune.training.given_adapter import needs_the_tower
 from xlatune.training.host_generation import HostModels, Side
 from xlatune.utils import storage
-from xlatune.utils.filenames import ADAPTER_CONFIG, CARD, CARD_MARK, GENERATION, QUANTIZATION, TEXT_TAG
+from xlatune.utils.filenames import ADAPTER_CONFIG, CARD_MARK, GENERATION, TEXT_TAG
 
 
-def open_pair(backend: Backend, config: RunConfig, adapter: str | None = None) -> Pair:
+def open_pair(backend: Backend, config: RunConfig, adapter: str | None = None, is_for_scores: bool = False) -> Pair:
     """Of what `config.output_dir` names."""
-    return Pair(backend, config, adapter) if find_record(config.output_dir) else Published(backend, config)
+    pair = Pair(backend, config, adapter) if find_record(config.output_dir) else Published(backend, config)
+    if pair.files.head and not is_for_scores:
+        raise UserError(f"{config.output_dir} gives scores, and no answers. Use `xlatune predict`.")
+    return pair
 
 
 class Published(Pair):
@@ -58,13 +54,15 @@ class Published(Pair):
                 raise
             cause = str(error).replace("model_name_or_path", "the name")
             raise UserError(f"There is no folder {own.name} here, and the hub did not give it. {cause}") from None
-        check_causal(own)
-        card = _card(own)
+        if not (task := task_in(own)):
+            check_causal(own)
+        card = read_card(own)
         if self.has_base:
-            config = _with_base(config, own, card)
+            config = models.with_base(config, own)
         elif config.model_name_or_path != config.output_dir:
             raise UserError(f"--model_name_or_path would have no effect: {own.name} is a whole model, and no adapter.")
         self.files = ModelFiles(config)
+        self.files.head = task if task and task.has_head else None
         self.files.inherited_processor = {name: found for name in FILES if (found := own.read(name))}
         self.tokenizer = (own if own.has("tokenizer_config.json") else self.files).tokenizer()
         self.tokenizer.chat_template, defaults = split_defaults(self.tokenizer.chat_template)
@@ -81,40 +79,18 @@ class Published(Pair):
             "step": None,
             "has_chats": self.prompting.has_turns(self.tokenizer),
         }
-        self.trained = Trained(facts | Reading(datetime.date.today(), None).facts(), {}, {}, {})
+        self.trained = Trained(facts | Reading(datetime.date.today(), None, task=task).facts(), {}, {}, {})
         if self.has_base and needs_the_tower(replace(config, adapter_name_or_path=own.name), self.files):
             self.use_vision()
 
     @cached_property
     def _saved(self) -> models.Saved:
-        config, files, dtype, layer = self.config, self.files, self.backend.dtype, self.backend.four_bit_layer
-        if not self.has_base:
-            return models.Saved(MetaModel(config, files, dtype, four_bit_layer=layer, is_frozen=True), {}, {})
-        tokens = NewTokens(tuple(range(files.config().get_text_config().vocab_size, len(self.tokenizer))))
-        given = self._adapter_files.for_model(empty_model(files, dtype, len(self.tokenizer) * bool(tokens.ids)), files)
-        given.config.base_model_name_or_path = None
-        meta_model = MetaModel(config, files, dtype, tokens, None, layer, config_json(given.config))
-        found = {weight: given.find((weight.name, *weight.aliases)) for weight in meta_model.trained}
-        known = {name for weight in meta_model.weights for name in (weight.name, *weight.aliases, *weight.paths)}
-        strays = [name for name in given.tensors if name not in known and ".original_module." not in name]
-        unfit = [weight.name for weight, tensor in found.items() if tensor is None or tensor.shape != weight.shape]
-        if name := next(iter(unfit + strays), None):
-            raise UserError(
-                f"The adapter {self._own.name} does not fit {files.name}, as {name} shows. "
-                "Give the model that it was made for as --model_name_or_path."
-            )
-        weights = {weight.name: Lazy(tensor.clone) for weight, tensor in found.items() if tensor is not None}
-        return models.Saved(meta_model, weights, {name: Lazy(tensor.clone) for name, tensor in given.tensors.items()})
-
-    @cached_property
-    def _adapter_files(self) -> InitialAdapter:
-        adapter = InitialAdapter.load(self._own.name)
-        adapter.check_settings()
-        return adapter
+        dtype, layer = self.backend.dtype, self.backend.four_bit_layer
+        return models.published(self._own, self.files, self.config, len(self.tokenizer), dtype, layer)
 
     @property
     def fingerprint(self) -> list[Any]:
-        adapter = self._adapter_files.fingerprint() if self.has_base else None
+        adapter = InitialAdapter.load(self._own.name).fingerprint() if self.has_base else None
         return [self.meta_model.fingerprint(), adapter, self.config.load_in_4bit]
 
     def use(self, side: Side) -> None:
@@ -134,27 +110,3 @@ class _PublishedOnHost(HostModels):
 
     def _load(self) -> Any:
         return load_result(self._name, self._config.trust_remote_code, base=self._base)[0]
-
-
-def _with_base(config: RunConfig, adapter: ModelFiles, card: dict[str, Any]) -> RunConfig:
-    try:
-        settings = PeftConfig.from_pretrained(adapter.name, revision=config.model_revision)
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise UserError(f"Cannot load the adapter {adapter.name}: {first_line(error)}") from None
-    base, revision = config.model_name_or_path, None
-    if base == config.output_dir:
-        base, revision = settings.base_model_name_or_path, settings.revision
-    if not base:
-        raise UserError(f"The adapter {adapter.name} does not name its base model. Give that as --model_name_or_path.")
-    rounding = card[QUANTIZATION] if isinstance(card.get(QUANTIZATION), dict) else {}
-    names = ("load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
-    return replace(
-        config, model_name_or_path=base, model_revision=revision, **{k: rounding[k] for k in names if k in rounding}
-    )
-
-
-def _card(files: ModelFiles) -> dict[str, Any]:
-    with suppress(ValueError, YAMLError):
-        if content := files.read(CARD):
-            return RepoCard(content.decode(), ignore_metadata_errors=True).data.to_dict()
-    return {}

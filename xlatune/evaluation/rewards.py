@@ -15,6 +15,7 @@ from xlatune.objectives.advantages import mean
 from xlatune.rollouts.actor import Actor
 from xlatune.rollouts.figures import Scored
 from xlatune.training.host_generation import Side
+from xlatune.training.trained import room_beside
 from xlatune.utils.console import say
 
 _AT_ONCE = 128  # answers, at least
@@ -33,14 +34,22 @@ def rewards_of(
     actor.generator = generator = pair.generator(int(prompts.table["length"].max()))
     lines: list[dict[str, Any]] = [{"example": example, "set": names[example]} for example in chosen.tolist()]
     found: dict[Any, dict[str, np.ndarray]] = {}
-    for side in sides:
-        pair.use(side)
-        pair.put()
-        say(f"Rewarding {count} answer(s) of the {side} model to each of {len(prompts):,} prompts.")
-        parts, rest = [], iter(lines)
-        for rollouts, scored in actor.evaluate(prompts, count, at_once):
-            parts.append(scored)
-            for one, reward, line in zip(rollouts[::count], scored.totals[:, 0].tolist(), rest, strict=False):
+    backend, answered = pair.backend, {}
+    wanted = sum(one.describe(backend.dtype, backend.four_bit_layer) for one in actor.rewards.models)
+    pair.use(sides[0])
+    pair.put()
+    with actor.with_reward_models(backend, bool(room_beside(backend, pair.meta_model, wanted))):
+        for side in sides:
+            pair.use(side)
+            pair.put()
+            say(f"Rewarding {count} answer(s) of the {side} model to each of {len(prompts):,} prompts.")
+            answered[side] = [
+                (rollouts[::count], scored) for rollouts, scored in actor.evaluate(prompts, count, at_once)
+            ]
+    for side, batches in answered.items():
+        parts, rest = [scored for _, scored in batches], iter(lines)
+        for firsts, scored in batches:
+            for one, reward, line in zip(firsts, scored.totals[:, 0].tolist(), rest, strict=False):
                 reference = "" if one.record.reference is None else str(one.record.reference)
                 line |= {"prompt": pair.tokenizer.decode(one.prompt), "reference": reference, "samples": count}
                 line[side] = {"answer": generator.text(pair.tokenizer, one.answer), "stopped": one.has_stopped}

@@ -11,7 +11,8 @@ from typing import Any
 from upath import UPath
 
 from xlatune.checkpoint import migrations, moved_inputs
-from xlatune.config import RunConfig, groups
+from xlatune.checkpoint.folds import check_is_one_model
+from xlatune.config import RunConfig, ScoringConfig, groups
 from xlatune.config.functions import Function, for_each
 from xlatune.config.grpo import FUNCTIONS
 from xlatune.config.registry import DEFAULT
@@ -44,6 +45,7 @@ def find_record(source: str) -> dict[str, Any] | None:
         is_model, is_a_path = holds_model(folder), folder.exists() or os.path.isdir(os.path.dirname(source))
     if (is_model and storage.is_local(folder)) or (HUB_ID.fullmatch(source) and not is_a_path):
         return None
+    check_is_one_model(folder)
     if is_model:
         raise UserError(f"{folder} holds a model with no record of its run. Copy it to a disk, and give that folder.")
     raise UserError(
@@ -64,6 +66,9 @@ def config_for_answers(source: str, changes: Mapping[str, Any]) -> RunConfig:
     check_loadable(record, changes)
     length = record["settings"]["max_length"] or record["reading"]["length"]
     changes = {name: value for name, value in changes.items() if name != "adapter_name_or_path"}
+    if issubclass(migrations.config_class(record), ScoringConfig):  # its columns are none of a prompt's
+        own = {name: value for name, value in record["settings"].items() if not name.startswith("dataset_")}
+        record = record | {"objective": DEFAULT.objective, "settings": own | {"warmup_steps": 0}}
     return config_of(source, record, {"max_length": length} | changes)
 
 
@@ -116,7 +121,7 @@ def check_loadable(record: Mapping[str, Any], changes: Mapping[str, Any]) -> Non
 def for_new_data(record: Mapping[str, Any], names: Any) -> dict[str, Any]:
     """Changes under which the data of `names` is read whole. What chose among the run's own records does not apply."""
     settings = record["settings"]
-    changes: dict[str, Any] = dict.fromkeys(("eval_fraction", "max_examples"))
+    changes: dict[str, Any] = dict.fromkeys(settings.keys() & {"eval_fraction", "max_examples", "folds", "fold"})
     is_known = {*_each(names)} <= {*_each(settings["dataset_name"]), *_each(settings["eval_dataset_name"])}
     if not is_known:
         changes |= dict.fromkeys(("dataset_config", "dataset_filter"))

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from xlatune.metrics.verdicts import baseline_table
 from xlatune.utils.console import table_lines
 
 _ENDING = 160  # characters of a question or an answer
@@ -14,6 +15,9 @@ def table(result: Mapping[str, Any], title: str = "") -> list[str]:
     counts = (f"{tuned[k]:,} {k.replace('_', ' ')}" for k in ("examples", "answers", "tool_calls") if k in tuned)
     seen = tuned["seen_in_training"]
     lines = [f"{title}{', '.join(counts)}; seen_in_training: {_seen(seen)}"]
+    if "baselines" in result and tuned["examples"]:
+        named = (["", *table(own, f"{name}: ")] for name, own in result.get("sets", {}).items())
+        return [*lines, *_beside_baselines(result), *(line for own in named for line in own)]
     rows = []
     for name, difference in tuned["difference"].items():
         form, (value, low, high) = _form(name), map(difference.get, ("value", "low", "high"))
@@ -32,6 +36,11 @@ def table(result: Mapping[str, Any], title: str = "") -> list[str]:
     for name, own in tuned.get("sets", {}).items():
         lines += ["", *table({"base": base and base["sets"][name], "tuned": own}, f"{name}: ")]
     return lines
+
+
+def _beside_baselines(result: Mapping[str, Any]) -> list[str]:
+    header, rows = baseline_table(result)
+    return table_lines(rows, "lrr" + "rrl" * len(result["baselines"]), header)
 
 
 def _form(name: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from upath import UPath
 
 from xlatune.checkpoint import moved_inputs
+from xlatune.data.task import Task
 from xlatune.errors import UserError
 from xlatune.export.result import if_there
 from xlatune.export.trained import Trained
@@ -46,8 +47,10 @@ def _is_the_base(trained: Trained, name: str, trust_remote_code: bool) -> bool:
     return False
 
 
-def check_is_language_model(trained: Trained) -> None:
+def check_is_as_it_says(trained: Trained) -> None:
     """A stored run may have a classifier's settings or files, and have trained a language model under them."""
+    if Task.of_head(trained.facts):
+        return
     base = if_there(files_of(trained.facts["base_model"], trained.facts["settings"].get("model_revision"), False))
     configs = [json.loads(trained.files.get(MODEL_CONFIG, b"{}")), base.raw_config() if base else {}]
     kinds = [name for config in configs for name in config.get("architectures") or () if "Classification" in name]
@@ -55,5 +58,5 @@ def check_is_language_model(trained: Trained) -> None:
     if kinds or task in ("SEQ_CLS", "TOKEN_CLS"):
         raise UserError(
             f"This run trained a language model, but its files say that it is a classifier ({(kinds or [task])[0]}). "
-            "xlatune trains and exports no classifier. Train a language model, with task_type CAUSAL_LM."
+            "Train a classifier with `xlatune classify`, or a language model with task_type CAUSAL_LM."
         )

@@ -21,7 +21,7 @@ from xlatune.data.chat_template.defaults import Defaults
 from xlatune.errors import UserError
 from xlatune.export import hub
 from xlatune.export.assets.chat_template import defaults_in, say_what_it_holds, what_it_holds, with_run_defaults
-from xlatune.export.base_model import check_is_language_model, found_again, rebased
+from xlatune.export.base_model import check_is_as_it_says, found_again, rebased
 from xlatune.export.card import model_card
 from xlatune.export.folder import SHARD_BYTES, Target, has_same_tensors, write_folder
 from xlatune.export.local_paths import hub_name
@@ -63,7 +63,7 @@ def write_trained(
     names = write_folder(target, result.tensors, result.files | card, shard_bytes)
     if not target.is_scratch:
         say_what_it_holds(result.files)
-    if trained.is_adapter and result.base and not target.is_scratch:
+    if trained.is_adapter and result.base and not (target.is_scratch or result.base.head):
         adapter = json.loads(result.files[ADAPTER_CONFIG])
         why = why_not_served(adapter, result.tensors, result.base.raw_config())
         if not why and what_it_holds(result.files) and defaults_in(result.files) != _defaults_of(result.base):
@@ -140,7 +140,7 @@ def export(source: str, output_dir: str, is_scratch: bool = False, wide_vectors:
     if merges:
         options.check_base_is_there(trained)
     if not is_scratch:
-        check_is_language_model(trained)
+        check_is_as_it_says(trained)
     bases = [recorded.facts["base_model"], trained.facts["base_model"]]
     with storage.reading_from(folder):
         inputs = check_destination(folder, bases, trained.facts["settings"].get("model_revision"))

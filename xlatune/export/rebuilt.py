@@ -10,6 +10,7 @@ from xlatune.checkpoint import migrations
 from xlatune.checkpoint.tensorfile import Promise
 from xlatune.config import RunConfig
 from xlatune.data.images.processing import FILES
+from xlatune.data.task import Task
 from xlatune.errors import UserError
 from xlatune.export.trained import Trained
 from xlatune.model.loading.empty import empty_model
@@ -33,7 +34,9 @@ class _AsLoaded(ModelFiles):
         return config
 
 
-def use_vision_as_trained(files: ModelFiles, trained: Trained) -> None:
+def build_as_trained(files: ModelFiles, trained: Trained) -> None:
+    """With its head, and with its tower if it saw images."""
+    files.head = Task.of_head(trained.facts)
     if trained.facts.get("sees"):
         files.use_vision()
         files.saved_processor = {name: trained.files[name] for name in FILES if name in trained.files}
@@ -46,7 +49,7 @@ def with_adapter(
     facts, loaded = trained.facts, trained.facts.get("loaded") or {}
     files, tokens = _AsLoaded(config), NewTokens.read(facts)
     files.changes, adapter = loaded.get("config", {}), {**trained.weights, **trained.buffers}
-    use_vision_as_trained(files, trained)
+    build_as_trained(files, trained)
     settings = InitialAdapter.of_config(trained.files[ADAPTER_CONFIG]).config
     settings, keys = key_mapping.for_model(settings, adapter, empty_model(files, dtype), files)
     settings.base_model_name_or_path, adapter = None, {keys[key]: tensor for key, tensor in adapter.items()}
@@ -65,7 +68,7 @@ def with_adapter(
 def whole(trained: Trained, config: RunConfig, dtype: torch.dtype, is_frozen: bool = False) -> MetaModel:
     """Its first values are the base model's, with rows drawn for the tokens that the run or its script added."""
     facts, files, saved = trained.facts, ModelFiles(config), json.loads(trained.files[MODEL_CONFIG])
-    use_vision_as_trained(files, trained)
+    build_as_trained(files, trained)
     rows = range(files.config().get_text_config().vocab_size, (saved.get("text_config") or saved).get("vocab_size", 0))
     meta_model = MetaModel(
         config, files, dtype, NewTokens(sorted({*NewTokens.read(facts).ids, *rows})), is_frozen=is_frozen

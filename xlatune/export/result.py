@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from xlatune.checkpoint.tensorfile import Promise
+from xlatune.data.task import Task
 from xlatune.errors import UserError, first_line
+from xlatune.export import classifier
 from xlatune.export.assets.chat_template import with_run_defaults
 from xlatune.export.assets.files import side_files
 from xlatune.export.rounding import SIXTEEN_BITS, narrowed
@@ -47,7 +49,9 @@ def write_result(trained: Trained, dtype: str | None, trust_remote_code: bool, w
     `wide_vectors` keeps norms and biases in float32, as a GGUF file does.
     """
     facts = trained.facts
-    base = files_of(facts["base_model"], facts["settings"].get("model_revision"), trust_remote_code)
+    base = files_of(
+        facts["base_model"], facts["settings"].get("model_revision"), trust_remote_code, Task.of_head(facts)
+    )
     if trained.is_published:
         original = partial(_original, cache(partial(_tensors_if_there, base)))
         result = Published(dict(trained.files), {**trained.weights, **trained.buffers}, if_there(base), {}, original)
@@ -118,6 +122,8 @@ def _adapter(trained: Trained, base: ModelFiles | None, dtype: str | None) -> Pu
     settings, keys = key_mapping.for_model(settings, tensors, model, base)
     if not any(key_mapping.fits([key], model) for key in keys.values()):
         raise _DoesNotFit(f"{base.name} has none of the layers that this adapter was trained on.")
+    if base.head:
+        settings.task_type = "SEQ_CLS"
     if not (settings.task_type or settings.auto_mapping):  # peft's auto classes need one of the two
         settings.auto_mapping = key_mapping.auto_mapping(model)
         files[ADAPTER_CONFIG] = config_json(settings)
@@ -136,6 +142,8 @@ def _whole(trained: Trained, base: ModelFiles | None, dtype: str | None) -> Publ
     stored, untouched = None, set(trained.untouched)
     with _own_files(trained) as own:
         model = _model_of(weights, own)
+        if own.head and not base:
+            files[MODEL_CONFIG] = classifier.with_head(files[MODEL_CONFIG], own.head, own)
     if model is None:  # transformers renames nothing in a model that brings its own code
         if base is None:
             tensors = {name: tensor._replace(dtype=getattr(torch, dtype)) for name, tensor in trained.weights.items()}
@@ -144,6 +152,8 @@ def _whole(trained: Trained, base: ModelFiles | None, dtype: str | None) -> Publ
     if base:
         stored = _base_tensors(trained, base, model)
         files = side_files(base, files, dtype)
+        if base.head:
+            files[MODEL_CONFIG] = classifier.with_head(files[MODEL_CONFIG], base.head, base)
         towers = tuple(f"{part}." for part in other_parts(model))
         unused = (name for name in weights.keys() - untouched if name in trained.buffers or name.startswith(towers))
         untouched |= {name for name in unused if name in stored and _is_same(weights[name], stored.read(name))}
@@ -156,7 +166,7 @@ def _whole(trained: Trained, base: ModelFiles | None, dtype: str | None) -> Publ
 def _own_files(trained: Trained) -> Iterator[ModelFiles]:
     with storage.scratch_folder() as folder:
         (folder / MODEL_CONFIG).write_bytes(trained.files[MODEL_CONFIG])
-        yield files_of(str(folder), None, False)
+        yield files_of(str(folder), None, False, Task.of_head(trained.facts))
 
 
 def _model_of(weights: Mapping[str, Promise], files: ModelFiles) -> Any:

@@ -9,8 +9,10 @@ import transformers
 
 from xlatune.checkpoint import migrations
 from xlatune.data.chat_template.defaults import takes_only_parts
+from xlatune.data.task import Task
 from xlatune.export.assets.chat_template import templates_in
 from xlatune.export.local_paths import hub_name
+from xlatune.utils.filenames import TASK
 
 _NEW_TOKENS = 512
 
@@ -22,6 +24,39 @@ def continues_text(facts: Mapping[str, Any], files: Mapping[str, bytes] | None) 
     )
 
 
+def settings_in(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """With those by which a script loaded the model."""
+    return facts["settings"] | (facts.get("loaded") or {}).get("settings", {})
+
+
+def four_bit_lines(facts: Mapping[str, Any]) -> list[str]:
+    settings = settings_in(facts)
+    return [
+        "four_bits = BitsAndBytesConfig(  # the adapter was trained on these rounded weights",
+        f'    load_in_4bit=True, bnb_4bit_quant_type="{settings["bnb_4bit_quant_type"]}", '
+        f"bnb_4bit_use_double_quant={bool(settings['use_bnb_nested_quant'])}, "
+        f"bnb_4bit_compute_dtype=torch.{facts['dtype']}",
+        ")",
+    ]
+
+
+def base_lines(facts: Mapping[str, Any], repository: str | None) -> list[str]:
+    base = "base = adapter.base_model_name_or_path"
+    if repository and not hub_name(facts):
+        folder = json.dumps(f"path/to/{os.path.basename(facts['base_model'])}", ensure_ascii=False)
+        base += f" or {folder}  # give the base model's folder or hub id"
+    return ["adapter = PeftConfig.from_pretrained(name)", base]
+
+
+def prompt_lines(task: Task) -> list[str]:
+    """For a classifier. They need `re`, and its file as `task`."""
+    record = json.dumps(dict.fromkeys(task.text_columns, "Hello!")).replace("`", "\\u0060")
+    return [
+        f"record = {record}",
+        'prompt = re.sub("{([^{}]+)}", lambda found: record.get(found[1], found[0]), task["input_template"])',
+    ]
+
+
 def snippet(
     facts: dict[str, Any],
     is_adapter: bool,
@@ -30,7 +65,7 @@ def snippet(
     files: Mapping[str, bytes] | None,
 ) -> str:
     """`config` is the base's config.json, and `files` are the result's small ones."""
-    settings, has_vision = facts["settings"] | (facts.get("loaded") or {}).get("settings", {}), bool(facts.get("sees"))
+    settings, has_vision = settings_in(facts), bool(facts.get("sees"))
     # For a multimodal model, AutoModelForCausalLM gives no class, or one whose layers have other names.
     published = (config.get("architectures") or [""])[0]
     loader = published if "text_config" in config and hasattr(transformers, published) else "AutoModelForCausalLM"
@@ -39,11 +74,15 @@ def snippet(
     rounds = bool(is_adapter and settings["load_in_4bit"] and not config.get("quantization_config"))
     others = {"GenerationConfig": is_adapter, "AutoProcessor": has_vision, "BitsAndBytesConfig": rounds}
     imports = sorted(["AutoTokenizer", loader, *filter(others.get, others)])
+    task = Task.of_run(facts)
+    task = task if task and task.input_template else None
     lines = [
+        *["import json", "import re"] * bool(task),
         *["from contextlib import suppress", ""] * is_adapter,
         "import torch",
         *["from peft import PeftConfig, PeftModel"] * is_adapter,
         f"from transformers import {', '.join(imports)}",
+        *["from transformers.utils import cached_file"] * bool(task),
         "",
         f'name = "{repository or "."}"',
         f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
@@ -51,21 +90,10 @@ def snippet(
     options = f'dtype=torch.{facts["dtype"]}, device_map="auto"{trust}'
     if rounds:
         options += ", quantization_config=four_bits"
-        lines += [
-            "four_bits = BitsAndBytesConfig(  # the adapter was trained on these rounded weights",
-            f'    load_in_4bit=True, bnb_4bit_quant_type="{settings["bnb_4bit_quant_type"]}", '
-            f"bnb_4bit_use_double_quant={bool(settings['use_bnb_nested_quant'])}, "
-            f"bnb_4bit_compute_dtype=torch.{facts['dtype']}",
-            ")",
-        ]
+        lines += four_bit_lines(facts)
     if is_adapter:
-        base = "base = adapter.base_model_name_or_path"
-        if repository and not hub_name(facts):
-            folder = json.dumps(f"path/to/{os.path.basename(facts['base_model'])}", ensure_ascii=False)
-            base += f" or {folder}  # give the base model's folder or hub id"
         lines += [
-            "adapter = PeftConfig.from_pretrained(name)",
-            base,
+            *base_lines(facts, repository),
             f"model = {loader}.from_pretrained(",
             f"    base, revision=adapter.revision, {options}",
             ")",
@@ -81,7 +109,11 @@ def snippet(
         [
             *lines,
             "",
-            'prompt = "Hello!"',
+            *(
+                [f'task = json.load(open(cached_file(name, "{TASK}")))', *prompt_lines(task)]
+                if task
+                else ['prompt = "Hello!"']
+            ),
             *_inputs(facts, files, trust),
             "output = model.generate(",
             f"    **inputs.to(model.device), max_new_tokens={_NEW_TOKENS}, do_sample=False, num_beams=1, "

@@ -7,6 +7,7 @@ from typing import Any
 from upath import UPath
 
 from xlatune.checkpoint import retention
+from xlatune.checkpoint.folds import check_is_one_model
 from xlatune.checkpoint.format import INDEX, Checkpoint
 from xlatune.checkpoint.record import read_run
 from xlatune.checkpoint.resume import newest_sound, sound
@@ -63,5 +64,6 @@ def open_trained(source: UPath) -> Trained:
         return from_checkpoint(sound(source, ProcessGroup()))
     if retention.entries(source):
         return from_checkpoint(newest_sound(source, ProcessGroup())[0])
+    check_is_one_model(source)
     what = "holds a model, but no record of its run" if holds_model(source) else "holds no run and no whole checkpoint"
     raise UserError(f"{source} {what}. Give the output_dir of a run, or one of its checkpoint folders.")

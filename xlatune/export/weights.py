@@ -33,7 +33,7 @@ def as_published(
     # A tied tensor is trained under one name, and files may hold it under either or both.
     sources = {name: twin for names in twins.values() for name in names for twin in names if twin in weights}
     sources |= {name: name for name in weights}
-    tensors, covered = _laid_out(weights, sources, untouched, stored, dtype)
+    tensors, covered = _laid_out(weights, sources, untouched, stored, dtype, getattr(model, "replaced_by_head", ()))
     if new := {name: tensor for name, tensor in weights.items() if name not in covered}:  # an untied head, a bias
         tensors |= _laid_out(new, {name: name for name in new}, (), default_layout(model, new), dtype)[0]
     return tensors
@@ -45,6 +45,7 @@ def _laid_out(
     untouched: Collection[str],
     stored: PretrainedTensors,
     dtype: torch.dtype,
+    gone: Collection[str] = (),
 ) -> tuple[dict[str, Promise], set[str]]:
     """Also returns the weights that have found a place."""
     about = {key: (shape, kind or dtype) for key in stored.keys() for shape, kind in [stored.about(key)]}  # noqa: SIM118
@@ -69,6 +70,8 @@ def _laid_out(
     tensors: dict[str, Promise] = {}
     covered: set[str] = set()
     for names, keys in stored.groups():
+        if names[0].partition(".")[0] in gone:
+            continue
         own = [sources[name] for name in names if name in sources]
         covered.update(own)
         for key in keys:

@@ -18,6 +18,7 @@ import xxhash
 
 from xlatune.backends.contract import Backend
 from xlatune.config import RunConfig
+from xlatune.data.writers import Csv, Jsonl, Parquet, Row, format_of, row_of
 from xlatune.distributed.signals import Stopper
 from xlatune.errors import UserError
 from xlatune.evaluation.base_and_tuned import Pair
@@ -25,11 +26,10 @@ from xlatune.evaluation.published import open_pair
 from xlatune.generation.generator import Answer, Events
 from xlatune.generation.on_device import DeviceGenerator
 from xlatune.generation.sizing import Extent
-from xlatune.inference.formats import Csv, Jsonl, Parquet, Row, format_of
 from xlatune.inference.options import GenerateOptions
 from xlatune.inference.output import Output
 from xlatune.inference.pace import Pace
-from xlatune.inference.prompts import Prompts, row_of
+from xlatune.inference.prompts import Prompts
 from xlatune.utils.console import heartbeat, say
 
 # The most batches in a segment. At its end rows fall idle, which costs time only where shapes are static.

@@ -1,13 +1,14 @@
-"""What `xlatune generate` is asked. It imports no torch, since a backend starts after it."""
+"""What `xlatune generate` and `predict` are asked. It imports no torch, since a backend starts after it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from xlatune.data.writers import format_of
 from xlatune.errors import UserError
+from xlatune.evaluation.settings import OF_LOADING
 from xlatune.generation.sampling import Sampling
-from xlatune.inference.formats import format_of
 
 NEW_TOKENS = 512
 OF_COLUMNS = tuple(f"dataset_{part}_field" for part in ("prompt", "messages", "text", "system", "image", "completion"))
@@ -28,6 +29,30 @@ SETTINGS = (
     "chat_template_path",
 )
 SETTINGS += ("allow_dropped_content", "ignore_images", "fetch_image_urls", "max_minutes", "device_memory_gib")
+OF_SCORING = (*OF_FILES, "max_length", "truncation_side", "system_prompt", "allow_dropped_content")
+OF_SCORING += tuple(
+    f"dataset_{part}_field" for part in ("text", "messages", "prompt", "completion", "chosen", "rejected")
+)
+OF_PREDICTING = (*OF_SCORING, *(name for name in OF_LOADING if name != "adapter_name_or_path"), "max_minutes")
+
+
+def _check_output(name: str) -> None:
+    format_of(name)
+    if "://" in name:
+        raise UserError("output_file must be on a disk, as it grows line by line. Copy it to the bucket afterwards.")
+
+
+@dataclass(frozen=True)
+class PredictOptions:
+    output_file: str
+    folds: Sequence[str]  # their folders, or the one model's
+    reading: Mapping[str, Any]  # the settings for the data that were given
+    overwrite: bool = False
+    data: Any = None  # in place of dataset_name
+    started: float = field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        _check_output(self.output_file)
 
 
 @dataclass(frozen=True)
@@ -45,11 +70,7 @@ class GenerateOptions:
     started: float = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
-        format_of(self.output_file)
-        if "://" in self.output_file:
-            raise UserError(
-                "output_file must be on a disk, as it grows line by line. Copy it to the bucket afterwards."
-            )
+        _check_output(self.output_file)
         if self.num_generations < 1:
             raise UserError(f"num_generations must be at least 1, not {self.num_generations}.")
         if self.num_generations > 1 and not self.sampling.temperature:

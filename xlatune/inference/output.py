@@ -9,8 +9,8 @@ from typing import Any
 
 import xxhash
 
+from xlatune.data.writers import Jsonl, Parquet, Row
 from xlatune.errors import RunError, UserError
-from xlatune.inference.formats import Jsonl, Parquet, Row
 from xlatune.utils import storage
 from xlatune.utils.filenames import progress_of
 from xlatune.utils.flock import flocked

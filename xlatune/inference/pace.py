@@ -9,8 +9,9 @@ _EVERY = 30  # seconds
 
 
 class Pace:
-    def __init__(self, done: int, total: int) -> None:
-        self._bar, self._before, self._total = progress("Answering", total, initial=done), done, total
+    def __init__(self, done: int, total: int, work: str = "Answering", unit: str = "answers") -> None:
+        self._unit = unit
+        self._bar, self._before, self._total = progress(work, total, initial=done), done, total
         self._answers = self._tokens = 0
         self._started = self._said = time.monotonic()
 
@@ -27,4 +28,4 @@ class Pace:
         self._bar.update(answers)
         if now - self._said >= _EVERY and not can_redraw():
             self._said = now
-            say(f"{self._before + self._answers:,} of {self._total:,} answers, at {speed}.")
+            say(f"{self._before + self._answers:,} of {self._total:,} {self._unit}, at {speed}.")

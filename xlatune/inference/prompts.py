@@ -17,12 +17,12 @@ from xlatune.data.formats.prompts import only_column
 from xlatune.data.length import tell_of
 from xlatune.data.notes import Kind, Notes, Remark
 from xlatune.data.prompts import Asked, PromptEncoder, asked_by, records_of, source_of
-from xlatune.data.readers.values import column_name, native
+from xlatune.data.readers.values import column_name
 from xlatune.data.types import Item
+from xlatune.data.writers import Jsonl, Row, row_of
 from xlatune.errors import UserError, did_you_mean
 from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.generation.sizing import Extent
-from xlatune.inference.formats import Jsonl, Row
 from xlatune.inference.options import OF_COLUMNS, GenerateOptions
 from xlatune.model.checks.capabilities import limits_of
 from xlatune.model.checks.kv_cache import caching_of
@@ -126,7 +126,3 @@ def _with_template(pair: Pair) -> Any:
     if names := chosen.tokenizer.convert_ids_to_tokens(list(chosen.new_tokens)):
         raise UserError(f"That template needs tokens that this model has not learned: {' '.join(names)}")
     return chosen.tokenizer
-
-
-def row_of(record: Any) -> Row:
-    return {str(name): native(cell) for name, cell in record.items()}

@@ -19,6 +19,7 @@ _REMAT = {
     "mlp": "activation checkpointing of the MLPs",
     False: "every matmul's output kept",
 }
+_SPARE_ON_A_HOST = 2 * GIB  # for the activations of a step of short texts
 REMEDIES = "Lower max_length, set use_peft and load_in_4bit, use optim=adafactor, or take more or larger devices."
 
 
@@ -30,6 +31,7 @@ class Fit:
     reason: str | None  # None if nothing was chosen
     whole_base: bool = False
     memory: int | None = None  # of a device, in bytes
+    beside: int = 0  # bytes of it, in which other models have found room
 
     @property
     def less_memory_gib(self) -> float | None:
@@ -47,9 +49,26 @@ def micro_batch_plans(config: RunConfig, is_fitted: bool) -> list[MicroBatchPlan
 
 
 def fit(
-    config: RunConfig, estimator: Callable[..., Estimate], memory: int | None, allows_whole_base: bool = False
+    config: RunConfig,
+    estimator: Callable[..., Estimate],
+    memory: int | None,
+    allows_whole_base: bool = False,
+    beside: int = 0,
+    cache: int = 0,
 ) -> Fit:
-    """`memory` is a device's own; None where the host's is used."""
+    """`memory` is a device's own; None where the host's is used.
+
+    Other models get their bytes `beside` this one, if it can still be trained, and can sample with half its `cache`.
+    """
+
+    def with_others(plan: MicroBatchPlan) -> Estimate:
+        return (own := estimator(plan))._replace(frozen_weights=own.frozen_weights + beside)
+
+    if beside:
+        both = fit(config, with_others, memory, allows_whole_base)
+        sampling = both.estimate._replace(kept_activations=cache // 2, working=0)
+        if not both.memory or max(both.estimate.total, sampling.total) <= _FILLED * both.memory:
+            return replace(both, beside=beside)
     if config.device_memory_gib:
         memory = int(min(config.device_memory_gib * GIB, memory or math.inf))
     estimates = {plan: estimator(plan) for plan in micro_batch_plans(config, config.auto_fit and memory is not None)}
@@ -64,6 +83,10 @@ def fit(
             plan = whole if estimates[whole].total <= _FILLED * memory else plan
         taken = size_text(estimates[plan].total)
         reason = f"Each step takes {describe(plan)}: by estimate, {taken} of a device's {size_text(memory)}."
+    elif config.backend == "cpu" and config.counts_examples and config.gradient_checkpointing is None:
+        keeping = plan._replace(remat=False)
+        estimates[keeping] = estimator(keeping)
+        plan = keeping if estimates[keeping].total - estimates[plan].total <= _SPARE_ON_A_HOST else plan
     fitted = replace(config, per_device_train_batch_size=plan.batch_size, gradient_checkpointing=plan.remat)
     fitted = replace(fitted, gradient_accumulation_steps=plan.micro_batches)
     return Fit(fitted, estimates[plan], plan == least, reason, plan.whole_base, memory)

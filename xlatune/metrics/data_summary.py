@@ -18,7 +18,7 @@ def summary_of(data: Data) -> dict[str, Any]:
         "eval": _counts(data.eval, range(len(data.eval))) if data.eval else None,
         "eval_sets": {name: _counts(data.eval, numbers) for name, numbers in data.eval_sets.items() if data.eval},
         "sources": _sources(data),
-    }
+    } | ({"is_packed_by_step": True} if data.reading.task else {})
 
 
 def _counts(sequences: PackedSequences, numbers: range) -> dict[str, int]:

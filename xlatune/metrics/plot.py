@@ -36,6 +36,10 @@ def chart(curves: Mapping[str, list[Point]], size: tuple[int, int], title: str =
     drawing.add_x_axis(name="step")
     drawing.add_x_scale(0, max(*steps, 4))
     drawing.add_y_scale(low, max(*values, low + (abs(low) / 100 or (0 if any(values) else 0.004))))  # a flat curve too
+    return as_svg(drawing, size)
+
+
+def as_svg(drawing: Any, size: tuple[int, int]) -> str:
     drawing.to_svg(svg := io.StringIO(), *size)
     text = re.sub(r' d="[^"]*"', lambda path: re.sub(r"(\.\d{4})\d+(?![\de])", r"\1", path[0]), svg.getvalue())
     return text.replace('font-family="Monaco"', 'font-family="sans-serif"')  # only macOS has leather's font

@@ -15,6 +15,7 @@ from xlatune.errors import UserError
 from xlatune.model.attention import packed as attention
 from xlatune.model.attention.kv_cache import Cache
 from xlatune.model.attention.shared_prefixes import is_random
+from xlatune.model.heads import backbone_of, has_head
 from xlatune.model.linear_attention.hybrids import Packing
 from xlatune.model.linear_attention.recurrence import State
 from xlatune.model.loss import Head
@@ -100,7 +101,7 @@ class Forward:
         of them shows whether `_finish` treats logits as the model does.
         """
         self._routers.clear(self._model)
-        if self._capabilities.why_whole_logits:
+        if self._capabilities.why_whole_logits or has_head(self._model):
             return self._run(batch, cache)
         seen: list[Tensor] = []
         known = torch.linspace(-50, 50, 8).view(1, 1, 8)
@@ -124,7 +125,7 @@ class Forward:
             return prefixes.spread(self.hidden(prefixes.distinct(batch)))
 
     def cross_entropy(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """Summed over the batch's targets. It is cheaper than a sum of `log_probs`, as it forms the logits once."""
+        """Summed over the batch's targets. It forms the logits once, also if the output layer is trained."""
         return self.cross_entropy_and_hits(hidden, batch)[0]
 
     def cross_entropy_and_hits(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -145,6 +146,16 @@ class Forward:
     def following(self, hidden: Tensor) -> Tensor:
         """The logits of the token after each sequence's last."""
         return self._logits(hidden[:, -1:])[:, 0]
+
+    def logits_at(self, hidden: Tensor, places: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """[sequences, places, outputs], in float32: a head's, or the output layer's for `tokens` [sequences, any].
+
+        Where a place is -1, they mean nothing.
+        """
+        pooled = self._ops.place(hidden, places)
+        if tokens is None:
+            return self._model.get_output_embeddings()(pooled).float()
+        return self._ops.place(self._logits(pooled).mT, tokens).mT.float()
 
     def by_example(self, values: Tensor, batch: Batch) -> Tensor:
         """From the shape of the targets to that of the examples' own values: the sum over each one's targets."""
@@ -198,7 +209,9 @@ class Forward:
         ahead = (batch[AHEAD] if layers in kinds else 0 for kinds in (["all"], ["all", "windowed"]))
         images = showing(self._model, vision, batch, self._ops) if vision else nullcontext()
         with images, attention.packed(batch["segments"], kernel, *ahead), self._noisy(batch):
-            return self._model(**arguments).logits
+            return (
+                backbone_of(self._model)(**arguments)[0] if has_head(self._model) else self._model(**arguments).logits
+            )
 
     def _noisy(self, batch: Batch) -> AbstractContextManager[Any]:
         """NEFTune. Its size follows each example's own length, so packing does not change it."""
@@ -218,7 +231,7 @@ class Forward:
         return self._finish(self._model.get_output_embeddings()(hidden))
 
     def _logits_without_dropout(self, hidden: Tensor) -> Tensor:
-        """They are formed twice, and an adapter on the output layer would draw two masks."""
+        """They may be formed twice, and an adapter on the output layer would draw two masks."""
         head = self._model.get_output_embeddings()
         was_training = head.training
         head.eval()

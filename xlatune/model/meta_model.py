@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from xlatune.config import RunConfig
 from xlatune.errors import UserError
+from xlatune.model import heads
 from xlatune.model.attention import packed as attention
 from xlatune.model.checks.capabilities import capabilities_of
 from xlatune.model.forward import Capabilities, LanguageModel
@@ -75,10 +76,13 @@ class MetaModel:
         self.base = self.build_plain()  # the transformers model; an adapter's layers are put inside it
         self.token_layers = targets.token_layers(self.base)
         # Files hold a tied tensor under one of its names, and an adapter may split it into copies.
-        self._ties = {name: names for names in paths_by_parameter(self.base).values() for name in names}
+        tied = (self.base, *([empty_model(files.without_head(), dtype)] if files.head else []))
+        self._ties = {name: names for one in tied for names in paths_by_parameter(one).values() for name in names}
         self.published_form = low_bit.form_of(files.raw_config(), files.name)
         self.is_published_in_4bit = self.published_form == low_bit.BITSANDBYTES
         self.capabilities = capabilities_of(files)
+        if files.head:
+            self.capabilities = self.capabilities._replace(why_whole_logits=None)
         self.why_unpacked = self.capabilities.why_unpacked
         self.towers, vision = other_parts(self.base), self.capabilities.vision
         self.idle = frozen_parts(self.towers, vision, config) if vision else self.towers  # parts that do not learn
@@ -95,10 +99,13 @@ class MetaModel:
         self.initial_adapter = given or (
             InitialAdapter.load(config.adapter_name_or_path) if config.adapter_name_or_path else None
         )
+        if self.initial_adapter and files.head:
+            self.initial_adapter = self.initial_adapter.for_head(files.head.labels)
         self.initial_adapter = self.initial_adapter and self.initial_adapter.for_model(self.base, files)
         self._has_begun = layers is not None if self.is_adapter else not is_new_run
         if self.is_adapter:
             settings = _saved_settings(layers) if layers else self._new_settings(config)
+            settings.task_type = "SEQ_CLS" if files.head else settings.task_type
             self.model = lora_layers.add_adapter(self.base, settings, config.model_revision)
             if lora_layers.untie_lora(self.model.peft_config["default"]):
                 self._object(
@@ -138,6 +145,8 @@ class MetaModel:
                     "and train on that, or set chat_template_path to a template that needs none."
                 )
         settings = copy.deepcopy(given.config) if given else lora_settings(self.base, config)
+        if self.files.head:
+            settings.modules_to_save = list(dict.fromkeys([*(settings.modules_to_save or ()), heads.HEAD]))
         if not given or given.is_new:
             left_out = list(self.idle)
             if (vision := self.capabilities.vision) and config.train_projector:
@@ -218,6 +227,8 @@ class MetaModel:
         given = adapter.find((weight.name, *weight.aliases)) if adapter and weight.trained else None
         if given is not None and given.shape == weight.shape:
             return given
+        if self.files.head and plain_name(weight.paths[0]) == heads.HEAD_WEIGHT:
+            return self._first_head(weight.shape, self.files.head.labels)
         if ".trainable_tokens_delta." in weight.paths[0]:
             return self._token_rows(weight, given)
         if self.initial_adapter and weight.trained and not self.initial_adapter.is_new:
@@ -228,6 +239,15 @@ class MetaModel:
         if isinstance(layer, four_bit.FourBit) and weight.is_packed:
             return getattr(layer.arranged(self._codes_of(layer)), attribute)
         return self._stored(weight.paths, weight.shape)
+
+    def _first_head(self, shape: tuple[int, ...], labels: Sequence[str]) -> Tensor:
+        """The model's own, if it has one for these labels. A new one is 0, so it sends no noise into the model."""
+        if heads.HEAD_WEIGHT in self.pretrained:
+            stored = self.pretrained.read(heads.HEAD_WEIGHT)
+            if rows := heads.rows_for(labels, self.files.raw_config(), len(stored)):
+                self.files.check_shape(heads.HEAD_WEIGHT, tuple(stored.shape), shape)
+                return stored[rows]
+        return torch.zeros(shape)
 
     def _token_rows(self, weight: Weight, given: Tensor | None) -> Tensor:
         """A given adapter's own tokens come first."""

@@ -14,6 +14,7 @@ from xlatune.data.collate import Arrays, BatchShape, MicroBatch, Sequences, coll
 from xlatune.data.encoder import Encoder
 from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
+from xlatune.data.task import Task
 from xlatune.data.tokenize import ModelLimits
 from xlatune.data.types import Example, Reading
 from xlatune.errors import UserError
@@ -53,6 +54,11 @@ class Objective(ABC):
     @classmethod
     def from_config(cls, config: Any) -> Self:
         return cls()
+
+    @property
+    def head(self) -> Task | None:
+        """Of the layer that it needs in the output layer's place."""
+        return None
 
     def setup(self, limits: ModelLimits) -> None:  # noqa: B027
         """Before anything else, also in a plan that reads no data."""

@@ -27,6 +27,11 @@ def layer_class_names(model: Any) -> set[str]:
     return set(getattr(model, "_no_split_modules", None) or ())
 
 
+def forget_ties(model: Any) -> None:
+    """Of a model that has lost its output layer. peft would look for it."""
+    model._tied_weights_keys, model.all_tied_weights_keys = None, {}
+
+
 def ignored_tensors(module: Any) -> list[str]:
     """Patterns for the stored tensors that the class is known to leave unused."""
     return list(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())

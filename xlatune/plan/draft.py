@@ -80,7 +80,8 @@ class Draft:
             self.setup.cache_bytes(self.mesh),
         )
         config = replace(self.config, device_memory_gib=memory_gib) if memory_gib else self.config
-        return fit(config, estimator, self.target.memory, estimator.allows_whole_base)
+        beside = self.source.beside_bytes // self.mesh.copy_size
+        return fit(config, estimator, self.target.memory, estimator.allows_whole_base, beside, estimator.cache)
 
     def tracer(self, chosen: Fit) -> "Tracer":
         from xlatune.plan.tracing import Tracer  # an estimate needs no torch_xla

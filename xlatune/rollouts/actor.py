@@ -1,12 +1,14 @@
 """Sample and score: what training, a run's evaluation and `xlatune eval` all do. Every process must call it alike."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 from transformers import TrainerState
 
+from xlatune.backends.contract import Backend
 from xlatune.config import RolloutConfig
 from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
@@ -14,11 +16,12 @@ from xlatune.data.prompt_sets import Prompts
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.generation.generator import Generator
 from xlatune.rollouts.figures import Scored, tool_figures
+from xlatune.rollouts.reward_models import ModelReward
 from xlatune.rollouts.rewards import Rewards, Scores
 from xlatune.rollouts.rollout import Rollout
 from xlatune.rollouts.sampler import EVALUATION, Sampler
 from xlatune.rollouts.user_code import in_first_process, seeded
-from xlatune.utils.console import progress
+from xlatune.utils.console import progress, say, warn
 from xlatune.utils.seeds import derive_seed
 
 
@@ -37,7 +40,26 @@ class Actor:
         self._config, self._group, self._has_tools = config, group, bool(prompts[0].encoder.toolbox)
         self.rewards = Rewards(config, prompts, reward_tokenizers)
         self.sampler, self.state = Sampler(config, prompts[0].encoder, stop_tokens), TrainerState()
-        group.first(self.rewards.load)
+        self._load_on_the_host([one for one in self.rewards.models if not one.may_lie_on_the_devices])
+
+    def _load_on_the_host(self, models: Sequence[ModelReward]) -> None:
+        for model in models:
+            self._group.first(model.load_on_the_host)
+
+    @contextmanager
+    def with_reward_models(self, backend: Backend, do_fit: bool) -> Iterator[None]:
+        """Once the policy is loaded, and they have been described."""
+        models = [one for one in self.rewards.models if one.may_lie_on_the_devices]
+        with ExitStack() as loaded:
+            for model in models:
+                if do_fit:
+                    say(f"The reward model {model.name} goes on the devices, beside the policy.")
+                    loaded.callback(model.unload)
+                    model.put_beside(backend)
+                else:
+                    warn(f"The devices have no room for {model.name} too, so it scores on the host, which is slow.")
+            self._load_on_the_host(models)
+            yield
 
     def sample(
         self, prompts: Examples, count: int, key: Sequence[int], on_progress: Callable[[int, int], None]
@@ -52,6 +74,8 @@ class Actor:
                 found = self.rewards.score(rollouts, self.state)
             return found._replace(metrics=found.metrics | tool_figures(rollouts)) if self._has_tools else found
 
+        for model in self.rewards.models:
+            model.score_on_the_devices(rollouts)
         found = Scores(*in_first_process(self._group, scores))
         return Scored.of(self.rewards.names, self.rewards.weights, rollouts, found, count), found
 

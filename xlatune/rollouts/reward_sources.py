@@ -1,15 +1,10 @@
-"""The rewards that are no plain function of the user's: a final answer's match, a model's score, an environment's."""
+"""The rewards that are no plain function of the user's: a final answer's match, and an environment's."""
 
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from functools import cached_property
 from typing import Any
 
-import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-from xlatune.errors import UserError, first_line
 from xlatune.generation.replies import final_answer
 from xlatune.rollouts.user_code import is_async
 
@@ -47,45 +42,6 @@ def _number(text: str) -> Decimal | None:
     if _NUMBER.fullmatch(text) and re.match(r"[-+.]*\d", text):
         return Decimal(re.sub(r"[,\s]", "", text))
     return Decimal(re.sub(r"[.\s]", "", text).replace(",", ".")) if _WITH_DECIMAL_COMMA.fullmatch(text) else None
-
-
-class ModelReward:
-    """A sequence classification model's first logit, of the prompt with its answer."""
-
-    def __init__(self, model: Any, tokenizer: Any, trusts: bool, options: dict[str, Any]) -> None:
-        """`model` is a name, or one that is loaded and stays where it is."""
-        self._given, self._trusts, self._options = model, trusts, options
-        name = model if isinstance(model, str) else model.name_or_path
-        try:
-            self._tokenizer = tokenizer or AutoTokenizer.from_pretrained(name, trust_remote_code=trusts)
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot load the reward model {name}: {first_line(error)}") from None
-
-    @cached_property
-    def model(self) -> Any:
-        if not isinstance(self._given, str):
-            return self._given.eval()
-        try:
-            model, found = AutoModelForSequenceClassification.from_pretrained(
-                self._given, num_labels=1, trust_remote_code=self._trusts, output_loading_info=True
-            )
-        except (OSError, ValueError, RuntimeError) as error:
-            raise UserError(f"Cannot load the reward model {self._given}: {first_line(error)}") from None
-        if missing := sorted(found["missing_keys"]):
-            raise UserError(f"{self._given} is no reward model: it lacks {missing[0]}, so its scores would be random.")
-        return model
-
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
-        """One at a time, so that it needs no padding token."""
-        scores = []
-        for prompt, completion in zip(prompts, completions, strict=True):
-            text = prompt + completion
-            if not isinstance(text, str):
-                text = self._tokenizer.apply_chat_template(text, tokenize=False, **self._options)
-            inputs = self._tokenizer(text, add_special_tokens=False, return_tensors="pt").to(self.model.device)
-            scores.append(self.model(**inputs).logits[0, 0].item())
-        return scores
 
 
 def of_environments(kind: type) -> Callable[..., Any]:

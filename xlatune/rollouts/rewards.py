@@ -17,7 +17,8 @@ from xlatune.config.values import shown
 from xlatune.data.prompt_sets import Prompts
 from xlatune.errors import UserError, did_you_mean
 from xlatune.metrics.log import STEP_KEYS
-from xlatune.rollouts.reward_sources import ExactMatch, ModelReward, of_environments
+from xlatune.rollouts.reward_models import ModelReward
+from xlatune.rollouts.reward_sources import ExactMatch, of_environments
 from xlatune.rollouts.rollout import Rollout
 from xlatune.rollouts.user_code import Outcome, TimedOut, outcomes_of
 from xlatune.utils.console import warn
@@ -72,8 +73,7 @@ class Rewards:
     def _of(self, given: Function, config: RolloutConfig, tokenizer: Any) -> Reward:
         function = str(given) if given.is_model else given.load()
         if isinstance(function, str | nn.Module):
-            options = config.chat_template_kwargs or {}
-            return Reward(given.name, ModelReward(function, tokenizer, config.trust_remote_code, options))
+            return Reward(given.name, ModelReward(function, tokenizer, config))
         if not given.isidentifier():
             return Reward(given.name, function)
         if given.startswith("get_"):  # it makes one, here for this run's lengths
@@ -131,11 +131,9 @@ class Rewards:
         except TypeError as error:
             raise UserError(f"The reward {reward.name} {error}. Give it **kwargs.") from None
 
-    def load(self) -> None:
-        """In the process that calls them."""
-        for reward in self._rewards:
-            if isinstance(reward.function, ModelReward):
-                _ = reward.function.model
+    @property
+    def models(self) -> list[ModelReward]:
+        return [reward.function for reward in self._rewards if isinstance(reward.function, ModelReward)]
 
     def score(self, rollouts: Sequence[Rollout], state: Any) -> Scores:
         """In the first process."""
@@ -161,7 +159,8 @@ class Rewards:
             warn(f"Every reward is None for {unscored[0].place}. Such an answer gets the advantage 0.")
         means = {name: sum(values) / len(values) for name, values in metrics.items() if values}
         kept = {name: list(map(_as_json, values)) for name, values in extra.items() if len(values) == len(rollouts)}
-        return Scores(rewards, [outcome.seconds for outcome in outcomes], means, kept)
+        elsewhere = (one.function.seconds if isinstance(one.function, ModelReward) else 0 for one in self._rewards)
+        return Scores(rewards, [one.seconds + more for one, more in zip(outcomes, elsewhere, strict=True)], means, kept)
 
     def _call(self, reward: Reward, rollouts: Sequence[Rollout], state: Any, logs: dict[str, Any]) -> partial[Any]:
         given: dict[str, Any] = {name: [one.record.columns.get(name) for one in rollouts] for name in self._columns}

@@ -8,7 +8,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -37,6 +37,7 @@ from xlatune.rollouts.actor import Actor
 from xlatune.rollouts.completions import CompletionsLog, with_sample_group
 from xlatune.rollouts.experience import Experience
 from xlatune.rollouts.figures import Scored
+from xlatune.rollouts.reward_models import ModelReward
 from xlatune.rollouts.rewards import Scores
 from xlatune.rollouts.rollout import Rollout
 from xlatune.rollouts.sampler import sampling_of
@@ -126,6 +127,14 @@ class Rollouts(BatchSource):
         patches, image = (max((budget[:2][part] for budget in budgets), default=0) for part in (0, 1))
         return Extent(self._at_once, longest, new, config.num_generations, patches, image), sampling_of(config)
 
+    @cached_property
+    def beside_bytes(self) -> int:
+        """A plan has no actor."""
+        setup, named = self._setup, (str(one) for one in self.config.reward_funcs or () if one.is_model)
+        is_plan = setup.files.config_only
+        models = [ModelReward(name, None, self.config) for name in named] if is_plan else self._actor.rewards.models
+        return sum(one.describe(setup.placement.dtype, setup.placement.four_bit_layer, not is_plan) for one in models)
+
     def fingerprints(self) -> dict[str, str | None]:
         functions: list[Function] = []
         for name in FUNCTIONS:
@@ -133,6 +142,9 @@ class Rollouts(BatchSource):
         return {one.name: one.digest for one in functions if one.digest}
 
     # While it runs.
+
+    def using(self, engine: Engine) -> AbstractContextManager[None]:
+        return self._actor.with_reward_models(engine.backend, bool(self.beside_bytes and engine.job.beside))
 
     @contextmanager
     def following(self, run: Followed, output: UPath) -> Iterator[None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
@@ -117,6 +117,15 @@ class BatchSource(ABC):
         """Of the user's functions that it calls, by their names."""
         return {}
 
+    @property
+    def beside_bytes(self) -> int:
+        """Of other models, which it would like to shard over the devices too."""
+        return 0
+
+    def using(self, engine: Engine) -> AbstractContextManager[None]:
+        """Around all steps and evaluations on a loaded engine."""
+        return nullcontext()
+
     def following(self, run: Followed, output: UPath) -> AbstractContextManager[None]:
         """Around all the steps of an attempt."""
         return nullcontext()
@@ -130,6 +139,13 @@ class BatchSource(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Before a checkpoint."""
+
+    def look_at_result(self, engine: Engine, step: int, use_its_weights: Callable[[], None]) -> None:  # noqa: B027
+        """Of a run that has ended with the weights of that step."""
+
+    def facts_of_evaluation(self) -> dict[str, Any]:
+        """For run.json: what it saw there."""
+        return {}
 
     def facts(self) -> dict[str, Any]:
         """For run.json, at the end of an attempt."""

@@ -54,6 +54,11 @@ class Engine:
         self.backend.load(self.job)
         self.has_kernels = self._is_loaded = True
 
+    def take_over(self) -> None:
+        """In place of `load`, from an engine whose job had the same model, objective and shapes."""
+        self.backend.restart(self.job)
+        self._is_loaded = True
+
     def unload(self) -> None:
         self.backend.unload()
         self.has_kernels = self._is_loaded = False

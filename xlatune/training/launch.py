@@ -12,11 +12,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from xlatune.backends.choose import Choice, choose, look_around, start
 from xlatune.backends.hardware import keep_off_metadata_server
 from xlatune.config import RunConfig
+from xlatune.config.registry import OBJECTIVES
 from xlatune.distributed.signals import pass_on
 from xlatune.errors import OutOfMemory, Overflow, TunedStepFailed, UserError, first_line
 from xlatune.result import TrainResult
@@ -154,7 +156,6 @@ def _in_this_rank(rank: Rank, config: RunConfig, choice: Choice, started: float,
     say(f"Backend {choice.name}: {choice.reason}.")
     backend = start(config, choice, rank)
     from xlatune.distributed.watchdog import watched
-    from xlatune.training.run import run
     from xlatune.training.trained import evaluate
 
     try:
@@ -165,7 +166,7 @@ def _in_this_rank(rank: Rank, config: RunConfig, choice: Choice, started: float,
             elif given.only_evaluates:
                 result = evaluate(backend, config, given)
             else:
-                result = run(backend, config, started, given)
+                result = resolve_name(OBJECTIVES[config.objective].run)(backend, config, started, given)
     except BaseException:
         if rank.count == 1:  # FSDP2's orderly close could wait for ever
             backend.close()

@@ -2,17 +2,23 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from peft import PeftConfig
 
 from xlatune.backends.contract import Backend, Lazy, Sliceable
 from xlatune.config import RunConfig
-from xlatune.errors import UserError
+from xlatune.errors import UserError, first_line
 from xlatune.export import rebuilt
+from xlatune.export.card import read_card, rounding_in
 from xlatune.export.trained import Trained
+from xlatune.model.heads import HEAD_WEIGHT
+from xlatune.model.loading.empty import empty_model
 from xlatune.model.loading.files import ModelFiles
+from xlatune.model.lora.initial_adapter import InitialAdapter, config_json
 from xlatune.model.lora.new_tokens import NewTokens
 from xlatune.model.meta_model import MetaModel
 from xlatune.model.quantization.four_bit import FourBitLinear
@@ -74,6 +80,52 @@ def saved(trained: Trained, config: RunConfig, backend: Backend, keeps_one_side:
     meta_model, adapter = rebuilt.with_adapter(trained, config, backend.dtype, backend.four_bit_layer)
     tensors = {name: Lazy(tensor.make) for name, tensor in adapter.items()}
     return Saved(meta_model, tensors, tensors)
+
+
+def with_base(config: RunConfig, adapter: ModelFiles) -> RunConfig:
+    """For an adapter that `config.output_dir` names, with the base as its card says it was rounded."""
+    try:
+        settings = PeftConfig.from_pretrained(adapter.name, revision=config.model_revision)
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise UserError(f"Cannot load the adapter {adapter.name}: {first_line(error)}") from None
+    base, revision = config.model_name_or_path, None
+    if base == config.output_dir:
+        base, revision = settings.base_model_name_or_path, settings.revision
+    if not base:
+        raise UserError(f"The adapter {adapter.name} does not name its base model. Give that as --model_name_or_path.")
+    return replace(config, model_name_or_path=base, model_revision=revision, **rounding_in(read_card(adapter)))
+
+
+def published(
+    own: ModelFiles,
+    files: ModelFiles,
+    config: RunConfig,
+    tokens: int,
+    dtype: torch.dtype,
+    four_bit_layer: type[FourBitLinear] | None,
+) -> Saved:
+    """A model with no record of a run, and that many `tokens`. If `own` are an adapter's, `files` are the base's."""
+    if not own.has(ADAPTER_CONFIG):
+        meta_model = MetaModel(config, files, dtype, four_bit_layer=four_bit_layer, is_frozen=True)
+        if files.head and not files.config_only and HEAD_WEIGHT not in meta_model.pretrained:
+            raise UserError(f"{own.name} is no classifier: its files lack {HEAD_WEIGHT}.")
+        return Saved(meta_model, {}, {})
+    (adapter := InitialAdapter.load(own.name)).check_settings()
+    new = NewTokens(tuple(range(files.config().get_text_config().vocab_size, tokens)))
+    given = adapter.for_model(empty_model(files, dtype, tokens * bool(new.ids)), files)
+    given.config.base_model_name_or_path = None
+    meta_model = MetaModel(config, files, dtype, new, None, four_bit_layer, config_json(given.config))
+    found = {weight: given.find((weight.name, *weight.aliases)) for weight in meta_model.trained}
+    known = {name for weight in meta_model.weights for name in (weight.name, *weight.aliases, *weight.paths)}
+    strays = [name for name in given.tensors if name not in known and ".original_module." not in name]
+    unfit = [weight.name for weight, tensor in found.items() if tensor is None or tensor.shape != weight.shape]
+    if name := next(iter(unfit + strays), None):
+        raise UserError(
+            f"The adapter {own.name} does not fit {files.name}, as {name} shows. "
+            "Give the model that it was made for as --model_name_or_path."
+        )
+    weights = {weight.name: Lazy(tensor.clone) for weight, tensor in found.items() if tensor is not None}
+    return Saved(meta_model, weights, {name: Lazy(tensor.clone) for name, tensor in given.tensors.items()})
 
 
 def trained_weights(trained: Trained, meta_model: MetaModel) -> dict[str, Sliceable]:

@@ -11,6 +11,7 @@ from upath import UPath
 
 from xlatune.backends.contract import Backend, Job
 from xlatune.checkpoint import digests, migrations, retention
+from xlatune.checkpoint.folds import check_is_one_model
 from xlatune.checkpoint.format import Checkpoint, Damaged
 from xlatune.checkpoint.identity import LENGTH, changed_settings, settings_of
 from xlatune.checkpoint.inputs import check_models, folder_of_model
@@ -39,7 +40,7 @@ from xlatune.model.flops import Flops
 from xlatune.model.loading.files import ModelFiles, lasting_name
 from xlatune.optim import make_optimizer
 from xlatune.result import TrainResult, read_history
-from xlatune.training import train_digests
+from xlatune.training import models, train_digests
 from xlatune.training.announce import announce
 from xlatune.training.engine import Engine
 from xlatune.training.inputs import RunInputs
@@ -49,6 +50,7 @@ from xlatune.training.reference import Wanted, load_with_reference
 from xlatune.training.samples import Samples, are_written
 from xlatune.training.schedule import Schedule
 from xlatune.training.setup import Placement, Setup, set_up
+from xlatune.training.shared_load import SharedLoad
 from xlatune.training.step_check.verdict import Verdict, check_step, known_verdicts
 from xlatune.training.trained import load_trained
 from xlatune.utils import storage
@@ -86,6 +88,8 @@ def run(backend: Backend, config: RunConfig, started: float, inputs: RunInputs) 
         elif setup.earlier:  # it proved to be another run, which is to be overwritten
             forget_warnings()
             setup = set_up(config, placement, inputs)
+        if inputs.shared:
+            inputs.shared.setups.append(setup)
         if start.finished:
             say(f"{output} already holds this run, finished. To train it again, set overwrite_output_dir=true.")
             result = _finished(backend, setup, start.finished, output)
@@ -99,6 +103,7 @@ def run(backend: Backend, config: RunConfig, started: float, inputs: RunInputs) 
 def _same_run(config: RunConfig, output: UPath) -> dict[str, Any] | None:
     """The record of an earlier attempt, as far as the settings can tell."""
     with storage.reading_from(output):
+        check_is_one_model(output, "Choose another output_dir.")
         earlier = find_earlier(config, output)
     allowed = LENGTH + migrations.REMEDIES
     is_same = earlier and not changed_settings(settings_of(config), migrations.settings_in(earlier), allowed)
@@ -131,19 +136,26 @@ def _train(
     process_group.first(lambda: host.check_output_disk(output, meta_model, config, saves))
     recorded = process_group.first(lambda: read_run(output)) if setup.earlier else None
     verdicts = known_verdicts(recorded, setup.inputs.verdicts)
-    chosen = _fit_and_check(backend, setup, _job(setup, source.micro_batched(config), backend, start), verdicts)
+    shared = setup.inputs.shared or SharedLoad(())
+    chosen = shared.fit_for(config) or _fit_and_check(
+        backend, setup, _job(setup, source.micro_batched(config), backend, start), verdicts
+    )
     remedies = host.experts_remedy(meta_model) + data.why_long
     attempt = contents.facts | {"estimated_memory_gib": chosen.estimate.total / GIB, "data_summary": summary_of(data)}
     attempt |= {"step_checks": verdicts} if verdicts else {}
-    job = replace(_job(setup, chosen.config, backend, start), whole_base=chosen.whole_base)
+    job = replace(_job(setup, chosen.config, backend, start), whole_base=chosen.whole_base, beside=chosen.beside)
     engine = Engine(backend, job, data.tokenizer, setup.stop_tokens)
     engine.has_kernels = True
+    if shared.engine:
+        engine.take_over()
     stopper, folders = Stopper(started, config.max_minutes), [output]
     folders += [start.checkpoint.folder.parent] if start.checkpoint else []
     with explaining_memory(chosen, lambda: False, remedies):
         examples = [*source.known_examples(schedule.total), *([data.eval.examples] if data.eval else [])]
         stop = load_with_reference(engine, setup, Wanted(examples, folders, bool(saved)), output, stopper)
 
+    shared.engine, shared.fit = engine, chosen
+    shared.before_training()
     process_group.first(lambda: make_way(target, start.discards, contents.of_run))
     stopped = {"step": saved.get("step", 0)} if stop else {}
     write_run(output, backend, engine.config, attempt | {"finished": False} | stopped)
@@ -164,13 +176,21 @@ def _train(
     with closing(log), closing(saver), stopper.listening():
         with explaining_memory(chosen, lambda: loop.has_begun, remedies), ExitStack() as following:
             followed = Followed(backend, engine.config, schedule, loop.step, log.history)
+            following.enter_context(source.using(engine))
             following.enter_context(source.following(followed, output))
             for hook in hooks:
                 hook.setup(engine)
                 following.enter_context(hook.following(followed))
             stop = loop.run(has_new_eval)
         outcome: dict[str, Any] = {"finished": False, "stopped_for": stop} if stop else _export(loop, target, start)
-        write_run(output, backend, engine.config, attempt | source.facts() | {"step": loop.step} | outcome)
+        if not stop:
+            source.look_at_result(engine, outcome["exported_step"], partial(_use_result, engine, output, outcome))
+        write_run(
+            output,
+            backend,
+            engine.config,
+            attempt | source.facts() | source.facts_of_evaluation() | {"step": loop.step} | outcome,
+        )
         if not stop:
             process_group.first(lambda: samples.write(output, outcome["exported_step"]))
     process_group.first(lambda: write_report(output))
@@ -180,6 +200,12 @@ def _train(
         raise UserError(f"{loop.failure}{saved_step}")
     say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
     return TrainResult(config.output_dir, loop.step, stop, log.history)
+
+
+def _use_result(engine: Engine, output: UPath, outcome: dict[str, Any]) -> None:
+    if outcome["exported_step"] != engine.step:
+        best = from_checkpoint(Checkpoint(retention.folder_of(output, outcome["exported_step"])))
+        engine.use_weights(models.trained_weights(best, engine.meta_model))
 
 
 def _finished(backend: Backend, setup: Setup, run: dict[str, Any], output: UPath) -> TrainResult:
@@ -194,11 +220,13 @@ def _finished(backend: Backend, setup: Setup, run: dict[str, Any], output: UPath
         samples.take(run["exported_step"])
         backend.process_group.first(lambda: samples.write(output, run["exported_step"]))
     if engine and setup.data.eval and has_new_eval:
-        metrics, name = setup.batch_source.evaluate(engine, setup.data.eval), setup.objective.judged_by.metric
+        with setup.batch_source.using(engine):
+            metrics, name = setup.batch_source.evaluate(engine, setup.data.eval), setup.objective.judged_by.metric
         say(f"On the new evaluation data, step {run['exported_step']} has {name} {metrics[name]:.4f}.")
         history.append({"step": run["exported_step"]} | metrics)
         run = run | {"fingerprints": run["fingerprints"] | {"eval_data": identity.eval_data}}
-        run["data_summary"] = summary_of(setup.data)
+        setup.batch_source.look_at_result(engine, engine.step, lambda: None)
+        run |= setup.batch_source.facts_of_evaluation() | {"data_summary": summary_of(setup.data)}
         backend.process_group.first(lambda: rewrite_logs(output, history, run))
         backend.process_group.first(lambda: write_report(output))
     return TrainResult(setup.config.output_dir, run["step"], None, history)
@@ -229,7 +257,8 @@ def _fit(backend: Backend, setup: Setup, job: Job) -> Fit:
     beside = job.objective.keeps_first_weights, setup.cache_bytes(backend.mesh)
     estimator = Estimator(job.meta_model, job.optimizer, backend.mesh, job.train_shape, *path, *beside)
     smallest = min(backend.process_group.gather(backend.memory or 0))  # all must choose alike
-    chosen = fit(job.config, estimator, smallest or None, estimator.allows_whole_base)
+    others = setup.batch_source.beside_bytes // backend.mesh.copy_size
+    chosen = fit(job.config, estimator, smallest or None, estimator.allows_whole_base, others, beside[1])
     if chosen.reason:
         say(chosen.reason)
     return chosen
@@ -237,7 +266,7 @@ def _fit(backend: Backend, setup: Setup, job: Job) -> Fit:
 
 def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
     meta_model, data = setup.meta_model, setup.data
-    files = model_files(meta_model, data.tokenizer, data.end_tokens)
+    files = model_files(meta_model, data.tokenizer, data.end_tokens, data.reading.task)
     facts = setup.identity.facts() | data.reading.facts() | meta_model.new_tokens.facts()
     facts |= {
         "sitting": start.attempt,

@@ -88,6 +88,8 @@ class Setup:
     @cached_property
     def meta_model(self) -> MetaModel:
         """Made when first asked for, so that a fault in the data costs no download, and `inspect` none at all."""
+        if self.inputs.shared and self.inputs.shared.engine:
+            return self.inputs.shared.engine.meta_model
         config, files, adapter, data = self.config, self.files, self.inputs.adapter, self.data_if_read
         if self.earlier and self._is_model_as_earlier:
             tokens = NewTokens.read(self.earlier)
@@ -179,14 +181,17 @@ def set_up(
     """`earlier` is what `find_earlier` gives. Only a plan may go without data."""
     batch_shards, process_group = placement.mesh.batch_shards, placement.process_group
     config, files = config.for_devices(batch_shards), inputs.files or ModelFiles(config)
-    if not earlier:
+    if not (earlier or config.has_head):
         check_causal(files, config.adapter_name_or_path)
         if (reference := config.ref_model_name_or_path) and not inputs.reference_files:
             check_causal(files_of(reference, None, config.trust_remote_code))
-    setup = Setup(config, placement, inputs, files, _checked(inputs.objective, config), earlier)
+    loaded = inputs.shared and inputs.shared.engine  # its compiled step knows the objective by its identity
+    objective = loaded.objective if loaded else _checked(inputs.objective, config)
+    setup = Setup(config, placement, inputs, files, objective, earlier)
     limits = limits_of(files)
     setup.objective.setup(limits)
     if not reads_data:
+        files.head = objective.head
         return setup
     if earlier and isinstance(config.max_length, AtLeast) and earlier["settings"]["max_length"] == config.max_length:
         setup = _with_length(setup, int(config.max_length))  # it began with that for a limit
@@ -204,6 +209,7 @@ def set_up(
     request = DataRequest(replace(config, **like_adapter), files.tokenizer(), limits, batch_shards, *datasets, reading)
     resumed = None if inputs.only_evaluates else earlier
     data, corrections = migrations.read_data(request, setup.objective.read, resumed, process_group)
+    files.head = objective.head
     if data.has_images or (earlier.get("sees") if earlier else needs_the_tower(config, files)):
         files.use_vision()
     if not inputs.only_evaluates:

@@ -8,6 +8,7 @@ from xlatune.backends.contract import Backend, Job
 from xlatune.checkpoint.resume import find_earlier
 from xlatune.config import RunConfig
 from xlatune.export.trained import open_trained
+from xlatune.model.meta_model import MetaModel
 from xlatune.result import TrainResult
 from xlatune.training import models
 from xlatune.training.engine import Engine
@@ -25,7 +26,8 @@ def evaluate(backend: Backend, config: RunConfig, inputs: RunInputs) -> TrainRes
     setup = set_up(config, Placement.of(backend), inputs, earlier or None)
     setup.batch_source.check()
     engine, data = load_trained(backend, setup, trained), setup.data.eval or setup.data.train
-    metrics = setup.batch_source.evaluate(engine, data)
+    with setup.batch_source.using(engine):
+        metrics = setup.batch_source.evaluate(engine, data)
     for hook in inputs.hooks:
         hook.setup(engine)
         metrics |= hook.evaluated(0, data)
@@ -36,11 +38,21 @@ def load_trained(backend: Backend, setup: Setup, trained: UPath | None) -> Engin
     """`trained` is a finished run, whose weights then stand in for the first ones."""
     config, meta_model, data = setup.config, setup.meta_model, setup.data
     backend.arrange(meta_model, config)
-    source, sizes = setup.batch_source, (config.eval_batch_size, backend.mesh.context)
+    source = setup.batch_source
+    config = source.micro_batched(config) if config.counts_examples else config
+    sizes = config.eval_batch_size, backend.mesh.context
     shape = source.eval_shape(*sizes) or source.shape(*sizes)
     saved = models.trained_weights(open_trained(trained), meta_model) if trained else None
-    job = Job(config, meta_model, setup.objective, shape, saved=saved)
+    beside = room_beside(backend, meta_model, source.beside_bytes)
+    job = Job(config, meta_model, setup.objective, shape, saved=saved, beside=beside)
     engine = Engine.for_inference(backend, job, data.tokenizer, setup.stop_tokens)
     wanted = Wanted([data.eval.examples] if data.eval else [], [trained] if trained else [], bool(trained))
     load_with_reference(engine, setup, wanted)
     return engine
+
+
+def room_beside(backend: Backend, meta_model: MetaModel, wanted: int) -> int:
+    """A device's share of those bytes, if a model that is only evaluated leaves them, with a third to spare. Else 0."""
+    both = (wanted + sum(weight.nbytes for weight in meta_model.weights)) / backend.mesh.copy_size
+    smallest = min(backend.process_group.gather(backend.memory or 0)) if wanted else 0
+    return 0 if smallest and both > 2 / 3 * smallest else wanted // backend.mesh.copy_size

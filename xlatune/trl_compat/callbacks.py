@@ -63,7 +63,7 @@ class Callbacks(Hook):
 
     def redirect(self, model: Any) -> None:
         """A callback often uses the script's own model, whose weights are those from before the run."""
-        for held in () if model is None else {model, bare(model)} - {*self._held}:
+        for held in () if not hasattr(bare(model), "generate") else {model, bare(model)} - {*self._held}:
             self._held.append(held)
             if self._redirections:
                 self._redirections.enter_context(replaced(held, "generate", self._model.generate))

@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from xlatune.checkpoint.model_files import config_file
 from xlatune.checkpoint.ownership import write_own
 from xlatune.checkpoint.tensorfile import Promise
 from xlatune.config import RunConfig
+from xlatune.data.task import REWARD, Task
 from xlatune.errors import UserError
 from xlatune.export import export
 from xlatune.export.assets.chat_template import with_run_defaults
@@ -30,7 +31,7 @@ from xlatune.trl_compat.model_sync.loaded import bare
 from xlatune.trl_compat.model_sync.user_model import UserModel
 from xlatune.utils import storage
 from xlatune.utils.console import say
-from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG, is_side_file, kind_of
+from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG, TASK, is_side_file, kind_of
 
 
 def save(
@@ -97,7 +98,7 @@ def _check_kind(folder: UPath, is_adapter: bool) -> None:
 
 def _with_tokenizer(trained: Trained, tokenizer: Any, config: RunConfig) -> Trained:
     """The script may have changed it since the run."""
-    saved = {name: content for name, content in trained.files.items() if kind_of(name) or name == GENERATION}
+    saved = {name: content for name, content in trained.files.items() if kind_of(name) or name in (GENERATION, TASK)}
     saved |= _files_of(tokenizer)
     if trained.facts.get("sees"):  # the run may have changed the images' size
         saved = {name: content for name, content in saved.items() if not is_of_processor(name)}
@@ -115,6 +116,9 @@ def _as_it_is(model: Any, tokenizer: Any, config: RunConfig, run: dict[str, Any]
     dtype = str(base.dtype).removeprefix("torch.")
     facts = {"base_model": lasting_name(config.model_name_or_path), "settings": vars(config), "dtype": dtype}
     facts |= {name: run[name] for name in ("prompting", "has_chats") if name in run}
+    if config.has_head:
+        task = Task.of_run(run) or replace(REWARD, pad_token_id=tokenizer.pad_token_id)
+        facts["reading"], files[TASK] = {"task": asdict(task)}, task.as_file()
     if getattr(model, "peft_config", None):
         with storage.scratch_folder() as folder:
             model.save_pretrained(str(folder))  # peft knows which frozen layers it must carry
@@ -126,9 +130,10 @@ def _as_it_is(model: Any, tokenizer: Any, config: RunConfig, run: dict[str, Any]
         tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
         tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
         files[MODEL_CONFIG] = config_file(model)
-    generation = copy.deepcopy(base.generation_config)
-    transformers_private.keep_apart_from_model_config(generation)
-    files[GENERATION] = generation.to_json_string().encode()
+    if not config.has_head:
+        generation = copy.deepcopy(base.generation_config)
+        transformers_private.keep_apart_from_model_config(generation)
+        files[GENERATION] = generation.to_json_string().encode()
     promises = {name: Promise(tuple(t.shape), t.dtype, partial(Tensor.cpu, t)) for name, t in tensors.items()}
     return Trained(facts, files, promises, {})
 

@@ -17,6 +17,7 @@ from xlatune.config import RunConfig
 from xlatune.config.groups import AdapterSettings
 from xlatune.config.refusals import all_at_once, noted, refuse
 from xlatune.data.sources.iterators import replayable
+from xlatune.data.task import Task
 from xlatune.distributed.rank import is_first_process
 from xlatune.errors import OtherRun, UserError
 from xlatune.export import export, hub
@@ -51,6 +52,7 @@ class Trainer:
     is_fsdp_enabled = False  # scripts ask, in order to gather the weights. `model` is always whole
     settings_class: type[RunConfig]
     data_collator: Any = None
+    head: Task | None = None  # that its model has
 
     @all_at_once()
     def __init__(
@@ -64,7 +66,7 @@ class Trainer:
                 refuse(f"xlatune cannot honour {name}. {remedy}")
         is_named = model is None or isinstance(model, str | os.PathLike)
         processor = processing_class if tokenizer is None else tokenizer
-        self._user_model = UserModel(None if is_named else model, processor, peft_config)
+        self._user_model = UserModel(None if is_named else model, processor, peft_config, self.head)
         if tokenizer is not None and processing_class is not None and tokenizer is not processing_class:
             refuse("tokenizer is another name for processing_class, and the two differ. Keep one.")
         if self._user_model.is_adapted and settings.get("use_peft") is False:

@@ -7,6 +7,7 @@ from upath import UPath
 RUN, PLOT, SAMPLES, MANIFEST = "run.json", "loss.svg", "samples.jsonl", ".xlatune-files.json"
 REPORT, EVALUATION, ANSWERS = "report.html", "evaluation.json", "answers.jsonl"
 DIGESTS, COMPLETIONS = "train_digests.npy", "completions.jsonl"
+TASK, FOLDS, OUT_OF_FOLD = "classifier.json", "folds.json", "out_of_fold.csv"
 REFERENCE = "reference.npz"  # no safetensors, all of which a server may take for the model
 ADAPTER_CONFIG, MODEL_CONFIG, TEMPLATES = "adapter_config.json", "config.json", "additional_chat_templates"
 GENERATION = "generation_config.json"

@@ -86,8 +86,17 @@ class Template:
 
     def prompt(self, chat: Chat, note: Note) -> str:
         """The text up to the next answer, in the form that the conversation would be trained in with that answer."""
+        return self._before_answer(chat, note)(chat.messages, chat.tools, True)
+
+    def whole(self, chat: Chat, note: Note) -> str:
+        """With no header for a further answer."""
+        is_answered = chat.messages[-1]["role"] == "assistant"
+        render = self._planned(chat, note)[1] if is_answered else self._before_answer(chat, note)
+        return render(chat.messages, chat.tools, False)
+
+    def _before_answer(self, chat: Chat, note: Note) -> Renderer:
         answered = replace(chat, messages=[*chat.messages, ANSWER], prompt_turns=len(chat.messages))
-        return self._planned(answered, note)[1](chat.messages, chat.tools, True)
+        return self._planned(answered, note)[1]
 
     def _planned(self, chat: Chat, note: Note) -> tuple[_Plan, Renderer]:
         plan = self._plan(chat, unlearned_turns(chat, self._config))

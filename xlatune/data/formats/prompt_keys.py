@@ -17,7 +17,7 @@ class PromptKeys(NamedTuple):
     prompt: int = 0  # of all before the last answer, or before the completion
 
 
-def _digest(content: Any) -> int:
+def digest(content: Any) -> int:
     return xxhash.xxh3_64_intdigest(json.dumps(content, sort_keys=True, default=str).encode()) or 1
 
 
@@ -33,7 +33,7 @@ def of_chat(chat: Chat, images: Sequence[int], system_prompt: str | None) -> Pro
         shown = images[: sum(message["content"].count(SLOT) for message in turns)]
         texts = [(turn["role"], turn["content"].strip(), turn.get("tool_calls")) for turn in turns]
         others = [shown, chat.tools, chat.template_options.get("documents")]
-        return _digest([texts, *others] if len(texts) > 1 or any(others) else texts[0][1])  # as of a text
+        return digest([texts, *others] if len(texts) > 1 or any(others) else texts[0][1])  # as of a text
 
     last = answers[-1]
     opening = before(answers[0])
@@ -44,11 +44,11 @@ def of_chat(chat: Chat, images: Sequence[int], system_prompt: str | None) -> Pro
 def of_text(text: Text, header: str) -> PromptKeys:
     """`header` opens an answer in a text that has been through the chat template."""
     if text.prompt:
-        return PromptKeys(*[_digest(text.text[: text.prompt].strip())] * 2)
+        return PromptKeys(*[digest(text.text[: text.prompt].strip())] * 2)
     if header and header in text.text:
-        return PromptKeys(_digest(text.text.partition(header)[0]), _digest(text.text.rpartition(header)[0]))
+        return PromptKeys(digest(text.text.partition(header)[0]), digest(text.text.rpartition(header)[0]))
     start = text.text[: text.spans[0][0]].strip() if text.spans else ""
-    return PromptKeys(0, _digest(start)) if start else PromptKeys()
+    return PromptKeys(0, digest(start)) if start else PromptKeys()
 
 
 def of_tokens(tokens: np.ndarray, trained: np.ndarray) -> PromptKeys:

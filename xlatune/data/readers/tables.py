@@ -70,7 +70,8 @@ def no_header(name: str, rows: Sequence[Sequence[str]], expected: Expected) -> s
     number = next(number for number, row in enumerate(rows) if _width(row) >= width) if sure is None else sure
     names, below = names_of(rows[number]), rows[number + 1 :]
     aim = "ask" if expected.is_for_prompts else "learn"
-    columns = ["text"] if len(names) == 1 else ["question", "answer", *(f"other{n}" for n in range(3, len(names) + 1))]
+    columns = [*expected.example_columns, *(f"other{n}" for n in range(3, len(names) + 1))]
+    columns = ["text"] if len(names) == 1 else columns
     without = f"name its columns in order, as in: --dataset_columns {' '.join(columns)}"
     if not _looks_like_names(names, expected):
         return (

@@ -213,13 +213,14 @@ class ClassIndex(int):
     """A cell of a ClassLabel column. It is its number, but for what it says of an answer."""
 
     name = ""  # the number -1 has none
+    classes: Sequence[str] = ()
 
 
 def with_class_names(record: Any, names: Mapping[str, Sequence[str]]) -> Any:
     for column, classes in names.items():
         if not isinstance(record.get(column), str | None):
             record[column] = cell = ClassIndex(record[column])
-            cell.name = classes[cell] if 0 <= cell < len(classes) else ""
+            cell.name, cell.classes = classes[cell] if 0 <= cell < len(classes) else "", classes
     return record
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from xlatune.data.task import Task
 from xlatune.errors import UserError, first_line
 from xlatune.export.assets import json_edit, names
 from xlatune.export.assets.config import EOS, PublishedConfig, as_list
@@ -11,7 +12,7 @@ from xlatune.export.assets.processor import processor_files, with_template
 from xlatune.export.assets.tokenizer import Loaded, Unlike, changed_like, naming_class
 from xlatune.model.loading.files import ModelFiles
 from xlatune.utils.console import warn
-from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG
+from xlatune.utils.filenames import ADAPTER_CONFIG, GENERATION, MODEL_CONFIG, TASK
 
 
 def side_files(base: ModelFiles, saved: Mapping[str, bytes], dtype: str | None) -> dict[str, bytes]:
@@ -29,14 +30,15 @@ def side_files(base: ModelFiles, saved: Mapping[str, bytes], dtype: str | None) 
     beside = code if is_adapter else code | {MODEL_CONFIG: published[MODEL_CONFIG]}
     stops = as_list(json_edit.read(saved, GENERATION).get(EOS))
     tokenizer = _Tokenizer(_only(published, is_of_tokenizer), _only(saved, is_of_tokenizer), beside, trust)
-    end_token = tokenizer.take_new_end(stops, config.stops)
+    generates = not (TASK in saved and Task.read(json_edit.read(saved, TASK)).has_head)
+    end_token = tokenizer.take_new_end(stops, config.stops) if generates else None
 
-    files = _only(published, is_notice) | tokenizer.files()
+    files = _only(published, is_notice) | tokenizer.files() | _only(saved, TASK.__eq__)
     if is_adapter:
         files[ADAPTER_CONFIG] = saved[ADAPTER_CONFIG]
     else:
         files[MODEL_CONFIG] = config.model_config(saved[MODEL_CONFIG], dtype, end_token)
-    if generation := config.generation_config(saved.get(GENERATION)):
+    if generates and (generation := config.generation_config(saved.get(GENERATION))):
         files[GENERATION] = generation
     beside = code | files | {MODEL_CONFIG: published[MODEL_CONFIG]}
     processor = processor_files(_only(published, is_of_processor), _only(saved, is_of_processor), beside, trust)

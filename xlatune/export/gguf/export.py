@@ -11,10 +11,11 @@ import torch
 
 from xlatune.checkpoint.lock import exporting_to
 from xlatune.checkpoint.moved_inputs import run_of_model
+from xlatune.data.task import Task
 from xlatune.errors import UserError
 from xlatune.export import hub
 from xlatune.export.assets.files import side_files
-from xlatune.export.base_model import check_is_language_model
+from xlatune.export.base_model import check_is_as_it_says
 from xlatune.export.export import Options, check_destination, export
 from xlatune.export.gguf import BITS, architectures, tokens
 from xlatune.export.gguf.adapter import check_adapter, rescale
@@ -45,7 +46,9 @@ def export_gguf(source: str, output_dir: str, gguf: str, *, gguf_adapter: bool =
     with storage.reading_from(origin):
         recorded = open_trained(origin)
     trained = options.on_its_base(recorded, origin)
-    check_is_language_model(trained)
+    check_is_as_it_says(trained)
+    if Task.of_head(trained.facts):
+        raise UserError("A GGUF file has no place for this head. Export with --merge, or train with head=label_tokens.")
     facts, revision = trained.facts, trained.facts["settings"].get("model_revision")
     if gguf_adapter and not trained.is_adapter:
         raise UserError(f"{origin} holds a whole model, and no adapter. Leave out --gguf_adapter.")

@@ -9,6 +9,7 @@ from markupsafe import Markup
 from xlatune.metrics.log import STEP_KEYS
 from xlatune.metrics.plot import COLOURS, Point, chart, series_in
 
+SIZE = 480, 280
 _TITLES = {"loss": "Loss", "mean_token_accuracy": "Token accuracy"}
 _TITLES |= {"learning_rate": "Learning rate", "grad_norm": "Gradient norm"}
 _OF_ROLLOUTS = {"reward": "Reward", "completions/mean_length": "Answer length", "entropy": "Entropy"}
@@ -33,9 +34,13 @@ def charts_of(history: Sequence[Mapping[str, Any]]) -> list[Chart]:
 def _chart(title: str, curves: dict[str, list[Point]]) -> Chart:
     """The page has its own legend, which can wrap a long name. So no user's text is in the picture."""
     numbered = {str(number): points for number, points in enumerate(curves.values())}
-    svg = chart(numbered, (480, 280), from_zero=bool(curves.keys() & {"learning_rate", "grad_norm"}))
+    svg = chart(numbered, SIZE, from_zero=bool(curves.keys() & {"learning_rate", "grad_norm"}))
     legend = [(key, curves[key][-1][1], colour) for key, colour in zip(curves, cycle(COLOURS))]
-    return Chart(title, Markup('<svg viewBox="0 0 480 280" role="img">' + svg[svg.index("<g>") :]), legend)
+    return Chart(title, inline(svg), legend)
+
+
+def inline(svg: str) -> Markup:
+    return Markup(f'<svg viewBox="0 0 {SIZE[0]} {SIZE[1]}" role="img">' + svg[svg.index("<g>") :])
 
 
 def _grouped(keys: list[str]) -> list[tuple[str, list[str]]]:
@@ -45,8 +50,9 @@ def _grouped(keys: list[str]) -> list[tuple[str, list[str]]]:
     if {"frac_reward_zero_std", "eval_frac_reward_zero_std"} & {*keys}:
         keys = [key for key in keys if not key.endswith(_TOO_FINE)]
         metrics, judged = list(dict.fromkeys([*_OF_ROLLOUTS, *(key for key in own if key in keys), "loss"])), "reward"
+    own += [name for name in ("log_loss",) if f"eval_{name}" in keys]
     ends = (key[5:] for key in keys if key.startswith("eval_") and key.endswith(f"_{judged}"))
-    named = [end.removesuffix(f"_{judged}") for end in ends if end not in metrics and end != judged]
+    named = [end.removesuffix(f"_{judged}") for end in ends if end not in (*metrics, *own, judged)]
     sets = [name for name in named if not any(f"{name}_{judged}" == f"{other}_{m}" for other in named for m in own)]
     groups = []
     for metric in metrics:

@@ -20,6 +20,8 @@ from xlatune.config.help import by_group
 from xlatune.errors import UserError
 from xlatune.metrics.report import charts
 from xlatune.metrics.report.comparison import tables_of
+from xlatune.metrics.report.diagnosis import pictures_of
+from xlatune.metrics.verdicts import baseline_table
 from xlatune.result import METRICS
 from xlatune.utils.console import printable
 from xlatune.utils.filenames import ANSWERS, EVALUATION, RUN, SAMPLES
@@ -31,7 +33,7 @@ _THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 def page(output: UPath) -> str:
     if not (run := read_run(output)):
         raise UserError(f"{output} holds no {RUN} of xlatune's.")
-    parts, unread, outdated = _template(), [], []
+    parts, unread, outdated, diagnoses = _template(), [], [], [run.get("diagnosis")]
 
     def section(name: str, render: Callable[[UPath], str]) -> str:
         """A file of that name may be cut short, or the user's own."""
@@ -56,6 +58,13 @@ def page(output: UPath) -> str:
     def comparison(path: UPath) -> str:
         evaluation = json.loads(path.read_bytes())
         if _is_of(run, evaluation["tuned"].get("step")):
+            if "baselines" in evaluation:
+                named = [
+                    (name, *baseline_table(one))
+                    for name, one in [(None, evaluation), *evaluation.get("sets", {}).items()]
+                ]
+                diagnoses.append(evaluation.get("diagnosis"))
+                return parts.baselines(named, evaluation["tuned"])
             return parts.comparison(tables_of(evaluation), evaluation["tuned"])
         outdated.append(EVALUATION)
         return ""
@@ -67,6 +76,8 @@ def page(output: UPath) -> str:
     }
     if run.get("finished"):  # a run writes them with its result
         sections["samples"] = section(SAMPLES, lambda path: parts.samples(list(map(_sample, _lines(path)))))
+    if diagnosis := diagnoses[-1]:
+        sections["diagnosis"] = section(EVALUATION, lambda _: parts.diagnosis(diagnosis, pictures_of(diagnosis)))
     title = run["settings"].get("run_name") or output.name
     return str(parts.page(title, run, sections, unread, _settings(run)))
 
@@ -118,6 +129,9 @@ def _headlines(run: Mapping[str, Any], history: list[dict[str, Any]]) -> list[tu
         "loss": ("Training loss", "{:.4f}"),
         "eval_loss": ("Evaluation loss", "{:.4f}"),
         "eval_rewards/accuracies": ("Held-out preference accuracy", "{:.1%}"),
+        "eval_accuracy": ("Held-out accuracy", "{:.1%}"),
+        "eval_macro_f1": ("Held-out macro F1", "{:.1%}"),
+        "eval_rmse": ("Held-out RMSE", "{:.4f}"),
         "mean_token_accuracy": ("Training token accuracy", "{:.1%}"),
         "eval_mean_token_accuracy": ("Evaluation token accuracy", "{:.1%}"),
     }

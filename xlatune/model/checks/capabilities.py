@@ -88,7 +88,7 @@ def capabilities_of(files: ModelFiles) -> Capabilities:
 def noise_model(files: ModelFiles, mixtures: dict[Tensor, experts.Mixture]) -> Iterator[Any]:
     """`mixtures` gets the sizes of the experts that are then run."""
     with _quietly(), torch.random.fork_rng([]), _LowRank():
-        model = _with_noise(empty_model(files, torch.float32))
+        model = _with_noise(empty_model(files.without_head(), torch.float32))
         experts.use_kernel(model, partial(_blind, mixtures))
         config = model.config.get_text_config()
         if isinstance(getattr(config, "sliding_window", None), int):

@@ -15,6 +15,7 @@ from transformers import (
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from xlatune.errors import UserError, first_line
+from xlatune.model.heads import put_head
 from xlatune.model.loading.files import ModelFiles
 from xlatune.model.loading.low_bit import form_of
 from xlatune.patches import transformers_private
@@ -66,6 +67,9 @@ def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0
     if not isinstance(model.get_output_embeddings(), nn.Module):
         raise UserError(f"{type(model).__name__} does not name its output layer, so xlatune cannot train it.")
     _settle_rotary(model, files.max_length)
+    if files.head:
+        put_head(model, len(files.head.labels))
+        files.settle_padding(model.get_input_embeddings())
     return model
 
 

@@ -1,5 +1,6 @@
 """Find a model's files, in a folder or on the hub."""
 
+import copy
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from xlatune.config import RunConfig
 from xlatune.data.images.processing import FILES, Processing
+from xlatune.data.task import Task
 from xlatune.errors import UserError, first_line
 from xlatune.model.loading.low_bit import decoded
 from xlatune.model.loading.pretrained import PretrainedTensors
@@ -29,6 +31,7 @@ def lasting_name(name: str) -> str:
 class ModelFiles:
     model_class: Any = None  # if it is known without asking transformers
     has_vision = False  # the run shows it images, so it is built with its tower
+    head: Task | None = None  # it is built with one, in place of its output layer
     saved_processor: Mapping[str, bytes] | None = None  # in place of the published files
     inherited_processor: Mapping[str, bytes] | None = None  # a given adapter's, which a run on text passes on
 
@@ -71,6 +74,14 @@ class ModelFiles:
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers invents an empty one
             raise UserError(f"{self.name} has no tokenizer files. Save the tokenizer into that folder.")
         return tokenizer
+
+    def without_head(self) -> "ModelFiles":
+        other = copy.copy(self)
+        other.head = None
+        return other
+
+    def settle_padding(self, embedding: Any) -> None:
+        """Which row of a newly built one gets no gradient. Here the config has said."""
 
     def use_vision(self) -> None:
         if not self.has_vision:
@@ -179,10 +190,9 @@ class ModelFiles:
             raise UserError(f"Cannot load the {what} of {self.name}: {first_line(error)}\n{remedy}") from None
 
 
-def files_of(name: str, revision: str | None, trust_remote_code: bool) -> ModelFiles:
+def files_of(name: str, revision: str | None, trust_remote_code: bool, head: Task | None = None) -> ModelFiles:
     """Whether to run a model's code is for the person who exports to say, not for a file."""
-    return ModelFiles(
-        RunConfig(
-            output_dir="unused", model_name_or_path=name, model_revision=revision, trust_remote_code=trust_remote_code
-        )
-    )
+    settings: dict[str, Any] = {"model_revision": revision, "trust_remote_code": trust_remote_code}
+    files = ModelFiles(RunConfig(output_dir="unused", model_name_or_path=name, **settings))
+    files.head = head
+    return files

@@ -14,10 +14,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from xlatune.errors import UserError, first_line
-from xlatune.model.loading.files import ModelFiles
+from xlatune.model.heads import HEAD, HEAD_WEIGHT
+from xlatune.model.loading.files import ModelFiles, files_of
 from xlatune.model.lora import key_mapping
 from xlatune.model.lora.expert_targets import with_stacked_experts
 from xlatune.utils import storage
+from xlatune.utils.filenames import TASK
 
 _PREFIX = "base_model.model."
 _HONOURED = (
@@ -39,6 +41,7 @@ class InitialAdapter:
     config: Any
     tensors: dict[str, Tensor] = field(default_factory=dict)
     is_new: bool = False  # untrained, so a script makes it with other random values each time it is run
+    labels: Sequence[str] | None = None  # of its head, if it has one and they are known
 
     @classmethod
     def load(cls, name: str) -> "InitialAdapter":
@@ -46,7 +49,8 @@ class InitialAdapter:
             config, tensors = PeftConfig.from_pretrained(name), load_peft_weights(name, device="cpu")
         except Exception as error:  # peft passes on the errors of the hub, of JSON and of safetensors
             raise UserError(f"Cannot load the adapter {name}: {first_line(error)}") from None
-        return cls.checked(config, tensors)
+        task = files_of(name, None, False).read(TASK)
+        return dataclasses.replace(cls.checked(config, tensors), labels=json.loads(task)["labels"] if task else None)
 
     @classmethod
     def checked(cls, config: Any, tensors: dict[str, Tensor], is_new: bool = False) -> "InitialAdapter":
@@ -76,6 +80,20 @@ class InitialAdapter:
                 f"xlatune cannot honour {name} in the adapter, and can neither train nor merge it rightly. "
                 "Use it with peft, or start a new adapter."
             )
+
+    def for_head(self, labels: Sequence[str]) -> "InitialAdapter":
+        """Without what it has for the output layer, or for a head of other labels."""
+        config, head = copy.deepcopy(self.config), self.tensors.get(_PREFIX + HEAD_WEIGHT)
+        is_same = head is not None and len(head) == len(labels) and self.labels in (None, labels)
+        gone = ("lm_head",) if is_same else ("lm_head", HEAD)
+        config.modules_to_save = [name for name in config.modules_to_save or () if name != "lm_head"]
+        config.ensure_weight_tying = False
+        if isinstance(rows := config.trainable_token_indices, dict):
+            config.trainable_token_indices = {k: v for k, v in rows.items() if k != "lm_head"} or None
+        kept = {
+            key: tensor for key, tensor in self.tensors.items() if key.removeprefix(_PREFIX).split(".")[0] not in gone
+        }
+        return InitialAdapter(config, kept, self.is_new)
 
     def for_model(self, model: Any, files: ModelFiles) -> "InitialAdapter":
         """With the names of `model`, which has no adapter. It may have been made for another class of that model."""

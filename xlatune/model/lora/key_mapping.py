@@ -12,7 +12,8 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from xlatune.model.loading.empty import auto_class
+from xlatune.model.heads import put_head
+from xlatune.model.loading.empty import auto_class, has_tower
 from xlatune.model.loading.files import ModelFiles
 from xlatune.patches import transformers_private
 from xlatune.patches.peft_private import check_target_module_exists
@@ -27,7 +28,9 @@ def classes_of(files: ModelFiles) -> list[Any]:
     """Weightless models: of the class that was published, then of the one that xlatune trains, if that is another."""
     config = files.config()
     vars(config).pop("quantization_config", None)
-    published = getattr(transformers, (config.architectures or [""])[0], None)
+    published = getattr(transformers, name := (config.architectures or [""])[0], None)
+    if name.endswith("ForSequenceClassification") and has_tower(config):
+        published = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     with init_empty_weights(include_buffers=False):
         trained = auto_class(config, files.name).from_config(
             copy.deepcopy(config), trust_remote_code=files.trust_remote_code, attn_implementation="eager"
@@ -37,6 +40,8 @@ def classes_of(files: ModelFiles) -> list[Any]:
     models = [whole, trained] if whole and isinstance(whole.get_output_embeddings(), torch.nn.Module) else [trained]
     for model in models:
         model.tie_weights()
+        if files.head:
+            put_head(model, len(files.head.labels))
     return models
 
 

@@ -18,7 +18,7 @@ _AT_A_TIME = 4096  # rows
 def untrained_tokens(files: ModelFiles, tokens: Sequence[int]) -> list[int]:
     """Those of `tokens` that are blank in the embedding or in the output layer."""
     model = empty_model(files, torch.float32)
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    ends = (model.get_input_embeddings(), None if files.head else model.get_output_embeddings())
     stored, found, seen = files.tensors(model), set(), set()
     for path, layer in model.named_modules():
         name = f"{path}.weight"

@@ -41,7 +41,7 @@ _OF_LAYERS = re.compile(r"(layers|layer_ids|layer_indices|idxs|indexes)$")  # na
 
 class SmallFiles(ModelFiles):
     def __init__(self, files: ModelFiles, config: Any) -> None:
-        vars(self).update(vars(files), config_only=True)  # what was probed and loaded holds for this model too
+        vars(self).update(vars(files), config_only=True, head=None)  # what was probed holds for this model too
         self._config = config
 
     def config(self) -> Any:

@@ -31,7 +31,11 @@ def untie_for_merging(model: Any) -> None:
     """
     layers = bare(model).get_input_embeddings(), bare(model).get_output_embeddings()
     ends = [end.token_adapter if isinstance(end, TrainableTokensWrapper) else end for end in layers]
-    if not any(isinstance(end, BaseTunerLayer) for end in ends) or getattr(ends[1], "tied_adapter", None):
+    if (
+        None in ends
+        or not any(isinstance(end, BaseTunerLayer) for end in ends)
+        or getattr(ends[1], "tied_adapter", None)
+    ):
         return
     embedding, head = (end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in ends)
     if embedding.weight is head.weight:

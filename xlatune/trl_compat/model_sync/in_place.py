@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from peft import PeftModel, set_peft_model_state_dict
 
+from xlatune.data.task import Task
 from xlatune.export.rounding import SIXTEEN_BITS, narrowed
 from xlatune.export.trained import Trained
 from xlatune.model.lora.initial_adapter import InitialAdapter, active_name, adapter_of
@@ -27,12 +28,14 @@ def same_draws() -> Iterator[None]:
         yield
 
 
-def take_tokenizer(own: Any, saved: Any) -> None:
+def take_tokenizer(own: Any, saved: Any, has_head: bool) -> None:
     if saved.get_added_vocab().keys() - own.get_added_vocab().keys():
         # Tokens cannot be taken out again, so they are added to copies of the parts that hold them.
         vars(own).update({name: copy.deepcopy(part) for name, part in vars(own).items() if "tok" in name})
     own.add_tokens(list(saved.added_tokens_decoder.values()))
     own.chat_template, own.eos_token = saved.chat_template, saved.eos_token
+    if has_head:
+        own.pad_token = saved.pad_token
 
 
 @torch.no_grad()
@@ -50,6 +53,8 @@ def take_weights(model: Any, trained: Trained, tokens: int) -> Any:
         model = _take_adapter(model, trained, name)
     else:
         _take_whole(base, trained)
+    if task := Task.of_head(trained.facts):
+        base.config.get_text_config().pad_token_id = task.pad_token_id
     untie_for_merging(model)
     return model.eval()
 
@@ -63,7 +68,8 @@ def _take_whole(base: Any, trained: Trained) -> None:
 
 def _take_adapter(model: Any, trained: Trained, name: str | None) -> Any:
     base = bare(model)
-    ends = {*base.get_input_embeddings().parameters(), *base.get_output_embeddings().parameters()}
+    layers = filter(None, (base.get_input_embeddings(), base.get_output_embeddings()))
+    ends = {weight for layer in layers for weight in layer.parameters()}
     for path, weight in base.named_parameters():
         if "bias" in path or OF_ADAPTER.search(path) or (trained.buffers and weight in ends):
             weight.data = weight.data.clone()
@@ -71,6 +77,7 @@ def _take_adapter(model: Any, trained: Trained, name: str | None) -> Any:
     has_layers = bool(getattr(base, "peft_config", None))
     if not has_layers:
         config = InitialAdapter.of_config(trained.files[ADAPTER_CONFIG]).config
+        config.task_type = "SEQ_CLS" if Task.of_head(trained.facts) else config.task_type
         carried = {key: tensor.make() for key, tensor in trained.buffers.items()}
         with InitialAdapter(config, tensors | carried).as_folder() as own:  # the result has the published class's names
             adapted = PeftModel.from_pretrained(base, own, name or "default", is_trainable=True, torch_device="cpu")

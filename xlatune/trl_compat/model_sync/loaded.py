@@ -9,10 +9,13 @@ from typing import Any
 
 from peft import PeftModel
 from torch import Tensor
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, GenerationConfig
 
 from xlatune.config import RunConfig
 from xlatune.data.images.processing import FILES
+from xlatune.data.task import Task
 from xlatune.errors import UserError
+from xlatune.model.loading.empty import has_tower
 from xlatune.model.loading.files import ModelFiles
 from xlatune.model.loading.pretrained import PretrainedTensors
 from xlatune.model.loading.tasks import check_class
@@ -26,10 +29,11 @@ def bare(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def check_loaded(model: Any) -> None:
+def check_loaded(model: Any, has_head: bool = False) -> None:
     if not hasattr(model, "config") or not hasattr(model, "named_parameters"):
         raise UserError(f"model must be a name, a transformers model or a PeftModel, not a {type(model).__name__}.")
-    check_class(type(bare(model)).__name__, "The model")
+    if not has_head:
+        check_class(type(bare(model)).__name__, "The model")
     has_adapter = bool(getattr(model, "peft_config", None))
     for name, weight in model.named_parameters():
         if weight.is_meta:
@@ -42,8 +46,9 @@ def check_loaded(model: Any) -> None:
 class GivenFiles(ModelFiles):
     """What the caller has not given comes from the files."""
 
-    def __init__(self, config: RunConfig, model: Any, tokenizer: Any, trains: bool) -> None:
+    def __init__(self, config: RunConfig, model: Any, tokenizer: Any, trains: bool, head: Task | None = None) -> None:
         super().__init__(config)
+        self.head = head
         self._model = None if model is None else bare(model)
         self._tokenizer = copy.deepcopy(getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
         if hasattr(tokenizer, "image_processor"):
@@ -51,6 +56,9 @@ class GivenFiles(ModelFiles):
             self._tokenizer.chat_template = self._tokenizer.chat_template or tokenizer.chat_template
         self._is_whole = trains and not config.use_peft
         self.model_class = None if model is None else type(self._model)
+        if model is not None and head:  # it is built as the language model that has the same layers
+            own = bare(model).config
+            self.model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(own)] if has_tower(own) else None
 
     def tokenizer(self) -> Any:
         return super().tokenizer() if self._tokenizer is None else copy.deepcopy(self._tokenizer)
@@ -64,7 +72,12 @@ class GivenFiles(ModelFiles):
     def generation_config(self, model_config: Any) -> Any:
         if self._model is None:
             return super().generation_config(model_config)
-        return copy.deepcopy(self._model.generation_config)
+        return copy.deepcopy(getattr(self._model, "generation_config", None) or GenerationConfig())
+
+    def settle_padding(self, embedding: Any) -> None:
+        """A script names its padding token after loading, and that row, often the end of a turn, still learns."""
+        if self._model is not None:
+            embedding.padding_idx = getattr(self._model.get_input_embeddings(), "padding_idx", None)
 
     def added_tokens(self) -> tuple[list[int], list[int]]:
         if self._model is not None and not self._model.name_or_path:  # made from a config, and so never published
@@ -105,7 +118,9 @@ class GivenFiles(ModelFiles):
         """None if the model comes from its files. Only an adapter's merge needs more than to know that it does not."""
         if self._model is None:
             return None
-        return origin_of(self._model, self._state(), ModelFiles(config)) if config.use_peft else {}
+        files = ModelFiles(config)
+        files.head = self.head
+        return origin_of(self._model, self._state(), files) if config.use_peft else {}
 
     def _state(self) -> dict[str, Tensor]:
         state = bare(self._model).state_dict()

@@ -8,11 +8,20 @@ import torch
 from torch import Tensor
 
 from xlatune.errors import UserError, first_line
+from xlatune.model.heads import HEAD_WEIGHT
 from xlatune.model.loading.files import ModelFiles
 from xlatune.model.lora import key_mapping
 from xlatune.model.meta_model import model_fingerprint
 
-_OF_LOADING = ("dtype", "torch_dtype", "use_cache", "vocab_size", "quantization_config", "architectures")
+_OF_LOADING: tuple[str, ...] = (
+    "dtype",
+    "torch_dtype",
+    "use_cache",
+    "vocab_size",
+    "quantization_config",
+    "architectures",
+)
+_OF_LOADING += ("id2label", "label2id", "problem_type")
 _SAMPLE = 2**14
 
 
@@ -29,6 +38,8 @@ def origin_of(model: Any, loaded: Mapping[str, Tensor], files: ModelFiles) -> di
         return {"differs": f"its files lack {min(extra)}"}
     ends = (plain.get_input_embeddings().weight, plain.get_output_embeddings().weight)
     for name, weight in plain.named_parameters():
+        if files.head and name == HEAD_WEIGHT:  # the adapter has it whole
+            continue
         if name not in loaded or name not in stored:
             return {"differs": f"only one of the model and its files has {name}"}
         own = loaded[name]
@@ -42,7 +53,7 @@ def origin_of(model: Any, loaded: Mapping[str, Tensor], files: ModelFiles) -> di
         used := getattr(model.config, "quantization_config", None)
     ):
         used = used if isinstance(used, dict) else used.to_dict()
-        if set(used.get("llm_int8_skip_modules") or ()) - {"lm_head"}:
+        if set(used.get("llm_int8_skip_modules") or ()) - {"lm_head", "score"}:
             return {"differs": "only some of its layers were loaded in 4 bits"}
         origin["settings"] = {
             "load_in_4bit": True,

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers import AutoTokenizer
 from xlatune.config import RunConfig
 from xlatune.config.refusals import refuse
 from xlatune.data.chat_template.defaults import split_defaults
+from xlatune.data.task import Task
 from xlatune.errors import UserError
 from xlatune.export.trained import open_trained
 from xlatune.generation import on_host
@@ -44,12 +46,15 @@ class Stop:
 
 
 class UserModel:
-    def __init__(self, model: Any, tokenizer: Any, peft_config: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, peft_config: Any, head: Task | None = None) -> None:
         """`model` is None if the script gave a name."""
+        self._head = head
         if isinstance(tokenizer, str):
             refuse("processing_class must be a tokenizer, not its name. Leave it out to take the model's.")
             tokenizer = None
         self.loaded, self.tokenizer, self._peft_config = model, tokenizer, copy.deepcopy(peft_config)
+        if head and peft_config is not None:  # or the head would be neither trained nor saved
+            self._peft_config.task_type = "SEQ_CLS"
         self.finished: RunConfig | None = None  # the settings of the run that has ended
         self.stopped: Stop | None = None  # a later run that has not
         self._runs: dict[str, Any] = {}  # the run.json of each that has ended, by its output_dir
@@ -57,7 +62,7 @@ class UserModel:
         self._change: Change | None = None  # this trainer's last to the script's objects
         self._is_named = model is None
         if model is not None:
-            check_loaded(model)
+            check_loaded(model, bool(head))
         if self._has_our_adapter and peft_config is None:
             self.loaded = self._history.adapted
         elif self.has_adapter and peft_config is not None and not self._has_our_adapter:
@@ -143,7 +148,8 @@ class UserModel:
                 self.loaded = on_host.load_result(folder, config.trust_remote_code, True, self._has_seen)[0]
         elif is_read:
             options: dict[str, Any] = {"revision": config.model_revision, "trust_remote_code": config.trust_remote_code}
-            self.loaded = on_host.load_plain(config.model_name_or_path, "cpu", **options)
+            load = partial(on_host.load_classifier, task=self._head) if self._head else on_host.load_plain
+            self.loaded = load(config.model_name_or_path, "cpu", **options)
         if self.is_adapted and not self.has_adapter:
             self.choose_layers(lambda: self.loaded.config)
             with recording(self.loaded) as change:
@@ -167,7 +173,7 @@ class UserModel:
 
     def files(self, config: RunConfig, trains: bool = False) -> GivenFiles:
         is_named = self.loaded is None or (not self.last and self.is_on_disk)
-        return GivenFiles(config, None if is_named else self.loaded, self.tokenizer, trains)
+        return GivenFiles(config, None if is_named else self.loaded, self.tokenizer, trains, self._head)
 
     def choose_layers(self, read_config: Callable[[], Any]) -> None:
         """For a peft_config that leaves them to peft, whose table lacks many models."""
@@ -188,7 +194,8 @@ class UserModel:
         if is_new and self._peft_config is not None:  # its first values come from the seed, looked at or not
             config, tensors = self._peft_config, {}
         check_lora(config)
-        check_task(vars(config), "The model's adapter" if tensors else None)
+        if not self._head:
+            check_task(vars(config), "The model's adapter" if tensors else None)
         given = InitialAdapter.checked(config, tensors, is_new)
         given.check_settings()
         return given
@@ -287,7 +294,7 @@ class UserModel:
         with outcome.as_folder(self.output_dir(), has_weights=False) as folder:
             saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
             self.tokenizer = saved if self.tokenizer is None else self.tokenizer
-            in_place.take_tokenizer(self._own_tokenizer, saved)
+            in_place.take_tokenizer(self._own_tokenizer, saved, bool(self._head))
             if self.loaded is not None:
                 trained = open_trained(storage.locate(self.output_dir()))
                 self.loaded = in_place.take_weights(self.loaded, trained, len(saved))

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -40,6 +40,7 @@ class SpmdBackend(Backend):
     four_bit_layer = XlaFourBitLinear
     sharding_type = Sharding
     step: Step
+    _graphs: Any  # that are compiled, by their names
     _kernel: str
     _experts: str | None
     _has_fallback = _has_stepped = _is_decoding = False
@@ -132,7 +133,7 @@ class SpmdBackend(Backend):
         by_name, local = self.step.layout.places, self.sharding.local_shape
         places = [*by_name.values(), *map(by_name.__getitem__, self._kept)]
         held = sum(math.prod(local(shape, spec)) * dtype.itemsize for shape, dtype, spec in places)
-        return Room.beside(held, self.memory, self._memory_gib, len(self.devices))
+        return Room.beside(held + self.step.beside, self.memory, self._memory_gib, len(self.devices))
 
     def _ragged_kernel(self) -> RaggedKernel | None:
         return None
@@ -164,6 +165,12 @@ class SpmdBackend(Backend):
             del self.state[name]  # there may be no room for both
         self.state |= load_entries(job, self._trained, self.sharding)
 
+    def restart(self, job: Job) -> None:
+        entries = {name: entry for name, entry in self.step.layout.entries.items() if entry.unit.first.trained}
+        for name in entries:
+            del self.state[name]
+        self.state |= load_entries(job, entries, self.sharding)
+
     def keep_weights(self, job: Job) -> None:
         self._kept = load_entries(job, self._trained, self.sharding)
 
@@ -180,6 +187,11 @@ class SpmdBackend(Backend):
     def facts(self) -> dict[str, Any]:
         chosen = {"xla_strategy": self._strategy, "attention_kernel": self._kernel}
         return startup.counters(since=self._counted_before) | chosen | {"experts_kernel": self._experts}
+
+    def twin(self) -> Self:
+        other = super().twin()
+        vars(other).update(state={}, _kept={}, _graphs=type(self._graphs)(), _has_stepped=True)
+        return other
 
     def unload(self) -> None:
         self.state.clear()

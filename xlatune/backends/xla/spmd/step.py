@@ -66,7 +66,7 @@ class Step:
         config, optimizer = job.config, job.optimizer
         self._config, self._optimizer, self._sharding, self._kernels = config, optimizer, sharding, kernels
         self._meta_model, self.objective, self._has_whole_base = job.meta_model, job.objective, job.whole_base
-        self._model = job.meta_model.language_model()
+        self._model, self.beside = job.meta_model.language_model(), job.beside
         _check_rotary(self._model)
         self._in_int8 = int8_layers(job.meta_model.layers) if config.matmul_precision == "int8" else []
         self._in_tower = tower_linears(meta.base, meta.towers) if (meta := job.meta_model).tower_layers else []

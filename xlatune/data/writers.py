@@ -116,6 +116,12 @@ class Parquet(Jsonl):
         return pyarrow.parquet.read_table(path).to_pylist()
 
 
+def row_of(record: Any) -> Row:
+    from xlatune.data.readers.values import native  # it is slow to import
+
+    return {str(name): native(cell) for name, cell in record.items()}
+
+
 def format_of(path: str) -> type[Jsonl]:
     kinds: dict[str, type[Jsonl]] = {".jsonl": Jsonl, ".csv": Csv, ".parquet": Parquet}
     if (suffix := Path(path).suffix.lower()) not in kinds:

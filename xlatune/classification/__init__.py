@@ -1,0 +1,1 @@
+"""Classifiers, regressors and reward models: their steps, their scores and their folds."""
