@@ -36,6 +36,10 @@ ROLLOUTS = {
     "GRPO of Qwen3-30B-A3B, v5e-8, 64 answers": ("Qwen3-30B-A3B", "v5e-8", 1536, f"{LORA} {GRPO} 8"),
     "GRPO of Qwen3-4B, v5e-1, QLoRA, 32 answers": ("Qwen3-4B", "v5e-1", 1536, f"{QLORA} {GRPO} 32"),
 }
+SCORES = {
+    "a classifier of Qwen3.5-9B, v5e-8, 2,048": ("Qwen3.5-9B", "v5e-8", 2048, f"{LORA} --objective classify"),
+    "a reward model of Qwen3-8B, v5e-8, 2 × 2,048": ("Qwen3-8B", "v5e-8", 2048, f"{LORA} --objective reward"),
+}
 CASES = {
     "8B, v5e-8, 8,192, with gradient_checkpointing": ("8B", "v5e-8", 8192, f"{LORA} {ALL}"),
     "the same, LoRA dropout 0.05": ("8B", "v5e-8", 8192, f"{LORA} {ALL} --lora_dropout 0.05"),
@@ -51,7 +55,7 @@ CASES = {
     "too large: 70B, v5e-8, 2,048": ("70B", "v5e-8", 2048, LORA),
     "too large: 8B, v5e-8, 8,192, full, AdamW": ("8B", "v5e-8", 8192, ""),
 }
-CASES |= FAMILIES | IMAGES | ROLLOUTS
+CASES |= FAMILIES | IMAGES | ROLLOUTS | SCORES
 CHECKPOINTED = {True: "all", "mlp": "MLPs", False: "none"}
 HEADER = [
     "case",

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import Command
-from xlatune import DPOConfig, GRPOConfig, RLOOConfig, SFTConfig
 from xlatune.cli import main
 from xlatune.config.help import MARK, with_index
+from xlatune.config.registry import OBJECTIVES
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OF_OTHER_JOBS = "preferences", "images", "grpo", "classify"
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
         ("docs/evaluation.md", 3),
         ("docs/preferences.md", 5),
         ("docs/grpo.md", 3),
+        ("docs/classification.md", 5),
         ("docs/images.md", 5),
         ("docs/data.md", 1),
         ("docs/settings.md", 2),
@@ -34,7 +36,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
         ("docs/plan.md", 1),
     ],
 )
-@pytest.mark.slow(but=["README*", "docs/[!ig]*", "docs/gen*"])
+@pytest.mark.slow(but=["README*", "docs/[!igc]*", "docs/gen*"])
 def test_the_examples_run(page, count, tiny_model, miniature, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
@@ -47,9 +49,8 @@ def test_the_examples_run(page, count, tiny_model, miniature, tmp_path, monkeypa
     for path in Path("examples").glob("*.yaml"):
         path.write_text(path.read_text().replace(real, small))
     text = (ROOT / page).read_text().replace(real, small).replace("\\\n", "")
-    commands = re.findall(
-        r"^(?:python -m xlatune\.|xlatune )((?:sft|inspect|export|plan|eval|chat|generate|dpo|grpo) .*)", text, re.M
-    )
+    names = "sft|inspect|export|plan|eval|chat|generate|dpo|grpo|classify|reward|predict"
+    commands = re.findall(rf"^(?:python -m xlatune\.|xlatune )((?:{names}) .*)", text, re.M)
     programs = re.findall(r"```python\n(.*?)```", text, re.S)
     assert len(commands) + len(programs) == count
     for command in commands:
@@ -63,7 +64,7 @@ def test_the_examples_run(page, count, tiny_model, miniature, tmp_path, monkeypa
 
 @pytest.mark.parametrize(
     "path",
-    [path for path in sorted(ROOT.glob("examples/*.yaml")) if path.stem not in ("preferences", "images", "grpo")],
+    [path for path in sorted(ROOT.glob("examples/*.yaml")) if path.stem not in OF_OTHER_JOBS],
     ids=lambda path: path.name,
 )
 def test_each_platforms_settings_train(path, tiny_model, tmp_path):
@@ -83,9 +84,7 @@ def test_the_settings_reference_is_complete_and_current():
     page = (ROOT / "docs/settings.md").read_text()
     assert page == with_index(page), "Run `make settings`."
     listed = re.findall(r"`(\w+)`[,.]", page.partition(MARK)[2])
-    assert set(listed) == {
-        entry.name for kind in (SFTConfig, DPOConfig, GRPOConfig, RLOOConfig) for entry in fields(kind)
-    }
+    assert set(listed) == {entry.name for one in OBJECTIVES.values() for entry in fields(one.config)}
 
 
 def test_the_paths_that_guide_a_contributor_exist():

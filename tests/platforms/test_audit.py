@@ -53,6 +53,17 @@ def test_rewards(xla, few_layers, family, graphs):
     assert xla(8).call(findings, given | {"max_completion_length": 1024, "top_p": 0.9}, graphs)[0] == {}
 
 
+@pytest.mark.slow(but=["training-classify-qwen3"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe", "qwen3.5"])
+@pytest.mark.parametrize("kind", ["classify", "label_tokens", "reward"])
+@pytest.mark.parametrize("graphs", ["training", "evaluation"], ids=str)
+def test_scores(xla, few_layers, family, kind, graphs):
+    own = {"objective": "classify", "head": kind if kind == "label_tokens" else "linear"}
+    own = {"objective": kind, "max_length": LENGTH // 2} if kind == "reward" else own
+    faults, kernels = xla(8).call(findings, few_layers(family, **own), graphs)
+    assert faults == {} and kernels
+
+
 @pytest.mark.slow(but=["1-qwen3-moe", "3-qwen3"])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("sequences", [1, 3])

@@ -6,9 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import pandas
 import pytest
 from nbclient.exceptions import CellExecutionError
 
+from tests.classification import job as labelled
 from tests.rollouts import job
 from tests.support import images, notebooks, oracle, runs
 
@@ -62,6 +64,29 @@ def test_sft_then_grpo_across_two_attempts(kaggle, tiny_model, tmp_path):
         second.run_all(skip=["doctor", "inspect", "plan"])
         assert "already holds this run" in second.said("sft") and "Resuming from" in second.said("train")
     job.assert_learned_in_a_notebook(output, adapter, "xla")
+
+
+@pytest.mark.slow
+def test_from_train_csv_to_a_submission_across_two_attempts(kaggle, tiny_model, tmp_path):
+    (data := tmp_path / "input/contest").mkdir(parents=True)
+    rows = [{"id": f"0{n}", "text": one["text"], "target": one["label"]} for n, one in enumerate(labelled.records(72))]
+    for name, part, columns in (("train", rows[:60], []), ("test", rows[60:], ["target"])):
+        pandas.DataFrame(part).drop(columns=columns).to_csv(data / f"{name}.csv", index=False)
+    (data / "sample_submission.csv").write_text("id,target\n060,cat\n")
+    output, submission = tmp_path / "working/folds", tmp_path / "working/submission.csv"
+    given = {"SOURCE": str(kaggle.source), "MODEL": tiny_model, "DATA": str(data), "INPUTS": str(data.parent)}
+    given |= {"OUTPUT": str(output), "SUBMISSION": str(submission), "BACKEND": "xla"}
+    small = {"folds": 2, "max_steps": 12, "learning_rate": 1e-2}
+    opened = "kaggle-classify", kaggle.python, kaggle.variables | {"CPU_NUM_DEVICES": "8"}, tmp_path
+
+    with notebooks.attempt(*opened, SETTINGS=small | {"max_minutes": 1e-6}, **given) as first:
+        first.run_all(skip=["doctor"])
+        assert "stopped before its last fold" in first.said("evaluate") and "It fits" in first.said("plan")
+    shutil.move(tmp_path / "working", tmp_path / "input/first-sitting")
+    with notebooks.attempt(*opened, SETTINGS=small, **given) as second:
+        second.run_all(skip=["doctor", "inspect", "plan"])
+        assert "Resuming from" in second.said("train") and "TF-IDF" in second.said("evaluate")
+    assert submission.read_text().split() == ["id,target", *(f"{row['id']},{row['target']}" for row in rows[60:])]
 
 
 def test_the_step_compiles_for_a_v5e_8(kaggle, tiny_model):
