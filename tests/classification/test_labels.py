@@ -2,6 +2,7 @@
 
 import json
 import random
+import shlex
 from pathlib import Path
 from unittest.mock import patch
 
@@ -80,6 +81,9 @@ FAULTS = {
     "joined": (["x|y", "x", "y"], {}, r"such as 'x\|y', which can mean two things"),
     "missing": (["a", None, "b", " "], {}, "The label is missing: .*line 2; .*line 4"),
     "not a number": ([1.5, "n/a", 2.5], {}, "The label is missing: .*line 2"),
+    "a faulty cell": (["#DIV/0!", 1.5, 2, 3], {}, "'#DIV/0!' is no number: .*line 1"),
+    "accents": (["caf\u00e9", "cafe\u0301", "tea"], {}, "(?s)line 1\n.*line 2.*look alike"),
+    "no text": ([{"text": "", "label": name} for name in "ab"], {}, "has no text in text"),
     "case": (["Spam", "ham", "spam"], {}, "(?s)'Spam': .*line 1\n.*'spam': .*line 3.*differ only in case or spaces"),
     "spaces": (["a b", "c", "a b "], {}, "(?s)'a b': .*line 1\n.*'a b ': .*line 3"),
     "not listed": (["cat", "dgo"], {"label_names": ["cat", "dog"]}, "'dgo' is none of the model's classes.*line 2"),
@@ -102,6 +106,15 @@ def test_a_fault_is_named_with_its_rows_before_any_weight_is_loaded(case, classi
     with patch("xlatune.model.loading.files.ModelFiles.tensors") as load, pytest.raises(UserError, match=message):
         train(settings)
     assert not load.called and not Path(settings["output_dir"], "run.json").exists()
+
+
+def test_the_remedy_for_missing_labels_works_and_a_lone_class_is_pointed_out(classify, tmp_path, capsys):
+    path = job.write_csv(tmp_path / "data.csv", with_labels(1, "N/A", 0, "", 1))
+    with pytest.raises(UserError, match="is missing") as refused:
+        read(classify(path))
+    filters = shlex.split(str(refused.value).partition("--dataset_filter")[2])
+    assert read(classify(path, dataset_filter=filters)).as_read.of_values("label").tolist() == [1, 0, 1]
+    assert "a single record, and may be mistakes, such as '0'" in capsys.readouterr().err
 
 
 def test_a_label_that_only_the_evaluation_data_has_is_refused(classify, tmp_path):

@@ -14,7 +14,7 @@ from xlatune.data import build
 from xlatune.data.build import Data, DataRequest
 from xlatune.data.classification import splits
 from xlatune.data.classification.encoder import LabelledEncoder
-from xlatune.data.classification.targets import Row, dense, label_of, refuse_rows, targets_of, task_of
+from xlatune.data.classification.targets import Row, dense, label_of, name_of, refuse_rows, targets_of, task_of
 from xlatune.data.encoder import naming
 from xlatune.data.formats import filters
 from xlatune.data.formats.columns import Columns
@@ -121,6 +121,8 @@ def _task(sources: Sequence[Source], request: DataRequest, folds: int | None) ->
     if not (first := [record for _, record in islice(_records(sources, config), _GLANCE)]):
         raise UserError(f"{sources[0].name} holds no example to learn from.")
     texts, labels = choose_columns(first, config, sources[0].name)
+    if not any(name_of(record.take(name)).strip() for record in first for name in texts):
+        raise UserError(f"{sources[0].name} has no text in {', '.join(texts)}. Name its column as dataset_text_field.")
     rows = _rows(sources, labels, config)
     task = replace(
         task_of(rows, labels, config),
@@ -135,6 +137,9 @@ def _task(sources: Sequence[Source], request: DataRequest, folds: int | None) ->
     if folds and task.is_hard:
         _check_folds(rows, np.array(targets), task, folds)
     say(f"The labels are {task}.")
+    if task.is_hard and len(lone := np.flatnonzero(np.bincount(targets) == 1)):
+        name, place = task.labels[lone[0]], rows[targets.index(lone[0])].place
+        warn(f"{len(lone):,} class(es) have a single record, and may be mistakes, such as {name!r} in {place}.")
     return task if config.has_head else _with_answers(task, request)
 
 

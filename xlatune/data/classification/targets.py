@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -52,9 +53,13 @@ def name_of(cell: Any) -> str:
 
 
 def _number(cell: Any, reads_commas: bool = False) -> float | None:
-    text = name_of(cell).strip()
+    text = unicodedata.normalize("NFKC", name_of(cell)).strip()
     text = text.replace(",", ".") if reads_commas and _DECIMAL_COMMA.fullmatch(text) else text
     return {"true": 1.0, "false": 0.0}.get(text.lower(), number_in(text))
+
+
+def _is_blank(cell: Any) -> bool:
+    return name_of(cell).strip().lower() in ("", *_NO_NUMBER)
 
 
 def _parts(label: Any) -> list[Any]:
@@ -143,7 +148,8 @@ def _of_scalars(rows: Sequence[Row], column: str, config: ClassificationConfig) 
     kind, names = config.problem_type, {name_of(row.label).strip() for row in rows}
     numbers = {name: _number(name, reads_commas=True) for name in names if name.lower() not in _NO_NUMBER}
     found = [number for number in numbers.values() if number is not None]
-    is_numeric = len(found) > 0.9 * len(numbers) and not isinstance(rows[0].label, ClassIndex)
+    least = 0.9 if all(number.is_integer() for number in found) else 0.5  # the others are then faulty cells
+    is_numeric = len(found) > least * len(numbers) and not isinstance(rows[0].label, ClassIndex)
     has_fractions = is_numeric and not all(number.is_integer() for number in found)
     are_shares = has_fractions and min(found) >= 0 and max(found) <= 1
     as_regression = Task(problem_type=REGRESSION, labels=config.label_names or [column])
@@ -186,12 +192,13 @@ def _of_names(kind: str, rows: Sequence[Row], config: ClassificationConfig) -> T
     spellings: dict[str, dict[str, list[str]]] = {}
     for place, label in rows:
         name = name_of(label)
-        spellings.setdefault("".join(name.casefold().split()), {}).setdefault(name, []).append(place)
+        plain = "".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
+        spellings.setdefault(plain, {}).setdefault(name, []).append(place)
     meant = config.label_names or ()
     twins = (own for own in spellings.values() if len(own) > 1 and not own.keys() <= {*meant})
     refuse_rows(
         {f"The label {name!r}": places for own in twins for name, places in own.items()},
-        "These differ only in case or spaces. Give each class one spelling, or list them all in label_names.",
+        "These differ only in case or spaces, or look alike. Spell each class one way, or list all in label_names.",
     )
     names = [name.strip() for own in spellings.values() for name in own]
     if isinstance(first := rows[0].label if rows else None, ClassIndex) and not meant:
@@ -236,7 +243,7 @@ class Targets:
 
     def _class(self, cell: Any) -> int:
         name = name_of(cell).strip()
-        if name.lower() in _NO_NUMBER and name not in self._places:
+        if _is_blank(cell) and name not in self._places:
             raise BadRecord("The label is missing")
         if name not in self._places:
             near = did_you_mean(name, self._task.labels)
@@ -249,8 +256,8 @@ class Targets:
             raise BadRecord(f"The label has {len(cells)} number(s), and not {len(task.labels)}")
         for cell, number in zip(cells, numbers, strict=True):
             if number is None or abs(number) > 1e18:
-                is_missing = name_of(cell).strip().lower() in ("", *_NO_NUMBER)
-                raise BadRecord("The label is missing" if is_missing else f"The label {str(cell)[:80]!r} is no number")
+                fault = "is missing" if _is_blank(cell) else f"{str(cell)[:80]!r} is no number"
+                raise BadRecord(f"The label {fault}")
         values = np.array(numbers, np.float32)
         if task.problem_type != REGRESSION and not 0 <= values.min() <= values.max() <= 1:
             raise BadRecord("A probability lies outside 0 to 1")
@@ -265,15 +272,16 @@ class Targets:
 
 def targets_of(rows: Sequence[Row], task: Task) -> list[Any]:
     """It names all that is wrong at once."""
-    read, targets, faults = Targets(task), [], dict[str, list[str]]()
+    read, targets, faults, blanks = Targets(task), [], dict[str, list[str]](), set()
     for place, label in rows:
         try:
             targets.append(read(label))
         except BadRecord as fault:
             faults.setdefault(str(fault), []).append(place)
-    may_filter = "The label is missing" in faults and task.label_columns
-    flags = shlex.join(f"{name}!=" for name in task.label_columns)
-    refuse_rows(faults, f"To leave out the records that have none: --dataset_filter {flags}" if may_filter else "")
+            cells = zip(task.label_columns, label if isinstance(label, tuple) else [label], strict=False)
+            blanks |= {f"{k}!={name_of(cell).strip()}" for k, cell in cells if _is_blank(cell)}
+    flags = shlex.join(sorted(blanks))
+    refuse_rows(faults, flags and f"To leave out the records that have none: --dataset_filter {flags}")
     return targets
 
 
