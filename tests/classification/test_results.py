@@ -134,6 +134,15 @@ def test_a_file_keeps_its_order_its_ids_and_its_text_in_each_form(finished, tmp_
     assert [float(row["probability_owl"]) for row in table] == [line["probabilities"]["owl"] for line in lines]
 
 
+def test_an_empty_text_keeps_its_row_and_a_changed_cell_is_told_of(finished, tmp_path, capsys):
+    for number, content in enumerate(['text\n@cat\n""\n\nowl\n', "text,more\n@cat,\n,\nowl,\n,\n"]):
+        (given := tmp_path / f"{number}.csv").write_text(content)
+        made = tmp_path / f"out{number}.csv"
+        printed("predict", finished(), "--dataset_name", given, "--output_file", made, "--backend", "cpu")
+        assert [row["text"] for row in csv.DictReader(made.open())] == ["'@cat", "", "owl"]
+        assert "such as '@cat', gets an apostrophe" in capsys.readouterr().err
+
+
 def test_a_prediction_that_is_interrupted_ends_with_the_same_bytes(finished, tmp_path):
     data, add = tiny.write_jsonl(tmp_path / "data.jsonl", job.records(300, seed=6)), Output.add
 

@@ -13,7 +13,7 @@ import xlatune
 from tests.classification import job
 from tests.evaluation.conftest import evaluated, printed
 from tests.rollouts.conftest import grpo, policy  # noqa: F401
-from tests.support import oracle, preferences, runs
+from tests.support import oracle, preferences, runs, tiny
 from tests.support.children import without_xla
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -101,6 +101,16 @@ def test_it_scores_pairs_and_single_answers_as_peft_does(judge, policy, monkeypa
     assert result["baselines"]["majority"]["accuracy"] == 0.5 < result["baselines"]["tfidf"]["accuracy"]
     card = job.run_card(judge, monkeypatch)
     assert [card["scores"].item()] == pytest.approx(rewards_of(judge, policy, [card["chat"]]), abs=1e-5)
+
+
+def test_strings_are_scored_in_the_form_that_it_was_trained_on(judge, tmp_path):
+    chats = [one for one in preferences.pairs(30, seed=4) if len(one["prompt"]) == 1]
+    strings = [{name: turns[0]["content"] for name, turns in one.items()} for one in chats]
+    found, wanted = (xlatune.predict(judge, records, backend="cpu") for records in (strings, chats))
+    assert [one["chosen_reward"] for one in found] == [one["chosen_reward"] for one in wanted]
+    files = (tiny.write_jsonl(tmp_path / f"{number}.jsonl", one) for number, one in enumerate((strings, chats)))
+    found, wanted = (evaluated(judge, "--eval_dataset_name", name)["tuned"]["log_loss"] for name in files)
+    assert found == wanted
 
 
 @pytest.mark.slow(but=["cpu"])

@@ -32,7 +32,7 @@ from xlatune.training.run import run
 from xlatune.training.shared_load import SharedLoad
 from xlatune.training.trained import load_trained
 from xlatune.utils import storage
-from xlatune.utils.console import say
+from xlatune.utils.console import say, warn
 from xlatune.utils.filenames import EVALUATION, FOLDS, OUT_OF_FOLD, holds_model
 
 
@@ -85,6 +85,8 @@ def _begin(output: UPath, folds: int, inputs: Sequence[UPath]) -> None:
     """What tells of earlier models goes now."""
     keep_off_inputs(output, (FOLDS, OUT_OF_FOLD), inputs)
     write_own(output, {FOLDS: json.dumps({"folds": folds, "finished": False}).encode()})
+    if (output / fold_name(folds + 1)).exists():
+        warn(f"{output / fold_name(folds + 1)} and any later fold are of an earlier run. They stay, and are not used.")
     with storage.writing_to(output):
         manifest = Manifest(output)
         manifest.remove([name for name in (OUT_OF_FOLD, EVALUATION) if manifest.is_ours(name)])

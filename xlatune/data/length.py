@@ -152,6 +152,8 @@ def fitted(corpora: list[Corpus], encoder: Encoder, config: RunConfig, needs_los
                 if fitting.longest > config.max_length
                 else "Check its answers and their weights."
             )
+            if config.counts_examples and fitting.dropped:
+                raise UserError(f"All of {corpus.name} is longer than {limit}. {remedy} Or set overlong_examples=cut.")
             raise UserError(f"No token of {corpus.name} carries loss within {limit}. {remedy}")
         of_all = f"of {fitting.records:,} {_noun(config)} in {corpus.name}"
         if fitting.cut:

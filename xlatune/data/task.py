@@ -25,6 +25,7 @@ class Task:
     label_columns: list[str] = field(default_factory=list)
     is_soft: bool = False  # one class of several, given as probabilities
     is_numbered: bool = False  # a class may be given by its place in `labels`
+    splits_at_spaces: bool = False  # a record's several labels
     means: list[float] = field(default_factory=list)  # of the training targets
     # Where the output layer takes the place of a head.
     answers: list[list[int]] = field(default_factory=list)  # each class's tokens, with a stop token

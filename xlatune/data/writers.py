@@ -160,9 +160,13 @@ def _text(cell: Any) -> str | None:
     return _json(cell) if isinstance(cell, Mapping | list | int | float) else str(_in_json(cell))
 
 
+def is_like_a_formula(text: str) -> bool:
+    return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text) and text not in ("+", "-")
+
+
 def _csv_lines(rows: Iterable[Sequence[Any]]) -> bytes:
     """A spreadsheet would run a cell that begins like a formula, so that gets an apostrophe before it."""
     texts = ([_text(cell) or "" for cell in row] for row in rows)
-    safe = (["'" * bool(_FORMULA.match(text) and not _NUMBER.fullmatch(text)) + text for text in row] for row in texts)
+    safe = (["'" * is_like_a_formula(text) + text for text in row] for row in texts)
     csv.writer(file := io.StringIO()).writerows(safe)
     return file.getvalue().encode()

@@ -88,8 +88,8 @@ def _part(ensemble: Ensemble, found: held_out.HeldOut, fold: int | None) -> _Par
             predictions["tfidf"] = np.array(shares)
     else:
         say(
-            "There is no TF-IDF baseline, as the training data is not at hand."
-            + " Give it as --dataset_name." * pairs[0].is_run
+            "There is no TF-IDF baseline, as the training data is gone or has changed."
+            + " Give it as it was, as --dataset_name." * pairs[0].is_run
         )
     seen = None if any(one is None for one in each) else np.any(np.array(each), 0)
     return _Part(examples, seen, held_out.set_names(found.data), predictions)

@@ -17,14 +17,14 @@ from xlatune.data.formats import filters
 from xlatune.data.formats.labelled import LabelledSchema
 from xlatune.data.formats.schema import Schema
 from xlatune.data.formats.sft import to_content
-from xlatune.data.notes import Note, Notes, add_note
+from xlatune.data.notes import Note, Notes, add_note, warning
 from xlatune.data.prompts import by_line
 from xlatune.data.readers.values import column_name
 from xlatune.data.sources.in_memory import from_memory
 from xlatune.data.sources.resolve import from_name
 from xlatune.data.task import Task
 from xlatune.data.tokenize import Tokenized
-from xlatune.data.types import BadRecord, Content, Item, Record
+from xlatune.data.types import CHAT, BadRecord, Content, Item, Record
 from xlatune.errors import UserError
 from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.inference.options import PredictOptions
@@ -32,7 +32,7 @@ from xlatune.model.checks.capabilities import limits_of
 from xlatune.objectives.reward import RewardEncoder
 
 _AT_A_TIME = 256  # records
-_OF_A_RECORD = ("dataset_prompt_field", "dataset_messages_field", "dataset_system_field", "use_chat_template")
+_OF_A_RECORD = ("dataset_prompt_field", "dataset_messages_field", "dataset_system_field")
 _OF_A_PAIR = (*_OF_A_RECORD, "dataset_chosen_field", "dataset_rejected_field")
 
 
@@ -45,7 +45,12 @@ class Input(NamedTuple):
 class _Sides(RewardEncoder):
     """Of a pair, also if they are equal."""
 
+    is_of_chats: bool  # the model
+
     def finish(self, sides: Any, cells: Record, note: Note) -> list[Tokenized]:
+        if any((side.kind == CHAT) != self.is_of_chats for side in sides):
+            forms = ("plain text", "chat")[:: 1 if self.is_of_chats else -1]
+            note(warning(f"its score means little: it is {forms[0]}, and the model knows {forms[1]}"))
         return [self.scored(side, note) for side in sides]
 
 
@@ -61,7 +66,7 @@ class Inputs:
         if not task.is_reward:
             self._task = as_asked(task, config)
         schema = Schema(config) if task.is_reward else LabelledSchema(config, self._task.text_columns)
-        schema.is_for_prompts, split = True, config.dataset_train_split
+        schema.is_for_prompts, schema.keeps_empty_rows, split = True, not task.is_reward, config.dataset_train_split
         names = [config.dataset_name] if isinstance(config.dataset_name, str) else config.dataset_name or ()
         self.sources = [from_name(name, split, config, schema) for name in names]
         self.sources = self.sources or [from_memory("records", options.data, split, schema)]
@@ -69,12 +74,16 @@ class Inputs:
         if (first := next(self._items(), None)) is None:
             raise UserError("There is nothing to predict: the data has no record.")
         columns = {column_name(str(name)) for name in first.record}
-        self.has_pairs = task.is_reward and not columns.isdisjoint(
-            (*known.REJECTED, column_name(config.dataset_rejected_field or ""))
-        )
-        self._encoder = self._encoder_for(pair, columns)
+        rejected = *known.REJECTED, column_name(config.dataset_rejected_field or "")
+        self.has_pairs = task.is_reward and not columns.isdisjoint(rejected)
+        if task.is_reward and not (self.has_pairs or "dataset_completion_field" in options.reading):
+            for name in columns.intersection(known.CHOSEN):
+                raise UserError(
+                    f"The data has no rejected. To score one answer, set --dataset_completion_field {name}."
+                )
+        self._encoder = self._encoder_for(pair)
 
-    def _encoder_for(self, pair: Pair, columns: set[str]) -> Encoder:
+    def _encoder_for(self, pair: Pair) -> Encoder:
         config, limits = self._config, limits_of(pair.files)
         others = (
             max(limits.vocabulary, len(pair.tokenizer)),
@@ -84,6 +93,7 @@ class Inputs:
         if not self._task.is_reward:
             return InputEncoder(self._task, pair.tokenizer, config, *others)
         encoder = (_Sides if self.has_pairs else _Answers)(pair.tokenizer, config, *others)
+        encoder.is_of_chats = self._task.uses_chat_template
         if not self.has_pairs:
             encoder.config.record_parts = "prompt", "completion"  # type: ignore[misc]
             encoder.config.dataset_completion_field = self._options.reading.get("dataset_completion_field")
@@ -122,6 +132,7 @@ def _reading_config(pair: Pair, task: Task, given: Mapping[str, Any]) -> RunConf
     if idle := [name for name in given if name not in own and name != "dataset_completion_field"]:
         raise UserError(f"--{idle[0]} would have no effect on this kind of model.")
     kept = {name: run.get(name) for name in (_OF_A_PAIR if task.is_reward else ["dataset_system_field"])}
+    kept |= {"use_chat_template": task.uses_chat_template} if task.is_reward else {}
     kept |= {"max_length": task.max_length, "truncation_side": task.truncation_side, "overlong_examples": "cut"}
     kept |= {"system_prompt": pair.prompting.system_prompt, "allow_dropped_content": run["allow_dropped_content"]}
     return replace(kind(output_dir="unused", **kept), **{name: given[name] for name in given if name in own})

@@ -20,7 +20,7 @@ from xlatune.classification.predictions import columns_of, example_of
 from xlatune.config import RunConfig
 from xlatune.data.length import tell_of
 from xlatune.data.notes import Notes
-from xlatune.data.writers import Csv, Jsonl, Parquet, Row, format_of, row_of
+from xlatune.data.writers import Csv, Jsonl, Parquet, Row, format_of, is_like_a_formula, row_of
 from xlatune.distributed.signals import Stopper
 from xlatune.errors import UserError
 from xlatune.evaluation.ensemble import Ensemble
@@ -30,7 +30,7 @@ from xlatune.inference.options import PredictOptions
 from xlatune.inference.output import Output
 from xlatune.inference.pace import Pace
 from xlatune.model.checks.capabilities import limits_of
-from xlatune.utils.console import heartbeat, say
+from xlatune.utils.console import heartbeat, say, warn
 
 _FIRST_SEGMENT, _LARGEST_SEGMENT = 128, 4096  # records. They double
 _OF_A_PAIR = "chosen_reward", "rejected_reward"
@@ -75,7 +75,7 @@ def predict(backend: Backend, config: RunConfig, options: PredictOptions) -> dic
 
 def _survey(ensemble: Ensemble, inputs: Inputs, form: Jsonl) -> tuple[int, int, str]:
     """The count of the records, the tokens of the longest, and a digest of all."""
-    files, notes = ensemble.pairs[0].files, Notes()
+    files, notes, escaped = ensemble.pairs[0].files, Notes(), ""
     limit = limits_of(files).positions or getattr(files.config().get_text_config(), "max_position_embeddings", None)
     limit = limit and max(
         limit - max(map(len, ensemble.task.answers), default=0),
@@ -94,6 +94,12 @@ def _survey(ensemble: Ensemble, inputs: Inputs, form: Jsonl) -> tuple[int, int, 
         form.note(rows := [row_of(one.record) for one in batch])
         digest.update(Jsonl(()).lines(rows, [{}] * len(rows)))
         total += len(batch)
+        if type(form) is Csv and not escaped:
+            cells = (*ensemble.task.labels, *(cell for row in rows for cell in row.values() if isinstance(cell, str)))
+            escaped = next(filter(is_like_a_formula, cells), "")
+    if escaped:
+        why = "or a spreadsheet would run it. A .jsonl or .parquet file has each as it is"
+        warn(f"A cell that begins like a formula, such as {escaped[:30]!r}, gets an apostrophe before it, {why}.")
     tell_of(notes, ", ".join(source.name for source in inputs.sources))
     for name in form.own.keys() & form.made:
         say(f"The data's own column {name} is written as {form.name_of(name)}.")

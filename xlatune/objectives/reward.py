@@ -20,6 +20,7 @@ from xlatune.data.collate import Arrays, BatchShape, MicroBatch, Sequences
 from xlatune.data.encoder import Encoder
 from xlatune.data.examples import Examples
 from xlatune.data.notes import Note, warning
+from xlatune.data.packing import PackedSequences
 from xlatune.data.readers.values import column_name, copy_of, native
 from xlatune.data.task import REWARD
 from xlatune.data.tokenize import ModelLimits, Tokenized
@@ -101,6 +102,12 @@ class Reward(Scored):
         data = super().read(request._replace(tokenizer=with_padding(request)))
         self.task = replace(self.task, pad_token_id=data.tokenizer.pad_token_id, uses_chat_template=data.has_chats)
         return replace(data, reading=replace(data.reading, task=self.task))
+
+    def read_evaluation(self, request: DataRequest) -> PackedSequences:
+        """In the form that the model was trained on, whatever the columns are called."""
+        assert request.reading and request.reading.task
+        config = replace(request.config, use_chat_template=request.reading.task.uses_chat_template)
+        return super().read_evaluation(request._replace(config=config))
 
     def normaliser(self, examples: Examples) -> float:
         return len(examples)

@@ -5,6 +5,7 @@ import shlex
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,10 +63,10 @@ def _is_blank(cell: Any) -> bool:
     return name_of(cell).strip().lower() in ("", *_NO_NUMBER)
 
 
-def _parts(label: Any) -> list[Any]:
+def _parts(label: Any, at_spaces: bool = False) -> list[Any]:
     """Of a record that may have several labels."""
     if isinstance(label, str):
-        separator = next((sign for sign in _SEPARATORS if sign in label), None)
+        separator = next((sign for sign in _SEPARATORS + " " * at_spaces if sign in label), None)
         return [part.strip() for part in (label.split(separator) if separator else [label]) if part.strip()]
     return label if isinstance(label, list) else [label]
 
@@ -92,7 +93,10 @@ def task_of(rows: Sequence[Row], columns: Sequence[str], config: ClassificationC
     if config.problem_type == MULTI or any(isinstance(row.label, list) for row in given):
         if config.problem_type not in (None, MULTI):
             raise UserError(f"{columns[0]} holds lists of labels, which only problem_type={MULTI} can learn.")
-        return _of_names(MULTI, [Row(row.place, part) for row in given for part in _parts(row.label)], config)
+        at_spaces = all(not isinstance(label, list) and len(_parts(label)) < 2 for _, label in given)
+        at_spaces &= not any(" " in name for name in config.label_names or ())
+        parts = [Row(place, part) for place, label in given for part in _parts(label, at_spaces)]
+        return replace(_of_names(MULTI, parts, config), splits_at_spaces=at_spaces)
     return _of_scalars(given, columns[0], config)
 
 
@@ -127,6 +131,9 @@ def _of_vectors(rows: Sequence[Row], names: list[str], config: ClassificationCon
     if not kind:
         values = np.array(targets_of(rows, Task(problem_type=REGRESSION, labels=names)))
         is_whole = np.abs(values.sum(1) - 1) <= _SUM_TOLERANCE
+        if values.min() == -1 and np.isin(values, (-1, 0, 1)).all():
+            meanings = {REGRESSION: "They are scores", MULTI: "-1 is no label (leave those out with dataset_filter)"}
+            raise _ask("The labels are -1, 0 and 1", **meanings)
         if values.min() < 0 or values.max() > 1:
             kind = REGRESSION
         elif is_whole.mean() > 0.99 and (is_whole.all() or not np.isin(values, (0, 1)).all()):
@@ -231,7 +238,8 @@ class Targets:
         if isinstance(label, tuple) or task.problem_type == REGRESSION or self._is_vector(label):
             return self._of_numbers(list(_cells(label)))
         if task.problem_type == MULTI:
-            return np.isin(np.arange(count), [*map(self._class, _parts(label))]).astype(np.float32)
+            classes = list(map(self._class, _parts(label, task.splits_at_spaces)))
+            return np.isin(np.arange(count), classes).astype(np.float32)
         if task.is_soft and count == 2 and name_of(label) not in task.labels and (share := _number(label)) is not None:
             return self._of_numbers([1 - share, share])
         return np.eye(count, dtype=np.float32)[self._class(label)] if task.is_soft else self._class(label)
@@ -247,6 +255,7 @@ class Targets:
             raise BadRecord("The label is missing")
         if name not in self._places:
             near = did_you_mean(name, self._task.labels)
+            near = f"they count from 0 to {len(self._task.labels) - 1}" if self._task.is_numbered else near
             raise BadRecord(f"The label {name[:80]!r} is none of the model's classes{near and f' ({near.strip()})'}")
         return self._places[name]
 

@@ -68,7 +68,9 @@ class LabelledSchema(Schema):
     def suggested_flags(self, record: Mapping[str, object]) -> str:
         names = sorted((k for k in record if not _ID.fullmatch(column_name(k))), key=lambda k: -len(str(record[k])))
         labels = _flag("label", names[-1:]) if len(names) > 1 and not self.is_for_prompts else ""
-        return f"{_flag('text', names[:1])} {labels}".strip() if names else ""
+        count = max(1, len(self.asked) * self.is_for_prompts)  # a trained model takes one for each of its own
+        texts = [name for name in record if name in names[:count]]
+        return f"{_flag('text', texts)} {labels}".strip() if len(names) >= count else ""
 
     def opens_a_conversation(self, first: Any) -> bool:
         return False
@@ -102,7 +104,8 @@ def choose_columns(records: Sequence[Columns], config: Any, source: str) -> tupl
     if not labels:
         labels = [k for k in free if k in _LABELS] or [k for k in free if k in _SECOND_LABELS] or free
         if len(labels) != 1:
-            example = f", as in: {_flag('label', labels[-1:])}" if labels else ". It has none but the text's."
+            flags = [k for k in labels if all(str(one.cells.get(k)) in ("0", "1") for one in records)] or labels[-1:]
+            example = f", as in: {_flag('label', flags)}" if labels else ". It has none but the text's."
             raise UserError(f"{lead}. Name the label's, or one for each class{example}")
     return texts, labels
 

@@ -67,7 +67,7 @@ def has_format(columns: Iterable[str], config: RunConfig | None = None) -> bool:
 class Schema:
     """The readers' `Expected`."""
 
-    is_for_prompts, example_columns = False, ("question", "answer")
+    is_for_prompts, keeps_empty_rows, example_columns = False, False, ("question", "answer")
 
     def __init__(self, config: RunConfig) -> None:
         self.config, self.asked = config, asked_for(config)

@@ -79,7 +79,7 @@ def read(file: DataFile, expected: Expected) -> Iterator[Item]:
             is_quoted, doubts = _quoting(file, dialect, layout, needed)
         dialect |= {} if is_quoted else {"quoting": csv.QUOTE_NONE}
     rows = itertools.islice(_rows(file, dialect), layout.header_row + 1, None)
-    for line, row in tables.body(file.name, columns, rows):
+    for line, row in tables.body(file.name, columns, rows, expected.keeps_empty_rows):
         if len(row) < needed or tables.filled(row[len(columns) :]):
             raise UserError(
                 f"{file.name}, line {line}: it has {len(row)} cell(s), and there are {len(columns)} columns. "

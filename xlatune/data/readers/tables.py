@@ -88,15 +88,23 @@ def no_header(name: str, rows: Sequence[Sequence[str]], expected: Expected) -> s
     return "\n  ".join(lines + [f"If that row is a record and no header, {without}"] * (sure is None))
 
 
-def body(name: str, columns: list[str], rows: Iterable[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
-    """Of the numbered rows below the header, those that hold a record."""
-    names = [column_name(cell) for cell in columns]
+def body(
+    name: str, columns: list[str], rows: Iterable[tuple[int, list[str]]], keeps_empty: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Of the numbered rows below the header, those that hold a record.
+
+    Empty cells may be one, but not an empty line, nor the rows that a spreadsheet leaves below a table.
+    """
+    names, empty = [column_name(cell) for cell in columns], list[tuple[int, list[str]]]()
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise UserError(f"{name}: two columns are named {twice}. Rename or remove one.")
     for number, row in rows:
-        is_blank = not filled(row) and not any(isinstance(cell, Doubtful) for cell in row)
-        if not is_blank and [column_name(cell) for cell in row] != names:  # joined files repeat their header
-            yield number, row
+        if not filled(row) and not any(isinstance(cell, Doubtful) for cell in row):
+            empty += [(number, row)] * (keeps_empty and len(row) >= len(columns))
+        elif [column_name(cell) for cell in row] != names:  # joined files repeat their header
+            yield from (*empty, (number, row))
+            empty = []
+    yield from empty * (len(columns) == 1)
 
 
 def record(columns: list[str], row: list[str], expected: Expected) -> dict[str, str]:
