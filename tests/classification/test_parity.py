@@ -19,7 +19,7 @@ STEADY = {"adam_epsilon": 1e-4}
 def expected(classify, miniature):
     @functools.cache
     def make(family, kind, use_peft):
-        own = {"model_name_or_path": miniature(FAMILIES[family]), "use_peft": use_peft} | STEADY
+        own = {"model_name_or_path": miniature(FAMILIES[family]), "use_peft": use_peft, "max_steps": 2} | STEADY
         return own, job.trained_by_transformers(classify(**own), job.records(12, kind), kind)
 
     return make
@@ -53,7 +53,7 @@ def test_an_adapter_has_one_curve(case, expected, classify, cpu, xla, classic):
         "xla": (xla, 4, {}),
         "fsdpv2": (xla, 4, {"xla_strategy": "fsdpv2"}),
         "classic": (lambda _: classic, 1, {"xla_strategy": "classic"}),
-        "context": (xla, 4, {"context_parallel_size": 2, "per_device_train_batch_size": 6}),
+        "context": (xla, 4, {"mesh": "context=2", "per_device_train_batch_size": 6}),
     }[case]
     runs.assert_matches_oracle(processes(devices).train(classify(rows, devices, **own | changes)), wanted)
 

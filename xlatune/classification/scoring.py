@@ -20,9 +20,11 @@ from xlatune.errors import RunError
 from xlatune.model.forward import Batch, Forward
 from xlatune.objectives.scored import ends_of
 from xlatune.training.engine import Engine
+from xlatune.utils.console import progress
 from xlatune.utils.workers import ahead
 
 MOST_IN_A_SEQUENCE = 64  # texts or pairs. A compiled step has a place for each
+_QUIET = 5  # seconds before it shows a bar
 _OF_MODEL = "tokens", "positions", "segments"
 
 
@@ -43,13 +45,9 @@ def inputs_of(examples: Examples, task: Task) -> list[np.ndarray]:
 def predicted(outputs: np.ndarray, task: Task) -> np.ndarray:
     """Probabilities, or for a regression the numbers themselves."""
     outputs = outputs.astype(float)
-    return (
-        softmax(outputs, 1)
-        if task.problem_type == SINGLE
-        else expit(outputs)
-        if task.problem_type == MULTI
-        else outputs
-    )
+    if task.problem_type == SINGLE:
+        return softmax(outputs, 1)
+    return expit(outputs) if task.problem_type == MULTI else outputs
 
 
 def _logits(model: Forward, batch: Batch) -> dict[str, Tensor]:
@@ -108,7 +106,8 @@ class TextScorer:
 
         name = f"score ({shape.sequences_per_device * backend.mesh.batch_shards} × {shape.length})"
         found = np.zeros((len(texts), len(candidates or self.task.labels)), np.float32)
-        for numbers, result in zip(steps, backend.infer(name, _logits, ahead(put, steps)), strict=True):
+        shown = progress("Scoring", len(steps), iterable=steps, delay=_QUIET)
+        for numbers, result in zip(shown, backend.infer(name, _logits, ahead(put, steps)), strict=True):
             part = data.members_of(numbers[own]).tolist(), result["logits"][result["ends"] >= 0].tolist()
             for members, logits in backend.process_group.gather(part):
                 found[members] = np.reshape(logits, (-1, found.shape[1]))

@@ -21,7 +21,7 @@ from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.evaluation.ensemble import Ensemble
 from xlatune.evaluation.options import EvalOptions
 from xlatune.evaluation.seen import seen_in_training
-from xlatune.utils.console import say
+from xlatune.utils.console import heartbeat, say
 
 
 class _Part(NamedTuple):
@@ -75,6 +75,7 @@ def _for_task(config: RunConfig, task: Task, changes: Sequence[str]) -> RunConfi
 def _part(ensemble: Ensemble, found: held_out.HeldOut, fold: int | None) -> _Part:
     task, examples, group = ensemble.task, found.data.examples, ensemble.pairs[0].backend.process_group
     pairs, inputs = ensemble.pairs if fold is None else [ensemble.pairs[fold]], inputs_of(examples, task)
+    heartbeat.stop()
     say(f"Scoring {len(examples):,} examples.")
     tuned = ensemble.predictions(inputs) if fold is None else predictions_of(ensemble.outputs(fold, inputs), task)
     runs = [held_out.run_of(one, found) for one in pairs]
