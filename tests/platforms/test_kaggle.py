@@ -84,7 +84,7 @@ def test_from_train_csv_to_a_submission_across_two_attempts(kaggle, tiny_model, 
         assert "stopped before its last fold" in first.said("evaluate") and "It fits" in first.said("plan")
     shutil.move(tmp_path / "working", tmp_path / "input/first-sitting")
     with notebooks.attempt(*opened, SETTINGS=small, **given) as second:
-        second.run_all(skip=["doctor", "inspect", "plan"])
+        second.run_all(skip=["doctor", "plan"])
         assert "Resuming from" in second.said("train") and "TF-IDF" in second.said("evaluate")
     assert submission.read_text().split() == ["id,target", *(f"{row['id']},{row['target']}" for row in rows[60:])]
 
