@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import pandas
 import pytest
 
+from tests.classification import job as labelled
 from tests.generation.test_on_device import assert_as_transformers
 from tests.model.test_published_families import as_trained
 from tests.objectives import test_preference
@@ -70,6 +72,17 @@ def test_sparse_experts_packed_hybrids_and_sinks_give_the_cpu_backends_curve(wat
         "plain",
     )
     assert len(set(seen["compilations"][1:])) == 1
+
+
+@pytest.mark.slow
+def test_folds_of_a_4bit_classifier_give_the_cpu_backends_predictions(colab, cpu, settings, tmp_path):
+    own = {"dataset_name": tiny.write_jsonl(tmp_path / "data.jsonl", labelled.records(36)), "folds": 2}
+    own |= {"use_peft": True, "load_in_4bit": True, "learning_rate": 1e-2, "adam_epsilon": 1e-5}
+    (tmp_path / "run.json").write_text(json.dumps(given := settings(backend="torchtpu", **own)))
+    colab.run("-m", "xlatune.classify", tmp_path / "run.json")
+    folders = given["output_dir"], cpu(1).train(settings(objective="classify", **own))
+    found, wanted = (pandas.read_csv(f"{folder}/out_of_fold.csv").filter(like="probability") for folder in folders)
+    pandas.testing.assert_frame_equal(found, wanted, atol=1e-3)
 
 
 @pytest.mark.slow

@@ -50,11 +50,8 @@ def run_folds(backend: Backend, config: RunConfig, started: float, inputs: RunIn
     )
     for number in numbers:
         say(f"Fold {number} of {config.folds}.")
-        names = (
-            f"{config.output_dir.rstrip('/')}/{fold_name(number)}",
-            f"{config.run_name or output.name}-{fold_name(number)}",
-        )
-        own = replace(config, output_dir=names[0], run_name=names[1], fold=number)
+        folder, name = config.output_dir.rstrip("/"), config.run_name or output.name
+        own = replace(config, output_dir=f"{folder}/{fold_name(number)}", run_name=f"{name}-{number}", fold=number)
         try:  # as a run that has stopped, a set of folds goes on whatever overwrite_output_dir says
             keeping = replace(own, overwrite_output_dir=False) if is_begun else own
             result = run(backend, keeping, started, replace(inputs, shared=shared))

@@ -16,9 +16,7 @@ def columns_of(task: Task, values: np.ndarray, is_flat: bool) -> dict[str, Any]:
     if task.problem_type == REGRESSION:
         if len(numbers) == 1:
             return {"prediction": numbers[task.labels[0]]}
-        return (
-            {f"prediction_{name}": number for name, number in numbers.items()} if is_flat else {"prediction": numbers}
-        )
+        return {f"prediction_{k}": number for k, number in numbers.items()} if is_flat else {"prediction": numbers}
     labels = task.labels if is_flat else _as_values(task.labels)
     prediction: Any = labels[values.argmax()]
     if task.problem_type == MULTI:

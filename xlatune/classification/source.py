@@ -45,9 +45,7 @@ class ByExample(DatasetSource):
         if task.problem_type == REGRESSION and not task.is_reward:
             size = float(np.abs(self.data.train.examples.of_values("label")).mean())
             if size > _LARGE_TARGET or 0 < size < 1 / _LARGE_TARGET:
-                return (
-                    f"The targets are about {size:.3g} in size, which a new head learns badly. Scale them to about 1."
-                )
+                return f"Targets of about {size:.3g} are learned badly by a new head. Scale them to about 1."
         if total < _FEW_STEPS and self.config.max_steps < 0:
             return f"The run has {total} step(s) in all, which teaches a model little. Raise num_train_epochs."
         return None

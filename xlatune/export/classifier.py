@@ -32,15 +32,12 @@ def with_head(config: bytes, task: Task, files: ModelFiles) -> bytes:
 def snippet(facts: Mapping[str, Any], task: Task, is_adapter: bool, base: ModelFiles | None, name: str | None) -> str:
     """`name` is the result's on the hub."""
     trust = ", trust_remote_code=True" if settings_in(facts).get("trust_remote_code") else ""
-    rounds = (
-        is_adapter
-        and settings_in(facts)["load_in_4bit"]
-        and not (base and base.raw_config().get("quantization_config"))
-    )
+    is_rounded = base and base.raw_config().get("quantization_config")
+    rounds = bool(is_adapter and settings_in(facts)["load_in_4bit"] and not is_rounded)
     loader, defining = _AUTO, []
     if base and not heads.own_class(base.config()):
         loader, defining = "Classifier", _class_for(key_mapping.classes_of(base)[0])
-    imports = [*[_AUTO] * (not defining), "AutoTokenizer", *["BitsAndBytesConfig"] * bool(rounds)]
+    imports = [*[_AUTO] * (not defining), "AutoTokenizer", *["BitsAndBytesConfig"] * rounds]
     lines = [
         "import json",
         *["import re"] * bool(task.input_template),
@@ -56,9 +53,7 @@ def snippet(facts: Mapping[str, Any], task: Task, is_adapter: bool, base: ModelF
         f'tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right"{trust})',
     ]
     if is_adapter:
-        options = f'dtype=torch.{facts["dtype"]}, device_map="auto"{trust}' + ", quantization_config=four_bits" * bool(
-            rounds
-        )
+        options = f'dtype=torch.{facts["dtype"]}, device_map="auto"{trust}' + ", quantization_config=four_bits" * rounds
         lines += [
             *(four_bit_lines(facts) if rounds else ()),
             *base_lines(facts, name),

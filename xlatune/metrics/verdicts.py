@@ -17,12 +17,8 @@ def baseline_table(result: Mapping[str, Any]) -> tuple[list[str], list[list[str]
         for own in baselines.values():
             lead = own["difference"].get(name)
             row += [f"{own[name]:{form}}", _span(lead, f"+{form}"), _verdict(name, lead)] if lead else [""] * 3
-    return [
-        "",
-        "tuned",
-        "95% interval",
-        *(word for name in baselines for word in (names[name], "tuned less that", "")),
-    ], rows
+    others = (word for name in baselines for word in (names[name], "tuned minus that", ""))
+    return ["", "tuned", "95% interval", *others], rows
 
 
 def _span(interval: Mapping[str, Any], form: str) -> str:

@@ -209,9 +209,9 @@ class Forward:
         ahead = (batch[AHEAD] if layers in kinds else 0 for kinds in (["all"], ["all", "windowed"]))
         images = showing(self._model, vision, batch, self._ops) if vision else nullcontext()
         with images, attention.packed(batch["segments"], kernel, *ahead), self._noisy(batch):
-            return (
-                backbone_of(self._model)(**arguments)[0] if has_head(self._model) else self._model(**arguments).logits
-            )
+            if has_head(self._model):
+                return backbone_of(self._model)(**arguments)[0]
+            return self._model(**arguments).logits
 
     def _noisy(self, batch: Batch) -> AbstractContextManager[Any]:
         """NEFTune. Its size follows each example's own length, so packing does not change it."""

@@ -41,9 +41,8 @@ class RewardEncoder(PreferenceEncoder):
         return Template(self.tokenizer, self.config, self.date, to_train=False)
 
     def convert(self, record: Any, note: Note) -> list[tuple[Content, dict[str, float]]]:
-        name = (
-            next((k for k in record if column_name(str(k)) == _MARGIN), None) if isinstance(record, Mapping) else None
-        )
+        names = record if isinstance(record, Mapping) else ()
+        name = next((name for name in names if column_name(str(name)) == _MARGIN), None)
         cell = "" if name is None or native(record[name]) is None else str(native(record[name])).strip()
         if (margin := number_in(cell or "0")) is None:
             raise BadRecord(f"its margin is {cell[:80]!r}, which is no number.")
@@ -126,9 +125,8 @@ class Reward(Scored):
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         count = len(batch["tokens"])
         rows = {name: batch[name].reshape(count * (1 + self._is_split), -1) for name in _OF_MODEL}
-        chosen, rejected = (
-            model.logits_at(model.hidden_sharing_prefixes(rows), rows["ends"]).view(count, -1, 2).unbind(2)
-        )
+        rewards = model.logits_at(model.hidden_sharing_prefixes(rows), rows["ends"])
+        chosen, rejected = rewards.view(count, -1, 2).unbind(2)
         is_pair, margins = (batch[name].view(count, -1, 2)[..., 0] for name in ("ends", _MARGIN))
         found = {"accuracy": (chosen > rejected).float(), "margin": chosen - rejected}
         found = {name: value.detach() for name, value in (found | {"mean_reward": (chosen + rejected) / 2}).items()}

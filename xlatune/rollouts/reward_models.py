@@ -143,7 +143,5 @@ class ModelReward:
         """On the host one at a time, so that it needs no padding token."""
         if self._engine:
             return self._scores
-        each = (
-            torch.tensor([tokens], device=self._on_host.device) for tokens in map(self._tokens, prompts, completions)
-        )
-        return [self._on_host(input_ids=tokens).logits[0, 0].item() for tokens in each]
+        model, each = self._on_host, map(self._tokens, prompts, completions)
+        return [model(input_ids=torch.tensor([tokens], device=model.device)).logits[0, 0].item() for tokens in each]

@@ -185,12 +185,8 @@ def _train(
         outcome: dict[str, Any] = {"finished": False, "stopped_for": stop} if stop else _export(loop, target, start)
         if not stop:
             source.look_at_result(engine, outcome["exported_step"], partial(_use_result, engine, output, outcome))
-        write_run(
-            output,
-            backend,
-            engine.config,
-            attempt | source.facts() | source.facts_of_evaluation() | {"step": loop.step} | outcome,
-        )
+        outcome |= source.facts_of_evaluation()
+        write_run(output, backend, engine.config, attempt | source.facts() | {"step": loop.step} | outcome)
         if not stop:
             process_group.first(lambda: samples.write(output, outcome["exported_step"]))
     process_group.first(lambda: write_report(output))

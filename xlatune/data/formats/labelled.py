@@ -19,19 +19,8 @@ from xlatune.data.types import BadRecord, Chat, Text
 from xlatune.errors import UserError
 
 GROUP, WEIGHT = "group", "sample_weight"
-_TEXTS: tuple[str, ...] = (*known.TEXTS, "sentence", "review", "comment", "comment_text", "tweet", "message", "body")
-_TEXTS += (
-    "full_text",
-    "document",
-    "utterance",
-    "question",
-    "query",
-    "prompt",
-    "input",
-    "description",
-    "excerpt",
-    "essay",
-)
+_SHORT = "sentence", "review", "comment", "comment_text", "tweet", "message", "utterance", "question", "query", "prompt"
+_TEXTS = (*known.TEXTS, *_SHORT, "full_text", "body", "document", "input", "description", "excerpt", "essay")
 _PAIRS = (("text", "text_pair"), ("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis"))
 _LABELS = ("label", "labels", "target", "probabilities")
 _SECOND_LABELS = ("class", "category", "intent", "sentiment", "topic", "score", "rating", "stars", "tag", "tags", "y")
@@ -104,8 +93,8 @@ def choose_columns(records: Sequence[Columns], config: Any, source: str) -> tupl
     if not labels:
         labels = [k for k in free if k in _LABELS] or [k for k in free if k in _SECOND_LABELS] or free
         if len(labels) != 1:
-            flags = [k for k in labels if all(str(one.cells.get(k)) in ("0", "1") for one in records)] or labels[-1:]
-            example = f", as in: {_flag('label', flags)}" if labels else ". It has none but the text's."
+            likely = [k for k in labels if all(str(one.cells.get(k)) in ("0", "1") for one in records)] or labels[-1:]
+            example = f", as in: {_flag('label', likely)}" if labels else ". It has none but the text's."
             raise UserError(f"{lead}. Name the label's, or one for each class{example}")
     return texts, labels
 

@@ -13,15 +13,8 @@ from xlatune.model.loading.files import ModelFiles
 from xlatune.model.lora import key_mapping
 from xlatune.model.meta_model import model_fingerprint
 
-_OF_LOADING: tuple[str, ...] = (
-    "dtype",
-    "torch_dtype",
-    "use_cache",
-    "vocab_size",
-    "quantization_config",
-    "architectures",
-)
-_OF_LOADING += ("id2label", "label2id", "problem_type")
+_OF_A_HEAD = ("id2label", "label2id", "problem_type")
+_OF_LOADING = ("dtype", "torch_dtype", "use_cache", "vocab_size", "quantization_config", "architectures", *_OF_A_HEAD)
 _SAMPLE = 2**14
 
 
