@@ -51,7 +51,7 @@ def to_members(record: Any, config: RunConfig, note: Note, render: Render | None
     elif label and takes_labels:
         kind, sides = "a labelled answer", reader.labelled(label)
     elif label and not (chosen or rejected):
-        remedy = "use `xlatune classify`" if config.has_head else "set loss_type=kto"
+        remedy = "set loss_type=kto in `xlatune dpo`, or use `xlatune classify`"
         raise BadRecord(f"it has one answer, and the column {label}. For labelled answers, {remedy}.")
     else:
         names = "dataset_chosen_field and dataset_rejected_field" + ", or dataset_label_field" * takes_labels
