@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -250,9 +250,8 @@ class FsdpBackend(EagerBackend):
             "recompile_limit_reached": self._limit.is_reached,
         }
 
-    def twin(self) -> Self:
-        vars(other := super().twin()).update(_undo=ExitStack(), _owns_group=False)
-        return other
+    def become_a_twin(self) -> None:
+        self._undo, self._owns_group = ExitStack(), False
 
     def unload(self) -> None:
         vars(self).pop("_codes", None)

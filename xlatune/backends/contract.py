@@ -214,7 +214,11 @@ class Backend(ABC):
 
     def twin(self) -> Self:
         """Another on the same devices, for a second model. It has nothing loaded, and is unloaded first."""
-        return copy.copy(self)
+        (other := copy.copy(self)).become_a_twin()
+        return other
+
+    def become_a_twin(self) -> None:  # noqa: B027
+        """Of a copy: let go of what belongs to the original."""
 
     def numbers_to_save(self) -> dict[str, Any]:
         """Any other state that a resumed run needs, as JSON values."""

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor
 
@@ -188,10 +188,8 @@ class SpmdBackend(Backend):
         chosen = {"xla_strategy": self._strategy, "attention_kernel": self._kernel}
         return startup.counters(since=self._counted_before) | chosen | {"experts_kernel": self._experts}
 
-    def twin(self) -> Self:
-        other = super().twin()
-        vars(other).update(state={}, _kept={}, _graphs=type(self._graphs)(), _has_stepped=True)
-        return other
+    def become_a_twin(self) -> None:
+        self.state, self._kept, self._graphs, self._has_stepped = {}, {}, type(self._graphs)(), True
 
     def unload(self) -> None:
         self.state.clear()
