@@ -34,6 +34,16 @@ def test_without_flock_a_killed_run_lets_its_successor_in_and_a_live_one_does_no
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_lease_never_looks_free_while_it_is_renewed(tmp_path):
+    lease, seen = lock.Lease(storage.locate(str(tmp_path / ".lock"))), set()
+    with patch.object(lock, "LEASE_SECONDS", 0.003):
+        assert lease.acquire()
+        while len(seen) < 300:
+            seen.add((tmp_path / ".lock").read_bytes())
+        lease.release()
+    assert all(b"owner" in text for text in seen)
+
+
 def test_without_flock_the_token_cache_never_waits(no_flock, chat_files, tmp_path, monkeypatch):
     monkeypatch.setenv("XLATUNE_CACHE", str(tmp_path))
     config = SFTConfig("unused", dataset_name=chat_files["many"][0])

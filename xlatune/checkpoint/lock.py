@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Literal
 
 import xxhash
 from upath import UPath
@@ -38,8 +39,9 @@ class Lease:
         except FileNotFoundError:
             return b""
 
-    def _write(self) -> None:
-        self._path.write_bytes(json.dumps({"owner": self._owner, "renewed": time.time()}).encode())
+    def _write(self, mode: Literal["wb", "r+b"] = "wb") -> None:
+        with self._path.open(mode) as file:
+            file.write(json.dumps({"owner": self._owner, "renewed": time.time_ns()}).encode())
 
     def is_held(self) -> bool:
         return self._owner.encode() in self._read()
@@ -90,7 +92,8 @@ class Lease:
             with suppress(Exception):  # each store's client raises its own kinds, and the next try may work
                 if not self.is_held():
                     return
-                self._write()
+                # A file is overwritten in place, at one length. If it were emptied first, it could be seen as free.
+                self._write("r+b" if storage.is_local(self._path) else "wb")
 
     def release(self) -> None:
         self._released.set()
