@@ -66,6 +66,15 @@ def test_what_was_trained_on_is_left_out(finished, tmp_path):
     assert (tuned["examples"], tuned["seen_in_training"]) == (18 + 30, 72)
 
 
+def test_a_group_that_was_trained_on_is_left_out(classify, cpu, tmp_path):
+    rows = [one | {"author": "ab"[number < 3]} for number, one in enumerate(job.records(24))]
+    output = cpu(1).train(classify(rows, dataset_group_field="author"))
+    new = [one | {"author": "abc"[number % 3]} for number, one in enumerate(job.records(12, seed=3))]
+    for records, counts in [(new, (4, 8)), (job.records(12, seed=3), (12, 0))]:
+        tuned = evaluated(output, "--eval_dataset_name", tiny.write_jsonl(tmp_path / "new.jsonl", records))["tuned"]
+        assert (tuned["examples"], tuned["seen_in_training"]) == counts
+
+
 def test_the_report_has_the_confusion_the_calibration_and_the_worst_mistakes(classify, cpu, tmp_path):
     rows = [one | {"label": f"<i>{one['label']}", "text": f"<b>{one['text']}"} for one in noisy("single")]
     known = [one | {"label": f"<i>{one['label']}"} for one in job.records(60)]

@@ -19,7 +19,7 @@ STEADY = {"adam_epsilon": 1e-4}
 def expected(classify, miniature):
     @functools.cache
     def make(family, kind, use_peft):
-        own = {"model_name_or_path": miniature(FAMILIES[family]), "use_peft": use_peft, "max_steps": 2} | STEADY
+        own = {"model_name_or_path": miniature(FAMILIES[family]), "use_peft": use_peft} | STEADY
         return own, job.trained_by_transformers(classify(**own), job.records(12, kind), kind)
 
     return make
@@ -36,7 +36,8 @@ def test_every_gradient_is_that_of_transformers(backend, kind, family, expected,
     else:
         output = xla(4).call(job.train_sharded, xla(4).settings(classify(job.records(12, kind), 4, **own)))
         assert runs.pieces(output, "o_proj") == {4}
-    runs.assert_matches_oracle(output, wanted)
+    # In this case's third step, transformers' float32 gradient is itself 3e-4 from its float64 one.
+    runs.assert_matches_oracle(output, wanted, 3e-4 if (kind, family) == ("multi", "hybrid") else 1e-4)
 
 
 @pytest.mark.slow(but=["two processes"])

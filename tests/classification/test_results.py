@@ -141,6 +141,10 @@ def test_an_empty_text_keeps_its_row_and_a_changed_cell_is_told_of(finished, tmp
         printed("predict", finished(), "--dataset_name", given, "--output_file", made, "--backend", "cpu")
         assert [row["text"] for row in csv.DictReader(made.open())] == ["'@cat", "", "owl"]
         assert "such as '@cat', gets an apostrophe" in capsys.readouterr().err
+    given, made = tmp_path / "book.xlsx", tmp_path / "book.csv"
+    pandas.DataFrame({"text": ["cat", None, "owl"]}).to_excel(given, index=False)
+    printed("predict", finished(), "--dataset_name", given, "--output_file", made, "--backend", "cpu")
+    assert [row["text"] for row in csv.DictReader(made.open())] == ["cat", "", "owl"]
 
 
 def test_a_prediction_that_is_interrupted_ends_with_the_same_bytes(finished, tmp_path):

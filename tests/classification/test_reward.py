@@ -113,6 +113,15 @@ def test_strings_are_scored_in_the_form_that_it_was_trained_on(judge, tmp_path):
     assert found == wanted
 
 
+def test_a_model_of_plain_text_is_given_no_conversation(classify, grpo, policy, cpu):  # noqa: F811
+    plain = cpu(1).train(classify(TEXTS, objective="reward", model_name_or_path=policy, max_steps=1))
+    with pytest.raises(xlatune.UserError, match="given as conversations, and the model was trained on plain text"):
+        xlatune.predict(plain, PAIRS, backend="cpu")
+    assert len(xlatune.predict(plain, PAIRS, backend="cpu", use_chat_template=True)) == len(PAIRS)
+    with pytest.raises(xlatune.UserError, match="was trained on plain text"):
+        cpu(1).train(grpo(reward_funcs=[plain], max_steps=1))
+
+
 @pytest.mark.slow(but=["cpu"])
 @pytest.mark.parametrize("case", ["cpu", "merged", "two processes", "xla", "no room"])
 def test_grpo_takes_it_as_a_reward(case, judge, grpo, policy, cpu, xla, tmp_path, capsys):  # noqa: F811

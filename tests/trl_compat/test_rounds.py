@@ -91,3 +91,13 @@ def test_a_model_that_was_trained_in_place_cannot_be_resumed(tiny_model, chat_fi
     trainer.train()
     with pytest.raises(UserError, match=r"Call train\(\) for a new schedule"):
         trainer.train(resume_from_checkpoint=True)
+
+
+def test_a_padding_token_that_is_named_after_loading_still_learns(tiny_model, chat_files, tmp_path):
+    def rows(name, pads):
+        model, words = oracle.load(tiny_model), AutoTokenizer.from_pretrained(tiny_model)
+        model.config.pad_token_id = words.eos_token_id if pads else None
+        SFTTrainer(model, SFTConfig(str(tmp_path / name), **SETTINGS), None, chat_files["few"][1]).train()
+        return model.get_input_embeddings().weight
+
+    assert rows("named", True).equal(rows("unnamed", False))

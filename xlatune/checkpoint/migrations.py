@@ -109,6 +109,11 @@ def rounds_experts(record: Record) -> bool:
     return record.get("adapter", {}).get("experts_in_4bit", False)
 
 
+def pads_by_config(record: Record) -> bool:
+    """Whether a padding token that a script has set in a loaded model's config freezes that embedding row."""
+    return record.get("pads_by_config", True)
+
+
 def took_adapters_template(record: Record) -> bool:
     """Before version 0.5, only preference tuning did."""
     return not reading_of(record).rules.is_lenient or record.get("objective") == "dpo"

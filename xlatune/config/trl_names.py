@@ -83,7 +83,10 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "load_in_8bit": (_OFF, "Use load_in_4bit."),
     "lora_target_parameters": (_OFF, "The default adapter covers experts. For others, pass a LoraConfig."),
     "lora_task_type": (("causal_lm",), "xlatune trains causal language models."),
-    "loss_type": (("nll", "chunked_nll", "none"), "The loss is plain cross-entropy."),
+    "loss_type": (
+        ("nll", "chunked_nll", "none"),
+        "This objective has one loss. `xlatune dpo` and `grpo` have several.",
+    ),
     "metric_for_best_model": (("none", "loss", "eval_loss"), "The only metric is the evaluation loss."),
     "optim_args": (_OFF, "Use the adam_ settings."),
     "optim_target_modules": (_OFF, "The optimizer is AdamW or Adafactor."),

@@ -43,13 +43,20 @@ def digests(examples: Examples) -> np.ndarray:
     openings, prompts, contents = _keys(examples)
     contents, once = np.unique(contents, return_index=True)
     telling = [keys[_shares(keys) <= _MOST_TELLING] for keys in (openings[once], prompts[once])]
-    return np.unique(np.concatenate([contents, *telling]))
+    groups = _named_groups(examples)
+    return np.unique(np.concatenate([contents, *telling, groups[groups > 0]]))
 
 
 def seen(examples: Examples, digests: np.ndarray) -> np.ndarray:
-    """For each example, whether it or an answer to its prompt was trained on."""
+    """For each example, whether it, an answer to its prompt or a record of its group was trained on."""
     _, prompts, contents = _keys(examples)
-    return np.isin(prompts, digests) | np.isin(contents, digests)
+    return np.isin([prompts, contents, _named_groups(examples)], digests).any(0)
+
+
+def _named_groups(examples: Examples) -> np.ndarray:
+    """Of a classifier's records. It is 0 where there is none."""
+    has_them = all(corpus.values.get("group", np.zeros(0)).dtype == np.uint64 for corpus in examples.corpora)
+    return examples.of_values("group") if has_them else np.zeros(len(examples), np.uint64)
 
 
 def _shares(keys: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from xlatune.data.formats import filters
 from xlatune.data.formats.labelled import LabelledSchema
 from xlatune.data.formats.schema import Schema
 from xlatune.data.formats.sft import to_content
-from xlatune.data.notes import Note, Notes, add_note, warning
+from xlatune.data.notes import Note, Notes, add_note
 from xlatune.data.prompts import by_line
 from xlatune.data.readers.values import column_name
 from xlatune.data.sources.in_memory import from_memory
@@ -45,12 +45,15 @@ class Input(NamedTuple):
 class _Sides(RewardEncoder):
     """Of a pair, also if they are equal."""
 
-    is_of_chats: bool  # the model
+    is_of_chats: bool | None  # the model. None if the user has chosen the form
 
     def finish(self, sides: Any, cells: Record, note: Note) -> list[Tokenized]:
-        if any((side.kind == CHAT) != self.is_of_chats for side in sides):
-            forms = ("plain text", "chat")[:: 1 if self.is_of_chats else -1]
-            note(warning(f"its score means little: it is {forms[0]}, and the model knows {forms[1]}"))
+        if self.is_of_chats is not None and any((side.kind == CHAT) != self.is_of_chats for side in sides):
+            given, known = ("plain text", "conversations")[:: 1 if self.is_of_chats else -1]
+            raise BadRecord(
+                f"it is given as {given}, and the model was trained on {known}, so its score would mean little. "
+                f"To score it all the same, set --use_chat_template {str(not self.is_of_chats).lower()}."
+            )
         return [self.scored(side, note) for side in sides]
 
 
@@ -93,7 +96,7 @@ class Inputs:
         if not self._task.is_reward:
             return InputEncoder(self._task, pair.tokenizer, config, *others)
         encoder = (_Sides if self.has_pairs else _Answers)(pair.tokenizer, config, *others)
-        encoder.is_of_chats = self._task.uses_chat_template
+        encoder.is_of_chats = None if "use_chat_template" in self._options.reading else self._task.uses_chat_template
         if not self.has_pairs:
             encoder.config.record_parts = "prompt", "completion"  # type: ignore[misc]
             encoder.config.dataset_completion_field = self._options.reading.get("dataset_completion_field")
@@ -129,6 +132,7 @@ def _reading_config(pair: Pair, task: Task, given: Mapping[str, Any]) -> RunConf
     """No record is left out for its length."""
     kind, run = RewardConfig if task.is_reward else ClassificationConfig, pair.trained.facts["settings"]
     own = {entry.name for entry in fields(kind)} - {"dataset_completion_field" if task.is_reward else ""}
+    own -= set() if task.is_reward else {"use_chat_template"}
     if idle := [name for name in given if name not in own and name != "dataset_completion_field"]:
         raise UserError(f"--{idle[0]} would have no effect on this kind of model.")
     kept = {name: run.get(name) for name in (_OF_A_PAIR if task.is_reward else ["dataset_system_field"])}

@@ -29,7 +29,7 @@ SETTINGS = (
     "chat_template_path",
 )
 SETTINGS += ("allow_dropped_content", "ignore_images", "fetch_image_urls", "max_minutes", "device_memory_gib")
-OF_SCORING = (*OF_FILES, "max_length", "truncation_side", "system_prompt", "allow_dropped_content")
+OF_SCORING = (*OF_FILES, "max_length", "truncation_side", "system_prompt", "use_chat_template", "allow_dropped_content")
 OF_SCORING += tuple(
     f"dataset_{part}_field" for part in ("text", "messages", "prompt", "completion", "chosen", "rejected")
 )

@@ -107,6 +107,11 @@ class ModelReward:
         text, task = prompt + completion, self._task if self._files and self._files.has(TASK) else None
         if isinstance(text, str) and task and task.is_reward and task.uses_chat_template:
             text = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+        if not isinstance(text, str) and task and task.is_reward and not task.uses_chat_template:
+            raise UserError(
+                f"{self.name} was trained on plain text, so its scores of conversations would mean little. "
+                "Train it with use_chat_template=true, or give the prompts as text with use_chat_template=false."
+            )
         if not isinstance(text, str):
             text = self._tokenizer.apply_chat_template(text, tokenize=False, **self._config.chat_template_kwargs or {})
         elif task:

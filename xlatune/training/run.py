@@ -273,6 +273,7 @@ def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
         "working_directory": os.getcwd(),
         "eval_was_an_object": setup.inputs.eval_dataset is not None,
         "collator": None,
+        "pads_by_config": meta_model.files.pads_by_config,
         "has_chats": data.has_chats,
         "sees": meta_model.files.has_vision,
         "prompting": data.prompting._asdict(),

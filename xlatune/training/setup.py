@@ -181,6 +181,7 @@ def set_up(
     """`earlier` is what `find_earlier` gives. Only a plan may go without data."""
     batch_shards, process_group = placement.mesh.batch_shards, placement.process_group
     config, files = config.for_devices(batch_shards), inputs.files or ModelFiles(config)
+    files.pads_by_config = bool(earlier and migrations.pads_by_config(earlier))
     if not (earlier or config.has_head):
         check_causal(files, config.adapter_name_or_path)
         if (reference := config.ref_model_name_or_path) and not inputs.reference_files:

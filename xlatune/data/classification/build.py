@@ -70,7 +70,9 @@ def build_labelled_evaluation(request: DataRequest) -> PackedSequences:
     config, task = cast(ClassificationConfig, request.config), as_asked(request.reading.task, request.config)
     sources = named_for_evaluation(config, LabelledSchema(config, [*task.text_columns, *task.label_columns]))
     targets_of(_rows(sources, task.label_columns, config), task)
-    config = replace(config, dataset_group_field=None, dataset_weight_field=None)
+    group = config.dataset_group_field and column_name(config.dataset_group_field)
+    has_it = all(group in record.all for one in sources for _, record in islice(_records([one], config), 1))
+    config = replace(config, dataset_group_field=group if has_it else None, dataset_weight_field=None)
     encoder = partial(LabelledEncoder, task)
     return build.build_evaluation(request._replace(config=config, encoder=encoder, sources=([], sources)))
 

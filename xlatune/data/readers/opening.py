@@ -134,7 +134,7 @@ class Expected(Protocol):
     config: RunConfig
     asked: list[str]  # the columns that the settings name
     example_columns: tuple[str, str]  # names for those of a table that has no header
-    keeps_empty_rows: bool  # of a text table: the output is matched to them by position
+    keeps_empty_rows: bool  # of a table: the output is matched to them by position
     is_for_prompts: bool  # the records are to be answered and written out again, and not learned
 
     def has_format(self, columns: Iterable[str], by_settings: bool = True) -> bool: ...

@@ -96,11 +96,12 @@ def read(file: DataFile, expected: Expected) -> Iterator[Item]:
         above, columns = header
         pairs = zip(_cells(book[file.sheet]), _cells(formulas[file.sheet]), strict=True)
         rows = itertools.islice(enumerate((list(map(_text, *pair)) for pair in pairs), 1), above, None)
-        for number, row in tables.body(file.name, columns, rows):
+        rows = ((number, row + [""] * (len(columns) - len(row))) for number, row in rows)
+        for number, row in tables.body(file.name, columns, rows, expected.keeps_empty_rows):
             has_more = tables.filled(row[len(columns) :])
             yield Item(
                 f"{file.name}, row {number}",
-                tables.record(columns, row + [""] * len(columns), expected),
+                tables.record(columns, row, expected),
                 sum(map(len, row)),
                 (warning("a cell stands beyond the last named column, and is not read"),) if has_more else (),
             )

@@ -69,6 +69,7 @@ def empty_model(files: ModelFiles, dtype: torch.dtype, least_vocabulary: int = 0
     _settle_rotary(model, files.max_length)
     if files.head:
         put_head(model, len(files.head.labels))
+    if not files.pads_by_config:
         files.settle_padding(model.get_input_embeddings())
     return model
 

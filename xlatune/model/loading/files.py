@@ -31,6 +31,7 @@ def lasting_name(name: str) -> str:
 class ModelFiles:
     model_class: Any = None  # if it is known without asking transformers
     has_vision = False  # the run shows it images, so it is built with its tower
+    pads_by_config = False  # see the migration of this name
     head: Task | None = None  # it is built with one, in place of its output layer
     saved_processor: Mapping[str, bytes] | None = None  # in place of the published files
     inherited_processor: Mapping[str, bytes] | None = None  # a given adapter's, which a run on text passes on
