@@ -4,7 +4,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from xlatune.backends.xla.runtime.environment import prepare_early
-from xlatune.config import ClassificationConfig, DPOConfig, GRPOConfig, RewardConfig, RLOOConfig, SFTConfig
+from xlatune.config import ClassificationConfig, DPOConfig, GRPOConfig, KTOConfig, RewardConfig, RLOOConfig, SFTConfig
 from xlatune.config.registry import OBJECTIVES
 from xlatune.errors import RunError, UserError
 from xlatune.training.launch import train
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from xlatune.inference.api import generate, predict
     from xlatune.objectives.contract import Objective
     from xlatune.objectives.sft import SFT
-    from xlatune.trl_compat.dpo_trainer import DPOTrainer
+    from xlatune.trl_compat.dpo_trainer import DPOTrainer, KTOTrainer
     from xlatune.trl_compat.grpo_trainer import GRPOTrainer, RLOOTrainer
     from xlatune.trl_compat.reward_trainer import RewardTrainer
     from xlatune.trl_compat.sft_trainer import SFTTrainer
@@ -27,6 +27,7 @@ _LATE = {
     "xlatune.objectives.contract": "Objective",
     "xlatune.objectives.sft": "SFT",
     "xlatune.training.batch_source": "BatchSource",
+    "xlatune.trl_compat.dpo_trainer": "KTOTrainer",
     # What a script imports from trl beside its trainer.
     "xlatune.trl_compat.collators": "DataCollatorForCompletionOnlyLM",
     "xlatune.trl_compat.parser": "ModelConfig TrlParser",
@@ -37,7 +38,7 @@ _LATE = {
 }
 __all__ = ["SFT", "DPOConfig", "DPOTrainer", "Objective", "RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
 __all__ += ["GRPOConfig", "GRPOTrainer", "RLOOConfig", "RLOOTrainer", "generate"]
-__all__ += ["ClassificationConfig", "RewardConfig", "RewardTrainer", "predict"]
+__all__ += ["ClassificationConfig", "RewardConfig", "RewardTrainer", "predict", "KTOConfig", "KTOTrainer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -37,6 +37,10 @@ class RunError(RuntimeError):
     exit_status = 1
 
 
+class Diverged(RunError):
+    """Its numbers are no longer finite, in every process alike."""
+
+
 class OutOfMemory(RunError):
     """`retry_gib` is the `device_memory_gib` to start over with, if that could help and would lose nothing."""
 

@@ -20,8 +20,8 @@ from upath import UPath
 
 from xlatune.checkpoint.folds import fold_name, read_folds
 from xlatune.checkpoint.record import read_run
-from xlatune.config.functions import Function, for_each
-from xlatune.config.grpo import FUNCTIONS
+from xlatune.checkpoint.sweeps import ranked, read_sweep
+from xlatune.config.functions import FUNCTIONS, Function, for_each
 from xlatune.config.parsing import build_config
 from xlatune.config.registry import OBJECTIVES
 from xlatune.errors import RunError, UserError
@@ -29,7 +29,7 @@ from xlatune.inference.api import returned
 from xlatune.metrics.plot import loss_plot
 from xlatune.result import TrainResult, read_history
 from xlatune.utils import storage
-from xlatune.utils.filenames import REPORT
+from xlatune.utils.filenames import COMPARISON_PAGE, REPORT
 from xlatune.utils.paths import child_environment
 
 # Settings for a first try, on 24 model-written chats in which a pirate answers.
@@ -67,8 +67,11 @@ def train(settings: Mapping[str, Any], objective: str = "sft") -> TrainResult:
     folds = 0 if getattr(config, "fold", None) else getattr(config, "folds", None) or 0
 
     def current() -> UPath:
-        """Of several folds, the first that is not finished."""
-        folders = [top / fold_name(number + 1) for number in range(folds)] or [top]
+        """Of several trials or folds, the first that is not finished."""
+        begun = [one for one in (read_sweep(top) or {}).get("trials", ()) if one["state"] != "waiting"]
+        trial = next((one["name"] for one in begun if one["state"] in ("running", "stopped")), None)
+        run = top / (trial or begun[-1]["name"]) if begun else top
+        folders = [run / fold_name(number + 1) for number in range(folds)] or [run]
         return next((one for one in folders[:-1] if not (read_run(one) or {}).get("finished")), folders[-1])
 
     known: list[dict[str, Any]] = []
@@ -87,13 +90,18 @@ def train(settings: Mapping[str, Any], objective: str = "sft") -> TrainResult:
             known.clear()
         finally:
             redraw()
+    if (sweep := read_sweep(top) if config.sweep else None) and sweep["finished"]:
+        winner, step = f"{name.rstrip('/')}/{sweep['winner']}", ranked(sweep)[0]["step"]
+        return TrainResult(name, step, None, read_history(top / sweep["winner"]), winner)
     facts = json.loads(((output := current()) / "run.json").read_text())
     out_of_fold = (read_folds(top) or {}).get("out_of_fold", {})
     last = [{"step": facts["step"]} | {f"eval_{key}": value for key, value in out_of_fold.items()}]
     return TrainResult(
         name,
         facts["step"],
-        None if facts["finished"] else facts.get("stopped_for", "max_minutes"),
+        None
+        if facts["finished"] and not sweep and (out_of_fold or not folds)
+        else facts.get("stopped_for", "max_minutes"),
         last if out_of_fold else read_history(output),
     )
 
@@ -107,14 +115,27 @@ def evaluate(output_dir: str, **options: Any) -> dict[str, Any]:
         return _returned("--json_file", "eval", str(output_dir), *_flags(_with_functions(options, folder)))
 
 
-def report(output_dir: str) -> None:
-    """Show the run's report.html, or its first fold's."""
-    from IPython.display import HTML, display
+def compare(*models: str, output_dir: str = "comparison", **options: Any) -> dict[str, Any]:
+    """Show runs, exports, hub models or a sweep's trials side by side. Returns what `xlatune compare --json` prints."""
+    with storage.scratch_folder() as folder:
+        flags = _flags(_with_functions(options | {"output_dir": output_dir}, folder))
+        result = _returned("--json_file", "compare", *map(str, models), *flags)
+    _show(UPath(os.path.expanduser(output_dir)) / COMPARISON_PAGE)
+    return result
 
+
+def report(output_dir: str) -> None:
+    """Show the report.html of a run, a sweep, or the first fold."""
     folder = UPath(os.path.expanduser(output_dir))
     path = (folder / fold_name(1) if read_folds(folder) else folder) / REPORT
     if not path.exists():
         raise UserError(f"There is no {path} yet. A run writes it when it ends or stops.")
+    _show(path)
+
+
+def _show(path: UPath) -> None:
+    from IPython.display import HTML, display
+
     page = html.escape(path.read_text("utf-8"))  # in a frame, so that its style stays its own
     display(HTML(f'<div><iframe sandbox srcdoc="{page}" style="width:100%;height:700px;border:0"></iframe></div>'))
 

@@ -1,7 +1,7 @@
 """AdamW and Adafactor as pure functions of fp32 tensors, shared by every backend.
 
-All that changes from step to step is in `coefficients`, computed on the host. A backend that
-compiles passes them in as tensors, so a moving learning rate never changes its graph.
+All that changes from step to step, or between the trials of a sweep, is in `coefficients`, computed on the host.
+A backend that compiles passes them in as tensors, so a moving learning rate never changes its graph.
 """
 
 import math
@@ -50,17 +50,22 @@ class AdamW:
         return dict.fromkeys(("exp_avg", "exp_avg_sq"), tuple(range(rank)))
 
     def coefficients(self, step: int, learning_rate: float) -> list[float]:
-        return [learning_rate, learning_rate / (1 - self.beta1**step), (1 - self.beta2**step) ** -0.5]
+        return [
+            learning_rate,
+            learning_rate / (1 - self.beta1**step),
+            (1 - self.beta2**step) ** -0.5,
+            self.weight_decay,
+        ]
 
     def update(
         self, weight: Tensor, grad: Tensor, moments: Mapping[str, Tensor], now: Coefficients, decay: bool, whole: Whole
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        rate, step_size, correction = now
+        rate, step_size, correction, weight_decay = now
         mean = moments["exp_avg"] * self.beta1 + grad * (1 - self.beta1)
         square = moments["exp_avg_sq"] * self.beta2 + grad * grad * (1 - self.beta2)
         change = mean / (square.sqrt() * correction + self.epsilon) * step_size
-        if decay and self.weight_decay:
-            change = change + weight * (rate * self.weight_decay)
+        if decay:
+            change = change + weight * (rate * weight_decay)
         return weight - change, {"exp_avg": mean, "exp_avg_sq": square}
 
 
@@ -77,12 +82,12 @@ class Adafactor:
         return {"exp_avg_sq_row": dims[:-1], "exp_avg_sq_col": dims[:-2] + dims[-1:]}
 
     def coefficients(self, step: int, learning_rate: float) -> list[float]:
-        return [learning_rate, 1 - step**-0.8, step**-0.8]
+        return [learning_rate, 1 - step**-0.8, step**-0.8, self.weight_decay]
 
     def update(
         self, weight: Tensor, grad: Tensor, moments: Mapping[str, Tensor], now: Coefficients, decay: bool, whole: Whole
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        rate, old, new = now
+        rate, old, new, weight_decay = now
         square = grad * grad + 1e-30
         rank = len(whole.shape)
         if rank < 2:
@@ -98,8 +103,8 @@ class Adafactor:
         squares = (change * change).sum(tuple(range(-rank, 0)), keepdim=True) if rank else change * change
         rms = (whole.add_shards(squares) / math.prod(whole.shape)).sqrt()
         change = change * (rate / rms.clamp(min=1.0))
-        if decay and self.weight_decay:
-            change = change + weight * (rate * self.weight_decay)
+        if decay:
+            change = change + weight * (rate * weight_decay)
         return weight - change, state
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 METRICS = "metrics.jsonl"
+DROPPED = "sweep_prune"  # what a trial has stopped for, if it was clearly behind
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class TrainResult:
     step: int
     stopped_for: str | None  # such as "max_minutes", if the run saved a checkpoint and stopped early
     log_history: list[dict[str, Any]]  # the lines of metrics.jsonl
+    winner: str | None = None  # of a sweep that has finished: that trial's folder. `step` and `log_history` are its
 
     @property
     def finished(self) -> bool:

@@ -14,7 +14,7 @@ def _last_step(output):
         return 0
 
 
-def _wait(condition, process):
+def wait(condition, process):
     while process.is_alive() and not condition():
         time.sleep(0.0005)
 
@@ -32,9 +32,9 @@ def kill_and_resume(settings, kills, seed):
             assert process.exitcode == 0
             return inside_a_save
         run = output / "run.json"
-        _wait(lambda: run.exists() and run.stat().st_mtime_ns > started and _last_step(output) >= step, process)  # noqa: B023
+        wait(lambda: run.exists() and run.stat().st_mtime_ns > started and _last_step(output) >= step, process)  # noqa: B023
         if number % 2:
-            _wait(lambda: any(output.glob(".checkpoint-*.partial/*")), process)
+            wait(lambda: any(output.glob(".checkpoint-*.partial/*")), process)
         else:
             time.sleep(rng.uniform(0, 0.08))
         process.kill()

@@ -190,7 +190,10 @@ class Backend(ABC):
 
     @abstractmethod
     def restart(self, job: Job) -> None:
-        """The same, with the moments and all else that a run changes. What is compiled stays."""
+        """The same, with the moments and all else that a run changes. The job may have other settings and objective."""
+
+    def forget_programs(self) -> None:  # noqa: B027
+        """Those that it has compiled, which a `restart` otherwise keeps."""
 
     @abstractmethod
     def keep_weights(self, job: Job) -> None:

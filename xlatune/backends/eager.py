@@ -86,9 +86,12 @@ class EagerBackend(Backend):
 
     def _after_update(self) -> None: ...
 
-    def load(self, job: Job) -> None:
+    def _follow(self, job: Job) -> None:
         self._objective, self._first_bad_step = job.objective, torch.zeros(1).to(self._device)
         self._config, self._optimizer, self._open_step = job.config, job.optimizer, None
+
+    def load(self, job: Job) -> None:
+        self._follow(job)
         self._meta_model, self.decodes_compiled, self._beside = job.meta_model, None, job.beside
         self._place(job)
 
@@ -198,6 +201,8 @@ class EagerBackend(Backend):
         self._after_update()
 
     def restart(self, job: Job) -> None:
+        self._follow(job)
+        self._shards.optimizer = job.optimizer
         self._shards.put_moments(job)
         self._scale = self._scale and LossScale(self._device, job.saved_numbers.get("loss_scale"))
         self.put_weights(job)

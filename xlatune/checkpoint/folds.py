@@ -7,6 +7,7 @@ from typing import Any
 from upath import UPath
 
 from xlatune.checkpoint.record import read_run
+from xlatune.checkpoint.sweeps import read_sweep
 from xlatune.errors import UserError
 from xlatune.utils import storage
 from xlatune.utils.filenames import FOLDS
@@ -36,6 +37,9 @@ def runs_in(source: str) -> list[str]:
 
 
 def check_is_one_model(folder: UPath, remedy: str | None = None) -> None:
+    if sweep := read_sweep(folder):
+        one = f"its winner, {folder / sweep['winner']}" if sweep.get("winner") else "one of them"
+        raise UserError(f"{folder} holds the trials of a sweep. {remedy or f'Give {one}.'}")
     if read_folds(folder):
         remedy = remedy or f"Give one of them, such as {folder / fold_name(1)}."
         raise UserError(f"{folder} holds a model for each fold. {remedy}")

@@ -8,8 +8,8 @@ from typing import Any
 from xlatune.checkpoint import migrations
 from xlatune.checkpoint.migrations import Corrections
 from xlatune.config import RunConfig
-from xlatune.config.functions import Function, for_each
-from xlatune.config.grpo import FUNCTIONS
+from xlatune.config.criterion import Criterion
+from xlatune.config.functions import FUNCTIONS, Function, for_each
 from xlatune.config.registry import names_with
 from xlatune.config.setting import Role
 from xlatune.errors import OtherRun
@@ -35,7 +35,11 @@ def changed_settings(now: Mapping[str, Any], then: Mapping[str, Any], allowed: t
     if now["load_best_model_at_end"] and then["load_best_model_at_end"]:  # these decide which steps compete
         follows_logs = now["eval_strategy"] == "steps" and not now["eval_steps"]
         free -= {"eval_steps", *["eval_strategy"] * (not now["eval_steps"]), *["logging_steps"] * follows_logs}
-    return _changed({name: value for name, value in now.items() if name not in free}, then)
+        if not Criterion.of(now).is_usual:  # and these what they are judged by
+            free -= {"answer_pattern", "eval_num_answers", "eval_max_new_tokens", "num_generations_eval"}
+    free -= {"answer_pattern"} if "reward_funcs" in now else set()
+    judged = [{"the measure of the best step": Criterion.of(settings).words} for settings in (now, then)]
+    return _changed({name: value for name, value in now.items() if name not in free}, then) + _changed(*judged)
 
 
 @dataclass(frozen=True)
@@ -128,7 +132,7 @@ class Identity:
                 found.append(f"(a script that applies this chat template itself must give it the date {earlier.date})")
             found += filter(None, [earlier.if_data_differs])
         if self.settings["load_best_model_at_end"] and self.eval_data != earlier.eval_data and not found:
-            found.append("the evaluation data differs, so load_best_model_at_end cannot compare losses")
+            found.append("the evaluation data differs, so load_best_model_at_end cannot compare steps")
         if self.global_batch != earlier.global_batch:
             unit = "answers" if "num_generations" in self.settings else "sequences"
             unit = self.batch_source if "truncation_side" in self.settings else unit

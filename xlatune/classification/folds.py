@@ -14,6 +14,7 @@ from xlatune.checkpoint.folds import fold_name, read_folds
 from xlatune.checkpoint.inputs import check_models, keep_off_inputs
 from xlatune.checkpoint.ownership import Manifest, write_own
 from xlatune.checkpoint.record import read_run
+from xlatune.checkpoint.sweeps import read_sweep
 from xlatune.classification.held_out import Predicted, predictions_of
 from xlatune.classification.predictions import columns_of, example_of
 from xlatune.classification.source import Labelled
@@ -23,13 +24,14 @@ from xlatune.data.formats import filters
 from xlatune.data.formats.labelled import LabelledSchema
 from xlatune.data.sources.resolve import find_sources
 from xlatune.data.writers import Csv, row_of
-from xlatune.errors import OtherRun, UserError
+from xlatune.errors import UserError
 from xlatune.export.trained import open_trained
 from xlatune.result import TrainResult
 from xlatune.training import models
 from xlatune.training.inputs import RunInputs
 from xlatune.training.run import run
-from xlatune.training.shared_load import SharedLoad
+from xlatune.training.setup import Setup
+from xlatune.training.shared_load import SharedLoad, in_turn
 from xlatune.training.trained import load_trained
 from xlatune.utils import storage
 from xlatune.utils.console import say, warn
@@ -44,21 +46,22 @@ def run_folds(backend: Backend, config: RunConfig, started: float, inputs: RunIn
     check_models(config, output)
     group.first(lambda: _check_folder(output))
     is_begun = not (group.first(lambda: read_folds(output)) or {"finished": True}).get("finished")
-    differing = "output_dir", "run_name", "fold", "overwrite_output_dir"
-    shared = SharedLoad(
-        differing, lambda: group.first(lambda: _begin(output, len(numbers), shared.setups[-1].data.paths))
-    )
+    shared, outer = inputs.shared or SharedLoad(), inputs.before_training
+
+    def begin(setup: Setup) -> None:
+        if outer:
+            outer(setup)
+        group.first(lambda: _begin(output, len(numbers), setup.data.paths))
+
+    inputs, result = replace(inputs, shared=shared, before_training=begin), TrainResult(config.output_dir, 0, None, [])
     for number in numbers:
+        if stop := shared.stop(group):
+            say(f"Stopping for {stop}, before fold {number}. Run the same command again to go on.")
+            return replace(result, output_dir=config.output_dir, stopped_for=stop)
         say(f"Fold {number} of {config.folds}.")
         folder, name = config.output_dir.rstrip("/"), config.run_name or output.name
         own = replace(config, output_dir=f"{folder}/{fold_name(number)}", run_name=f"{name}-{number}", fold=number)
-        try:  # as a run that has stopped, a set of folds goes on whatever overwrite_output_dir says
-            keeping = replace(own, overwrite_output_dir=False) if is_begun else own
-            result = run(backend, keeping, started, replace(inputs, shared=shared))
-        except OtherRun:
-            if keeping == own:
-                raise
-            result = run(backend, own, started, replace(inputs, shared=shared))
+        result = in_turn(lambda one: run(backend, one, started, inputs), own, is_begun)
         if not result.finished:
             return replace(result, output_dir=config.output_dir)
     record = group.first(lambda: read_folds(output)) or {}
@@ -72,7 +75,7 @@ def run_folds(backend: Backend, config: RunConfig, started: float, inputs: RunIn
 
 def _check_folder(output: UPath) -> None:
     with storage.reading_from(output):
-        if read_run(output) or holds_model(output):
+        if read_run(output) or read_sweep(output) or holds_model(output):
             raise UserError(f"{output} holds a run or a model. Give the folds a folder of their own as output_dir.")
         if foreign := (manifest := Manifest(output)).foreign([FOLDS, OUT_OF_FOLD]):
             raise manifest.refusal(foreign)
@@ -92,13 +95,15 @@ def _begin(output: UPath, folds: int, inputs: Sequence[UPath]) -> None:
 def _out_of_fold(backend: Backend, shared: SharedLoad, output: UPath) -> dict[str, Any]:
     """From each fold's result as it is stored, which may be its best step and not its last."""
     parts, setups = [], shared.setups
-    engine = shared.engine or load_trained(backend, setups[0], None)
+    engine = shared.loaded.engine if shared.loaded else load_trained(backend, setups[0], None)
     for setup in setups:
         assert setup.data.eval and setup.data.reading.task
         trained, task = open_trained(storage.locate(setup.config.output_dir)), setup.data.reading.task
         engine.use_weights(models.trained_weights(trained, engine.meta_model))
         outputs = cast(Labelled, setup.batch_source).outputs(engine, setup.data.eval.examples)
         parts.append(Predicted(task, setup.data.eval.examples, predictions_of(outputs, task)))
+    if not shared.loaded:
+        engine.unload()
     examples, predictions = Examples.joined([p.examples for p in parts]), np.concatenate([p.predictions for p in parts])
     record = {"folds": len(parts), "finished": True, "out_of_fold": Predicted(task, examples, predictions).figures()}
     record["by_fold"] = [part.figures() for part in parts]

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -31,12 +31,13 @@ _FEW_STEPS, _LARGE_TARGET = 30, 100
 class ByExample(DatasetSource):
     """Its shapes follow from all that was read, held out or not, so that every fold has the same."""
 
+    of_loss: tuple[str, ...] = ("loss",)  # what `_of_loss` gives
     may_be_empty = True  # so its sequences are spread evenly
     _last: tuple[int, Predicted] | None = None  # the latest evaluation of this attempt, and its step
 
     def arrange(self, setup: Setup) -> None:
         super().arrange(setup)
-        self._setup, self._objective = setup, cast(Scored, setup.objective)
+        self._objective = cast(Scored, setup.objective)
         self._packs = self.config.packing and not setup.why_unpacked
         self._diagnosis: dict[str, Any] = {}
 
@@ -98,6 +99,13 @@ class ByExample(DatasetSource):
             found |= {f"{prefix}_{name}": value for name, value in figures.items()}
         return found
 
+    def _figure_names(self) -> Iterable[str]:
+        """Some are undefined for some labels, whatever is predicted."""
+        assert self.data.eval
+        task, examples = self._objective.task, self.data.eval.examples
+        made_up = np.random.default_rng(0).dirichlet(np.ones(len(task.labels) + 1), len(examples))[:, 1:]
+        return [*self.of_loss, *Predicted(task, examples, made_up).figures()]
+
     @abstractmethod
     def _of_loss(self, examples: Examples, outputs: np.ndarray) -> dict[str, float]:
         """`outputs` has a row for each example or pair."""
@@ -127,10 +135,10 @@ class Labelled(ByExample):
 
 class Pairs(ByExample):
     name, unit = "pairs", "pairs"
+    of_loss = "loss", "margin", "mean_reward", "min_reward", "max_reward"
 
     def _of_loss(self, examples: Examples, outputs: np.ndarray) -> dict[str, float]:
         (chosen, rejected), margins = torch.tensor(outputs).double().T, torch.tensor(examples.of_values("margin"))
         loss = reward.losses(chosen, rejected, margins, cast(reward.Reward, self._objective).centring)
-        found = {"loss": loss.mean(), "margin": (chosen - rejected).mean(), "mean_reward": outputs.mean()}
-        found |= {"min_reward": outputs.min(), "max_reward": outputs.max()}
-        return {name: float(value) for name, value in found.items()}
+        found = loss.mean(), (chosen - rejected).mean(), outputs.mean(), outputs.min(), outputs.max()
+        return dict(zip(self.of_loss, map(float, found), strict=True))

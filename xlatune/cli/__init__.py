@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from xlatune.cli import chat, doctor, evaluate, export, generate, inspect, plan, predict, train
+from xlatune.cli import chat, compare, doctor, evaluate, export, generate, inspect, plan, predict, train
 from xlatune.config.registry import OBJECTIVES
 from xlatune.distributed.signals import stop_with_stdin
 from xlatune.errors import RunError, UserError, did_you_mean
@@ -18,6 +18,7 @@ COMMANDS: dict[str, Any] = {
     "inspect": inspect,
     "plan": plan,
     "eval": evaluate,
+    "compare": compare,
     "chat": chat,
     "generate": generate,
     "predict": predict,

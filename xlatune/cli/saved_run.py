@@ -29,13 +29,24 @@ _SAMPLING = {
 
 class SavedRunParser(Parser):
     def __init__(
-        self, prog: str, description: str, settings: Sequence[str], helps: Mapping[str, str] | None = None
+        self,
+        prog: str,
+        description: str,
+        settings: Sequence[str],
+        helps: Mapping[str, str] | None = None,
+        takes_several: bool = False,
     ) -> None:
         """`helps` stand in for some of the settings' own."""
         super().__init__(prog, description)
-        self.usage, self._settings = "%(prog)s MODEL_OR_RUN [options]", (*settings, *OF_LOADING)
+        self.usage, self._settings = (
+            f"%(prog)s MODEL_OR_RUN{' ...' * takes_several} [options]",
+            (*settings, *OF_LOADING),
+        )
         self.add_argument(
-            "source", metavar="MODEL_OR_RUN", help="A run's output_dir, a checkpoint, an export or any model."
+            "source",
+            metavar="MODEL_OR_RUN",
+            nargs="+" if takes_several else None,
+            help="A run's output_dir, a checkpoint, an export or any model.",
         )
         self.add_argument("--json_file", help=argparse.SUPPRESS)  # for a notebook, which shows what is printed
         answering = self.add_argument_group("Answers")
@@ -52,4 +63,6 @@ class SavedRunParser(Parser):
         changes = {name: v[0] if isinstance(v, list) and len(v) == 1 else v for name, v in changes.items()}
         sampling = {name: given.pop(name) for name in _SAMPLING if name in given}
         check_effect(sampling)
-        return given | {"source": run_of_model(given["source"]), "changes": changes, "sampling": sampling}
+        source = given["source"]
+        source = list(map(run_of_model, source)) if isinstance(source, list) else run_of_model(source)
+        return given | {"source": source, "changes": changes, "sampling": sampling}

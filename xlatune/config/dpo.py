@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from xlatune.config import dpo_names
-from xlatune.config.groups import FIXED, INDIRECT
+from xlatune.config.groups import FIXED, INDIRECT, AnswerSettings
 from xlatune.config.run import RunConfig, taking_trls_names
 from xlatune.config.setting import Condition, setting, token_setting
 from xlatune.errors import UserError
@@ -53,7 +53,7 @@ class PreferenceSettings:
 
 @taking_trls_names
 @dataclass(kw_only=True)
-class DPOConfig(PreferenceSettings, RunConfig):
+class DPOConfig(PreferenceSettings, AnswerSettings, RunConfig):
     """Every setting of preference tuning, as a keyword. `xlatune dpo --help` lists them."""
 
     objective: ClassVar[str] = "dpo"
@@ -92,3 +92,18 @@ class DPOConfig(PreferenceSettings, RunConfig):
     @property
     def record_parts(self) -> tuple[str, ...]:
         return ("prompt", "label", "completion") if self.is_unpaired else ("prompt", "chosen", "rejected")
+
+
+@taking_trls_names
+@dataclass(kw_only=True)
+class KTOConfig(DPOConfig):
+    """A `DPOConfig` for answers that are labelled good or bad."""
+
+    loss_type: list[LossType] = setting(FIXED, ("kto",), "kto or apo_zero_unpaired.")
+
+    def _check_together(self) -> None:
+        if not self.is_unpaired:
+            raise UserError(
+                "KTO's loss_type is kto or apo_zero_unpaired. For the others, use DPOConfig and DPOTrainer."
+            )
+        super()._check_together()

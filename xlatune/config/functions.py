@@ -18,6 +18,7 @@ import cloudpickle
 from xlatune.errors import UserError, did_you_mean, first_line
 from xlatune.utils.paths import cache_folder
 
+FUNCTIONS = ("reward_funcs", "metric_funcs", "tools", "environment_factory")  # the settings that take them
 _PICKLED = ".xlatune-function"  # the suffix of a file in which a notebook hands one to its child process
 _OF_TRL = "trl.rewards"
 
@@ -66,6 +67,11 @@ class Function(str):
             return self[1:-1]
         last = self.rstrip("/").rpartition("/")[2]
         return last if self.is_model else last.replace(":", ".").rpartition(".")[2]
+
+    @property
+    def why_not(self) -> str | None:
+        """Why one that a stored run names may not be loaded."""
+        return self._why_not
 
     @property
     def is_model(self) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import MISSING, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from xlatune.config.functions import Function
 from xlatune.config.setting import AtLeast, Condition, Role, setting, token_setting
 
 Scheduler = Literal[
@@ -35,6 +36,9 @@ _WARMUP = Condition(
 )
 _FITTING = Condition(lambda c: c.auto_fit, "auto_fit is false")
 PUSH = Condition(lambda c: c.push_to_hub, "push_to_hub is not set")
+_PATIENCE = Condition(lambda c: c.early_stopping_patience, "early_stopping_patience is not set")
+_SWEEP = Condition(lambda c: c.sweep, "sweep is not set")
+_ANSWERS = Condition(lambda c: c.grades_answers, "no evaluation generates answers. Set eval_generate")
 _EVAL_BY_STEPS = Condition(
     lambda c: c.eval_strategy in (None, "steps"), "eval_strategy is {eval_strategy}. Remove one of the two"
 )
@@ -236,7 +240,9 @@ class OutputSettings:
 class CheckpointSettings:
     """Checkpoints."""
 
-    save_strategy: Strategy = setting(FREE, "steps", "When to save a checkpoint. Unless it is no, also at the end.")
+    save_strategy: Literal["no", "steps", "epoch", "best"] = setting(
+        FREE, "steps", "When to save a checkpoint. Unless it is no, also at the end."
+    )
     save_steps: float = setting(
         FREE, 500, "Steps between checkpoints; below 1, a share of the run.", least=1e-9, needs=[_SAVE_BY_STEPS]
     )
@@ -244,12 +250,47 @@ class CheckpointSettings:
         FREE, None, "The longest time with no checkpoint. Unset: 30, or never with save_strategy=no.", least=1e-9
     )
     save_total_limit: int | None = setting(FREE, None, "Checkpoints to keep. Unset: all.", least=1)
-    load_best_model_at_end: bool = setting(FIXED, False, "Make the step with the lowest evaluation loss the result.")
+    load_best_model_at_end: bool = setting(FIXED, False, "Make the best step the result, and not the last.")
+    metric_for_best_model: str | None = setting(
+        INDIRECT, None, "The figure of an evaluation that tells the best step. Unset: its loss, or its reward."
+    )
+    greater_is_better: bool | None = setting(INDIRECT, None, "Unset: unless its name is an error's, as loss or rmse.")
+    early_stopping_patience: int | None = setting(
+        FIXED, None, "End after this many evaluations in a row with no gain, and keep the best step.", least=1
+    )
+    early_stopping_threshold: float = setting(
+        FIXED, 0.0, "A smaller gain does not count as one.", least=0, needs=[_PATIENCE]
+    )
     max_minutes: float | None = setting(FREE, None, "Save and stop before this much time has passed.", least=1e-9)
     resume_from_checkpoint: bool | str | None = setting(
         FREE, None, "A checkpoint, or true for the latest. Unset: resume if there is one."
     )
     overwrite_output_dir: bool = setting(FREE, False, "Replace a finished run, or another run, in output_dir.")
+
+
+@dataclass(kw_only=True)
+class SweepSettings:
+    """Sweeps."""
+
+    sweep: dict[str, Any] | None = setting(FREE, None, 'A grid of trials, as {"learning_rate": [1e-4, 3e-4]}.')
+    sweep_prune: bool = setting(FREE, False, "Drop a trial that is clearly behind an earlier one.", needs=[_SWEEP])
+
+
+@dataclass(kw_only=True)
+class AnswerSettings:
+    """Generated answers, for `xlatune sft` and `xlatune dpo`."""
+
+    metric_funcs: list[Function] | None = setting(
+        FREE, None, "Score the answers of each evaluation. They are called as rewards are, with a column reference."
+    )
+    answer_pattern: str | None = setting(FREE, None, "A regular expression whose last match is the final answer.")
+    eval_generate: bool = setting(FREE, False, "Answer the held-out questions, also if no metric asks for that.")
+    eval_num_answers: int | None = setting(
+        FREE, None, "Ask only this many of them, always the same.", least=1, needs=[_ANSWERS]
+    )
+    eval_max_new_tokens: int | None = setting(
+        FREE, None, "The most tokens in an answer. Unset: twice the longest reference.", least=1, needs=[_ANSWERS]
+    )
 
 
 @dataclass(kw_only=True)
@@ -295,3 +336,5 @@ class OfSomeObjectives:
     dataset_good_label: str | bool | None = None
     ref_model_name_or_path: str | None = None
     disable_dropout: bool = False
+    metric_funcs: list[Function] | None = None
+    answer_pattern: str | None = None

@@ -1,7 +1,6 @@
 """The settings of reinforcement learning from rewards: those that GRPO and RLOO share, and each one's own."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -13,7 +12,6 @@ from xlatune.config.refusals import refuse
 from xlatune.config.run import RunConfig, taking_trls_names
 from xlatune.config.setting import Condition, setting
 
-FUNCTIONS = ("reward_funcs", "tools", "environment_factory")
 _ASSUMED_PROMPT = 512  # tokens
 _TOOLS = Condition(lambda c: c.tools or c.environment_factory, "there are no tools")
 
@@ -26,6 +24,7 @@ class RolloutSettings:
     answer_pattern: str | None = setting(
         FIXED, None, "A regular expression. One more reward is 1 where its last match is the record's answer."
     )
+    metric_funcs: list[Function] | None = setting(FREE, None, "Called as rewards are, and only logged, in evaluation.")
     reward_weights: list[float] | None = setting(
         FIXED, None, "One for each reward, answer_pattern last. Unset: 1 each."
     )
@@ -113,10 +112,6 @@ class RolloutConfig(RolloutSettings, RunConfig):
         super()._check_together()
         if self.reward_funcs:  # a trainer may yet bring them
             self.check_reward_weights()
-        try:
-            re.compile(self.answer_pattern or "")
-        except re.error as error:
-            refuse(f"answer_pattern is no regular expression: {error}.")
         if max(self.top_p, self.min_p or 0) > 1:
             refuse("top_p and min_p are shares, of at most 1.")
         if 0 < self.importance_sampling_cap < 1:

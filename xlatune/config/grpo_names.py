@@ -33,7 +33,6 @@ _UNUSED = {
     "log_completions_hub_repo": "log_completions writes completions.jsonl, and uploads nothing.",
 }
 _NO_BONUS, _UNCONSTRAINED = "The loss has no entropy bonus.", "Sampling follows no pattern. Reward the format."
-_BY_REWARD = "The best step is the one with the highest eval_reward."
 # With the values that ask for what xlatune does.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "entropy_coef": ((0,), _NO_BONUS),
@@ -43,11 +42,11 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "sync_ref_model": ((0,), "The reference is the model that the run starts from. For a new one, start another run."),
     "vllm_guided_decoding_regex": ((), _UNCONSTRAINED),
     "vllm_structured_outputs_regex": ((), _UNCONSTRAINED),
-    "metric_for_best_model": (("reward", "eval_reward", "loss", "eval_loss"), _BY_REWARD),
 }
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 _SAMPLING |= dict.fromkeys(("max_new_tokens", "max_tokens"), "max_completion_length")
-NAMES = frozenset({*_OF_VLLM, *_IDLE, *_UNUSED, *_REFUSED, "generation_kwargs", "shuffle_dataset", "greater_is_better"})
+_OF_BEST = "metric_for_best_model", "greater_is_better"
+NAMES = frozenset({*_OF_VLLM, *_IDLE, *_UNUSED, *_REFUSED, "generation_kwargs", "shuffle_dataset", *_OF_BEST})
 
 
 def translate(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,9 +58,9 @@ def translate(given: Mapping[str, Any]) -> dict[str, Any]:
         elif name in _UNUSED and plain(value):
             warn(f"{name}={value} is not used. {_UNUSED[name]}")
     if plain(given.get("metric_for_best_model")) in ("loss", "eval_loss"):  # transformers fills it in
-        say(f"A policy's loss says nothing of its quality. {_BY_REWARD}")
-    elif plain(given.get("greater_is_better")) == 0:
-        refuse(f"xlatune cannot honour greater_is_better=False. {_BY_REWARD}")
+        say("A policy's loss says nothing of its quality. The best step is the one with the highest eval_reward.")
+    else:
+        own |= {name: given[name] for name in _OF_BEST if name in given}
     if of_vllm := sorted(name for name in given.keys() & _OF_VLLM if plain(given[name])):
         say(f"The model samples where it trains, with no vLLM, so these have no effect: {', '.join(of_vllm)}.")
     if idle := sorted(name for name in given.keys() & _IDLE if plain(given[name])):

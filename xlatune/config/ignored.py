@@ -17,7 +17,7 @@ def ignored_settings(settings: Mapping[str, Any]) -> dict[str, str]:
     if plain(settings.get("optim")) == "adafactor":
         reasons["adam_"] = "optim is adafactor. Remove one of the two"
     for kind in ("eval", "save"):
-        if (strategy := plain(settings.get(f"{kind}_strategy"))) in (False, "epoch"):
+        if (strategy := plain(settings.get(f"{kind}_strategy"))) in (False, "epoch", "best"):
             reasons[f"{kind}_steps"] = f"{kind}_strategy is {strategy or 'no'}. Remove one of the two"
     if not plain(settings.get("push_to_hub")):
         reasons["hub_"] = "push_to_hub is not set"

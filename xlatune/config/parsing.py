@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
-    def add_switch(self, flag: str, help: str, default: bool = False) -> None:
+    def add_switch(self, flag: str, help: str, default: bool | None = False) -> None:
         self.add_argument(flag, nargs="?", const=True, default=default, type=_switch, metavar="true|false", help=help)
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:

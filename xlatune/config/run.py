@@ -1,13 +1,16 @@
 """What the settings of every objective share: the groups as one flat object, checked when it is built."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 from xlatune.config import groups, trl_names
+from xlatune.config.criterion import OF_ANSWERS, Criterion
 from xlatune.config.filters import Filter
+from xlatune.config.grid import trials_of
 from xlatune.config.groups import NEW_ADAPTER, PUSH, Remat
 from xlatune.config.refusals import all_at_once, noted, refuse
 from xlatune.config.setting import Condition, checked
@@ -33,6 +36,7 @@ class _ReadableAsGiven:
 @dataclass(kw_only=True)
 class RunConfig(  # a dataclass lists the fields of its last base first
     groups.HardwareSettings,
+    groups.SweepSettings,
     groups.CheckpointSettings,
     groups.OutputSettings,
     groups.OptimisationSettings,
@@ -81,6 +85,7 @@ class RunConfig(  # a dataclass lists the fields of its last base first
             setattr(self, entry.name, value)
         self._check_together()
         self._check_data()
+        self._check_criterion()
         if (self.max_length or 0) % parse_mesh(self.mesh).get("context", 1):
             refuse(f"The context axis of mesh={self.mesh} must divide max_length={self.max_length}.")
 
@@ -96,6 +101,19 @@ class RunConfig(  # a dataclass lists the fields of its last base first
         self._refuse_without_effect(lambda condition: condition is not PUSH and not condition.holds(self))
         if (steps := self.profile_steps) and not (len(steps) <= 2 and 1 <= steps[0] <= steps[-1]):
             refuse(f"profile_steps is one step, or the first and the last, not {steps}.")
+
+    def _check_criterion(self) -> None:
+        self.load_best_model_at_end |= bool(self.early_stopping_patience)
+        if self.early_stopping_patience and not self.evaluates_on_the_way:
+            refuse("early_stopping_patience would have no effect: the run evaluates only at its end. Set eval_steps.")
+        if self.criterion.is_usual and self.criterion != Criterion.of(vars(self) | {"greater_is_better": None}):
+            refuse(f"greater_is_better would make {self.criterion.words} the best. Name another metric_for_best_model.")
+        if self.sweep == {}:
+            refuse('sweep is empty. Give it a grid, as in {"learning_rate": [1e-4, 3e-4]}.')
+        try:
+            re.compile(self.answer_pattern or "")
+        except re.error as error:
+            refuse(f"answer_pattern is no regular expression: {error}.")
 
     def _check_data(self) -> None:
         if (held_out := self.eval_fraction or 0.0) == 1 or (held_out > 1 and not held_out.is_integer()):
@@ -146,7 +164,9 @@ class RunConfig(  # a dataclass lists the fields of its last base first
     def with_model(self) -> Self:
         """A trainer is told its model apart from its settings, and may be told to upload later. A run is not."""
         self._refuse_without_effect(lambda condition: condition is PUSH and not self.push_to_hub)
-        if not self.model_name_or_path:
+        if self.sweep:
+            trials_of(self)
+        elif not self.model_name_or_path:
             raise UserError("Set model_name_or_path: a run needs a model.")
         return self
 
@@ -230,9 +250,26 @@ class RunConfig(  # a dataclass lists the fields of its last base first
         return bool(self.chat_template or self.chat_template_path)
 
     @property
+    def evaluates_on_the_way(self) -> bool:
+        return bool(self.eval_strategy in ("steps", "epoch") or self.eval_steps)
+
+    @property
     def wants_evaluation(self) -> bool:
-        is_timed = self.eval_strategy in ("steps", "epoch") or self.eval_steps
-        return bool(is_timed or self.eval_on_start or self.load_best_model_at_end)
+        is_judged = self.load_best_model_at_end or self.save_strategy == "best" or not self.criterion.is_usual
+        has_metrics = self.grades_answers or self.metric_funcs
+        return bool(self.evaluates_on_the_way or self.eval_on_start or is_judged or has_metrics)
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion.of(vars(self))
+
+    @property
+    def grades_answers(self) -> bool:
+        """Whether an evaluation also answers the data's questions, and holds that against the data's answers."""
+        if not isinstance(self, groups.AnswerSettings):
+            return False
+        is_asked = self.eval_generate or self.metric_funcs or self.answer_pattern
+        return bool(is_asked or self.criterion.name.endswith(OF_ANSWERS))
 
     @property
     def peak_learning_rate(self) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xlatune.config.groups import FIXED
+from xlatune.config.groups import FIXED, AnswerSettings
 from xlatune.config.run import RunConfig, taking_trls_names
 from xlatune.config.setting import setting, token_setting
 
@@ -20,7 +20,7 @@ class SFTSettings:
 
 @taking_trls_names
 @dataclass(kw_only=True)
-class SFTConfig(SFTSettings, RunConfig):
+class SFTConfig(AnswerSettings, SFTSettings, RunConfig):
     """Every setting of a fine-tune, as a keyword. `xlatune sft --help` lists them."""
 
     objective: ClassVar[str] = "sft"

@@ -31,7 +31,8 @@ from xlatune.data.holdout import Split, among, by_prompt
 from xlatune.data.images.loading import weight_of
 from xlatune.data.length import announced, choose_length, fitted, is_open, longest_records, refuse_to_cut, to_cut
 from xlatune.data.mixing import mix
-from xlatune.data.notes import Kind, Remark, is_lenient, reading_by
+from xlatune.data.notes import CURRENT, Kind, Remark, is_lenient, reading_by
+from xlatune.data.originals import Originals
 from xlatune.data.packing import PackedSequences
 from xlatune.data.sampler import order_seed, sequences_needed, shuffled
 from xlatune.data.sources.resolve import find_sources, named_for_evaluation
@@ -249,7 +250,8 @@ def corpora_of(
 
     is_cached = request.caches and source.fingerprint and encoder.key
     key = f"{source.fingerprint}/{encoder.key}/{request.reading and request.reading.rules.name}" if is_cached else None
-    origin = Origin(source.name, repr([os.getcwd(), *map(str, source.paths)]), encoder.vision_config)
+    originals = Originals(source, encoder, request.config, request.reading.rules if request.reading else CURRENT)
+    origin = Origin(source.name, repr([os.getcwd(), *map(str, source.paths)]), encoder.vision_config, originals)
     return cache.corpora(origin, chunks, key, None if source.fingerprint else first_tokens)
 
 

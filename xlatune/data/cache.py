@@ -60,6 +60,7 @@ class Corpus:
     longest: Sequence[Long] = ()
     records: Any = None
     record_sizes: Any = None
+    originals: Any = None  # a `data.originals.Originals`
 
     @cached_property
     def ends(self) -> np.ndarray:
@@ -121,6 +122,7 @@ class Origin(NamedTuple):
     name: str
     folders: str  # where the relative paths of images start
     vision_config: VisionConfig | None
+    originals: Any = None
 
 
 Chunks = Callable[[], Generator[Chunk, None, None]]
@@ -253,6 +255,7 @@ def _mapped(folder: Path, origin: Origin, done: dict[str, Any]) -> Corpus:
     images = store.Store(folder, origin.vision_config) if origin.vision_config and done["checks"]["images"] else None
     notes = {Remark(Kind(kind), text): (count, place) for (kind, text), (count, place) in done["notes"]}
     longest = [Long(*entry) for entry in done["longest"]]
+    parts["originals"] = origin.originals
     return Corpus(origin.name, digest=done["checks"]["digest"], notes=notes, images=images, longest=longest, **parts)
 
 

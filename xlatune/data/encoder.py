@@ -1,5 +1,6 @@
 """Take records through the stages: their format, their images, the chat template, and the tokenizer."""
 
+import copy
 import datetime
 import json
 import re
@@ -9,7 +10,8 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self, cast
 
 import transformers
 import trl
@@ -130,6 +132,17 @@ class Encoder:
     def fit(self, corpus: Corpus, config: RunConfig) -> tuple[Examples, Fitting]:
         """To the sequence length. It is not cached, so `config` has every setting."""
         return fit(corpus, config.max_length, config.overlong_examples == "drop", config.split_long_text)
+
+    def contents_of(self, record: Any) -> list[Content]:
+        return [content for content, _ in self.convert(self._apart(record, lambda _: None)[0], lambda _: None)]
+
+    def with_settings(self, **changes: Any) -> Self:
+        """A copy, which follows no collator."""
+        other = copy.copy(self)
+        other.config = cast(RunConfig, SimpleNamespace(**vars(self.config) | changes))
+        other.tokens = replace(self.tokens, relabel=None)
+        vars(other).pop("template", None)
+        return other
 
     @cached_property
     def key(self) -> str | None:

@@ -63,6 +63,10 @@ class Examples:
         """For each example, that record's entry in one of the corpus's arrays."""
         return self._by_record([getattr(corpus, name) for corpus in self.corpora])
 
+    def record_keys(self) -> np.ndarray:
+        """Each one's source and its row there, as one number."""
+        return self.table["corpus"].astype(np.int64) << 40 | self.of_records("rows")
+
     def of_values(self, name: str) -> np.ndarray:
         return self._by_record([corpus.values[name] for corpus in self.corpora])
 

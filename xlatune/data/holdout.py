@@ -50,7 +50,7 @@ def digests(examples: Examples) -> np.ndarray:
 def seen(examples: Examples, digests: np.ndarray) -> np.ndarray:
     """For each example, whether it, an answer to its prompt or a record of its group was trained on."""
     _, prompts, contents = _keys(examples)
-    return np.isin([prompts, contents, _named_groups(examples)], digests).any(0)
+    return np.isin(prompts, digests) | np.isin(contents, digests) | np.isin(_named_groups(examples), digests)
 
 
 def _named_groups(examples: Examples) -> np.ndarray:

@@ -197,6 +197,13 @@ class PackedSequences:
     def members(self, sequence: int) -> np.ndarray:
         return self.member_list[self.edges[sequence] : self.edges[sequence + 1]]
 
+    def set_names(self) -> np.ndarray:
+        """Of each example, or None."""
+        names = np.full(len(self.examples), None, object)
+        for name, numbers in self.sets.items():
+            names[self.members_of(numbers)] = name
+        return names
+
     def members_of(self, numbers: Iterable[int]) -> np.ndarray:
         """Those of these sequences. A negative number stands for an empty one."""
         return np.concatenate([np.empty(0, np.int64), *(self.members(number) for number in numbers if number >= 0)])

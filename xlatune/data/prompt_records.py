@@ -22,8 +22,9 @@ from xlatune.data.formats.prompt_keys import PromptKeys
 from xlatune.data.formats.prompts import as_record
 from xlatune.data.images.loading import Loaded
 from xlatune.data.notes import Kind, Note, Notes, Remark
+from xlatune.data.originals import cells_of
 from xlatune.data.prompts import PromptEncoder, by_line, span_of
-from xlatune.data.readers.values import Repr, column_name, copy_of, native
+from xlatune.data.readers.values import column_name, copy_of, native
 from xlatune.data.sources.source import Source, digest_of
 from xlatune.data.tokenize import Tokenized
 from xlatune.data.toolbox import Toolbox
@@ -70,7 +71,7 @@ class RecordEncoder(PromptEncoder):
         for number, one in enumerate(examples):
             with naming(item := items[one.item]):
                 try:
-                    kept, digest = pickle.dumps(item.record), digest_of(_cells(item.record))
+                    kept, digest = pickle.dumps(item.record), digest_of(cells_of(item.record))
                 except (pickle.PicklingError, TypeError, AttributeError) as error:
                     raise BadRecord(f"it cannot be kept for the rewards: {first_line(error)}") from None
             examples[number] = replace(one, record=kept, values={"record": int(digest[:15], 16)})
@@ -89,7 +90,7 @@ class RecordEncoder(PromptEncoder):
 
     def read(self, record: Mapping[str, Any]) -> PromptRecord:
         """One that has been encoded. A column named prompt goes to the rewards as it is, as in TRL."""
-        content, cells = self._content(record, lambda _: None), _cells(record)
+        content, cells = self._content(record, lambda _: None), cells_of(record)
         assert content
         if isinstance(content, Chat):
             is_as_given = _is_turns(given := cells.get("prompt")) and self._prompt_column(record)
@@ -171,10 +172,6 @@ class RecordEncoder(PromptEncoder):
         if isinstance(content, Chat):
             content = replace(content, messages=[*content.messages, ANSWER])
         return super()._keys(content, images)
-
-
-def _cells(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {str(name): cell.value if isinstance(cell, Repr) else native(cell) for name, cell in record.items()}
 
 
 def _is_turns(cell: Any) -> bool:

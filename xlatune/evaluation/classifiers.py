@@ -33,17 +33,43 @@ class _Part(NamedTuple):
     predictions: dict[str, np.ndarray]
 
 
-def score(pair: Pair, options: EvalOptions) -> dict[str, Any]:
-    """What evaluation.json holds. Folds are scored out of fold, and on other data by their mean."""
+def held_out_parts(pair: Pair, options: EvalOptions) -> tuple[Ensemble, list[held_out.HeldOut]]:
+    """Folds are scored out of fold, and on other data by their mean."""
     if options.generate:
         raise UserError("--generate would have no effect: this model is judged by its labels.")
     ensemble = Ensemble(pair, options.folds or [str(pair.source)])
     if not isinstance(pair.config, ScoringConfig):
         pair.config = _for_task(pair.config, ensemble.task, options.changes)
-    is_own, task = "eval_dataset_name" not in options.changes, ensemble.task
-    found = [held_out.read(one, options) for one in (ensemble.pairs if is_own else [pair])]
-    ensemble.prepare(max(len(tokens) for one in found for tokens in inputs_of(one.data.examples, task)))
-    parts = [_part(ensemble, one, number if is_own else None) for number, one in enumerate(found)]
+    is_own = "eval_dataset_name" not in options.changes
+    return ensemble, [held_out.read(one, options) for one in (ensemble.pairs if is_own else [pair])]
+
+
+def _pairs_for(ensemble: Ensemble, found: Sequence[held_out.HeldOut], number: int) -> list[Pair]:
+    return ensemble.pairs if len(found) == 1 else [ensemble.pairs[number]]
+
+
+def seen_in_part(ensemble: Ensemble, found: Sequence[held_out.HeldOut], number: int) -> np.ndarray | None:
+    pairs, part = _pairs_for(ensemble, found, number), found[number]
+    each = [seen_in_training(one, part._replace(run=held_out.run_of(one, part))) for one in pairs]
+    return None if any(one is None for one in each) else np.any(np.array(each), 0)
+
+
+def predictions_for(ensemble: Ensemble, parts: Sequence[Examples]) -> list[np.ndarray]:
+    """Several parts are those of the folds."""
+    task, inputs = ensemble.task, [inputs_of(one, ensemble.task) for one in parts]
+    ensemble.prepare(max(len(tokens) for own in inputs for tokens in own))
+    heartbeat.stop()
+    say(f"Scoring {sum(map(len, parts)):,} examples.")
+    if len(parts) == 1:
+        return [ensemble.predictions(inputs[0])]
+    return [predictions_of(ensemble.outputs(number, own), task) for number, own in enumerate(inputs)]
+
+
+def score(pair: Pair, options: EvalOptions) -> dict[str, Any]:
+    """What evaluation.json holds."""
+    ensemble, found = held_out_parts(pair, options)
+    task, tuned = ensemble.task, predictions_for(ensemble, [one.data.examples for one in found])
+    parts = [_part(ensemble, found, number, own) for number, own in enumerate(tuned)]
     examples, sets = Examples.joined([one.examples for one in parts]), np.concatenate([one.sets for one in parts])
     is_known = all(one.seen is not None for one in parts)
     seen = np.concatenate([np.zeros(len(one.examples), bool) if one.seen is None else one.seen for one in parts])
@@ -72,18 +98,13 @@ def _for_task(config: RunConfig, task: Task, changes: Sequence[str]) -> RunConfi
     return kind(**shared)
 
 
-def _part(ensemble: Ensemble, found: held_out.HeldOut, fold: int | None) -> _Part:
-    task, examples, group = ensemble.task, found.data.examples, ensemble.pairs[0].backend.process_group
-    pairs, inputs = ensemble.pairs if fold is None else [ensemble.pairs[fold]], inputs_of(examples, task)
-    heartbeat.stop()
-    say(f"Scoring {len(examples):,} examples.")
-    tuned = ensemble.predictions(inputs) if fold is None else predictions_of(ensemble.outputs(fold, inputs), task)
-    runs = [held_out.run_of(one, found) for one in pairs]
-    each = [seen_in_training(one, found._replace(run=run)) for one, run in zip(pairs, runs, strict=True)]
-    predictions = {"tuned": tuned}
-    if (own := Task.of_run(runs[0].facts)) and (own.means or own.is_reward):
+def _part(ensemble: Ensemble, parts: Sequence[held_out.HeldOut], number: int, tuned: np.ndarray) -> _Part:
+    found, pairs, predictions = parts[number], _pairs_for(ensemble, parts, number), {"tuned": tuned}
+    task, examples, group = ensemble.task, found.data.examples, pairs[0].backend.process_group
+    run = held_out.run_of(pairs[0], found)
+    if (own := Task.of_run(run.facts)) and (own.means or own.is_reward):
         predictions["majority"] = baselines.majority(own, len(examples))
-    if training := pairs[0].is_run and runs[0].training:
+    if training := pairs[0].is_run and run.training:
         trained_on = training[0].as_read if len(pairs) > 1 else training[0].train.examples
         if shares := group.first(partial(_tfidf, task, trained_on, examples, pairs[0])):
             predictions["tfidf"] = np.array(shares)
@@ -92,8 +113,7 @@ def _part(ensemble: Ensemble, found: held_out.HeldOut, fold: int | None) -> _Par
             "There is no TF-IDF baseline, as the training data is gone or has changed."
             + " Give it as it was, as --dataset_name." * pairs[0].is_run
         )
-    seen = None if any(one is None for one in each) else np.any(np.array(each), 0)
-    return _Part(examples, seen, held_out.set_names(found.data), predictions)
+    return _Part(examples, seen_in_part(ensemble, parts, number), found.data.set_names(), predictions)
 
 
 def _tfidf(task: Task, trained_on: Examples, examples: Examples, pair: Pair) -> list[Any] | None:
@@ -105,29 +125,34 @@ def _tfidf(task: Task, trained_on: Examples, examples: Examples, pair: Pair) -> 
 
 
 def _summary(models: Mapping[str, Predicted]) -> dict[str, Any]:
-    """A baseline's `difference` is the tuned model's figure less its own."""
-    tuned, count = models["tuned"], len(models["tuned"].examples)
-    if not count:
+    task, examples = models["tuned"].task, models["tuned"].examples
+    if not len(examples):
         return {"base": None, "tuned": {"examples": 0, "difference": {}}, "baselines": {}}
-    blocks, targets = intervals.blocks_of(groups_of(tuned.examples)), targets_of(tuned.examples, tuned.task)
+    predictions = {name: one.predictions for name, one in models.items()}
+    return summary_of(task, targets_of(examples, task), groups_of(examples), predictions)
 
-    def without_each(one: Predicted) -> list[dict[str, float]]:
+
+def summary_of(task: Task, targets: np.ndarray, groups: np.ndarray, models: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Of each model's predictions. A baseline's `difference` is the tuned model's figure less its own."""
+    blocks = intervals.blocks_of(groups)
+
+    def without_each(predictions: np.ndarray) -> list[dict[str, float]]:
         kept = (blocks != block for block in np.unique(blocks))
-        return [metrics.figures(one.task, targets[own], one.predictions[own]) for own in kept if own.any()]
+        return [metrics.figures(task, targets[own], predictions[own]) for own in kept if own.any()]
 
-    whole = {name: one.figures() for name, one in models.items()}
+    whole = {name: metrics.figures(task, targets, one) for name, one in models.items()}
     parts = {name: without_each(one) for name, one in models.items()}
 
     def interval(name: str, other: str | None = None) -> intervals.Difference:
         """Of the tuned model's figure, or of its lead."""
         if name == "accuracy":
-            hits = {k: metrics.hits(one.task, targets, one.predictions) for k, one in models.items()}
-            return intervals.of_accuracy(hits["tuned"], hits[other] if other else None, groups_of(tuned.examples))
+            hits = {k: metrics.hits(task, targets, one) for k, one in models.items()}
+            return intervals.of_accuracy(hits["tuned"], hits[other] if other else None, groups)
         values = [np.array([one.get(name, np.nan) for one in (whole[k], *parts[k])]) for k in ("tuned", other) if k]
         value, *others = values[0] - values[1] if other else values[0]
         return intervals.by_jackknife(value, np.array(others), None if other else metrics.RANGES.get(name, (0, np.inf)))
 
-    result = {"examples": count, **whole["tuned"], "difference": {}}
+    result = {"examples": len(targets), **whole["tuned"], "difference": {}}
     result["intervals"] = {name: interval(name) for name in whole["tuned"]}
     others = {
         other: own | {"difference": {name: interval(name, other) for name in own if name in whole["tuned"]}}

@@ -1,7 +1,6 @@
 """What is measured on each held-out example, for a fine-tune and for preference tuning."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,27 +12,21 @@ from xlatune.config import DPOConfig
 from xlatune.data.packing import PackedSequences
 from xlatune.errors import RunError, UserError
 from xlatune.evaluation.base_and_tuned import Pair
+from xlatune.evaluation.summary import Figure, Figures
 from xlatune.objectives import preference_losses
 from xlatune.objectives.preference import Preference
 from xlatune.objectives.preference_data import Labelled
 from xlatune.objectives.preference_losses import Answers
 from xlatune.training import models
 from xlatune.training.engine import Engine
+from xlatune.training.host_generation import Side
 from xlatune.training.reference import Reference, Stored, Wanted, read_stored
 from xlatune.training.scoring import Scores
 
 
-class Figure(NamedTuple):
-    """With an entry for each example."""
-
-    sums: np.ndarray
-    counts: np.ndarray | None  # that the sums are divided by. None for a share of the examples
-
-
-Figures = dict[str, Figure]
-
-
 class OfTokens:
+    sides: tuple[Side, ...] = ()  # that it must be taken of, whichever's figures are wanted
+
     def __init__(self, pair: Pair, data: PackedSequences) -> None:
         self._pair, self._scored = pair, [data]
         self._scores: dict[str, list[Scores]] = {}
@@ -52,19 +45,21 @@ class OfTokens:
 
 
 class OfPreferences(OfTokens):
-    def __init__(self, pair: Pair, data: PackedSequences, config: DPOConfig) -> None:
+    def __init__(self, pair: Pair, data: PackedSequences, config: DPOConfig, has_reference: bool) -> None:
         super().__init__(pair, data)
+        self._has_reference = has_reference
         self._objective, self._config, self._examples = Preference(config), config, data.examples
         sets = self._objective.referred_to(data.examples)
         self._scored = list(map(pair.engine.scorer.packed, sets))
         self._keys = [[example.key for example in one] for one in sets]
-        if config.needs_reference:
+        if config.needs_reference and has_reference:
             self._find_reference()
 
     def _find_reference(self) -> None:
         """The base side's own scores where it is the reference, since those round as the tuned side's do."""
         pair, name, known = self._pair, self._config.ref_model_name_or_path, self._objective.references
         if not name and pair.base_is_the_start:
+            self.sides = ("base",)
             return
         folders = [pair.source.parent if pair.is_checkpoint else pair.source]
         stored, wanted = read_stored(folders, None), pair.trained.facts["fingerprints"].get("reference")
@@ -108,7 +103,7 @@ class OfPreferences(OfTokens):
     def _reference(self, number: int) -> np.ndarray:
         if known := self._objective.references:
             return np.array([known[key] for key in self._keys[number]])
-        return -self._scores["base"][number].loss * self._config.needs_reference
+        return -self._scores["base"][number].loss if self.sides else np.zeros(len(self._keys[number]))
 
     def figures(self, side: str) -> Figures:
         """A tie counts half, so a model that is its own reference is right by chance."""
@@ -135,5 +130,6 @@ class OfPreferences(OfTokens):
         if not isinstance(examples, Labelled):
             figures["rewards/margins"] = Figure(own["rewards/margins"].numpy(), each)
             figures["chosen_is_likelier"] = Figure((sides[0].mean > sides[1].mean).numpy(), None)
+        figures = {k: own for k, own in figures.items() if self._has_reference or k == "chosen_is_likelier"}
         of_good = (values[:: config.group_size] * is_good for values in (scores.hits, scores.tokens))
         return figures | {"mean_token_accuracy": Figure(*of_good)}

@@ -1,9 +1,12 @@
-"""What `xlatune eval` and `xlatune chat` are asked, beside the settings of the run."""
+"""What `xlatune eval` and `xlatune compare` are asked, beside the settings of the run."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from xlatune.config.criterion import Criterion, is_an_error
+from xlatune.config.functions import Function
 from xlatune.errors import UserError
 
 
@@ -13,6 +16,9 @@ class EvalOptions:
     adapter: str | None = None  # where the one that preference tuning started from is now
     generate: bool = False
     answer_pattern: str | None = None
+    metric_funcs: Sequence[Function] = ()
+    criterion: Criterion | None = None  # the run's, which may say whether more of a metric is better
+    has_own_reference: bool = True  # false for a model that is judged on the preferences of another's run
     num_answers: int | None = None
     output_dir: str | None = None
     folds: tuple[str, ...] = ()  # their folders, if the run has any
@@ -28,3 +34,9 @@ class EvalOptions:
             re.compile(self.answer_pattern or "")
         except re.error as error:
             raise UserError(f"answer_pattern is no regular expression: {error}.") from None
+
+    def is_own_metric(self, name: str) -> bool:
+        return any(name in (one.name, one.name.removeprefix("get_")) for one in self.metric_funcs)
+
+    def is_maximised(self, name: str) -> bool:
+        return self.criterion.sign < 0 if self.criterion and self.criterion.name == name else not is_an_error(name)

@@ -8,9 +8,8 @@ import numpy as np
 from xlatune.config import RolloutConfig
 from xlatune.data.packing import PackedSequences
 from xlatune.evaluation.base_and_tuned import Pair
-from xlatune.evaluation.held_out import set_names
-from xlatune.evaluation.measures import Figure, Figures
 from xlatune.evaluation.options import EvalOptions
+from xlatune.evaluation.summary import Figure, Figures
 from xlatune.objectives.advantages import mean
 from xlatune.rollouts.actor import Actor
 from xlatune.rollouts.figures import Scored
@@ -25,9 +24,10 @@ def rewards_of(
     pair: Pair, data: PackedSequences, chosen: np.ndarray, sides: tuple[Side, ...], options: EvalOptions
 ) -> tuple[dict[Any, Figures], list[dict[str, Any]]]:
     """Each side's figures, and its first answer to each prompt. Both draw as the run's own evaluations did."""
-    config, prompts, names = cast(RolloutConfig, pair.config), data.examples.where(chosen), set_names(data)
+    config, prompts, names = cast(RolloutConfig, pair.config), data.examples.where(chosen), data.set_names()
+    config = replace(config, metric_funcs=list(options.metric_funcs))
     actor = Actor(config, [data], pair.stop_tokens, pair.backend.process_group)
-    actor.state.global_step = actor.state.max_steps = pair.trained.facts["step"]
+    actor.state.global_step = actor.state.max_steps = pair.trained.facts["step"] or 0
     actor.sampler.sampling = sampling = replace(actor.sampler.sampling, **options.sampling)
     count = (config.num_generations_eval or config.num_generations) if sampling.temperature else 1
     pair.is_for_answers, at_once = True, max(_AT_ONCE, pair.trained.facts["global_batch"])
@@ -56,7 +56,7 @@ def rewards_of(
                 line[side]["reward"] = None if np.isnan(reward) else reward
         scored = Scored.joined(parts)
         each = {f"rewards/{name}": scored.rewards[..., at] for at, name in enumerate(scored.names)}
-        found[side] = {"reward": scored.totals} | (each if len(each) > 1 else {})
+        found[side] = {"reward": scored.totals} | (each if len(each) > 1 else {}) | scored.marks
     return {side: {name: _figure(found, side, name) for name in found[side]} for side in sides}, lines
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from upath import UPath
 
 from xlatune.checkpoint import migrations
-from xlatune.config import RunConfig
+from xlatune.config import RunConfig, SFTConfig
 from xlatune.data.build import Data, DataRequest
 from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
@@ -33,7 +33,7 @@ class RunData:
         self._readings, self.labels = migrations.readings_of(facts), Labels.read(facts)
         self.reading = self._readings[0]
 
-    def _request(self, config: RunConfig, reading: Reading, relabels: bool = True) -> DataRequest:
+    def _request(self, config: RunConfig, reading: Reading) -> DataRequest:
         pair, facts, limits = self._pair, self.facts, limits_of(self._pair.files)
         vocabulary = max(limits.vocabulary, len(pair.tokenizer))
         context = getattr(pair.files.config().get_text_config(), "max_position_embeddings", None)
@@ -43,23 +43,23 @@ class RunData:
         config = replace(config, per_device_train_batch_size=facts["global_batch"], gradient_accumulation_steps=1)
         reading = replace(reading, system_prompt=None)  # the settings have the one in force, and a flag may unset it
         request = DataRequest(config, pair.tokenizer, limits, 1, reading=reading)
-        return self.labels.applied_to(request) if self.labels and relabels else request
+        return self.labels.applied_to(request) if self.labels and isinstance(config, SFTConfig) else request
 
-    def evaluation(self, config: RunConfig, reading: Reading, relabels: bool = True) -> PackedSequences:
+    def evaluation(self, config: RunConfig, reading: Reading) -> PackedSequences:
         if config.eval_dataset_name:
-            return objective_of(config).read_evaluation(self._request(config, reading, relabels))
-        data = _read(self._request(replace(config, eval_on_start=True), reading, relabels)).eval
+            return objective_of(config).read_evaluation(self._request(config, reading))
+        data = _read(self._request(replace(config, eval_on_start=True), reading)).eval
         assert data
         return data
 
-    def again(self, config: RunConfig, reading: Reading, relabels: bool = True) -> Examples:
+    def again(self, config: RunConfig, reading: Reading) -> Examples:
         """Every example of the sources that `evaluation` takes its own from, with nothing said."""
 
         def read() -> Examples:
             speaking.set(False)
             if config.eval_fraction:
-                return _read(self._request(replace(config, eval_fraction=None), reading, relabels)).as_read
-            return self.evaluation(config, reading, relabels).examples
+                return _read(self._request(replace(config, eval_fraction=None), reading)).as_read
+            return self.evaluation(config, reading).examples
 
         return copy_context().run(read)
 

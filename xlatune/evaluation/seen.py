@@ -10,7 +10,6 @@ from xlatune.checkpoint import digests, migrations, moved_inputs
 from xlatune.checkpoint.digests import Form, TrainedOn
 from xlatune.checkpoint.record import read_run
 from xlatune.data import holdout
-from xlatune.data.examples import Examples
 from xlatune.errors import UserError
 from xlatune.evaluation.base_and_tuned import Pair
 from xlatune.evaluation.held_out import HeldOut
@@ -75,9 +74,4 @@ def _seen_in_form(held_out: HeldOut, form: Form, known: np.ndarray) -> np.ndarra
         again = held_out.run.again(config, replace(reading, date=date, rules=migrations.RULES[form["rules"]]))
     except UserError:  # so no run has read it in that form
         return seen
-    return np.isin(_rows(examples), _rows(again.where(holdout.seen(again, known))))
-
-
-def _rows(examples: Examples) -> np.ndarray:
-    """Each one's source and its row there, as one number."""
-    return examples.table["corpus"].astype(np.int64) << 40 | examples.of_records("rows")
+    return np.isin(examples.record_keys(), again.where(holdout.seen(again, known)).record_keys())

@@ -13,8 +13,7 @@ from upath import UPath
 from xlatune.checkpoint import migrations, moved_inputs
 from xlatune.checkpoint.folds import check_is_one_model
 from xlatune.config import RunConfig, ScoringConfig, groups
-from xlatune.config.functions import Function, for_each
-from xlatune.config.grpo import FUNCTIONS
+from xlatune.config.functions import FUNCTIONS, Function, for_each
 from xlatune.config.registry import DEFAULT
 from xlatune.errors import UserError
 from xlatune.export.local_paths import HUB_ID
@@ -29,7 +28,7 @@ OF_LOADING: tuple[str, ...] = (
     "trust_remote_code",
 )
 OF_LOADING += ("dtype", "backend", "num_devices", "mesh", "xla_strategy", "torch_compile")
-_OF_THAT_ATTEMPT = (groups.HardwareSettings, groups.OutputSettings, groups.CheckpointSettings)
+_OF_THAT_ATTEMPT = (groups.HardwareSettings, groups.OutputSettings, groups.CheckpointSettings, groups.SweepSettings)
 # The saved tokenizer and adapter stand in for the first four. Whether to run a model's code is not for a file to say.
 _LEFT_OUT = ("chat_template_path", "chat_template", "eos_token", "adapter_name_or_path", "trust_remote_code")
 
@@ -83,6 +82,9 @@ def config_of(
             f"The run's base model is no longer in {record['base_model']}. Give its place as --model_name_or_path."
         )
     left_out = {*_LEFT_OUT, *(entry.name for group in _OF_THAT_ATTEMPT for entry in fields(group))}
+    if "reward_funcs" not in record["settings"]:  # an evaluation is told these apart from the settings
+        left_out |= {entry.name for entry in fields(groups.AnswerSettings)}
+    left_out.add("metric_funcs")
     names = (migrations.settings_in(record).keys() & record["settings"].keys()) - left_out
     kept = {name: record["settings"][name] for name in names}
     kept |= loaded.get("settings", {}) | {"model_name_or_path": bases[0], "output_dir": source}

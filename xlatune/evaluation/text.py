@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from xlatune.metrics.verdicts import baseline_table
+from xlatune.metrics.verdicts import baseline_table, comparison_table, form_of, settings_table, span, verdict
 from xlatune.utils.console import table_lines
 
 _ENDING = 160  # characters of a question or an answer
@@ -20,14 +20,13 @@ def table(result: Mapping[str, Any], title: str = "") -> list[str]:
         return [*lines, *_beside_baselines(result), *(line for own in named for line in own)]
     rows = []
     for name, difference in tuned["difference"].items():
-        form, (value, low, high) = _form(name), map(difference.get, ("value", "low", "high"))
-        span = f"{low:+{form}} to {high:+{form}}" if low is not None else "none from one example"
-        verdict = "better" if (value < 0) == (name == "loss") else "worse"
-        verdict = "could be chance" if low is None or low <= 0 <= high else verdict
-        span, verdict = ("none", "no verdict") if low is None and seen is None else (span, verdict)
-        rows.append([name, f"{base[name]:{form}}", f"{tuned[name]:{form}}", f"{value:+{form}}", span, verdict])
+        form, value = form_of(name), difference["value"]
+        interval = "none from one example" if difference["low"] is None else span(difference, f"+{form}")
+        said = verdict(name, difference, tuned).replace("unclear", "could be chance")
+        interval, said = ("none", "no verdict") if difference["low"] is None and seen is None else (interval, said)
+        rows.append([name, f"{base[name]:{form}}", f"{tuned[name]:{form}}", f"{value:+{form}}", interval, said])
     if tuned["examples"] and not base:
-        figures = ([name, f"{value:{_form(name)}}"] for name, value in tuned.items() if isinstance(value, float))
+        figures = ([name, f"{value:{form_of(name)}}"] for name, value in tuned.items() if isinstance(value, float))
         lines += table_lines(figures, "lr")
     elif tuned["examples"]:
         lines += table_lines(rows, "lrrrll", ["", "base", "tuned", "change", "95% interval", ""])
@@ -38,14 +37,23 @@ def table(result: Mapping[str, Any], title: str = "") -> list[str]:
     return lines
 
 
+def comparison(result: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for title, models in [("", result["models"]), *((f"\n{k}: ", own) for k, own in result.get("sets", {}).items())]:
+        counts = (
+            f"{models[0][k]:,} {k.replace('_', ' ')}" for k in ("examples", "answers", "tool_calls") if k in models[0]
+        )
+        seen = "" if title else f"; seen_in_training: {_seen(result['seen_in_training'])}"
+        header, rows = comparison_table(models)
+        lines += [f"{title}{', '.join(counts)}{seen}", *table_lines(rows, "llrrll", header)]
+    header, rows = settings_table(result)
+    rows = [[cell[:40].replace("\n", " ") + "..." * (len(cell) > 40) for cell in row] for row in rows]
+    return [*lines, *(["", *table_lines(rows, "l" * len(header), header)] if rows else []), "", *result["notes"]]
+
+
 def _beside_baselines(result: Mapping[str, Any]) -> list[str]:
     header, rows = baseline_table(result)
     return table_lines(rows, "lrr" + "rrl" * len(result["baselines"]), header)
-
-
-def _form(name: str) -> str:
-    is_a_number = name == "loss" or (name.startswith("reward") and name != "rewards/accuracies")
-    return ".4f" if is_a_number else ".1%"
 
 
 def _seen(count: int | None) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from xlatune.data.types import Prompt, images_of
-from xlatune.errors import RunError, UserError
+from xlatune.errors import Diverged, UserError
 from xlatune.generation.sampling import Sampling
 from xlatune.utils.seeds import derive_seed
 
@@ -51,7 +51,7 @@ class Request:
 
     def add(self, tokens: Sequence[int], log_probs: Sequence[float], events: Events) -> None:
         if not all(map(math.isfinite, log_probs)):
-            raise RunError("The model's logits are not finite. Use a wider dtype, or check the model's weights.")
+            raise Diverged("The model's logits are not finite. Use a wider dtype, or check the model's weights.")
         self.answer.extend(tokens)
         self.answer.log_probs.extend(log_probs)
         for token in tokens if events.token else ():

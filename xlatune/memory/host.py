@@ -46,9 +46,10 @@ def check_output_disk(output: UPath, meta_model: MetaModel, config: RunConfig, s
         return
     weights = sum(weight.nbytes for weight in meta_model.trained)
     # One more for a stop or a timed save, and one for the best.
-    count = saves + bool(config.max_minutes or config.save_minutes) + config.load_best_model_at_end
+    keeps_best = config.load_best_model_at_end or config.save_strategy == "best"
+    count = saves + bool(config.max_minutes or config.save_minutes) + keeps_best
     if config.save_total_limit:  # an old one goes only after the new one is whole
-        most = max(config.save_total_limit, 1 + config.load_best_model_at_end) + 1
+        most = max(config.save_total_limit, 1 + keeps_best) + 1
         count = min(count, max(1, most - len(retention.entries(output))))
     model = weights if meta_model.is_adapter else weights * meta_model.dtype.itemsize // 4
     needed = (count * state_bytes(meta_model, make_optimizer(config)) or weights) + model

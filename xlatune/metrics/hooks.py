@@ -9,6 +9,7 @@ from upath import UPath
 from xlatune.backends.contract import Backend
 from xlatune.config import RunConfig
 from xlatune.data.packing import PackedSequences
+from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import UserError
 from xlatune.metrics.plot import loss_plot
 from xlatune.utils import storage
@@ -39,6 +40,8 @@ class Hook:
     """Is told of a run's steps, log lines and saves."""
 
     makes_requests = False
+    logs: Sequence[str] = ()  # the names that it adds to an evaluation
+    may_log_more = False
 
     def setup(self, engine: Any) -> None:
         """Before `following`. `engine` is a `training.engine.Engine`."""
@@ -58,11 +61,28 @@ class Hook:
 
     def recorded(self, line: Line) -> None: ...
 
+    def after_evaluation(self, line: Line) -> None:
+        """Once that is recorded."""
+
+    def on_trial(self, figures: Line) -> None:
+        """Of an evaluation that is no part of a run's log."""
+
+    def added(self) -> dict[str, float]:
+        """The figures that it wants logged, since it was last asked. It must set `makes_requests`."""
+        return {}
+
     def saved(self, step: int) -> None: ...
 
     def requests(self, what: str) -> bool:
         """Whether it asks the loop to "log", "evaluate", "save" or "end" at this step."""
         return False
+
+
+def added_by(hooks: Sequence[Hook], group: ProcessGroup) -> dict[str, float]:
+    """The same in every process, though a callback often works in the first alone."""
+    asked = [hook.added() for hook in hooks if hook.makes_requests]
+    everyones = group.gather(asked) if asked else []
+    return {name: value for own in reversed(everyones) for figures in own for name, value in figures.items()}
 
 
 class AfterStep(Hook):

@@ -14,7 +14,7 @@ from upath import UPath
 from xlatune.backends.contract import Backend, StepMetrics
 from xlatune.config import RunConfig
 from xlatune.data.collate import Work
-from xlatune.metrics.hooks import Hook, Schedule
+from xlatune.metrics.hooks import Hook, Schedule, added_by
 from xlatune.metrics.plot import loss_plot
 from xlatune.model.flops import Flops
 from xlatune.result import METRICS
@@ -107,9 +107,22 @@ class Log:
             left = tqdm.format_interval(seconds / len(steps) * (self._schedule.total - step))
             say(f"step {step}/{self._schedule.total}: {text}, {left} left")
 
-    def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        self._record({"step": step} | metrics)
-        shown = (f"{name} {value:.4f}" for name, value in metrics.items() if not _DETAIL.search(name))
+    def log_evaluation(self, step: int, metrics: dict[str, float]) -> dict[str, float]:
+        """Returns them with what hooks add."""
+        self._log_figures(step, metrics)
+        for hook in self._hooks:
+            hook.after_evaluation({"step": step} | metrics)
+        return metrics | self.log_added(step)
+
+    def log_added(self, step: int) -> dict[str, float]:
+        added = added_by(self._hooks, self._backend.process_group)
+        if figures := {name: value for name, value in added.items() if math.isfinite(value)}:
+            self._log_figures(step, figures)
+        return added
+
+    def _log_figures(self, step: int, figures: dict[str, float]) -> None:
+        self._record({"step": step} | figures)
+        shown = (f"{name} {value:.4f}" for name, value in figures.items() if not _DETAIL.search(name))
         say(f"step {step}/{self._schedule.total}: {', '.join(shown)}")
 
     def _record(self, line: dict[str, Any]) -> None:

@@ -24,9 +24,15 @@ def series_in(history: Sequence[Mapping[str, Any]]) -> dict[str, list[Point]]:
     return series
 
 
-def chart(curves: Mapping[str, list[Point]], size: tuple[int, int], title: str = "", from_zero: bool = False) -> str:
+def chart(
+    curves: Mapping[str, list[Point]],
+    size: tuple[int, int],
+    title: str = "",
+    from_zero: bool = False,
+    colours: Sequence[str] = COLOURS,
+) -> str:
     drawing = leather.Chart(title)
-    for (name, points), colour in zip(curves.items(), cycle(COLOURS)):
+    for (name, points), colour in zip(curves.items(), cycle(colours)):
         (drawing.add_line if len(points) > 1 else drawing.add_dots)(_thinned(points), None, None, name, colour)
     drawn = [point for points in curves.values() for point in points]
     if not drawn:

@@ -70,7 +70,7 @@ class MetaModel:
         `is_new_run` is whether the model is about to take its first step, and not one that a stored run has.
         `is_frozen` is for a whole model that only answers: it has no adapter, and no weight needs an fp32 copy.
         """
-        self.files, self.dtype, self._seed = files, dtype, config.seed
+        self.files, self.dtype, self.seed = files, dtype, config.seed
         self._noise_alpha = config.neftune_noise_alpha
         self.new_tokens = new_tokens or NewTokens()
         self.base = self.build_plain()  # the transformers model; an adapter's layers are put inside it
@@ -234,7 +234,7 @@ class MetaModel:
         if self.initial_adapter and weight.trained and not self.initial_adapter.is_new:
             raise _missing(weight)
         if ".lora_" in weight.paths[0]:
-            return lora_layers.first_value(self.model, weight.paths[0], self._seed, self.weight_of)
+            return lora_layers.first_value(self.model, weight.paths[0], self.seed, self.weight_of)
         layer, attribute = weight.slots[0]
         if isinstance(layer, four_bit.FourBit) and weight.is_packed:
             return getattr(layer.arranged(self._codes_of(layer)), attribute)
@@ -268,7 +268,7 @@ class MetaModel:
             raise UserError(f"The files of {self.files.name} lack the tensor {names[0]}. Is config.json theirs?")
         tensor = self.pretrained.read(name)
         if self.new_tokens.ids and name.rpartition(".")[0] in self.token_layers and len(tensor) <= shape[0]:
-            tensor = self.new_tokens.grow(tensor, shape[0], self._seed, name)
+            tensor = self.new_tokens.grow(tensor, shape[0], self.seed, name)
         self.files.check_shape(name, tuple(tensor.shape), shape)
         return tensor
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -26,14 +26,6 @@ LogProbs = Callable[[Examples], np.ndarray]  # each one's, under the model as it
 REFERENCE_SCORE = "reference"  # the value that holds an example's log-probability under the reference
 
 
-class Criterion(NamedTuple):
-    """By which the best step is chosen."""
-
-    metric: str
-    sign: int  # the metric times this is lowest there
-    words: str
-
-
 class Objective(ABC):
     """What a record means and what the loss is. It is pickled for worker processes."""
 
@@ -46,7 +38,6 @@ class Objective(ABC):
     needs_reference = False  # the run then scores `referred_to` before its first step
     compares_with_start = False  # for `xlatune eval`, a given adapter is part of the base
     keeps_first_weights = False  # on the devices, beside the trained ones
-    judged_by = Criterion("eval_loss", 1, "the lowest evaluation loss")
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)  # or a changed loss would pass for its parent's

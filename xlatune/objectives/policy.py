@@ -14,12 +14,13 @@ from torch import Tensor
 
 from xlatune.config import GRPOConfig, RLOOConfig, RolloutConfig
 from xlatune.data.build import Data, DataRequest
+from xlatune.data.collate import BatchShape, MicroBatch
 from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
 from xlatune.data.prompt_sets import build_held_out_prompts, build_prompts
 from xlatune.model.forward import Batch, Forward
 from xlatune.objectives import advantages
-from xlatune.objectives.contract import Criterion, Objective
+from xlatune.objectives.contract import LogProbs, Objective
 
 _CLIPPED = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean")
 _GAP, _CORRECTION = "sampling/sampling_logp_difference/mean", "sampling/importance_sampling_ratio/mean"
@@ -42,7 +43,6 @@ class Policy(Objective):
     token_arrays = ("advantages", "weights", "sampled", "old", "is_stale", "of_reference")
     example_values = ("per_token", "per_answer")  # of the step
     compares_with_start = True
-    judged_by = Criterion("eval_reward", -1, "the highest evaluation reward")
     has_kl_term = has_kl_penalty = False  # in the loss; in the reward
 
     def __init__(self, config: RolloutConfig) -> None:
@@ -74,6 +74,12 @@ class Policy(Objective):
     def normaliser(self, examples: Examples) -> float:
         return 1.0
 
+    def constants(self, examples: Examples, log_probs: LogProbs) -> Mapping[str, float]:
+        return {"beta": self.config.beta} if self.has_kl_term else {}
+
+    def filler(self, shape: BatchShape, group_size: int = 1, constants: Mapping[str, float] = {}) -> MicroBatch:
+        return super().filler(shape, group_size, {"beta": self.config.beta} if self.has_kl_term else {})
+
     def reported(self, means: Mapping[str, float]) -> dict[str, float]:
         """The gap to the sampler is known only of the tokens that were trained."""
         found = {name: mean for name, mean in means.items() if name not in (_GAP, _CORRECTION)}
@@ -101,7 +107,7 @@ class Policy(Objective):
             figures["kl"] = (difference.exp() - difference - 1) * (
                 log_ratios.exp() if config.use_bias_correction_kl else 1
             )
-            losses = losses + config.beta * figures["kl"]
+            losses = losses + batch["beta"][:, None] * figures["kl"]
         loss = model.with_router_loss(
             (losses * batch["weights"]).sum(), {**batch, "shares": batch["shares"] * per_token}
         )

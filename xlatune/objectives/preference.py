@@ -4,6 +4,7 @@ A pair's two sides lie in one packed sequence, which therefore has twice `max_le
 split over devices or micro-batches, whatever their number.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import Self
 
@@ -67,6 +68,7 @@ class Preference(Objective):
     def constants(self, examples: Examples, log_probs: LogProbs) -> Mapping[str, float]:
         trained = examples.members().table["trained"]
         found = {"mean_tokens": trained[:: self.config.group_size].mean(), "per_token": len(examples) / trained.sum()}
+        found["beta"] = self.config.beta
         if isinstance(examples, Labelled):
             found |= {"kl": self.kl(examples, log_probs), "good_share": examples.table["is_good"].mean()}
         return found
@@ -91,11 +93,12 @@ class Preference(Objective):
         return arrays | {name: arrays[name].reshape(size) for name in (*self.example_values, "counts")}
 
     def filler(self, shape: BatchShape, group_size: int = 1, constants: Mapping[str, float] = {}) -> MicroBatch:
-        names = ("mean_tokens", "per_token", *("kl", "good_share") * self.config.is_unpaired)
+        names = ("mean_tokens", "per_token", "beta", *("kl", "good_share") * self.config.is_unpaired)
         return super().filler(shape, self.config.group_size, dict.fromkeys(names, 0.5))
 
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        count, counts = len(batch["tokens"]), batch["counts"]
+        count, counts, config = len(batch["tokens"]), batch["counts"], copy.copy(self.config)
+        config.beta = batch["beta"][:, None]  # type: ignore[assignment]  # so one compiled step serves every value
         rows = {name: batch[name].reshape(2 * count, -1) for name in _OF_MODEL} if self._is_split else batch
         log_probs = model.by_example(model.log_probs(model.hidden_sharing_prefixes(rows), rows), batch)
         # An empty place gets values at which every loss has a finite gradient.
@@ -103,11 +106,11 @@ class Preference(Objective):
         sides = [Answers(*parts) for parts in zip(*(tensor.unbind(-1) for tensor in everything), strict=True)]
         if self.config.is_unpaired:
             facts = batch["label"][..., 0] > 0, batch["kl"][:, None], batch["good_share"][:, None]
-            found = preference_losses.of_labelled(self.config, sides[0], *facts)
+            found = preference_losses.of_labelled(config, sides[0], *facts)
             shares = torch.zeros_like(found["kl"]) + facts[2]
             found |= {"has/chosen": (shares > 0).float(), "has/rejected": (shares < 1).float()}
         else:
-            found = preference_losses.of_pairs(self.config, sides[0], sides[1], batch["mean_tokens"][:, None])
+            found = preference_losses.of_pairs(config, sides[0], sides[1], batch["mean_tokens"][:, None])
         sums = {name: torch.where(counts[..., 0] > 0, values, 0.0).sum() for name, values in found.items()}
         sums = {name: value if name == "loss" else value.detach() for name, value in sums.items()}
         # The routers' loss is summed over tokens, and must come out as their mean.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -14,13 +15,15 @@ from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
 from xlatune.data.prompt_sets import Prompts
 from xlatune.distributed.process_group import ProcessGroup
+from xlatune.errors import UserError
 from xlatune.generation.generator import Generator
-from xlatune.rollouts.figures import Scored, tool_figures
+from xlatune.grading.functions import metrics
+from xlatune.grading.rollout import Rollout
+from xlatune.grading.user_code import in_first_process, seeded
+from xlatune.rollouts.figures import OF_TOOLS, Scored, tool_figures
 from xlatune.rollouts.reward_models import ModelReward
 from xlatune.rollouts.rewards import Rewards, Scores
-from xlatune.rollouts.rollout import Rollout
 from xlatune.rollouts.sampler import EVALUATION, Sampler
-from xlatune.rollouts.user_code import in_first_process, seeded
 from xlatune.utils.console import progress, say, warn
 from xlatune.utils.seeds import derive_seed
 
@@ -39,8 +42,21 @@ class Actor:
         prompts = cast(Sequence[Prompts], sets)
         self._config, self._group, self._has_tools = config, group, bool(prompts[0].encoder.toolbox)
         self.rewards = Rewards(config, prompts, reward_tokenizers)
+        columns, limits = (
+            (name for one in prompts for name in one.columns),
+            (config.max_completion_length, config.reward_timeout),
+        )
+        self.metrics = metrics(
+            config.metric_funcs or (), columns, *limits, bool(prompts[0].encoder.toolbox.environments)
+        )
+        if taken := {*self.metrics.names} & {*Scored.made_up(self.rewards.names).figures()}:
+            raise UserError(f"An evaluation has a use of its own for the name {taken.pop()}. Rename that metric.")
         self.sampler, self.state = Sampler(config, prompts[0].encoder, stop_tokens), TrainerState()
         self._load_on_the_host([one for one in self.rewards.models if not one.may_lie_on_the_devices])
+
+    def figure_names(self) -> list[str]:
+        """Of an evaluation, without those that the rewards log."""
+        return [*Scored.made_up(self.rewards.names).figures(), *OF_TOOLS * self._has_tools, *self.metrics.names]
 
     def _load_on_the_host(self, models: Sequence[ModelReward]) -> None:
         for model in models:
@@ -86,7 +102,15 @@ class Actor:
             for start in range(0, len(prompts), size):
                 key, part = (EVALUATION, start), prompts.where(np.arange(start, min(start + size, len(prompts))))
                 rollouts = self.sample(part, count, key, partial(_advance, bar))
-                yield rollouts, self.score(rollouts, count, key)[0]
+                yield rollouts, replace(self.score(rollouts, count, key)[0], marks=self._marks(rollouts, count, key))
+
+    def _marks(self, rollouts: Sequence[Rollout], count: int, key: Sequence[int]) -> dict[str, np.ndarray]:
+        def scores() -> list[list[float | None]]:
+            with seeded(derive_seed(self._config.seed, "metrics", *key)):
+                return self.metrics.score(rollouts, self.state)[0]
+
+        found = np.array(in_first_process(self._group, scores), float)
+        return {name: found[:, at].reshape(-1, count) for at, name in enumerate(self.metrics.names)}
 
 
 def _advance(bar: Any, answers: int, tokens: int) -> None:

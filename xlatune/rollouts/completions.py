@@ -10,8 +10,8 @@ import numpy as np
 from upath import UPath
 
 from xlatune.checkpoint.ownership import Manifest
+from xlatune.grading.rollout import Rollout
 from xlatune.rollouts.figures import Scored
-from xlatune.rollouts.rollout import Rollout
 from xlatune.utils import storage
 from xlatune.utils.filenames import COMPLETIONS
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xlatune.data.types import Example, ImageSpan
-from xlatune.rollouts.rollout import Rollout
+from xlatune.grading.rollout import Rollout
 
 LOG_PROBS = ("sampled", "old", "of_reference")
 

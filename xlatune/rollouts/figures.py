@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from xlatune.grading.rollout import Rollout
 from xlatune.objectives.advantages import deviation, mean, total
 from xlatune.rollouts.rewards import Scores
-from xlatune.rollouts.rollout import Rollout
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Scored:
     entropies: np.ndarray  # summed over those
     has_stopped: np.ndarray
     logged: list[dict[str, float]] = field(default_factory=list)  # by each call of the rewards
+    marks: dict[str, np.ndarray] = field(default_factory=dict)  # by the user's metrics. NaN where one does not apply
 
     @classmethod
     def of(
@@ -35,7 +36,15 @@ class Scored:
     @classmethod
     def joined(cls, parts: Sequence["Scored"]) -> "Scored":
         arrays: Any = (np.concatenate([vars(one)[name] for one in parts]) for name in _ARRAYS)
-        return cls(parts[0].names, parts[0].weights, *arrays, [own for one in parts for own in one.logged])  # type: ignore[call-arg]
+        marks = {name: np.concatenate([one.marks[name] for one in parts]) for name in parts[0].marks}
+        logged = [own for one in parts for own in one.logged]
+        return cls(parts[0].names, parts[0].weights, *arrays, logged, marks)  # type: ignore[call-arg]
+
+    @classmethod
+    def made_up(cls, names: Sequence[str]) -> "Scored":
+        """One that has every figure."""
+        ones = np.ones((1, 2))
+        return cls(names, np.ones(len(names)), np.ones((1, 2, len(names))), ones, ones, ones > 0)
 
     @property
     def totals(self) -> np.ndarray:
@@ -60,15 +69,17 @@ class Scored:
         for kind, lengths in (("length", self.lengths), ("terminated_length", ended)):
             found |= {f"completions/{how}_{kind}": getattr(lengths, how)() for how in ("mean", "min", "max")}
         found |= {"completions/clipped_ratio": self.cut_share, "entropy": self.entropies.sum() / self.lengths.sum()}
+        found |= {name: mean(own) for name, own in self.marks.items()}
         for name in dict.fromkeys(name for own in self.logged for name in own):
             found.setdefault(name, np.mean([own[name] for own in self.logged if name in own]))
         return {name: float(np.ravel(value)[0]) for name, value in found.items() if not np.isnan(value)}
 
 
+OF_TOOLS = "tools/call_frequency", "tools/failure_frequency"
 _ARRAYS = ("rewards", "lengths", "entropies", "has_stopped")
 
 
 def tool_figures(rollouts: Sequence[Rollout]) -> dict[str, float]:
     """In the first process."""
     calls, failures = sum(one.tool_calls for one in rollouts), sum(one.tool_failures for one in rollouts)
-    return {"tools/call_frequency": calls / len(rollouts), "tools/failure_frequency": failures / max(calls, 1)}
+    return dict(zip(OF_TOOLS, (calls / len(rollouts), failures / max(calls, 1)), strict=True))

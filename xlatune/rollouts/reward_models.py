@@ -17,12 +17,12 @@ from xlatune.config import RolloutConfig, RunConfig
 from xlatune.data.task import Task
 from xlatune.errors import UserError, first_line
 from xlatune.generation.on_host import load_result
+from xlatune.grading.rollout import Rollout
 from xlatune.model.checks.capabilities import limits_of
 from xlatune.model.loading.files import files_of
 from xlatune.model.loading.tasks import task_in
 from xlatune.model.quantization.four_bit import FourBitLinear
 from xlatune.objectives.sft import SFT
-from xlatune.rollouts.rollout import Rollout
 from xlatune.training import models
 from xlatune.training.engine import Engine
 from xlatune.utils.filenames import ADAPTER_CONFIG, TASK

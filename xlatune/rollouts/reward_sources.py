@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from xlatune.generation.replies import final_answer
-from xlatune.rollouts.user_code import is_async
+from xlatune.grading.user_code import is_async
 
 _NUMBER = re.compile(r"[-+]?(\d{1,3}([,\s]\d{3})+|\d*)(\.\d+)?([eE][-+]?\d{1,3})?")
 _WITH_DECIMAL_COMMA = re.compile(r"[-+]?(\d{1,3}([.\s]\d{3})+|\d+),\d+")

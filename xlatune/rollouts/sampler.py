@@ -15,9 +15,9 @@ from xlatune.distributed.process_group import ProcessGroup
 from xlatune.errors import Halt, UserError
 from xlatune.generation.generator import Answer, Events, Generator
 from xlatune.generation.sampling import PolicySampling, Sampling
-from xlatune.rollouts.rollout import Rollout
+from xlatune.grading.rollout import Rollout
+from xlatune.grading.user_code import in_first_process, outcomes_of
 from xlatune.rollouts.tools import Turns, as_text
-from xlatune.rollouts.user_code import in_first_process, outcomes_of
 
 EVALUATION = -1  # in place of a batch's number, so that every evaluation draws alike
 

@@ -7,7 +7,7 @@ next of that stream, and samples a batch when it comes to it. So a step's number
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -18,8 +18,6 @@ from upath import UPath
 
 from xlatune.checkpoint.record import read_run
 from xlatune.config import RolloutConfig, RunConfig
-from xlatune.config.functions import Function, for_each
-from xlatune.config.grpo import FUNCTIONS
 from xlatune.data import sampler
 from xlatune.data.collate import BatchShape
 from xlatune.data.examples import Examples
@@ -28,6 +26,7 @@ from xlatune.data.types import Example
 from xlatune.errors import Halt, UserError
 from xlatune.generation.sampling import Sampling
 from xlatune.generation.sizing import Extent
+from xlatune.grading.rollout import Rollout
 from xlatune.metrics.hooks import Followed
 from xlatune.model.checks.kv_cache import caching_of
 from xlatune.model.flops import Flops
@@ -39,7 +38,6 @@ from xlatune.rollouts.experience import Experience
 from xlatune.rollouts.figures import Scored
 from xlatune.rollouts.reward_models import ModelReward
 from xlatune.rollouts.rewards import Scores
-from xlatune.rollouts.rollout import Rollout
 from xlatune.rollouts.sampler import sampling_of
 from xlatune.training.batch_source import BatchSource
 from xlatune.training.engine import Engine
@@ -59,9 +57,10 @@ class Rollouts(BatchSource):
     def arrange(self, setup: Setup) -> None:
         super().arrange(setup)
         config, self._devices = self.config, setup.placement.mesh.batch_shards
-        self._setup, self._at_once = setup, config.generation_size(self._devices)
+        self._at_once = config.generation_size(self._devices)
         if self._at_once != self.global_batch:
             self.name = f"rollouts of {self._at_once} answers"
+        self.may_log_more = any(not (one.is_model or one.isidentifier()) for one in config.reward_funcs or ())
         self.logs = [COMPLETIONS] * config.log_completions
         self._experience: Experience | None = None
         self._log: CompletionsLog | None = None
@@ -135,11 +134,8 @@ class Rollouts(BatchSource):
         models = [ModelReward(name, None, self.config) for name in named] if is_plan else self._actor.rewards.models
         return sum(one.describe(setup.placement.dtype, setup.placement.four_bit_layer, not is_plan) for one in models)
 
-    def fingerprints(self) -> dict[str, str | None]:
-        functions: list[Function] = []
-        for name in FUNCTIONS:
-            for_each(functions.append, getattr(self.config, name))
-        return {one.name: one.digest for one in functions if one.digest}
+    def _figure_names(self) -> Iterable[str]:
+        return self._actor.figure_names()
 
     # While it runs.
 

@@ -14,8 +14,8 @@ from xlatune.data.prompt_records import RecordEncoder
 from xlatune.data.types import SLOT, Chat, Message
 from xlatune.errors import UserError
 from xlatune.generation.replies import json_calls
-from xlatune.rollouts.rollout import Rollout
-from xlatune.rollouts.user_code import Outcome, TimedOut, outcomes_of
+from xlatune.grading.rollout import Rollout
+from xlatune.grading.user_code import Outcome, TimedOut, outcomes_of
 
 _MARK = "zqcallvx"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,6 +13,7 @@ import numpy as np
 from upath import UPath
 
 from xlatune.config import RunConfig
+from xlatune.config.functions import FUNCTIONS, Function, for_each
 from xlatune.data import sampler
 from xlatune.data.build import Data
 from xlatune.data.collate import BatchShape, shape_of
@@ -38,6 +39,7 @@ class BatchSource(ABC):
     needs_forward = True  # so a step is asked for only after the one before, and not ahead of it
     unit = "sequences"  # that the global batch counts
     may_be_empty = False  # a step, which is then an update by a gradient of 0
+    may_log_more = False  # than `eval_names`
     logs: Sequence[str] = ()  # the files that it writes into the run's folder
 
     def __init_subclass__(cls) -> None:
@@ -92,7 +94,7 @@ class BatchSource(ABC):
 
     def arrange(self, setup: Setup) -> None:
         """A plan may have no data."""
-        self._devices = setup.placement.mesh.batch_shards
+        self._devices, self._setup = setup.placement.mesh.batch_shards, setup
         self.setup(cast(Data, setup.data_if_read), setup.config, setup.config.step_size(self._devices))
 
     def check(self) -> None:  # noqa: B027
@@ -114,8 +116,12 @@ class BatchSource(ABC):
         return None
 
     def fingerprints(self) -> dict[str, str | None]:
-        """Of the user's functions that it calls, by their names."""
-        return {}
+        """Of the user's functions that decide the result, by their names."""
+        config, functions = self.config, list[Function]()
+        for name in FUNCTIONS:
+            for_each(functions.append, getattr(config, name, None))
+        idle = [one for one in config.metric_funcs or () if not config.criterion.name.endswith(one.name)]
+        return {one.name: one.digest for one in functions if not any(one is other for other in idle) and one.digest}
 
     @property
     def beside_bytes(self) -> int:
@@ -132,6 +138,15 @@ class BatchSource(ABC):
 
     def evaluate(self, engine: Engine, data: PackedSequences) -> dict[str, float]:
         return metrics_on(engine, data)
+
+    def eval_names(self) -> list[str]:
+        """Of the figures that `evaluate` may give."""
+        prefixes = ["eval", *(f"eval_{name}" for name in self.data.eval_sets)]
+        return [f"{prefix}_{name}" for prefix in prefixes for name in self._figure_names()]
+
+    def _figure_names(self) -> Iterable[str]:
+        objective = self._setup.objective
+        return objective.reported(dict.fromkeys(objective.sum_names, 1.0))
 
     def metrics(self) -> dict[str, float]:
         """Of the step that it has just yielded. A log line has their means, and the latest of a whole number."""

@@ -54,8 +54,10 @@ class Engine:
         self.backend.load(self.job)
         self.has_kernels = self._is_loaded = True
 
-    def take_over(self) -> None:
-        """In place of `load`, from an engine whose job had the same model, objective and shapes."""
+    def take_over(self, has_the_step: bool) -> None:
+        """In place of `load`, from an engine that has the same tensors, and perhaps the same compiled step."""
+        if not has_the_step:
+            self.backend.forget_programs()
         self.backend.restart(self.job)
         self._is_loaded = True
 

@@ -2,14 +2,18 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
 from xlatune.data.sampler import filled_up
 from xlatune.errors import UserError
+from xlatune.metrics.hooks import Hook, added_by
 from xlatune.training.engine import Engine
 from xlatune.utils.workers import ahead
+
+if TYPE_CHECKING:
+    from xlatune.training.batch_source import BatchSource
 
 
 def metrics_on(engine: Engine, data: PackedSequences) -> dict[str, float]:
@@ -31,6 +35,22 @@ def metrics_on(engine: Engine, data: PackedSequences) -> dict[str, float]:
     for (name, numbers), own in zip(data.sets.items(), sets, strict=False):
         metrics |= means(f"eval_{name}", list(itertools.islice(rest, len(own))), data.examples_in(numbers))
     return metrics
+
+
+def figures_of(
+    engine: Engine, source: "BatchSource", data: PackedSequences, hooks: Sequence[Hook], step: int
+) -> dict[str, float]:
+    """All of one evaluation."""
+    figures = source.evaluate(engine, data)
+    for hook in hooks:
+        figures |= hook.evaluated(step, data)
+    return figures
+
+
+def added_on_trial(engine: Engine, hooks: Sequence[Hook], figures: Mapping[str, float]) -> dict[str, float]:
+    for hook in hooks:
+        hook.on_trial(dict(figures))
+    return added_by(hooks, engine.backend.process_group)
 
 
 def constants_of(engine: Engine, examples: Examples) -> Mapping[str, float]:

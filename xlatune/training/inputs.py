@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from xlatune.model.lora.initial_adapter import InitialAdapter
     from xlatune.objectives.contract import Objective
     from xlatune.training.batch_source import BatchSource
+    from xlatune.training.setup import Setup
     from xlatune.training.shared_load import SharedLoad
     from xlatune.training.step_check.verdict import Verdict
 
@@ -36,5 +37,7 @@ class RunInputs:
     reward_tokenizers: Sequence[Any] = ()  # one for each of reward_funcs, or None
     follows: str | None = None  # the folder of the run whose result this one starts from
     shared: SharedLoad | None = None  # with the runs before and after it
+    before_training: Callable[[Setup], None] | None = None  # once the run is sure to start
+    is_behind: Callable[[Sequence[dict[str, Any]], int], bool] | None = None  # see `Loop`
     only_evaluates: bool = False
     trained: str | None = None  # a run whose weights to evaluate

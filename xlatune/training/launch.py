@@ -160,8 +160,10 @@ def _in_this_rank(rank: Rank, config: RunConfig, choice: Choice, started: float,
 
     try:
         with watched(backend.host):
-            config = backend.settings_for(config)
-            if given.task:
+            config = config if config.sweep else backend.settings_for(config)
+            if config.sweep:
+                result = resolve_name("xlatune.sweep.running:run_sweep")(backend, config, started, given)
+            elif given.task:
                 result = TrainResult(config.output_dir, 0, None, [{"result": given.task(backend, config)}])
             elif given.only_evaluates:
                 result = evaluate(backend, config, given)

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,11 +13,14 @@ from xlatune.backends.contract import StepMetrics, Update
 from xlatune.checkpoint.saver import Saver
 from xlatune.data.packing import PackedSequences
 from xlatune.distributed.signals import Stopper
-from xlatune.errors import Halt, RunError
-from xlatune.metrics.hooks import Hook
+from xlatune.errors import Diverged, Halt
+from xlatune.metrics.hooks import Hook, Line
 from xlatune.metrics.log import Log
+from xlatune.result import DROPPED
 from xlatune.training.batch_source import BatchSource
+from xlatune.training.best_step import BestStep
 from xlatune.training.engine import Engine
+from xlatune.training.evaluation import added_on_trial, figures_of
 from xlatune.training.prefetch import prefetched
 from xlatune.training.schedule import Schedule
 from xlatune.utils.console import say, warn
@@ -40,12 +43,14 @@ class Loop:
     stopper: Stopper
     hooks: Sequence[Hook]
     samples: Samples
+    best: BestStep
     step: int = 0  # the last one done
     unlogged: dict[str, list[float]] = field(default_factory=dict)  # the loss and each metric, since the last log line
-    best: tuple[float, int] | None = None  # the best figure that was saved, with its sign, and its step
     source_state: Any = None  # after the last step done
     of_source: dict[str, list[float]] = field(default_factory=dict)  # its metrics, since the last log line
     owes_evaluation: bool = False  # that of this step was cut short
+    tries_criterion: bool = False  # only an evaluation can tell whether it is logged
+    is_behind: Callable[[Sequence[Line], int], bool] | None = None  # in a sweep, by its log and its length
     failure: Halt | None = None  # for which it stopped
     has_begun: bool = False  # a step is known to have run
     _tickets: list[Any] = field(default_factory=list)  # steps that nobody has read yet
@@ -79,7 +84,13 @@ class Loop:
                 self.samples.take(0)
         is_at_start = self.step == 0 and self.engine.config.eval_on_start
         if is_at_start or self.owes_evaluation or (self.step == self.schedule.total and has_new_eval):
-            self._evaluate()
+            self.best.takes(self.step, figures := self._evaluate(), is_saved_anyway=True)
+        if self.tries_criterion and self.step == 0:
+            self._try_criterion(figures if is_at_start else None)
+        if self.best.is_out_of_patience(self.log.history):
+            return None
+        if self._is_dropped():
+            return DROPPED
         stop, first, started = None, self.step + 1, time.monotonic()
         steps = prefetched(self.engine, self.source, self.step, self.schedule.total)
         for step, micro_batches, normaliser, work, state, metrics in steps:
@@ -99,10 +110,13 @@ class Loop:
             if self.step > first:  # the first one's time is its compilation's
                 self._step_seconds = max(time.monotonic() - started, 0.9 * self._step_seconds)
             evaluates = self._requested("evaluate") or ends or self.schedule.evaluates(self.step)
-            is_best = evaluates and self._evaluate()
-            ends |= self._requested("end")
+            self.log.log_added(self.step)
+            figures = self._evaluate() if evaluates else {}
+            ends |= self._requested("end") or (evaluates and self.best.is_out_of_patience(self.log.history))
             stop, is_overdue = self._agree()
+            stop = stop or (DROPPED if evaluates and not ends and self._is_dropped() else None)
             is_due = self._requested("save") or self.schedule.saves(self.step)
+            is_best = self.best.takes(self.step, figures, is_due)
             reasons = {"steps": is_due, "stop": stop, "best": is_best, "minutes": is_overdue}
             if reason := next((name for name, holds in reasons.items() if holds), None):
                 self._save(reason)
@@ -118,7 +132,8 @@ class Loop:
         lists |= {"unlogged_metrics": unlogged, "samples": self.samples.answers, "source_state": self.source_state}
         lists |= {"unlogged_of_source": copy.deepcopy(self.of_source)} if self.of_source else {}
         lists |= {"owes_evaluation": True} if self.owes_evaluation else {}
-        return {"step": self.step, "total_steps": self.schedule.total, "reason": reason, "best": self.best, **lists}
+        lists["total_steps"] = self.schedule.total
+        return {"step": self.step, "reason": reason, "best": self.best.kept, **lists}
 
     def _requested(self, what: str) -> bool:
         answers = [hook.requests(what) for hook in self.hooks if hook.makes_requests]
@@ -153,7 +168,7 @@ class Loop:
         self._catch_up()
         with self.log.paused():
             self.source.flush()
-            self.engine.save(self.saver, self.progress(reason), self.best[1] if self.best else None)
+            self.engine.save(self.saver, self.progress(reason), self.best.step)
         self._saved_at, self._saved_step = time.monotonic(), self.step
         for hook in (hook for hook in self.hooks if hook.makes_requests):
             self.saver.wait()  # a callback may read the files
@@ -173,33 +188,42 @@ class Loop:
         for name, value in (entry for step in steps for entry in ({"loss": step.loss} | step.others).items()):
             self.unlogged.setdefault(name, []).append(value)
 
-    def _evaluate(self) -> bool:
-        """Returns whether this step must be kept as the best so far."""
+    def _evaluate(self) -> dict[str, float]:
         if self.eval_data is None:
-            return False
+            return {}
         self._catch_up()
         started = time.monotonic()
         with self.log.paused():
             self.owes_evaluation = True
-            metrics, self.owes_evaluation = self.source.evaluate(self.engine, self.eval_data), False
-            for hook in self.hooks:
-                metrics |= hook.evaluated(self.step, self.eval_data)
+            figures = figures_of(self.engine, self.source, self.eval_data, self.hooks, self.step)
+            self.owes_evaluation = False
             self.samples.take(self.step)
-        name, sign, _ = self.engine.objective.judged_by
-        loss, self._eval_seconds = sign * metrics[name], time.monotonic() - started
-        if not math.isfinite(loss):
-            raise self._not_finite("The evaluation loss", self.step)
-        self.log.log_evaluation(self.step, metrics)
-        if not self.engine.config.load_best_model_at_end or self.step == 0 or (self.best and self.best[0] <= loss):
-            return False
-        self.best = loss, self.step
-        return True
+            if not math.isfinite(figures.get("eval_loss", 0)):
+                raise self._not_finite("The evaluation loss", self.step)
+            figures = self.log.log_evaluation(self.step, figures)
+        self._eval_seconds = time.monotonic() - started
+        return figures
 
-    def _not_finite(self, what: str, step: int) -> RunError:
+    def _try_criterion(self, figures: dict[str, float] | None) -> None:
+        criterion = self.engine.config.criterion
+        if figures is None and self.eval_data:
+            say(f"Evaluating once before training, to see that {criterion.name} is logged.")
+            with self.log.paused():
+                figures = figures_of(self.engine, self.source, self.eval_data, self.hooks, 0)
+                figures |= {} if criterion.key_in(figures) else added_on_trial(self.engine, self.hooks, figures)
+        if figures and not criterion.key_in(figures):
+            raise criterion.refusal(figures)
+
+    def _is_dropped(self) -> bool:
+        return bool(
+            self.step < self.schedule.total and self.is_behind and self.is_behind(self.log.history, self.schedule.total)
+        )
+
+    def _not_finite(self, what: str, step: int) -> Diverged:
         self.saver.wait()
         remedy = "Lower learning_rate, add warmup_steps or use a wider dtype. At step 1, check the model's weights."
         if self.engine.backend.dtype == torch.float16:
             remedy = "This model overflows float16. Set dtype=float32, or take a GPU that has bfloat16."
-        return RunError(
+        return Diverged(
             f"{what} is not finite at step {step}. The run has stopped, and has saved nothing from then on.\n{remedy}"
         )

@@ -12,13 +12,13 @@ from upath import UPath
 from xlatune.backends.contract import Backend, Job
 from xlatune.checkpoint import digests, migrations, retention
 from xlatune.checkpoint.folds import check_is_one_model
-from xlatune.checkpoint.format import Checkpoint, Damaged
+from xlatune.checkpoint.format import Checkpoint
 from xlatune.checkpoint.identity import LENGTH, changed_settings, settings_of
 from xlatune.checkpoint.inputs import check_models, folder_of_model
 from xlatune.checkpoint.lock import Claim, claimed
 from xlatune.checkpoint.model_files import model_files
 from xlatune.checkpoint.record import read_run
-from xlatune.checkpoint.resume import Start, find_earlier, find_start, sound
+from xlatune.checkpoint.resume import Start, find_earlier, find_start
 from xlatune.checkpoint.saver import Contents, Saver
 from xlatune.config import RunConfig
 from xlatune.distributed.signals import Stopper
@@ -39,9 +39,10 @@ from xlatune.metrics.trackers import hooks_for
 from xlatune.model.flops import Flops
 from xlatune.model.loading.files import ModelFiles, lasting_name
 from xlatune.optim import make_optimizer
-from xlatune.result import TrainResult, read_history
-from xlatune.training import models, train_digests
+from xlatune.result import DROPPED, TrainResult, read_history
+from xlatune.training import answers, models, train_digests
 from xlatune.training.announce import announce
+from xlatune.training.best_step import BestStep, is_sure_to_be_logged
 from xlatune.training.engine import Engine
 from xlatune.training.inputs import RunInputs
 from xlatune.training.loop import Loop
@@ -50,9 +51,9 @@ from xlatune.training.reference import Wanted, load_with_reference
 from xlatune.training.samples import Samples, are_written
 from xlatune.training.schedule import Schedule
 from xlatune.training.setup import Placement, Setup, set_up
-from xlatune.training.shared_load import SharedLoad
+from xlatune.training.shared_load import Loaded, SharedLoad
 from xlatune.training.step_check.verdict import Verdict, check_step, known_verdicts
-from xlatune.training.trained import load_trained
+from xlatune.training.trained import evaluated, load_trained
 from xlatune.utils import storage
 from xlatune.utils.console import forget_warnings, say, warn
 from xlatune.utils.filenames import DIGESTS, SAMPLES
@@ -115,7 +116,8 @@ def _train(
 ) -> TrainResult:
     config, process_group, data, meta_model = setup.config, backend.process_group, setup.data, setup.meta_model
     backend.arrange(meta_model, config)
-    identity, source = setup.identity, setup.batch_source
+    identity, source, hooks = setup.identity, setup.batch_source, [*answers.hooks_of(setup), *hooks]
+    tries_criterion = bool(data.eval) and not is_sure_to_be_logged(config, source, hooks)
     saved = start.checkpoint.index if start.checkpoint else {}
     is_as_long = saved and all(saved["settings"][name] == identity.settings[name] for name in LENGTH)
     schedule = Schedule(config, source.steps_per_epoch, saved["total_steps"] if is_as_long else None)
@@ -136,7 +138,7 @@ def _train(
     process_group.first(lambda: host.check_output_disk(output, meta_model, config, saves))
     recorded = process_group.first(lambda: read_run(output)) if setup.earlier else None
     verdicts = known_verdicts(recorded, setup.inputs.verdicts)
-    shared = setup.inputs.shared or SharedLoad(())
+    shared = setup.inputs.shared or SharedLoad()
     chosen = shared.fit_for(config) or _fit_and_check(
         backend, setup, _job(setup, source.micro_batched(config), backend, start), verdicts
     )
@@ -146,16 +148,18 @@ def _train(
     job = replace(_job(setup, chosen.config, backend, start), whole_base=chosen.whole_base, beside=chosen.beside)
     engine = Engine(backend, job, data.tokenizer, setup.stop_tokens)
     engine.has_kernels = True
-    if shared.engine:
-        engine.take_over()
-    stopper, folders = Stopper(started, config.max_minutes), [output]
+    if shared.loaded:
+        engine.take_over(shared.has_the_step_of(setup))
+    stopper = shared.stopper = shared.stopper or Stopper(started, config.max_minutes)
+    folders = [*map(storage.locate, shared.reference_for(setup)), output]
     folders += [start.checkpoint.folder.parent] if start.checkpoint else []
     with explaining_memory(chosen, lambda: False, remedies):
         examples = [*source.known_examples(schedule.total), *([data.eval.examples] if data.eval else [])]
         stop = load_with_reference(engine, setup, Wanted(examples, folders, bool(saved)), output, stopper)
 
-    shared.engine, shared.fit = engine, chosen
-    shared.before_training()
+    shared.loaded = Loaded(setup, engine, chosen)
+    if setup.inputs.before_training:
+        setup.inputs.before_training(setup)
     process_group.first(lambda: make_way(target, start.discards, contents.of_run))
     stopped = {"step": saved.get("step", 0)} if stop else {}
     write_run(output, backend, engine.config, attempt | {"finished": False} | stopped)
@@ -166,12 +170,13 @@ def _train(
     log = Log(output, backend, schedule, Flops(meta_model), saved.get("log_history", []), hooks)
     saver = Saver(backend, output, claim, contents, config.save_total_limit)
     has_new_eval = bool(saved) and saved["fingerprints"]["eval_data"] != identity.eval_data
-    best = None if has_new_eval else _best_so_far(output, saved, engine)
-    place = saved.get("step", 0), {"loss": saved.get("unlogged_losses", []), **saved.get("unlogged_metrics", {})}, best
+    best = BestStep.resumed(config, output, {} if has_new_eval else saved, process_group)
+    place = saved.get("step", 0), {"loss": saved.get("unlogged_losses", []), **saved.get("unlogged_metrics", {})}
     samples, state = Samples(engine, data.prompting, saved.get("samples", {})), saved.get("source_state")
     if saved:
         source.load_state(copy.deepcopy(state))
-    loop = Loop(engine, source, data.eval, schedule, log, saver, stopper, hooks, samples, *place, state)
+    loop = Loop(engine, source, data.eval, schedule, log, saver, stopper, hooks, samples, best, *place, state)
+    loop.tries_criterion, loop.is_behind = tries_criterion, setup.inputs.is_behind
     loop.of_source, loop.owes_evaluation = saved.get("unlogged_of_source", {}), saved.get("owes_evaluation", False)
     with closing(log), closing(saver), stopper.listening():
         with explaining_memory(chosen, lambda: loop.has_begun, remedies), ExitStack() as following:
@@ -182,6 +187,7 @@ def _train(
                 hook.setup(engine)
                 following.enter_context(hook.following(followed))
             stop = loop.run(has_new_eval)
+        log.log_added(loop.step)
         outcome: dict[str, Any] = {"finished": False, "stopped_for": stop} if stop else _export(loop, target, start)
         if not stop:
             source.look_at_result(engine, outcome["exported_step"], partial(_use_result, engine, output, outcome))
@@ -194,7 +200,8 @@ def _train(
     if loop.failure:
         saved_step = f"\nStep {loop.step} is saved. Once that is fixed, the same command goes on." * bool(loop.step)
         raise UserError(f"{loop.failure}{saved_step}")
-    say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
+    if stop != DROPPED:
+        say("Run the same command again to go on." if stop else f"Done. The result is in {output}.")
     return TrainResult(config.output_dir, loop.step, stop, log.history)
 
 
@@ -216,15 +223,17 @@ def _finished(backend: Backend, setup: Setup, run: dict[str, Any], output: UPath
         samples.take(run["exported_step"])
         backend.process_group.first(lambda: samples.write(output, run["exported_step"]))
     if engine and setup.data.eval and has_new_eval:
-        with setup.batch_source.using(engine):
-            metrics, name = setup.batch_source.evaluate(engine, setup.data.eval), setup.objective.judged_by.metric
-        say(f"On the new evaluation data, step {run['exported_step']} has {name} {metrics[name]:.4f}.")
+        metrics, criterion = evaluated(engine, setup, setup.data.eval, run["exported_step"]), setup.config.criterion
+        if name := criterion.key_in(metrics):
+            say(f"On the new evaluation data, step {run['exported_step']} has {name} {metrics[name]:.4f}.")
         history.append({"step": run["exported_step"]} | metrics)
         run = run | {"fingerprints": run["fingerprints"] | {"eval_data": identity.eval_data}}
         setup.batch_source.look_at_result(engine, engine.step, lambda: None)
         run |= setup.batch_source.facts_of_evaluation() | {"data_summary": summary_of(setup.data)}
         backend.process_group.first(lambda: rewrite_logs(output, history, run))
         backend.process_group.first(lambda: write_report(output))
+    if engine and setup.inputs.shared:
+        engine.unload()
     return TrainResult(setup.config.output_dir, run["step"], None, history)
 
 
@@ -296,30 +305,26 @@ def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
     return Contents(facts | of_digests, files, meta_model.carried(), size, {DIGESTS: trained_on})
 
 
-def _best_so_far(output: UPath, saved: dict[str, Any], engine: Engine) -> tuple[float, int] | None:
-    if not (engine.config.load_best_model_at_end and saved.get("best")):
-        return None
-    loss, step = saved["best"]
-    try:
-        sound(retention.folder_of(output, step), engine.backend.process_group)
-    except Damaged as error:
-        warn(f"The best checkpoint so far is lost, so the best of the remaining steps will be kept. {error}")
-        return None
-    return loss, step
-
-
 def _export(loop: Loop, target: Target, start: Start) -> dict[str, Any]:
     """The first process puts the result together from everyone's files, so no device gathers anything."""
-    output, step = target.folder, loop.best[1] if loop.best else loop.step
-    is_saved = loop.best or (loop.schedule.saves(step) and not (start.checkpoint and start.checkpoint.step == step))
+    output, config, best = target.folder, loop.engine.config, loop.best.step
+    step = best if best and config.load_best_model_at_end else loop.step
+    is_saved = step == best or (loop.schedule.saves(step) and not (start.checkpoint and start.checkpoint.step == step))
     folder = retention.folder_of(output, step) if is_saved else loop.saver.save_weights(loop.progress("export"))
-    if loop.best:
-        say(f"Keeping step {step}, which has {loop.engine.objective.judged_by.words}.")
+    if step == best:
+        say(f"Keeping step {step}, which has {config.criterion.words}.")
+    elif best:
+        warn(
+            f"The result is the last step, as load_best_model_at_end is not set. Step {best} has "
+            f"{config.criterion.words}: `xlatune export` takes {retention.folder_of(output, best)}."
+        )
+    elif config.load_best_model_at_end:
+        warn(f"No evaluation had a figure for {config.criterion.name}, so the result is the last step.")
 
     def write() -> dict[str, Any]:
         trained, trusts = from_checkpoint(Checkpoint(folder)), loop.engine.config.trust_remote_code
         written = export.write_trained(trained, replace(target, sets_aside=True), trust_remote_code=trusts)
         retention.sweep(output)
-        return {"finished": True, "exported_step": step} | written
+        return {"finished": True, "exported_step": step} | ({"best_step": best} if best else {}) | written
 
     return loop.engine.backend.process_group.first(write)

@@ -47,7 +47,7 @@ class Schedule:
         return int(count_or_share) if count_or_share >= 1 else math.ceil(count_or_share * self.total)
 
     def _interval(self, strategy: str, steps: float) -> int:
-        return {"no": self.total, "epoch": self.steps_per_epoch, "steps": self._steps(steps)}[strategy]
+        return {"epoch": self.steps_per_epoch, "steps": self._steps(steps)}.get(strategy, self.total)
 
     def _curve(self, config: RunConfig) -> Callable[[int], float]:
         # transformers defines its schedules on an optimizer, so it gets one that is never stepped.

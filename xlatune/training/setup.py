@@ -88,8 +88,9 @@ class Setup:
     @cached_property
     def meta_model(self) -> MetaModel:
         """Made when first asked for, so that a fault in the data costs no download, and `inspect` none at all."""
-        if self.inputs.shared and self.inputs.shared.engine:
-            return self.inputs.shared.engine.meta_model
+        if self.inputs.shared and (loaded := self.inputs.shared.loaded):
+            loaded.engine.meta_model.seed = self.config.seed
+            return loaded.engine.meta_model
         config, files, adapter, data = self.config, self.files, self.inputs.adapter, self.data_if_read
         if self.earlier and self._is_model_as_earlier:
             tokens = NewTokens.read(self.earlier)
@@ -186,8 +187,7 @@ def set_up(
         check_causal(files, config.adapter_name_or_path)
         if (reference := config.ref_model_name_or_path) and not inputs.reference_files:
             check_causal(files_of(reference, None, config.trust_remote_code))
-    loaded = inputs.shared and inputs.shared.engine  # its compiled step knows the objective by its identity
-    objective = loaded.objective if loaded else _checked(inputs.objective, config)
+    objective = _checked(inputs.objective, config)
     setup = Setup(config, placement, inputs, files, objective, earlier)
     limits = limits_of(files)
     setup.objective.setup(limits)
@@ -216,7 +216,10 @@ def set_up(
     if not inputs.only_evaluates:
         _check_image_settings(config, data)
     setup = _with_length(setup, data.train.length // config.group_size) if is_open else setup
-    return replace(setup, data_if_read=data, corrections=corrections)
+    setup = replace(setup, data_if_read=data, corrections=corrections)
+    if inputs.shared:
+        inputs.shared.keep_for(setup)
+    return setup
 
 
 def _check_image_settings(config: RunConfig, data: Data) -> None:

@@ -1,5 +1,6 @@
 """Load a model to evaluate it outside a run."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from upath import UPath
@@ -7,11 +8,14 @@ from upath import UPath
 from xlatune.backends.contract import Backend, Job
 from xlatune.checkpoint.resume import find_earlier
 from xlatune.config import RunConfig
+from xlatune.data.packing import PackedSequences
 from xlatune.export.trained import open_trained
+from xlatune.metrics.hooks import Hook
 from xlatune.model.meta_model import MetaModel
 from xlatune.result import TrainResult
-from xlatune.training import models
+from xlatune.training import answers, models
 from xlatune.training.engine import Engine
+from xlatune.training.evaluation import added_on_trial, figures_of
 from xlatune.training.inputs import RunInputs
 from xlatune.training.reference import Wanted, load_with_reference
 from xlatune.training.setup import Placement, Setup, set_up
@@ -26,12 +30,19 @@ def evaluate(backend: Backend, config: RunConfig, inputs: RunInputs) -> TrainRes
     setup = set_up(config, Placement.of(backend), inputs, earlier or None)
     setup.batch_source.check()
     engine, data = load_trained(backend, setup, trained), setup.data.eval or setup.data.train
+    figures = evaluated(engine, setup, data, earlier["step"] if earlier else 0, inputs.hooks)
+    return TrainResult(config.output_dir, 0, None, [{"step": 0} | figures])
+
+
+def evaluated(
+    engine: Engine, setup: Setup, data: PackedSequences, step: int, hooks: Sequence[Hook] = ()
+) -> dict[str, float]:
+    hooks = [*answers.hooks_of(setup), *hooks]
     with setup.batch_source.using(engine):
-        metrics = setup.batch_source.evaluate(engine, data)
-    for hook in inputs.hooks:
-        hook.setup(engine)
-        metrics |= hook.evaluated(0, data)
-    return TrainResult(config.output_dir, 0, None, [{"step": 0} | metrics])
+        for hook in hooks:
+            hook.setup(engine)
+        figures = figures_of(engine, setup.batch_source, data, hooks, step)
+        return figures | added_on_trial(engine, hooks, figures)
 
 
 def load_trained(backend: Backend, setup: Setup, trained: UPath | None) -> Engine:

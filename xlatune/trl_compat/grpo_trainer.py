@@ -11,7 +11,7 @@ from xlatune.trl_compat.trainer import Trainer
 _REFUSED = {
     "rollout_func": "The training weights sample. For several turns, use tools or environment_factory.",
     "data_collator": "xlatune packs the answers itself.",
-    "compute_metrics": "An evaluation logs the rewards. Give a metric as a reward of the weight 0.",
+    "compute_metrics": "An evaluation has answers, and no logits. Give metric_funcs, which are called as rewards are.",
 }
 
 

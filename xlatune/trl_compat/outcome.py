@@ -10,6 +10,7 @@ from transformers import TrainerState
 from xlatune.checkpoint import retention
 from xlatune.checkpoint.format import Checkpoint
 from xlatune.checkpoint.record import read_run
+from xlatune.config import RunConfig
 from xlatune.export import export
 from xlatune.export.assets.chat_template import with_run_defaults
 from xlatune.export.trained import open_trained
@@ -51,6 +52,11 @@ class Outcome:
         history = [*self.log_history, {"step": self.step} | metrics] if self.step else self.log_history
         state.log_history = [with_epoch(line, per_epoch) for line in history]
         state.global_step, state.epoch = self.step, self.step / per_epoch if per_epoch else 0.0
+
+
+def best_step_of(config: RunConfig) -> int | None:
+    facts = facts_of(config.output_dir)
+    return facts["exported_step"] if config.load_best_model_at_end else facts.get("best_step")
 
 
 @contextmanager

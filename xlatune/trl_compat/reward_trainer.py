@@ -6,18 +6,14 @@ from xlatune.config import RewardConfig
 from xlatune.config.refusals import all_at_once, refuse
 from xlatune.data.task import REWARD
 from xlatune.trl_compat.model_sync.loaded import bare
+from xlatune.trl_compat.predictions import RewardPredictions
 from xlatune.trl_compat.trainer import Trainer
-
-_REFUSED = {
-    "data_collator": "xlatune packs the pairs itself.",
-    "compute_metrics": "An evaluation logs the accuracy, the margin and the rewards' range.",
-}
 
 
 class RewardTrainer(Trainer):
     """Takes what TRL's does. Any further keyword is a setting, and overrides `args`."""
 
-    settings_class, head = RewardConfig, REWARD
+    settings_class, head, predictions_class = RewardConfig, REWARD, RewardPredictions
 
     @all_at_once()
     def __init__(
@@ -30,11 +26,8 @@ class RewardTrainer(Trainer):
         processing_class: Any = None,
         **others: Any,
     ) -> None:
-        others["data_collator"] = data_collator
-        others.pop("preprocess_logits_for_metrics", None)  # it has no effect without compute_metrics
-        for name, remedy in _REFUSED.items():
-            if others.pop(name, None) is not None:
-                refuse(f"xlatune cannot honour {name} in RewardTrainer. {remedy}")
+        if data_collator is not None:
+            refuse("xlatune cannot honour data_collator in RewardTrainer. xlatune packs the pairs itself.")
         if hasattr(model, "config") and getattr(getattr(bare(model), "score", None), "out_features", None) != 1:
             refuse(
                 "A reward model has one score. Pass its name, or load it with "

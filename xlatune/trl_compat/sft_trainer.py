@@ -5,18 +5,17 @@ from typing import Any
 
 from xlatune.config import SFTConfig
 from xlatune.config.refusals import all_at_once, noted
-from xlatune.metrics.hooks import Hook
 from xlatune.objectives.contract import Objective
 from xlatune.trl_compat import datasets
 from xlatune.trl_compat.collators import objective_of
-from xlatune.trl_compat.predictions import ComputedMetrics
+from xlatune.trl_compat.predictions import Predictions
 from xlatune.trl_compat.trainer import Trainer
 
 
 class SFTTrainer(Trainer):
     """Takes what TRL's does. Any further keyword is a setting, and overrides `args`."""
 
-    settings_class = SFTConfig
+    settings_class, predictions_class = SFTConfig, Predictions
 
     @all_at_once()
     def __init__(
@@ -28,14 +27,10 @@ class SFTTrainer(Trainer):
         eval_dataset: Any = None,
         processing_class: Any = None,
         *,
-        compute_metrics: Callable[..., Any] | None = None,
-        preprocess_logits_for_metrics: Callable[..., Any] | None = None,
         formatting_func: Callable[[Any], Any] | None = None,
         **others: Any,
     ) -> None:
         self.data_collator, self._format = data_collator, formatting_func
-        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
-        self._tried: tuple[Any, Any] = None, None
         with noted():
             self._objective()
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, **others)
@@ -46,16 +41,6 @@ class SFTTrainer(Trainer):
 
     def _objective(self) -> Objective | None:
         return objective_of(self.data_collator)
-
-    def _metrics(self) -> list[Hook]:
-        if self.compute_metrics is None:
-            return []
-        functions = self.compute_metrics, self.preprocess_logits_for_metrics
-        hook = ComputedMetrics(*functions, self.args)
-        if functions != self._tried:
-            hook.check()
-            self._tried = functions
-        return [hook]
 
     def _as_read(self, dataset: Any, split: str) -> Any:
         dataset = self._split(dataset, split)

@@ -4,13 +4,13 @@ import json
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from types import SimpleNamespace
 from typing import Any
 
 from transformers import TrainerState
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from xlatune.checkpoint.ownership import write_own
 from xlatune.config import RunConfig
@@ -33,6 +33,7 @@ from xlatune.trl_compat.callbacks import Callbacks, checked
 from xlatune.trl_compat.model_sync.loaded import bare
 from xlatune.trl_compat.model_sync.user_model import UserModel
 from xlatune.trl_compat.outcome import Outcome
+from xlatune.trl_compat.predictions import Predictions
 from xlatune.utils import storage
 from xlatune.utils.console import say, speaking
 from xlatune.utils.patching import replaced
@@ -53,6 +54,7 @@ class Trainer:
     settings_class: type[RunConfig]
     data_collator: Any = None
     head: Task | None = None  # that its model has
+    predictions_class: type[Predictions] | None = None  # what `compute_metrics` and `predict` get
 
     @all_at_once()
     def __init__(
@@ -60,6 +62,9 @@ class Trainer:
     ) -> None:
         tokenizer, peft_config = settings.pop("tokenizer", None), settings.pop("peft_config", None)
         callbacks, quantization_config = settings.pop("callbacks", None), settings.pop("quantization_config", None)
+        self.compute_metrics = settings.pop("compute_metrics", None)
+        self.preprocess_logits_for_metrics = settings.pop("preprocess_logits_for_metrics", None)
+        self._tried: tuple[Any, Any] = None, None
         self._is_first = is_first_process(os.environ, socket.gethostname())
         for name, remedy in _REFUSED.items():
             if settings.pop(name, None) not in (None, (None, None)):
@@ -108,6 +113,8 @@ class Trainer:
             values = after_a_run(values | {"use_peft": has_adapter or values["use_peft"]}, has_adapter)
         if "dtype" not in values and not (values.get("bf16") or values.get("fp16")):
             values["dtype"] = self._own_dtype
+        if values.get("sweep"):
+            raise UserError("A trainer has one model. For a sweep, give its settings to xlatune.train.")
         config = self.settings_class(**self._completed(values)).with_model()
         if self._user_model.is_adapted:
             config.check_adapter_is_left_alone()
@@ -120,8 +127,15 @@ class Trainer:
         """None for that of the settings."""
         return None
 
-    def _metrics(self) -> list[Hook]:
-        return []
+    def _metrics(self, keeps_predictions: bool = False) -> list[Predictions]:
+        if not (self.predictions_class and (self.compute_metrics or keeps_predictions)):
+            return []
+        functions = self.compute_metrics, self.preprocess_logits_for_metrics
+        hook = self.predictions_class(*functions, self.args, keeps_predictions)
+        if functions != self._tried:
+            hook.check()
+            self._tried = functions
+        return [hook]
 
     @property
     def processing_class(self) -> Any:
@@ -180,8 +194,7 @@ class Trainer:
         self._lengthens &= not left.is_finished
         if not left.is_finished:
             say(f"The trainer holds step {left.step}, the last that was saved. train() goes on from there.")
-        elif config.load_best_model_at_end:
-            best = outcome.facts_of(config.output_dir)["exported_step"]
+        elif best := outcome.best_step_of(config):
             self.state.best_model_checkpoint = f"{config.output_dir}/checkpoint-{best}"
         return left
 
@@ -235,6 +248,26 @@ class Trainer:
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
         """The metrics of the model as it is now: before `train`, or after it."""
         self._check_is_idle("evaluate")
+        metrics = self._evaluated(eval_dataset, metric_key_prefix, self._metrics())
+        self.state.log_history.append({"step": self.state.global_step} | metrics)
+        return metrics
+
+    def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
+        """The metrics, with what `compute_metrics` would be given."""
+        self._check_is_idle("predict")
+        if test_dataset is None:
+            raise UserError("predict needs a test_dataset.")
+        metrics = self._evaluated(test_dataset, metric_key_prefix, hooks := self._metrics(keeps_predictions=True))
+        return PredictionOutput(*(hooks[0].kept if hooks else (None, None)), metrics)
+
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
+        """During a run they join its log, and in `on_evaluate` they can choose the best step."""
+        if self._running:
+            self._running.log(logs)
+        else:
+            self.state.log_history.append({"epoch": self.state.epoch, **logs, "step": self.state.global_step})
+
+    def _evaluated(self, eval_dataset: Any, prefix: str, hooks: Sequence[Hook]) -> dict[str, float]:
         config, user_model = self._begin(), self._user_model
         if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, Mapping):
             if eval_dataset not in self.eval_dataset:
@@ -250,13 +283,12 @@ class Trainer:
         data = self._as_read(
             self.eval_dataset if eval_dataset is None else replayable(eval_dataset), config.dataset_test_split
         )
-        objective, hooks = self._objective(), self._metrics()
-        inputs = replace(inputs, eval_dataset=data, objective=objective, hooks=hooks, only_evaluates=True)
-        with user_model.off_the_device():
-            line = self._run(config, inputs).log_history[-1]
-        metrics = {f"{metric_key_prefix}_{name.removeprefix('eval_')}": line[name] for name in line if name != "step"}
-        self.state.log_history.append({"step": self.state.global_step} | metrics)
-        return metrics
+        callbacks = Callbacks(self._callbacks, self.args, self.state, user_model.tokenizer)
+        callbacks.redirect(user_model.loaded)
+        inputs = replace(inputs, eval_dataset=data, objective=self._objective(), hooks=[*hooks, callbacks])
+        with user_model.off_the_device(), replaced(self, "_running", callbacks):
+            line = self._run(config, replace(inputs, only_evaluates=True)).log_history[-1]
+        return {f"{prefix}_{name.removeprefix('eval_')}": line[name] for name in line if name != "step"}
 
     def save_model(self, output_dir: str | None = None, *, overwrite: bool = False) -> None:
         """The model and the tokenizer as they are now. A `train` that finished has saved them to `args.output_dir`.

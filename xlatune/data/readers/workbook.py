@@ -96,8 +96,8 @@ def read(file: DataFile, expected: Expected) -> Iterator[Item]:
         above, columns = header
         pairs = zip(_cells(book[file.sheet]), _cells(formulas[file.sheet]), strict=True)
         rows = itertools.islice(enumerate((list(map(_text, *pair)) for pair in pairs), 1), above, None)
-        rows = ((number, row + [""] * (len(columns) - len(row))) for number, row in rows)
-        for number, row in tables.body(file.name, columns, rows, expected.keeps_empty_rows):
+        filled_up = ((number, row + [""] * (len(columns) - len(row))) for number, row in rows)
+        for number, row in tables.body(file.name, columns, filled_up, expected.keeps_empty_rows):
             has_more = tables.filled(row[len(columns) :])
             yield Item(
                 f"{file.name}, row {number}",

@@ -31,11 +31,22 @@ def charts_of(history: Sequence[Mapping[str, Any]]) -> list[Chart]:
     return [_chart(title, {key: series[key] for key in keys}) for title, keys in _grouped(list(series)) if keys]
 
 
+def charts_of_several(histories: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[Chart]:
+    """One for each figure, with a curve for each run."""
+    series = {name: series_in(history) for name, history in histories.items()}
+    keys = dict.fromkeys(key for own in series.values() for key in own if not key.endswith(_TOO_FINE))
+    trained = [key for key in ("reward", "loss") if key in keys][:1]
+    titles = [*(key for key in keys if key.startswith("eval_")), *trained]
+    return [_chart(key, {name: own.get(key, []) for name, own in series.items()}) for key in titles]
+
+
 def _chart(title: str, curves: dict[str, list[Point]]) -> Chart:
     """The page has its own legend, which can wrap a long name. So no user's text is in the picture."""
-    numbered = {str(number): points for number, points in enumerate(curves.values())}
-    svg = chart(numbered, SIZE, from_zero=bool(curves.keys() & {"learning_rate", "grad_norm"}))
-    legend = [(key, curves[key][-1][1], colour) for key, colour in zip(curves, cycle(COLOURS))]
+    colours = {key: colour for key, colour in zip(curves, cycle(COLOURS)) if curves[key]}
+    numbered = {str(number): curves[key] for number, key in enumerate(colours)}
+    from_zero = bool(curves.keys() & {"learning_rate", "grad_norm"})
+    svg = chart(numbered, SIZE, from_zero=from_zero, colours=list(colours.values()))
+    legend = [(key, curves[key][-1][1], colour) for key, colour in colours.items()]
     return Chart(title, inline(svg), legend)
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-# Each with the count that it is taken over. Of all but the loss, more is better.
+from xlatune.metrics import verdicts
+
+# Each with the count that it is taken over.
 _METRICS = {
     "loss": ("Loss", "examples"),
     "reward": ("Reward", "examples"),
@@ -36,18 +38,19 @@ def tables_of(evaluation: Mapping[str, Any]) -> list[tuple[str | None, list[Row]
 
 
 def _rows(base: Mapping[str, Any], tuned: Mapping[str, Any]) -> list[Row]:
-    own = [name for name in tuned if name.startswith("rewards/") and name not in _METRICS]
+    own = [k for k in tuned if (k.startswith("rewards/") or k in tuned.get("metric_funcs", ())) and k not in _METRICS]
     return [_row(name, base, tuned) for name in (*_METRICS, *own) if None not in (base.get(name), tuned.get(name))]
 
 
 def _row(name: str, base: Mapping[str, Any], tuned: Mapping[str, Any]) -> Row:
-    (label, counted), is_loss = _METRICS.get(name, (f"Reward {name.partition('/')[2]}", "examples")), name == "loss"
+    own = (f"Reward {name.partition('/')[2]}", "examples") if name.startswith("rewards/") else (name, "answers")
+    label, counted = _METRICS.get(name, own)
     over = f"{tuned[counted]:,} {counted.replace('_', ' ')}" if counted in tuned else ""
-    level, change = ("{:.4f}", "{:+.4f}") if label.startswith(("Loss", "Reward")) else ("{:.1%}", "{:+.1%}")
+    level, change = (f"{{:{sign}{verdicts.form_of(name)}}}" for sign in ("", "+"))
     difference = (tuned.get("difference") or {}).get(name) or {"value": tuned[name] - base[name]}
     low, high, interval, verdict = difference.get("low"), difference.get("high"), "", ""
     if low is not None and high is not None:
         interval = f"{change.format(low)} to {change.format(high)}"
-        verdict = "unclear" if not (low > 0 or high < 0) else "better" if (high < 0) == is_loss else "worse"
+        verdict = verdicts.verdict(name, difference, tuned)
     levels = level.format(base[name]), level.format(tuned[name])
     return Row(label, over, *levels, change.format(difference["value"]), interval, verdict)

@@ -2,38 +2,30 @@
 
 import itertools
 import json
-import re
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment
-from markupsafe import Markup
 from upath import UPath
 
 from xlatune.checkpoint.migrations import config_class
-from xlatune.checkpoint.ownership import REPORT_MARK
 from xlatune.checkpoint.record import read_run
+from xlatune.config.criterion import Criterion
 from xlatune.config.help import by_group
 from xlatune.errors import UserError
 from xlatune.metrics.report import charts
 from xlatune.metrics.report.comparison import tables_of
 from xlatune.metrics.report.diagnosis import pictures_of
-from xlatune.metrics.verdicts import baseline_table
+from xlatune.metrics.report.templates import MOST_ANSWERS, images_in, macros
+from xlatune.metrics.verdicts import as_text, baseline_table
 from xlatune.result import METRICS
-from xlatune.utils.console import printable
 from xlatune.utils.filenames import ANSWERS, EVALUATION, RUN, SAMPLES
-
-_MOST_ANSWERS, _MOST_CHARACTERS = 36, 4000
-_THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 
 
 def page(output: UPath) -> str:
     if not (run := read_run(output)):
         raise UserError(f"{output} holds no {RUN} of xlatune's.")
-    parts, unread, outdated, diagnoses = _template(), [], [], [run.get("diagnosis")]
+    parts, unread, outdated, diagnoses = macros(), [], [], [run.get("diagnosis")]
 
     def section(name: str, render: Callable[[UPath], str]) -> str:
         """A file of that name may be cut short, or the user's own."""
@@ -51,9 +43,9 @@ def page(output: UPath) -> str:
 
     def answers(path: UPath) -> str:
         with closing(_lines(path)) as lines:
-            first = list(itertools.islice(lines, _MOST_ANSWERS + 1))
-        shown = [(a["prompt"], a["reference"], a["base"], a["tuned"], _images(a)) for a in first[:_MOST_ANSWERS]]
-        return parts.answers(shown, len(first) > _MOST_ANSWERS)
+            first = list(itertools.islice(lines, MOST_ANSWERS + 1))
+        shown = [(a["prompt"], a["reference"], a["base"], a["tuned"], images_in(a)) for a in first[:MOST_ANSWERS]]
+        return parts.answers(shown, len(first) > MOST_ANSWERS)
 
     def comparison(path: UPath) -> str:
         evaluation = json.loads(path.read_bytes())
@@ -79,7 +71,7 @@ def page(output: UPath) -> str:
     if diagnosis := diagnoses[-1]:
         sections["diagnosis"] = section(EVALUATION, lambda _: parts.diagnosis(diagnosis, pictures_of(diagnosis)))
     title = run["settings"].get("run_name") or output.name
-    return str(parts.page(title, run, sections, unread, _settings(run)))
+    return str(parts.page(title, run, sections, unread, _settings(run), Criterion.of(run["settings"]).words))
 
 
 def _is_of(run: Mapping[str, Any], step: int | None) -> bool:
@@ -87,30 +79,6 @@ def _is_of(run: Mapping[str, Any], step: int | None) -> bool:
     if step is None:
         return bool(run.get("finished"))
     return step == run.get("exported_step", run.get("step", step))
-
-
-def _images(line: Mapping[str, Any]) -> list[Markup]:
-    """They are not shortened as a text is, so they may hold nothing that would need escaping."""
-    return [Markup(image) for image in line.get("images", ()) if _THUMBNAIL.fullmatch(image)]
-
-
-@cache
-def _template() -> Any:
-    environment = Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"count": "{:,}".format, "share": "{:.0%}".format, "figure": "{:.4g}".format}
-    text = Path(__file__).with_name("page.html.jinja").read_text("utf-8")
-    style = Markup(Path(__file__).with_name("page.css").read_text("utf-8"))
-    return environment.from_string(text, {"style": style, "mark": Markup(REPORT_MARK)}).module
-
-
-def _as_text(value: Any) -> Any:
-    """Half a character cannot be encoded, and a mark that turns text backwards would disguise what follows it."""
-    if isinstance(value, Markup):
-        return value
-    text = str(value).replace("\r\n", "\n")
-    if (rest := len(text) - _MOST_CHARACTERS) > 0:  # a prompt's question and an answer's result are at the end
-        text = f"{text[: _MOST_CHARACTERS // 2]} [… {rest:,} more characters …] {text[-_MOST_CHARACTERS // 2 :]}"
-    return printable(text)
 
 
 def _lines(path: UPath) -> Generator[dict[str, Any], None, None]:
@@ -138,6 +106,8 @@ def _headlines(run: Mapping[str, Any], history: list[dict[str, Any]]) -> list[tu
     if "num_generations" in run["settings"]:
         labels = {"reward": ("Training reward", "{:.4f}"), "eval_reward": ("Evaluation reward", "{:.4f}")}
         labels["completions/mean_length"] = "Tokens in an answer", "{:,.0f}"
+    if key := Criterion.of(run["settings"]).key_in(name for line in history for name in line):
+        labels.setdefault(key, (key, "{:.4f}"))
     kept, found = [line for line in history if line["step"] <= run.get("exported_step", line["step"])], []
     for key, (label, form) in labels.items():
         if lines := [line for line in kept if line.get(key) is not None]:
@@ -161,6 +131,5 @@ def _settings(run: Mapping[str, Any]) -> dict[str, list[tuple[str, str, bool]]]:
     group_of = {entry.name: title for title, entries in own.items() for entry in entries}
     groups: dict[str, list[tuple[str, str, bool]]] = {}
     for name, value in run["settings"].items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        groups.setdefault(group_of.get(name, "Other"), []).append((name, text, value != defaults.get(name)))
+        groups.setdefault(group_of.get(name, "Other"), []).append((name, as_text(value), value != defaults.get(name)))
     return groups

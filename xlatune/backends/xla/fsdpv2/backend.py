@@ -26,7 +26,6 @@ class Fsdpv2Backend(SpmdBackend):
 
     def __init__(self, config: RunConfig, tpu: Tpu | None) -> None:
         super().__init__(config, tpu)
-        self._seed = config.seed
         self._graphs: list[str] = []
 
     def settings_for(self, config: RunConfig) -> RunConfig:
@@ -55,7 +54,7 @@ class Fsdpv2Backend(SpmdBackend):
         return batch_inputs(micro_batch)
 
     def _numbers(self, update: Update) -> Tensors:
-        torch_xla.manual_seed(derive_seed(self._seed, "step", update.step))
+        torch_xla.manual_seed(derive_seed(self.step.seed, "step", update.step))
         return super()._numbers(update)
 
     def _run(self, name: str, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:

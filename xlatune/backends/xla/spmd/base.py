@@ -19,7 +19,7 @@ from xlatune.backends.xla.spmd.expert_axis import with_expert_axis
 from xlatune.backends.xla.spmd.graph import Tensors
 from xlatune.backends.xla.spmd.layout import Entry
 from xlatune.backends.xla.spmd.sharding import Sharding
-from xlatune.backends.xla.spmd.state import load_entries, saved_shards
+from xlatune.backends.xla.spmd.state import load_entries, saved_shards, zero_sums
 from xlatune.backends.xla.spmd.step import ARRAY, NUMBERS, REPORT, SCALAR, Step, batch_inputs
 from xlatune.config import RunConfig
 from xlatune.data.collate import MicroBatch
@@ -53,7 +53,7 @@ class SpmdBackend(Backend):
             raise UserError(f"num_devices is {config.num_devices}, but XLA has {count} here. {remedy}")
         self.process_group = self.host.process_group()
         speaking.set(self.process_group.is_first)
-        self.mesh = fit_mesh(config.mesh, count)
+        self.mesh = self._asked_mesh = fit_mesh(config.mesh, count)
         self.device_kind = f"TPU {tpu.generation}" if tpu else "CPU"
         self.peak_flops, self.memory = (tpu.chip.peak_flops, tpu.chip.memory) if tpu else (None, None)
         self.dtype = startup.choose_dtype(config, tpu)
@@ -77,8 +77,9 @@ class SpmdBackend(Backend):
             raise TunedStepFailed(cause) from error
 
     def arrange(self, meta_model: MetaModel, config: RunConfig) -> None:
-        if (mesh := with_expert_axis(self.mesh, config, meta_model)) != self.mesh:
-            say(f"Keeping the experts in place on {mesh.expert} devices: their tokens take fewer bytes to move.")
+        if (mesh := with_expert_axis(self._asked_mesh, config, meta_model)) != self.mesh:
+            if mesh != self._asked_mesh:
+                say(f"Keeping the experts in place on {mesh.expert} devices: their tokens take fewer bytes to move.")
             self.mesh, self.sharding = mesh, self.sharding_type(mesh, self.devices)
 
     @abstractmethod
@@ -167,9 +168,13 @@ class SpmdBackend(Backend):
 
     def restart(self, job: Job) -> None:
         entries = {name: entry for name, entry in self.step.layout.entries.items() if entry.unit.first.trained}
-        for name in entries:
+        for name in (*entries, *self.step.layout.sums):
             del self.state[name]
-        self.state |= load_entries(job, entries, self.sharding)
+        self.state |= load_entries(job, entries, self.sharding) | zero_sums(self.step.layout, self.sharding)
+        self.step.follow(job)
+
+    def forget_programs(self) -> None:
+        self._graphs.clear()
 
     def keep_weights(self, job: Job) -> None:
         self._kept = load_entries(job, self._trained, self.sharding)

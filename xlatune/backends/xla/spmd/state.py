@@ -23,7 +23,11 @@ _ITERATION = "/iteration"
 def load_state(job: Job, layout: Layout, sharding: Sharding) -> Tensors:
     state = load_entries(job, layout.entries, sharding)
     state |= {name: sharding.put_whole(buffer) for name, (*_, buffer) in layout.buffers.items()}
-    return state | {name: sharding.put(torch.zeros(()).expand(at.shape), at) for name, at in layout.sums.items()}
+    return state | zero_sums(layout, sharding)
+
+
+def zero_sums(layout: Layout, sharding: Sharding) -> Tensors:
+    return {name: sharding.put(torch.zeros(()).expand(at.shape), at) for name, at in layout.sums.items()}
 
 
 def load_entries(job: Job, entries: dict[str, Entry], sharding: Sharding) -> Tensors:

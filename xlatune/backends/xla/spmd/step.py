@@ -64,8 +64,9 @@ class Step:
 
     def __init__(self, job: Job, sharding: Sharding, kernels: Kernels) -> None:
         config, optimizer = job.config, job.optimizer
-        self._config, self._optimizer, self._sharding, self._kernels = config, optimizer, sharding, kernels
-        self._meta_model, self.objective, self._has_whole_base = job.meta_model, job.objective, job.whole_base
+        self.follow(job)
+        self._sharding, self._kernels = sharding, kernels
+        self._meta_model, self._has_whole_base = job.meta_model, job.whole_base
         self._model, self.beside = job.meta_model.language_model(), job.beside
         _check_rotary(self._model)
         self._in_int8 = int8_layers(job.meta_model.layers) if config.matmul_precision == "int8" else []
@@ -75,10 +76,18 @@ class Step:
         use_kernel(self._model, kernels.experts)
         self.layout = Layout(job, sharding.mesh, repeats, optimizer, self.accumulates)
 
+    def follow(self, job: Job) -> None:
+        """Its own job, or one that has the same layout."""
+        self._config, self._optimizer, self.objective = job.config, job.optimizer, job.objective
+
     @property
     def functions(self) -> list[Callable[[Tensors], Tensors]]:
         """Those that make a training step. The first runs once for each micro-batch."""
         return [self.accumulate, self.update] if self.accumulates else [self.train]
+
+    @property
+    def seed(self) -> int:
+        return self._config.seed
 
     def numbers(self, update: Update) -> Tensor:
         return torch.tensor(numbers_of(update, self._optimizer))

@@ -4,12 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from xlatune.config.criterion import OF_ANSWERS
 from xlatune.errors import UserError
-from xlatune.evaluation.held_out import Question
 from xlatune.generation.replies import Reply, final_answer
+from xlatune.grading.questions import Question
 from xlatune.utils.console import warn
-
-MARKS = ("exact_match", "stopped", "tool_calls_parsed", "tool_calls_matched")
 
 
 class Marker:
@@ -24,6 +23,10 @@ class Marker:
 
     def final(self, text: str) -> str | None:
         return final_answer(self._pattern, text) if self._pattern else text
+
+    def names(self, question: Question) -> list[str]:
+        """Of the marks that an answer to it gets."""
+        return [name for name in self.marks(question.reply, question.reply, True) if name in OF_ANSWERS]
 
     def marks(self, wanted: Reply, given: Reply, has_stopped: bool) -> dict[str, Any]:
         """Calls match if they name the same tools with the same arguments, in any order."""

@@ -1,0 +1,1 @@
+"""`xlatune compare`: several models on the same unseen examples."""

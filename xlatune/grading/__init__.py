@@ -1,0 +1,1 @@
+"""Generated answers, held against references and given to the user's functions."""
