@@ -28,6 +28,7 @@ def test_no_platforms_file_has_moved():
     assert [pattern for pattern in patterns if not any(ROOT.glob(pattern))] == []
 
 
+@pytest.mark.slow
 def test_a_changed_notebook_is_run_although_that_is_slow():
     tests = PLATFORMS["called_for"](list(PLATFORMS["NOTEBOOKS"]))
     command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet", "--tier=quick", *tests]

@@ -57,6 +57,7 @@ def test_a_streamed_run_is_made_longer_along_the_same_curve(settings):
     assert runs.facts(given["output_dir"])["fingerprints"]["stream"]
 
 
+@pytest.mark.slow(but=["2"])
 @pytest.mark.parametrize("seed", range(6))
 def test_no_example_of_a_stream_repeats_and_reading_on_changes_no_earlier_step(seed):
     """Long examples are cut, and some are held out, so a count of the tokens read says too much."""

@@ -58,6 +58,7 @@ def test_without_flock_the_token_cache_never_waits(no_flock, chat_files, tmp_pat
     assert len([path for path in tmp_path.glob("tokens/*") if path.is_dir()]) == 1
 
 
+@pytest.mark.slow(but=["None"])
 @pytest.mark.parametrize("left", [None, b'{"owner": "gone"}'])
 def test_of_two_that_start_together_on_s3_one_gets_the_lease(tmp_path, left):
     """Both read the lease before either writes, and the second writes only after the first has checked its own."""

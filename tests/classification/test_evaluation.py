@@ -39,6 +39,7 @@ def by_scikit_learn(kind, logits, rows):
     }
 
 
+@pytest.mark.slow(but=["single"])
 @pytest.mark.parametrize("kind", ["single", "multi", "regression"])
 def test_the_figures_are_scikit_learns_beside_two_baselines(kind, finished, tiny_model, tmp_path):
     output, rows = shutil.copytree(finished(kind), tmp_path / "run"), noisy(kind)
@@ -75,6 +76,7 @@ def test_a_group_that_was_trained_on_is_left_out(classify, cpu, tmp_path):
         assert (tuned["examples"], tuned["seen_in_training"]) == counts
 
 
+@pytest.mark.slow
 def test_the_report_has_the_confusion_the_calibration_and_the_worst_mistakes(classify, cpu, tmp_path):
     rows = [one | {"label": f"<i>{one['label']}", "text": f"<b>{one['text']}"} for one in noisy("single")]
     known = [one | {"label": f"<i>{one['label']}"} for one in job.records(60)]

@@ -26,6 +26,7 @@ def shares_by(model, texts=TEXTS, **options):
     return torch.tensor([list(one["probabilities"].values()) for one in found])
 
 
+@pytest.mark.slow(but=["soft"])
 @pytest.mark.parametrize("kind", job.PROBLEMS)
 def test_predict_gives_what_plain_peft_gives(kind, finished, tiny_model):
     logits, found = (

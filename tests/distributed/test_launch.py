@@ -75,7 +75,7 @@ def test_an_adapter_made_by_the_user_trains_and_saves_under_fsdp(cpu, settings, 
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "srun"])
-@pytest.mark.slow(but=["torchrun", "srun"])
+@pytest.mark.slow(but=["srun"])
 def test_other_launchers_give_the_same_curve(settings, curve, launcher):
     given, port = settings(2), str(free_port())
     if launcher == "srun":
@@ -93,7 +93,7 @@ def test_other_launchers_give_the_same_curve(settings, curve, launcher):
 
 @pytest.mark.parametrize("launcher", ["xlatune", "srun"])
 @pytest.mark.parametrize("fault", ["raises", "is killed"])
-@pytest.mark.slow(but=["*-srun", "is killed-*"])
+@pytest.mark.slow(but=["raises-srun", "is killed-srun"])
 def test_when_one_process_fails_all_end_and_each_host_shows_the_cause(settings, tmp_path, launcher, fault):
     """Elsewhere: the kernel kills one rank with signal 9 and no explanation, and the others wait."""
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE if fault == "raises" else "")

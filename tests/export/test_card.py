@@ -81,6 +81,7 @@ def run_snippet(settings, tmp_path, capsys, base, record, **changes):
 HELLO = {"messages": [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "blue owl"}]}
 
 
+@pytest.mark.slow(but=["lfm2-True"])
 @pytest.mark.parametrize("use_peft", [True, False])
 @pytest.mark.parametrize("name", ["qwen3.5", "lfm2"])
 def test_the_snippet_answers_and_stops(miniature, settings, tmp_path, capsys, name, use_peft):

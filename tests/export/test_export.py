@@ -67,7 +67,7 @@ def test_the_merged_model_gives_the_adapters_logits(settings, chat_files, tmp_pa
 @pytest.mark.parametrize(
     ("backend", "tied", "use_peft"), [("cpu", True, True), ("xla", False, True), ("cpu", True, False)]
 )
-@pytest.mark.slow(but=["cpu-*"])
+@pytest.mark.slow(but=["cpu-True-True"])
 def test_a_base_model_learns_its_new_tokens_and_stops_on_them(xla, cpu, settings, tmp_path, backend, tied, use_peft):
     words = tiny.tokenizer(None, ["<eos>"])
     base = tiny.model(tmp_path / "base", words=words, vocab_size=len(words), tie_word_embeddings=tied, eos_token_id=0)

@@ -76,7 +76,7 @@ def assert_is_the_base_where_untrained(result, base, untrained):
     assert not [name for name in same if name.endswith("o_proj.weight") and not re.search(untrained, name)]
 
 
-@pytest.mark.slow(but=["qwen3.5-moe", "gemma4"])
+@pytest.mark.slow(but=["qwen3.5-moe"])
 def test_an_adapter_from_inspection_to_answers(given, tmp_path, capsys):
     base, run = given["model_name_or_path"], given["output_dir"]
     given |= {"use_peft": True, "lora_r": 16, "max_steps": STEPS}
@@ -110,6 +110,7 @@ def test_an_adapter_from_inspection_to_answers(given, tmp_path, capsys):
     assert_is_the_base_where_untrained(merged, base, f"{UNUSED}|{FROZEN}")
 
 
+@pytest.mark.slow(but=["llama3.2", "gpt-oss"])
 def test_a_full_result_is_the_base_where_it_was_not_trained(given):
     base, result = given["model_name_or_path"], given["output_dir"]
     train(given | {"max_steps": STEPS // 2, "weight_decay": 0.1})

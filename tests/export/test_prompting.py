@@ -96,6 +96,7 @@ def test_a_run_on_pairs_of_texts_is_prompted_with_text_and_its_label_is_shown(tu
     assert miniatures.template_of(run) == miniatures.template_of(base)
 
 
+@pytest.mark.slow
 def test_a_run_that_reasons_has_the_switch_on(tune, miniature, tmp_path, capsys):
     base, answer = miniature("qwen3.5"), {"role": "assistant", "reasoning_content": "red cat", "content": "owl"}
     run = tune({"messages": [*ASKED, answer]}, model_name_or_path=base, system_prompt="brief")["output_dir"]

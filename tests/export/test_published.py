@@ -62,6 +62,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.slow(but=["paths and patterns"])
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_an_adapter_trained_on_the_text_class_is_one_of_the_published_class(miniature, tmp_path, kind):
     base, run = miniature("qwen3.5"), tmp_path / "run"
@@ -87,6 +88,7 @@ def test_an_adapter_trained_on_the_text_class_is_one_of_the_published_class(mini
         assert results.shapes(further.args.output_dir) == results.shapes(run)
 
 
+@pytest.mark.slow(but=["from_pretrained-gemma3"])
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma3"])
 @pytest.mark.parametrize("load", [published, AutoModelForCausalLM.from_pretrained])
 def test_a_loaded_model_is_saved_and_merged_under_its_publishers_names(miniature, tmp_path, name, load):

@@ -43,6 +43,7 @@ def assert_as_transformers(found, model, tolerance=1e-4):
     assert any(None in own and own[-1] for own in found["log_probs"][1])
 
 
+@pytest.mark.slow(but=["llama3.2", "qwen3.5-moe"])
 @pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_a_miniature_answers_as_in_transformers(xla, miniature, name):
     given = {"model_name_or_path": miniature(name)}
@@ -68,6 +69,7 @@ def test_every_other_way_to_hold_the_model_answers_alike(xla, classic, cpu, tiny
     )
 
 
+@pytest.mark.slow
 def test_4_bit_weights_answer_as_in_bitsandbytes(xla, tiny_model):
     from transformers import BitsAndBytesConfig
 
@@ -107,7 +109,7 @@ def test_inductors_layers_answer_alike(miniature, name, capsys):
     assert found["compiled_decoding"] and "warning" not in capsys.readouterr().err
 
 
-@pytest.mark.slow(but=["gemma3"])
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "glm4.7-flash"])
 def test_the_kernel_for_a_cache_answers_alike(xla, miniature, name):
     given = {"model_name_or_path": miniature(name), "attention_kernel": "splash"}

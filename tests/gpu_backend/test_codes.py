@@ -115,7 +115,7 @@ def test_two_devices_compute_with_the_stored_codes_in_16_bits(cpu, settings, dee
 
 
 @pytest.mark.parametrize(("mesh", "shards"), [("fsdp=4", 4), ("data=2,fsdp=2", 2)])
-@pytest.mark.slow(but=["data=*"])
+@pytest.mark.slow
 def test_sharded_codes_match_transformers(cpu, settings, chat_files, deep_model, mesh, shards):
     path, records = chat_files["few"]
     given = settings(4, model_name_or_path=deep_model, mesh=mesh, max_steps=2, **QLORA, **EXACT)

@@ -43,6 +43,7 @@ def test_a_model_that_fits_trains_as_if_float16_had_been_asked_for(settings):
     torch.testing.assert_close(*(runs.final_state(one["output_dir"]) for one in (tried, asked)), rtol=0, atol=0)
 
 
+@pytest.mark.slow(but=["activations"])
 @pytest.mark.parametrize("what", FACTORS)
 def test_one_that_overflows_starts_over_in_float32_and_resumes_so(settings, tiny_model, tmp_path, capsys, what):
     shared = AS_ON_A_T4 | {"model_name_or_path": scaled(tiny_model, tmp_path / "model", FACTORS[what])}
@@ -54,6 +55,7 @@ def test_one_that_overflows_starts_over_in_float32_and_resumes_so(settings, tiny
     assert runs.column(tried["output_dir"]) == runs.column(asked["output_dir"])
 
 
+@pytest.mark.slow
 def test_a_chat_starts_over_before_it_reads_a_question(settings, tiny_model, tmp_path, capsys):
     model = scaled(tiny_model, tmp_path / "model", FACTORS["activations"])
     train(given := settings(**AS_ON_A_T4, model_name_or_path=model))

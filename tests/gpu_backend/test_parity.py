@@ -24,6 +24,7 @@ def in_4bit(folder, **options):
     return model
 
 
+@pytest.mark.slow(but=["full", "lora"])
 @pytest.mark.parametrize("method", runs.METHODS)
 def test_losses_gradients_and_saved_model_match_transformers(cpu, settings, chat_files, tiny_model, method):
     path, held_out = chat_files["held_out"]
@@ -77,7 +78,7 @@ def test_a_process_with_no_example_and_no_row_of_a_tensor_keeps_step(cpu, settin
 
 
 @pytest.mark.parametrize("method", ["lora", "dora"])
-@pytest.mark.slow(but=["lora"])
+@pytest.mark.slow
 def test_4bit_adapters_shard_with_no_wrap_policy_or_storage_type(cpu, settings, chat_files, tiny_model, method):
     """Elsewhere: peft and accelerate disagree on the policy, and FSDP cannot flatten integer tensors."""
     shared = {
@@ -92,6 +93,7 @@ def test_4bit_adapters_shard_with_no_wrap_policy_or_storage_type(cpu, settings, 
     runs.assert_matches_oracle(cpu(2).train(given), oracle.train(given, chat_files["few"][1], in_4bit(tiny_model)))
 
 
+@pytest.mark.slow(but=["options0"])
 @pytest.mark.parametrize(
     "options", [{}, {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": ["lm_head", "o_proj"]}]
 )
@@ -107,7 +109,7 @@ def test_a_model_published_in_4_bits_loads_as_it_is(cpu, settings, chat_files, t
     ("dtype", "changes"),
     [("bfloat16", {}), ("float16", {}), ("bfloat16", {"use_peft": True, "use_dora": True, "load_in_4bit": True})],
 )
-@pytest.mark.slow(but=["float16-*"])
+@pytest.mark.slow
 def test_16_bit_runs_save_and_go_on_unchanged(cpu, settings, chat_files, tiny_model, dtype, changes):
     """Elsewhere: saving under pure bf16 ends in "Expects full precision"."""
     path, held_out = chat_files["held_out"]

@@ -44,6 +44,7 @@ def test_the_result_scores_what_the_log_said(case, graded, tiny_model, cpu, xla)
     assert "letters" not in evaluated(output, "--backend", "cpu", "--generate", "false")["tuned"]
 
 
+@pytest.mark.slow(but=["whole conversations", "pairs", "question"])
 @pytest.mark.parametrize("case", ["turns", "whole conversations", "ignored column", "pairs", "texts", "question"])
 def test_a_metric_gets_what_a_reward_would(case, graded, tmp_path):
     texts = [[turn["content"] for turn in one["messages"]] for one in HELD_OUT]

@@ -69,6 +69,7 @@ def test_a_records_answers_do_not_depend_on_its_place_or_on_the_devices(
     assert on_xla.result()[::-1] == lines
 
 
+@pytest.mark.slow(but=["full"])
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_run_its_checkpoint_and_its_exports_answer_as_they_do_in_transformers(
     generated, questions, settings, tiny_model, chat_files, tmp_path, method

@@ -48,6 +48,7 @@ def test_a_killed_job_of_1000_prompts_ends_with_the_same_file_as_an_unbroken_one
     assert [line["id"] for line in lines_of(path)] == list(range(1000))
 
 
+@pytest.mark.slow(but=["parquet"])
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_max_minutes_leaves_a_readable_file_and_the_same_command_completes_it(tiny_model, tmp_path, suffix, capsys):
     given = DRAWN | {"dataset_name": prompts(tmp_path, 140), "num_generations": 2, "max_new_tokens": 3}

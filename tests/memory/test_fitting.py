@@ -43,6 +43,7 @@ def test_the_fastest_plan_that_fits_keeps_the_global_batch(given, gib, chosen):
     assert (config.per_device_train_batch_size, config.gradient_accumulation_steps, config.remat) == chosen
 
 
+@pytest.mark.slow(but=["1-8-False"])
 @pytest.mark.parametrize(("gib", "batch_size", "remat"), [(1, 8, False), (0.04, 8, "mlp"), (1e-6, 1, True)])
 def test_every_plan_gives_the_same_curve(cpu, settings, gib, batch_size, remat):
     output = cpu(1).train(settings(device_memory_gib=gib, use_peft=True))

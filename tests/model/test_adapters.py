@@ -128,6 +128,7 @@ def test_no_tensor_of_a_given_adapter_goes_unused(tiny_model, tmp_path, capfd, n
     assert "This run began so" in capfd.readouterr().err
 
 
+@pytest.mark.slow(but=["cpu-granitemoe", "cpu-gpt_oss"])
 @pytest.mark.parametrize(
     ("backend", "kind"), [("cpu", "granitemoe"), ("xla", "granitemoe"), ("cpu", "gpt_oss"), ("cpu", "phimoe")]
 )

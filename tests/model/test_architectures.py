@@ -37,7 +37,7 @@ NAMED = {
 
 
 @pytest.mark.parametrize("model_type", NAMED)
-@pytest.mark.slow(but=["gemma2", "gpt2", "mixtral"])
+@pytest.mark.slow(but=["gemma2"])
 def test_a_named_architecture_matches_transformers(xla, cpu, settings, chat_files, tmp_path, model_type):
     """Full fine-tuning, so that every gradient is compared."""
     model = any_model.model(tmp_path, model_type, **NAMED[model_type])
@@ -66,7 +66,7 @@ def test_a_named_architecture_matches_transformers(xla, cpu, settings, chat_file
         ("llava", {}),
     ],
 )
-@pytest.mark.slow(but=["qwen3_moe-*", "gemma3-*"])
+@pytest.mark.slow(but=["gemma3-changes2"])
 def test_an_adapter_on_experts_or_beside_a_vision_tower_reloads(
     xla, settings, chat_files, tmp_path, model_type, changes
 ):
@@ -85,6 +85,7 @@ def test_a_multimodal_checkpoint_trains_as_its_text_class_and_keeps_its_own(cpu,
     assert json.loads(Path(output, "config.json").read_text())["architectures"] == ["Qwen3_5ForConditionalGeneration"]
 
 
+@pytest.mark.slow(but=["phimoe-router"])
 @pytest.mark.parametrize(
     ("model_type", "layer"), [("phimoe", "router"), ("deepseek_v4", "o_a_proj"), ("falcon_h1", "out_proj")]
 )
@@ -101,7 +102,7 @@ def test_the_default_adapter_skips_a_layer_that_takes_none(cpu, settings, chat_f
     ("model_type", "changes"),
     [("llama4_text", {"attention_chunk_size": 32}), ("deepseek_v32", {"index_topk": 160})],
 )
-@pytest.mark.slow(but=["llama4*"])
+@pytest.mark.slow
 def test_a_model_with_chunked_or_sparse_attention_gets_a_sequence_for_each_example(
     xla, cpu, settings, chat_files, tmp_path, model_type, changes
 ):
@@ -150,7 +151,7 @@ MIXTURE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_
 
 
 @pytest.mark.parametrize(("looped", "recomputes", "changes"), [(0, True, MIXTURE), (4, False, {})])
-@pytest.mark.slow(but=["4-*"])
+@pytest.mark.slow
 def test_layers_that_share_keys_get_their_gradients(
     xla, cpu, settings, chat_files, tmp_path, looped, recomputes, changes
 ):

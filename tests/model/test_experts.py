@@ -41,7 +41,7 @@ def test_sorted_rows_give_what_each_token_gets_from_its_own_experts(kind, seed):
 @pytest.mark.parametrize(
     ("mesh", "kernel"), [("fsdp=4", "plain"), ("expert=4", "plain"), ("expert=2,tensor=2", "megablox")]
 )
-@pytest.mark.slow(but=["expert=*"])
+@pytest.mark.slow(but=["expert=2,tensor=2-megablox"])
 def test_one_graph_takes_any_routing(xla, settings, mesh, kernel):
     errors = xla(4).call(inside.routing_errors, xla(4).settings(settings(mesh=mesh)), kernel)
     assert len(errors) == 4 and max(errors) < 1e-4

@@ -24,6 +24,7 @@ def as_trained(folder, name):
     return oracle.load(folder)
 
 
+@pytest.mark.slow(but=["llama3.2", "qwen3.5-moe"])
 @pytest.mark.parametrize("name", miniatures.FAMILIES)
 def test_packed_it_matches_transformers(xla, cpu, settings, chat_files, miniature, name):
     shared = {"model_name_or_path": miniature(name), **LONG}

@@ -40,6 +40,7 @@ def token_rows(output):
     return json.loads(Path(output, "adapter_config.json").read_text())["trainable_token_indices"]
 
 
+@pytest.mark.slow(but=["cpu-True", "cpu-False"])
 @pytest.mark.parametrize(("backend", "tied"), [("cpu", True), ("cpu", False), ("xla", False)])
 def test_a_base_model_with_a_template_learns_to_stop(xla, settings, tmp_path, capfd, backend, tied):
     base, data = base_model(tmp_path / "base", tied), tiny.write_jsonl(tmp_path / "data.jsonl", chats("moon"))
@@ -110,6 +111,7 @@ def _with_add_adapter(model):
     return model
 
 
+@pytest.mark.slow(but=["0-True-*", "8-*"])
 @pytest.mark.parametrize(
     ("spare_rows", "tied", "adapter"),
     [

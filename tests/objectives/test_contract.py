@@ -42,7 +42,7 @@ def test_the_new_objective_is_short():
         ("cpu", 2, 2, {"gradient_accumulation_steps": 2, "use_peft": True}),
     ],
 )
-@pytest.mark.slow(but=["xla-4-4-*", "cpu-*"])
+@pytest.mark.slow(but=["cpu-2-2-changes3"])
 def test_a_new_objective_trains_to_its_oracles_curve(
     xla, classic, cpu, settings, chat_files, tiny_model, backend, devices, batch_shards, changes
 ):

@@ -67,7 +67,7 @@ def assert_matches(output, wanted):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.slow(but=["sigmoid", "orpo", "sft", "kto"])
+@pytest.mark.slow(but=["sigmoid", "kto"])
 def test_each_loss_on_two_processes(case, cpu, name):
     loss = {"loss_type": [name], **LOSSES[name]}
     given = case(loss, 2, gradient_accumulation_steps=2)
@@ -78,6 +78,7 @@ def test_each_loss_on_two_processes(case, cpu, name):
     assert runs.facts(given["output_dir"])["objective"] == "dpo"
 
 
+@pytest.mark.slow(but=["pairs"])
 @pytest.mark.parametrize(
     ("loss", "changes"),
     [

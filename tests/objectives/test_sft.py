@@ -32,6 +32,7 @@ def test_a_steps_accuracy_is_the_share_of_its_trained_tokens_that_are_the_most_l
         assert runs.column(output, "mean_token_accuracy") == pytest.approx([wanted], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_line_that_spans_a_stop_has_the_accuracy_of_all_its_steps(settings, learned):
     shared = {"model_name_or_path": learned, "backend": "cpu", "max_steps": 4}
     each = runs.column(train(settings(**shared)).output_dir, "mean_token_accuracy")

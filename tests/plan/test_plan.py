@@ -137,6 +137,7 @@ def test_elementwise_work_costs_only_the_arrays_that_it_reads():
     assert seconds == pytest.approx((2_000_000 + 4000) / 8.1e11)
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_is_told_what_would(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     found = plan(model_name_or_path=tmp_path, tpu="v5e-1", use_peft=True, max_length=2048, compile=False)
@@ -203,6 +204,7 @@ def test_a_loop_counts_for_each_iteration_and_a_collective_once_however_it_is_fu
 ANSWERING = "--use_peft --max_length 128 --per_device_train_batch_size 1 --sample_prompts Hello --json"
 
 
+@pytest.mark.slow
 def test_for_one_more_token_the_weights_stay_where_they_are(tmp_path):
     """Through the CPU's partitioner. The base is made too large to be held whole."""
     tiny.model(tmp_path, hidden_size=1024, intermediate_size=2048, num_attention_heads=8, vocab_size=2048)

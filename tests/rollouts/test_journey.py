@@ -72,7 +72,7 @@ def test_a_notebooks_cell_defines_the_reward(grpo, cpu):
     assert found["tuned"]["reward"] == pytest.approx(result.log_history[-1]["eval_reward"])
 
 
-@pytest.mark.slow(but=["GRPO"])
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["GRPO", "RLOO"])
 def test_a_trl_script_gives_the_commands_run(name, grpo, cpu, policy, tmp_path):
     import trl

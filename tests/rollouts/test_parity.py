@@ -46,7 +46,7 @@ def calls_with_no_room(line, settings):
     return len(turns[-1].get("tool_calls") or ()) * (is_full and may_call)
 
 
-@pytest.mark.slow(but=["grpo-tools", "off-policy"])
+@pytest.mark.slow(but=["off-policy"])
 @pytest.mark.parametrize("case", CASES)
 def test_ten_steps_have_trls_losses_and_gradients(case, grpo, cpu, trl, calling_policy, tuned_adapter):
     settings = grpo(max_steps=10, shuffle_dataset=False, **CASES[case])
@@ -127,7 +127,7 @@ def test_so_it_is_by_the_classic_wrapper(on_one_process, grpo, classic):
     assert_same_run(classic.train(grpo(**MIXED, xla_strategy="classic")), on_one_process)
 
 
-@pytest.mark.slow(but=["cpu"])
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_tools_give_one_run_on_several_devices(backend, grpo, cpu, calling_policy, request):
     own = {"model_name_or_path": calling_policy, "environment_factory": f"{job.HERE}:Counter", "max_length": 1024}

@@ -90,7 +90,7 @@ RECORD = r"prompts.jsonl, record 12, whose answer ends in"
 HANGS = r"did not return within reward_timeout, 0.3 s \(job.py, line \d+\), for .*"
 
 
-@pytest.mark.slow(but=["raises", "backtracks"])
+@pytest.mark.slow(but=["backtracks"])
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

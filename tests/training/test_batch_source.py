@@ -61,6 +61,7 @@ def stop_and_resume(settings, samples):
     assert train(settings, **objects()).step == STEPS
 
 
+@pytest.mark.slow(but=["xla-4-column", "cpu-2-answers"])
 @pytest.mark.parametrize("samples", [False, True], ids=["column", "answers"])
 @pytest.mark.parametrize(("backend", "devices"), [("xla", 4), ("cpu", 2)])
 def test_they_train_stop_and_resume(xla, cpu, settings, weighted, tiny_model, backend, devices, samples):

@@ -38,6 +38,7 @@ def test_a_metric_by_itself_keeps_the_best_checkpoint_and_the_last_result(graded
     assert runs.facts(output)["exported_step"] == 6 and "Step 2 has the highest" in capsys.readouterr().err
 
 
+@pytest.mark.slow(but=["4"])
 @pytest.mark.parametrize("step", [4, 5])
 def test_the_best_step_and_the_patience_survive_a_resume(step, graded):  # noqa: F811
     whole, stopped = (graded("scripted", **SCRIPTED, early_stopping_patience=2) for _ in range(2))
@@ -64,6 +65,7 @@ def test_patience_ends_where_transformers_callback_does():
             assert best.is_out_of_patience(history) == control.should_training_stop
 
 
+@pytest.mark.slow(but=["dpo", "regression"])
 @pytest.mark.parametrize("case", ["sft", "dpo", "classify", "regression"])
 def test_every_objective_takes_its_own_figures(case, settings, classify, cpu, tmp_path):  # noqa: F811
     pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", preferences.pairs(60))

@@ -139,6 +139,7 @@ def test_a_given_adapter_is_the_reference_and_the_base_of_eval(dpo, sft, tiny_mo
     assert_eval_agrees(evaluated(output, "--adapter_name_or_path", sft), expected)
 
 
+@pytest.mark.slow(but=["model"])
 @pytest.mark.parametrize("kind", ["adapter", "model"])
 def test_a_named_reference_is_loaded_before_the_model_and_not_beside_it(dpo, cpu, sft, tiny_model, tmp_path, kind):
     name = sft if kind == "adapter" else tiny.model(tmp_path / "other", num_hidden_layers=1)

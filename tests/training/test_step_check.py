@@ -41,6 +41,7 @@ def test_a_right_step_of_each_family_passes(settings, miniature, name):
     assert verdict["fault"] is None and verdict["errors"]["gradient"] < 1e-3
 
 
+@pytest.mark.slow(but=["embedding"])
 @pytest.mark.parametrize(
     "changes",
     [

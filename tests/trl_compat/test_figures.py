@@ -20,6 +20,7 @@ def trainer_for(model, folder, callbacks=(), **changes):
     return xlatune.SFTTrainer(model, args, None, CHATS, CHATS[:3], callbacks=list(callbacks), **changes)
 
 
+@pytest.mark.slow(but=["log", "compute_metrics"])
 @pytest.mark.parametrize("how", ["log", "metrics", "logs", "compute_metrics"])
 def test_a_scripts_own_figure_chooses_the_best_step_and_stops_early(how, tiny_model, tmp_path):
     class Scoring(TrainerCallback):

@@ -17,6 +17,7 @@ def assert_same(model, other):
     torch.testing.assert_close(model(TOKENS).logits, other(TOKENS).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow(but=["a loaded model"])
 @pytest.mark.parametrize(
     ("load", "given"),
     [(oracle.load, {}), (str, {"use_peft": True, "lora_r": 4})],

@@ -59,7 +59,7 @@ def assert_holds(folder, checkpoint):
         pytest.param(DPOTrainer, oracle.load, {"peft_config": LoraConfig()}, id="dpo, loaded, lora"),
     ],
 )
-@pytest.mark.slow(but=["sft, a name*", "sft, loaded*", "dpo, loaded*"])
+@pytest.mark.slow(but=["dpo, loaded, lora"])
 def test_all_is_of_that_step_and_the_run_resumes_on_its_curve(tiny_model, tmp_path, kind, load, given):
     whole, output, model = tmp_path / "whole", tmp_path / "run", load(tiny_model)
     unbroken = build(kind, load(tiny_model), whole, eval_steps=1, save_steps=1, **given)
@@ -132,6 +132,7 @@ def without_template(tmp_path_factory):
     return tiny.model(folder, words=words, attention_bias=True, vocab_size=len(words), eos_token_id=0)
 
 
+@pytest.mark.slow(but=["a name"])
 @pytest.mark.parametrize("load", [str, oracle.load], ids=["a name", "loaded"])
 def test_a_second_train_goes_on_from_an_adapter_with_token_rows(without_template, tmp_path, load):
     given = {"peft_config": LoraConfig(), "eval_on_start": True, "max_steps": 2}

@@ -50,6 +50,7 @@ def as_text(record):
     return " / ".join(turn["content"] for turn in record.get("turns") or record["messages"])
 
 
+@pytest.mark.slow(but=["a PeftModel"])
 @pytest.mark.parametrize(
     ("load", "settings", "given"),
     [

@@ -52,7 +52,7 @@ def loss(model, folder, records):
 
 
 @pytest.mark.parametrize("name", RUNS)
-@pytest.mark.slow(but=["smolvlm", "qwen3.5"])
+@pytest.mark.slow(but=["qwen3.5"])
 def test_eval_gives_the_losses_and_answers_of_transformers(trained, xla, miniature, held_out, name):
     output, records = trained(name), held_out[1]
     words = output, "--generate", f"--max_new_tokens={NEW}"
@@ -161,6 +161,7 @@ def test_a_plan_counts_the_images_and_a_tower_that_learns(miniature, pictured):
     assert blind < frozen < learning
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_the_images(miniature, pictured):
     with patch("IPython.display.display") as display:
         notebook.inspect({"model_name_or_path": miniature("smolvlm"), "dataset_name": pictured[0]}, examples=3)

@@ -49,6 +49,7 @@ def test_every_gradient_matches_transformers(xla, cpu, seeing, pictured, name):
     assert all(shard * 4 == whole for whole, shard in seen["sizes"].values() if whole >= 2**15)
 
 
+@pytest.mark.slow(but=["gemma3-changes1-adapter1"])
 @pytest.mark.parametrize(
     ("name", "changes", "adapter"),
     [

@@ -20,6 +20,7 @@ from xlatune.training.inputs import RunInputs
 from xlatune.training.launch import _in_this_rank
 
 
+@pytest.mark.slow(but=["changes0"])
 @pytest.mark.parametrize("changes", [{}, {"use_peft": True, "gradient_accumulation_steps": 2}])
 def test_one_replica_matches_transformers(classic, settings, chat_files, tiny_model, changes):
     path, held_out = chat_files["held_out"]
@@ -84,7 +85,7 @@ def replicas():
 
 
 @pytest.mark.parametrize("changes", [{}, {"use_peft": True, "gradient_accumulation_steps": 2}])
-@pytest.mark.slow(but=["changes0"])
+@pytest.mark.slow
 def test_two_replicas_hold_half_each_and_match_transformers(replicas, settings, chat_files, tmp_path, changes):
     shared = {"model_name_or_path": tiny.model(tmp_path, num_hidden_layers=1), "adam_epsilon": 1e-5, "max_steps": 2}
     given = settings(2, "few", backend="xla", xla_strategy="classic", **shared, **changes)

@@ -52,7 +52,7 @@ def tuned(xla, settings, chat_files):
         ("qlora", 8, {"mesh": "fsdp=4,context=2", "per_device_train_batch_size": 2}),
     ],
 )
-@pytest.mark.slow(but=["full-4-*", "qlora-4-*"])
+@pytest.mark.slow(but=["full-4-layout0"])
 def test_it_gives_the_tuned_curve_sharded(xla, settings, chat_files, tuned, method, devices, layout):
     given = settings(
         devices, max_steps=4, eval_dataset_name=chat_files["held_out"][0], **METHODS[method] | SAFE | layout
@@ -73,7 +73,7 @@ def test_it_matches_transformers_with_no_private_call(xla, settings, chat_files)
 
 
 @pytest.mark.parametrize(("name", "strategy"), [("gemma4", "fsdpv2"), ("qwen3.5-moe", "fsdpv2"), ("gemma4", "classic")])
-@pytest.mark.slow(but=["qwen3.5*"])
+@pytest.mark.slow
 def test_shared_keys_experts_and_recurrences_keep_their_gradients(
     xla, classic, settings, chat_files, miniature, name, strategy
 ):
@@ -83,7 +83,7 @@ def test_shared_keys_experts_and_recurrences_keep_their_gradients(
     runs.assert_matches_oracle(output, expected, 1e-3, has_buffers=True)
 
 
-@pytest.mark.slow(but=["loop"])
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["loop", "plain"])
 def test_experts_stay_in_place_unless_a_private_call_fails(xla, settings, chat_files, miniature, kernel):
     shared = {"model_name_or_path": miniature("qwen3-moe"), **LONG, "max_steps": 3}
@@ -106,6 +106,7 @@ def test_a_run_moves_between_the_two(xla, settings, tuned):
     assert runs.column(xla(4).train(given)) == pytest.approx(runs.column(tuned("lora")), abs=1e-4)
 
 
+@pytest.mark.slow(but=["from_shards-error0"])
 @pytest.mark.parametrize(
     ("call", "error"),
     [

@@ -75,6 +75,7 @@ def test_attention_in_blocks_matches_torch_across_block_edges(xla, settings, win
     )
 
 
+@pytest.mark.slow
 def test_a_graph_of_3200_parameters_runs(xla):
     """From that count on, torch_xla passes them as one tuple. A large model that is not scanned has so many."""
     expected = [[number + place + 1.0 for place in range(4)] for number in range(3200)]

@@ -52,6 +52,7 @@ def test_a_wrong_kernel_is_dropped(xla, settings):
     assert runs.column(given["output_dir"]) == runs.column(xla(1).train(settings()))
 
 
+@pytest.mark.slow
 def test_the_splash_kernel_passes_its_check_in_bf16_and_the_run_stays_close(xla, settings):
     output = xla(1).train(settings(attention_kernel="splash", dtype="bfloat16", max_steps=2))
     assert runs.facts(output)["attention_kernel"] == "splash"

@@ -57,6 +57,7 @@ def distance(output, expected):
     return ((ours - theirs).norm() / theirs.norm()).item()
 
 
+@pytest.mark.slow(but=["True-True"])
 @pytest.mark.parametrize(("use_peft", "for_tpu"), [(True, True), (False, False)])
 def test_training_is_rounded_and_evaluation_is_not(xla, settings, chat_files, wide, use_peft, for_tpu):
     path, records = chat_files["few"]
@@ -72,6 +73,7 @@ def test_training_is_rounded_and_evaluation_is_not(xla, settings, chat_files, wi
         xla(4).train(given | {"matmul_precision": "default"})
 
 
+@pytest.mark.slow
 def test_a_tpu_gathers_and_multiplies_bytes(wide):
     flags = "--tpu v5e-4 --mesh fsdp=4 --use_peft --max_length 128 --matmul_precision int8 --json"
     _, text = partitioned(["plan", "--model_name_or_path", wide, *flags.split()])

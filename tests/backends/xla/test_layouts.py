@@ -97,6 +97,7 @@ def test_qlora_matches_the_cpu_backend_and_moves_to_it(xla, cpu, settings):
     assert abs(unbroken[0] - runs.column(cpu(1).train(settings(1, max_steps=1)))[0]) > 1e-3
 
 
+@pytest.mark.slow
 def test_qdora_on_a_model_published_in_4_bits_matches_transformers(xla, settings, chat_files, tiny_model, tmp_path):
     model = in_4bit(tiny_model, bnb_4bit_use_double_quant=True)
     model.save_pretrained(tmp_path)

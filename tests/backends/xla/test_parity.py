@@ -8,6 +8,7 @@ from tests.support import oracle, runs, tiny
 EXACT = {"data": "few", "weight_decay": 0.1, "adam_epsilon": 1e-5}
 
 
+@pytest.mark.slow(but=["full", "lora"])
 @pytest.mark.parametrize("method", runs.METHODS)
 def test_losses_gradients_and_saved_model_match_transformers(xla, settings, chat_files, tiny_model, method):
     path, held_out = chat_files["held_out"]

@@ -47,6 +47,7 @@ def in_small_blocks(function, *arguments):
         return function(*arguments)
 
 
+@pytest.mark.slow(but=["None-False"])
 @pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (200, True)])
 def test_one_graph_is_right_for_any_packing_and_never_reads_a_skipped_block(xla, settings, window, has_sinks):
     """A block that is computed and then masked would still pass a NaN on."""
