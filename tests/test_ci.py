@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 PLATFORMS = runpy.run_path(str(ROOT / ".ci/platforms.py"))
 
