@@ -96,7 +96,7 @@ def solved(adapter):
     return int(sum(right_and_ended(turns, answers, [one["total"] for one in records])))
 
 
-def _chosen(names, words):
+def chosen(names, words):
     return [name for name in names if not words or any(word in name for word in words)]
 
 
@@ -107,11 +107,14 @@ def learning(*words):
             return name, in_child(solved, folder), " ".join(f"{reward:.2f}" for reward in rewards)
 
     print(f"The base solves {in_child(solved, None)} of {HELD_OUT}.")
-    print_table(["case", "solved", "rewards"], map(row, _chosen(LEARNING, words)))
+    print_table(["case", "solved", "rewards"], map(row, chosen(LEARNING, words)))
 
 
-def timed(who, settings, rewards, records):
-    """Seconds and sampled tokens a step, from the first step's start, and the process's peak resident bytes."""
+def timed(who, kind, settings, judge, records):
+    """Seconds and sampled tokens a step, from the first step's start, and the process's peak resident bytes.
+
+    `kind` begins the names of the trainer and its config, and `judge` is the rewards or the teacher.
+    """
     os.environ["USE_TORCH_XLA"] = "0"
     with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as folder:
         from datasets import Dataset
@@ -126,10 +129,10 @@ def timed(who, settings, rewards, records):
 
             on_log = on_train_begin
 
-        args = module.GRPOConfig(folder, bf16=False, use_cpu=True, shuffle_dataset=False, **SHARED | settings)
+        args = getattr(module, f"{kind}Config")(folder, bf16=False, use_cpu=True, shuffle_dataset=False, **settings)
         given = {"callbacks": [Clock()], "peft_config": LoraConfig(**ADAPTER)}
-        (trainer := module.GRPOTrainer(MODEL, rewards, args, Dataset.from_list(records), **given)).train()
-    lengths = [line["completions/mean_length"] for line in trainer.state.log_history if "reward" in line]
+        (trainer := getattr(module, f"{kind}Trainer")(MODEL, judge, args, Dataset.from_list(records), **given)).train()
+    lengths = [line["completions/mean_length"] for line in trainer.state.log_history if "loss" in line]
     peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     return (times[len(lengths)] - times[0]) / len(lengths), sum(lengths) / len(lengths), peak
 
@@ -141,11 +144,13 @@ def speed(path, *words):
         count = JOBS[job]["per_device_train_batch_size"] // settings["per_device_train_batch_size"]
         rewards = [right_and_ended] if job == "sums" else [right_and_ended, brevity]
         records, who = sums()[HELD_OUT:] if job == "sums" else gsm8k(path), case.split(",")[0].lower()
-        found = in_child(timed, who, settings | {"gradient_accumulation_steps": count}, rewards, records)
+        found = in_child(
+            timed, who, "GRPO", SHARED | settings | {"gradient_accumulation_steps": count}, rewards, records
+        )
         return name, f"{found[0]:.1f}", f"{found[1]:.0f}", f"{found[2] / 2**30:.2f}"
 
     names = [f"{job}: {case}" for job in JOBS for case in SPEEDS]
-    print_table(["case", "seconds a step", "tokens an answer", "peak GiB"], map(row, _chosen(names, words)))
+    print_table(["case", "seconds a step", "tokens an answer", "peak GiB"], map(row, chosen(names, words)))
 
 
 if __name__ == "__main__":

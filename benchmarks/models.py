@@ -30,6 +30,7 @@ _GEMMA_4 = {"num_kv_shared_layers": 18, "final_logit_softcapping": 30.0, "slidin
 MODELS = {
     "8B": _llama(4096, 32, 32, 14336),
     "Qwen3-8B": _QWEN3 | _layers(4096, 36, 32, 8, 128, intermediate_size=12288),
+    "Qwen3-1.7B": _QWEN3 | _layers(2048, 28, 16, 8, 128, intermediate_size=6144, tie_word_embeddings=True),
     "Qwen3-4B": _QWEN3 | _layers(2560, 36, 32, 8, 128, intermediate_size=9728, tie_word_embeddings=True),
     "2-layer": _llama(4096, 2, 32, 14336),
     "70B": _llama(8192, 80, 64, 28672),

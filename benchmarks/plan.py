@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from benchmarks import models, seeing
 from benchmarks.children import print_table
@@ -40,6 +41,8 @@ SCORES = {
     "a classifier of Qwen3.5-9B, v5e-8, 2,048": ("Qwen3.5-9B", "v5e-8", 2048, f"{LORA} --objective classify"),
     "a reward model of Qwen3-8B, v5e-8, 2 × 2,048": ("Qwen3-8B", "v5e-8", 2048, f"{LORA} --objective reward"),
 }
+TEACHER = "Qwen3-30B-A3B"
+TAUGHT = {"Qwen3-1.7B taught by Qwen3-30B-A3B, v5e-8": ("Qwen3-1.7B", "v5e-8", 1024, f"{LORA} --objective distill")}
 CASES = {
     "8B, v5e-8, 8,192, with gradient_checkpointing": ("8B", "v5e-8", 8192, f"{LORA} {ALL}"),
     "the same, LoRA dropout 0.05": ("8B", "v5e-8", 8192, f"{LORA} {ALL} --lora_dropout 0.05"),
@@ -55,7 +58,7 @@ CASES = {
     "too large: 70B, v5e-8, 2,048": ("70B", "v5e-8", 2048, LORA),
     "too large: 8B, v5e-8, 8,192, full, AdamW": ("8B", "v5e-8", 8192, ""),
 }
-CASES |= FAMILIES | IMAGES | ROLLOUTS | SCORES
+CASES |= FAMILIES | IMAGES | ROLLOUTS | SCORES | TAUGHT
 CHECKPOINTED = {True: "all", "mlp": "MLPs", False: "none"}
 HEADER = [
     "case",
@@ -77,6 +80,9 @@ def arguments(folder, tpu, length, flags):
 def prepared(folder, model, tpu, length, flags):
     """The same, for a model that is first written to the folder."""
     path, data = seeing.write(folder, model) if model in seeing.MODELS else (models.write(folder, model), "")
+    if "distill" in flags:
+        (teacher := Path(folder, "teacher")).mkdir(exist_ok=True)
+        flags += f" --teacher_model_name_or_path {models.write(teacher, TEACHER)}"
     return arguments(path, tpu, length, f"{flags} {data}")
 
 

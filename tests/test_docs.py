@@ -17,13 +17,16 @@ from xlatune.config.registry import OBJECTIVES
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OF_OTHER_JOBS = "preferences", "images", "grpo", "classify"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+OF_OTHER_JOBS = "preferences", "images", "grpo", "classify", "distill", "recipe"
 
 
 @pytest.mark.parametrize(
     ("page", "count"),
     [
-        ("README.md", 7),
+        ("README.md", 11),
+        ("docs/choosing.md", 2),
+        ("docs/distillation.md", 2),
         ("docs/generation.md", 2),
         ("docs/evaluation.md", 3),
         ("docs/preferences.md", 5),
@@ -36,7 +39,7 @@ OF_OTHER_JOBS = "preferences", "images", "grpo", "classify"
         ("docs/plan.md", 1),
     ],
 )
-@pytest.mark.slow(but=["README*", "docs/[!igc]*", "docs/gen*"])
+@pytest.mark.slow(but=["README*", "docs/[!igcd]*", "docs/gen*", "docs/data*"])
 def test_the_examples_run(page, count, tiny_model, miniature, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
@@ -47,9 +50,9 @@ def test_the_examples_run(page, count, tiny_model, miniature, tmp_path, monkeypa
         for path in Path("shapes").glob("*.jsonl"):
             path.write_text("".join(path.read_text().splitlines(keepends=True)[:30]))
     for path in Path("examples").glob("*.yaml"):
-        path.write_text(path.read_text().replace(real, small))
+        path.write_text(path.read_text().replace(real, small).replace(LARGER, small))
     text = (ROOT / page).read_text().replace(real, small).replace("\\\n", "")
-    names = "sft|inspect|export|plan|eval|chat|generate|dpo|grpo|classify|reward|predict"
+    names = "sft|inspect|export|plan|eval|chat|generate|dpo|grpo|classify|reward|predict|distill|compare"
     commands = re.findall(rf"^(?:python -m xlatune\.|xlatune )((?:{names}) .*)", text, re.M)
     programs = re.findall(r"```python\n(.*?)```", text, re.S)
     assert len(commands) + len(programs) == count

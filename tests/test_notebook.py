@@ -58,3 +58,19 @@ def test_the_platforms_secret_reaches_the_hub_and_a_gated_model_names_its_cure(g
 def test_the_example_in_the_package_is_the_one_in_the_clone():
     in_clone = Path(__file__).parents[1] / "examples/pirate.jsonl"
     assert Path(notebook.EXAMPLE["dataset_name"]).read_bytes() == in_clone.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_sweep_by_a_cells_metric_and_the_comparison_of_its_trials(settings, chat_files, tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr("IPython.display.display", lambda one, **_: shown.append(one))
+
+    def letters(completions, **_):
+        return [len({*turns[0]["content"]}) for turns in completions]
+
+    own = {"eval_dataset_name": chat_files["held_out"][0], "eval_num_answers": 4, "eval_max_new_tokens": 6}
+    own |= {"metric_funcs": [letters], "metric_for_best_model": "letters", "backend": "cpu"}
+    result = notebook.train(settings(sweep={"learning_rate": [1e-5, 3e-2]}, **own))
+    models = notebook.compare(result.output_dir, output_dir=str(tmp_path), metric_funcs=[letters])["models"]
+    assert models[0]["letters"] == result.log_history[-1]["eval_letters"] > models[1]["letters"]
+    assert "trial-2" in shown[-1].data and result.winner.startswith(result.output_dir)

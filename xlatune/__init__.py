@@ -4,7 +4,16 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from xlatune.backends.xla.runtime.environment import prepare_early
-from xlatune.config import ClassificationConfig, DPOConfig, GRPOConfig, KTOConfig, RewardConfig, RLOOConfig, SFTConfig
+from xlatune.config import (
+    ClassificationConfig,
+    DistillationConfig,
+    DPOConfig,
+    GRPOConfig,
+    KTOConfig,
+    RewardConfig,
+    RLOOConfig,
+    SFTConfig,
+)
 from xlatune.config.registry import OBJECTIVES
 from xlatune.errors import RunError, UserError
 from xlatune.training.launch import train
@@ -14,6 +23,7 @@ if TYPE_CHECKING:
     from xlatune.inference.api import generate, predict
     from xlatune.objectives.contract import Objective
     from xlatune.objectives.sft import SFT
+    from xlatune.trl_compat.distillation_trainer import DistillationTrainer
     from xlatune.trl_compat.dpo_trainer import DPOTrainer, KTOTrainer
     from xlatune.trl_compat.grpo_trainer import GRPOTrainer, RLOOTrainer
     from xlatune.trl_compat.reward_trainer import RewardTrainer
@@ -39,6 +49,7 @@ _LATE = {
 __all__ = ["SFT", "DPOConfig", "DPOTrainer", "Objective", "RunError", "SFTConfig", "SFTTrainer", "UserError", "train"]
 __all__ += ["GRPOConfig", "GRPOTrainer", "RLOOConfig", "RLOOTrainer", "generate"]
 __all__ += ["ClassificationConfig", "RewardConfig", "RewardTrainer", "predict", "KTOConfig", "KTOTrainer"]
+__all__ += ["DistillationConfig", "DistillationTrainer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -99,3 +99,26 @@ def test_five_compile_no_more_than_one_and_sharded_ones_give_the_same(folds, cla
     wanted, *others = (pandas.read_csv(Path(folder, "out_of_fold.csv")).drop(columns="prediction") for folder in tables)
     for table in others:
         pandas.testing.assert_frame_equal(table, wanted, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["out_of_fold.csv", "new.csv", "new.jsonl", "new.parquet"])
+def test_predicted_probabilities_are_soft_labels_as_they_are(folds, classify, cpu, tmp_path, name):
+    path = Path(folds.output_dir, "out_of_fold.csv")
+    if name != path.name:
+        xlatune.predict(folds.output_dir, ROWS, output_file=str(path := tmp_path / name), backend="cpu")
+    table = {".csv": pandas.read_csv, ".parquet": pandas.read_parquet}.get(path.suffix)
+    table = table(path) if table else pandas.read_json(path, lines=True)
+    flat = table.filter(like="probability_").rename(columns=lambda column: column.partition("_")[2])
+    shares = table.probabilities if "probabilities" in table else flat.to_dict("records")
+    plain = [{"text": text, "label": dict(label)} for text, label in zip(table.text, shares, strict=True)]
+    outputs = [cpu(1).train(classify(data, max_steps=2)) for data in (path, plain)]
+    assert runs.column(outputs[0]) == pytest.approx(runs.column(outputs[1]), abs=1e-6)
+    assert json.loads(Path(outputs[0], "classifier.json").read_text())["labels"] == job.ANIMALS
+
+
+def test_predicted_labels_keep_their_names_and_their_kind(classify, cpu, tmp_path):
+    shares = [{"probability_Lost card": 0.1 + n / 100, "probability_URGENT": 0.4} for n in range(len(ROWS))]
+    rows = [{"text": row["text"], "prediction": ""} | own for row, own in zip(ROWS, shares, strict=True)]
+    output = cpu(1).train(classify(job.write_csv(tmp_path / "predicted.csv", rows), max_steps=1))
+    task = json.loads(Path(output, "classifier.json").read_text())
+    assert (task["labels"], task["problem_type"]) == (["Lost card", "URGENT"], job.MULTI)

@@ -69,7 +69,7 @@ def test_a_pattern_and_tool_calls_are_marked_in_each_named_set(graded, tmp_path)
     call = {"role": "assistant", "content": '{"name": "add", "arguments": {"a": 1}}'}
     calling = [{"messages": [one["messages"][0], call]} for one in job.records(200, 203)]
     sets = {name: tiny.write_jsonl(tmp_path / f"{name}.jsonl", own) for name, own in [("a", HELD_OUT), ("b", calling)]}
-    output = train(graded(None, eval_dataset_name=sets, answer_pattern="[eo]", max_steps=8)).output_dir
+    output = train(graded(None, eval_dataset_name=sets, answer_pattern="[eo]", max_steps=12)).output_dir
     line, tuned = runs.lines(output)[-1], evaluated(output)["tuned"]
     assert 0 < line["eval_exact_match"] == line["eval_a_exact_match"] == tuned["exact_match"] < 1
     assert line["eval_b_tool_calls_parsed"] == tuned["sets"]["b"]["tool_calls_parsed"] == 0

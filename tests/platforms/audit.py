@@ -30,13 +30,12 @@ _AS_IT_IS = {"convert", "reshape", "copy", "slice", "transpose", "broadcast"}
 
 
 class Audit:
-    def __init__(self, draft, sequences):
+    def __init__(self, meta_model, mesh, sequences):
         """`sequences` are those of one chip."""
-        meta_model = draft.meta_model
         self._weights, self._rows = set(weight_names(meta_model)), CHIPS * sequences
         self._counts = {math.prod(weight.shape) for weight in meta_model.expert_weights}
         self._vocabulary = meta_model.base.config.get_text_config().vocab_size
-        mixtures = meta_model.capabilities.mixtures * (draft.mesh.expert > 1)
+        mixtures = meta_model.capabilities.mixtures * (mesh.expert > 1)
         # The chips of an expert axis exchange their tokens, with each one's choices.
         self._exchanged = {width for mixture in mixtures for width in (mixture.hidden, mixture.chosen)}
         self._large_weights = {
@@ -114,7 +113,7 @@ def _kernel_faults(proto):
 
 
 def findings(settings, graphs):
-    """`graphs` is training, evaluation or generation. Returns the faults with their counts, and the kernels' count."""
+    """`graphs` is training, evaluation, generation or teacher. Returns the faults' counts, and the kernels'."""
     environment.prepare(None, CHIPS)
 
     settings = {"output_dir": "unused", "auto_fit": False, "mesh": None} | settings
@@ -124,9 +123,11 @@ def findings(settings, graphs):
     if graphs == "generation":
         shape = CacheShape(caching_of(draft.meta_model.files).slots, sequences, CAPACITY, 128)
         modules = tracer.generation(shape, sampling_of(config) if isinstance(config, RolloutConfig) else SAMPLING)
+    elif graphs == "teacher":
+        modules = (tracer := draft.tracer_of_teacher(draft.fit())).evaluation()
     else:
         modules = getattr(tracer, graphs)()
-    audit, faults = Audit(draft, sequences), Counter()
+    audit, faults = Audit(tracer.job.meta_model, tracer.mesh, sequences), Counter()
     for module in modules:
         faults.update(audit.faults(compile_module(module, target, "cpu").text, graphs == "generation"))
         faults.update(_kernel_faults(module.proto))

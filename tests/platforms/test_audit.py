@@ -53,6 +53,16 @@ def test_rewards(xla, few_layers, family, graphs):
     assert xla(8).call(findings, given | {"max_completion_length": 1024, "top_p": 0.9}, graphs)[0] == {}
 
 
+@pytest.mark.slow(but=["training-qwen3-moe"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe", "qwen3.5"])
+@pytest.mark.parametrize("graphs", ["training", "evaluation", "generation", "teacher"], ids=str)
+def test_distillation(xla, few_layers, tmp_path, family, graphs):
+    (teacher := tmp_path / "teacher").mkdir()
+    (teacher / "config.json").write_text(json.dumps(models.with_few_layers(family)))
+    given = few_layers(family.removesuffix("-moe"), objective="distill", teacher_model_name_or_path=str(teacher))
+    assert xla(8).call(findings, given | {"beta": 0.5, "temperature": 0.7}, graphs)[0] == {}
+
+
 @pytest.mark.slow(but=["training-classify-qwen3"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3-moe", "qwen3.5"])
 @pytest.mark.parametrize("kind", ["classify", "label_tokens", "reward"])

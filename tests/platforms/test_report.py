@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import reports
+from tests.evaluation.conftest import distinct, printed
+from tests.support import reports, tiny
+from tests.support.children import train
 from tests.support.servers import free_port, serving
 from xlatune.metrics.report import write_report
 from xlatune.utils.storage import locate
@@ -121,3 +123,31 @@ def test_the_curves_are_drawn_and_nothing_overflows(browser, tmp_path, width):
     )
     assert len(drawn) == 10
     assert all(0.6 < share < 1 and is_inside and stroke.startswith("rgb") for share, is_inside, stroke in drawn)
+
+
+@pytest.fixture(scope="module")
+def of_several(settings, tmp_path_factory):
+    """The pages of a sweep and of its comparison, with markup in its settings and its data."""
+    records = distinct(0, 12)
+    for record in records:
+        record["messages"][0]["content"] += reports.MARKUP
+    data = tiny.write_jsonl(tmp_path_factory.mktemp("data") / "data.jsonl", records)
+    own = {"dataset_name": data, "eval_fraction": 3, "eval_steps": 1, "max_length": 384, "backend": "cpu"}
+    output = train(settings(sweep={"system_prompt": [reports.MARKUP, "brief"]}, **own)).output_dir
+    printed("compare", output, "--generate", "--max_new_tokens=8")
+    return Path(output)
+
+
+@pytest.mark.parametrize("width", [1200, 500])
+@pytest.mark.parametrize("page", ["report.html", "comparison.html"])
+def test_the_pages_of_several_models(browser, of_several, tmp_path, page, width):
+    unguarded = re.sub(r'<meta http-equiv="Content-Security-Policy".*', "", (of_several / page).read_text())
+    (path := tmp_path / page).write_text(unguarded)
+    browser.open(path, width)
+    browser.value("all('details').forEach(one => one.open = true)")
+    (tmp_path / "page.png").write_bytes(base64.b64decode(browser.ask("/moz/screenshot/full", "GET")))  # to look at
+    shown = browser.value("document.body.innerText")
+    assert "<img src=x.png> &amp; {{ 7*7 }}" in shown and "trial-2" in shown and "flattered" in shown
+    assert browser.value("all('script, img, iframe, [src]').length") == 0 and browser.value("document.title") != "ran"
+    assert browser.value("document.documentElement.scrollWidth <= document.documentElement.clientWidth")
+    assert len({*browser.value("all('svg path').map(line => getComputedStyle(line).stroke)")}) == 2

@@ -15,7 +15,7 @@ from tests.support import tiny
 from tests.support.children import train
 from tests.support.runs import column, lines
 from xlatune import GRPOConfig, UserError
-from xlatune.rollouts.reward_sources import ExactMatch
+from xlatune.grading.exact_match import ExactMatch
 
 NUMBER = r"(-?\d[\d,]*\.?\d*)"
 SUMS = [{"question": f"What is {n} + 2?", "answer": f"Count on: secret\n#### {n + 2}"} for n in range(4)]

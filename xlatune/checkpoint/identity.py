@@ -114,7 +114,8 @@ class Identity:
         if not (self.reference and earlier.reference):
             found += _changed(*names)
         elif self.reference != earlier.reference:
-            found.append(f"the reference differs from {earlier.settings['ref_model_name_or_path']} as it was then")
+            teacher, name = map(earlier.settings.get, ("teacher_model_name_or_path", "ref_model_name_or_path"))
+            found.append(f"the {'teacher' if teacher else 'reference'} differs from {teacher or name} as it was then")
         if self.model != earlier.model:
             found.append(f"the base model differs from {earlier.settings['model_name_or_path']} as it was then")
         of_adapter = _changed(self.adapter_settings, earlier.adapter_settings)
@@ -134,7 +135,7 @@ class Identity:
         if self.settings["load_best_model_at_end"] and self.eval_data != earlier.eval_data and not found:
             found.append("the evaluation data differs, so load_best_model_at_end cannot compare steps")
         if self.global_batch != earlier.global_batch:
-            unit = "answers" if "num_generations" in self.settings else "sequences"
+            unit = "answers" if "max_completion_length" in self.settings else "sequences"
             unit = self.batch_source if "truncation_side" in self.settings else unit
             remedy = _keeping(earlier.global_batch, devices, self.settings["per_device_train_batch_size"])
             found += [f"the global batch was {earlier.global_batch} {unit} and is now {self.global_batch}: {remedy}"]

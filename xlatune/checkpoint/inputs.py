@@ -31,6 +31,7 @@ def check_models(config: RunConfig, output: UPath) -> list[UPath]:
     models = {
         "the base model": folder_of_model(config.model_name_or_path, config.model_revision),
         "the given adapter": config.adapter_name_or_path and folder_of_model(config.adapter_name_or_path),
+        "the teacher": (teacher := getattr(config, "teacher_model_name_or_path", None)) and folder_of_model(teacher),
         "the chat template": config.chat_template_path and folder_of_model(config.chat_template_path),
     }
     for name in filter(None, (config.model_name_or_path, config.adapter_name_or_path)):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from xlatune.cli.evaluate import add_flags, show
 from xlatune.cli.saved_run import SavedRunParser
-from xlatune.comparison.comparing import compare
 from xlatune.evaluation import text
 from xlatune.evaluation.request import FLAGS
 
@@ -16,6 +15,8 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--output_dir", help="For the figures and the page. Unset: comparison, or a sweep's folder.")
     given = parser.read(argv)
     sources, changes, as_json, json_file = map(given.pop, ("source", "changes", "json", "json_file"))
+    from xlatune.comparison.comparing import compare
+
     result = compare(sources, changes, given)
     show(result, text.comparison(result), as_json, json_file)
     return 0

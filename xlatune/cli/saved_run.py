@@ -14,6 +14,7 @@ _OF_MOVING = {  # in place of the settings' own help
     "model_name_or_path": "Where the base model of a run or an adapter is now.",
     "adapter_name_or_path": "Where the adapter that DPO or GRPO started from is now.",
     "ref_model_name_or_path": "Where the run's reference is now.",
+    "teacher_model_name_or_path": "Where the run's teacher is now.",
     "dataset_name": "Where the run's training data is now. For other data, use --eval_dataset_name.",
 }
 _SAMPLING = {

@@ -61,7 +61,10 @@ def contenders_of(sources: Sequence[str], changes: Mapping[str, Any], given: Map
 
 def _kind(record: Mapping[str, Any]) -> tuple[Any, ...]:
     is_unpaired = {"kto", "apo_zero_unpaired"} & {*record["settings"].get("loss_type", ())}
-    return migrations.config_class(record), bool(is_unpaired)
+    teaching = (
+        [record["fingerprints"]["reference"], record["settings"]["lmbda"] < 1] if "lmbda" in record["settings"] else []
+    )
+    return migrations.config_class(record), bool(is_unpaired), *teaching
 
 
 def _has_the_data(source: str, record: Mapping[str, Any], lead: Request) -> bool:

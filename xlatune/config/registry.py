@@ -4,6 +4,7 @@ from dataclasses import Field, fields
 from typing import Any, NamedTuple
 
 from xlatune.config.classification import ClassificationConfig, RewardConfig
+from xlatune.config.distillation import DistillationConfig
 from xlatune.config.dpo import DPOConfig
 from xlatune.config.grpo import GRPOConfig, RLOOConfig
 from xlatune.config.run import RunConfig
@@ -56,6 +57,13 @@ _ENTRIES = (
         "xlatune.trl_compat.reward_trainer:RewardTrainer",
         "Train a reward model on preferences.",
         "xlatune.classification.source:Pairs",
+    ),
+    Entry(
+        DistillationConfig,
+        "xlatune.objectives.distillation:Distillation",
+        "xlatune.trl_compat.distillation_trainer:DistillationTrainer",
+        "Teach a small model the distributions of a large one.",
+        "xlatune.distillation.source:Taught",
     ),
 )
 OBJECTIVES = {entry.config.objective: entry for entry in _ENTRIES}

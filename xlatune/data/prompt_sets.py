@@ -195,7 +195,7 @@ class _Builder:
             names = " ".join(self.chat.tokenizer.convert_ids_to_tokens(list(self.chat.new_tokens)))
             raise UserError(
                 f"The prompts are conversations, and this model has not learned the chat template's tokens {names}. "
-                "Rewards cannot teach those. Run `xlatune sft` first and start from its result, or give plain text."
+                "Prompts alone cannot teach those. Start from the result of `xlatune sft`, or give plain text."
             )
         if unread := [
             name

@@ -96,12 +96,17 @@ class Pair:
 
     @cached_property
     def engine(self) -> Engine:
-        (meta_model, weights, carried), parts = self._saved, self.backend.mesh.context
-        few_tokens = replace(self.config, per_device_train_batch_size=1, max_length=128)
-        self.backend.arrange(meta_model, few_tokens if self.is_for_answers else self.config)
-        shape = BatchShape(128 * parts, 128, 128, 1, parts)
-        job = Job(self.config, meta_model, SFT(), shape, saved=weights, carried=carried)
+        few_tokens, parts = (
+            replace(self.config, per_device_train_batch_size=1, max_length=128),
+            self.backend.mesh.context,
+        )
+        self.backend.arrange(self.meta_model, few_tokens if self.is_for_answers else self.config)
+        job = self.job(BatchShape(128 * parts, 128, 128, 1, parts))
         return Engine.for_inference(self.backend, job, self.tokenizer, self.stop_tokens)
+
+    def job(self, shape: BatchShape) -> Job:
+        meta_model, weights, carried = self._saved
+        return Job(self.config, meta_model, SFT(), shape, saved=weights, carried=carried)
 
     @property
     def meta_model(self) -> MetaModel:

@@ -43,6 +43,9 @@ def evaluate(backend: Backend, config: RunConfig, options: EvalOptions) -> dict[
 
     def summary(chosen: np.ndarray, answered: Sequence[Line]) -> dict[str, dict[str, Any]]:
         sides = summary_of(scores, chosen[unseen], answered, options)
+        if "teacher" in scores:
+            marked = [line | {"tuned": line["teacher"]} for line in answered]
+            sides["teacher"] = summary_of({"tuned": scores["teacher"]}, chosen[unseen], marked, options)["tuned"]
         sides["tuned"]["seen_in_training"] = None if seen is None else int(seen[chosen].sum())
         if seen is None and not found.is_the_runs_own:  # an interval is a verdict
             for difference in sides["tuned"]["difference"].values():

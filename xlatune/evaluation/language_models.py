@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
-from xlatune.config import DPOConfig, RolloutConfig
+from xlatune.config import DistillationConfig, DPOConfig, RolloutConfig
 from xlatune.data.images.budget import shortened
 from xlatune.data.images.loading import thumbnail
 from xlatune.data.packing import PackedSequences
@@ -21,6 +23,8 @@ from xlatune.grading.grader import Grader, Grading
 from xlatune.grading.questions import Question, drawn, questions_in
 from xlatune.training.host_generation import Side
 from xlatune.utils.console import say
+
+_OF_DISTILLATION = "xlatune.distillation.judging:OfDistillation"  # a teacher is opened as any model here is
 
 
 def sampled_prompts(pair: Pair, numbers: np.ndarray, options: EvalOptions) -> np.ndarray:
@@ -43,23 +47,35 @@ def measured(
     pair.use(sides[-1])  # which may stop, so it comes before the work
     if isinstance(config, RolloutConfig):
         return rewards_of(pair, data, chosen, sides, options)
-    grader = _grader(pair, data, chosen, options, is_asked) if options.generate else None
-    lines = [_line(pair, question) for question in grader.questions] if grader else []
+    whole, measure, teaching = data, None, []
     if len(chosen) < len(data.examples):
-        data = PackedSequences(data.examples.where(chosen), data.length, packed=len(data) < len(data.examples))
-    measure = OfTokens(pair, data)
-    if isinstance(config, DPOConfig):
+        is_packed = len(data) < len(data.examples)
+        data = PackedSequences(data.examples.where(chosen), data.length, packed=is_packed)
+    if isinstance(config, DistillationConfig):  # before the student's engine, which must know the teacher's head
+        measure = resolve_name(_OF_DISTILLATION)(pair, data, config, options.has_own_reference)
+    grader = _grader(pair, whole, chosen, options, is_asked) if options.generate else None
+    lines = [_line(pair, question) for question in grader.questions] if grader else []
+
+    def answer(model: Pair, side: str) -> None:
+        if grader:
+            answers, step = model.generate(grader.prompts, grader.sampling), pair.trained.facts["step"] or 0
+            marked = grader.marks(answers, model.generator(), pair.backend.process_group, step * (side == "tuned"))
+            for line, marks in zip(lines, marked, strict=True):
+                line[side] = marks
+
+    if measure:
+        teaching = ["teacher"] * (len(sides) > 1)
+        measure.take_of_teacher(partial(answer, side="teacher") if teaching else lambda _: None)
+    elif isinstance(config, DPOConfig):
         measure = OfPreferences(pair, data, config, options.has_own_reference)
+    measure = measure or OfTokens(pair, data)
     for side in dict.fromkeys([*sides, *measure.sides]):
         pair.use(side)
         say(f"Evaluating the {side} model." if len(sides) > 1 else f"Evaluating {pair.source}.")
         measure.take()
-        if grader and side in sides:
-            answers, step = pair.generate(grader.prompts, grader.sampling), pair.trained.facts["step"] or 0
-            marked = grader.marks(answers, pair.generator(), pair.backend.process_group, step * (side == "tuned"))
-            for line, marks in zip(lines, marked, strict=True):
-                line[side] = marks
-    return {side: measure.figures(side) for side in sides}, lines
+        if side in sides:
+            answer(pair, side)
+    return {side: measure.figures(side) for side in (*sides, *teaching)}, lines
 
 
 def _grader(
@@ -68,7 +84,8 @@ def _grader(
     reader, seed = Reader(pair.tokenizer, pair.stop_tokens), pair.config.seed
     questions = list(filter(is_asked, questions_in(data, chosen, reader, pair.stop_tokens)))
     questions = drawn(questions, pair.generator().positions, options.num_answers, seed)
-    grading = Grading(options.metric_funcs, options.answer_pattern, options.sampling, seed)
+    most = {"max_new_tokens": pair.config.max_completion_length} if any(one.record for one in questions) else {}  # type: ignore[attr-defined]
+    grading = Grading(options.metric_funcs, options.answer_pattern, most | options.sampling, seed)
     return Grader(data, questions, reader, pair.tokenizer, grading)
 
 

@@ -29,6 +29,7 @@ FLAGS = (
     "metric_funcs",
     "truncation_side",
     "ref_model_name_or_path",
+    "teacher_model_name_or_path",
     "per_device_eval_batch_size",
 )
 

@@ -28,6 +28,7 @@ OF_LOADING: tuple[str, ...] = (
     "trust_remote_code",
 )
 OF_LOADING += ("dtype", "backend", "num_devices", "mesh", "xla_strategy", "torch_compile")
+_OF_A_RUN = ("adapter_name_or_path", "ref_model_name_or_path", "teacher_model_name_or_path")
 _OF_THAT_ATTEMPT = (groups.HardwareSettings, groups.OutputSettings, groups.CheckpointSettings, groups.SweepSettings)
 # The saved tokenizer and adapter stand in for the first four. Whether to run a model's code is not for a file to say.
 _LEFT_OUT = ("chat_template_path", "chat_template", "eos_token", "adapter_name_or_path", "trust_remote_code")
@@ -54,8 +55,8 @@ def find_record(source: str) -> dict[str, Any] | None:
 
 def config_of_model(source: str, changes: Mapping[str, Any]) -> RunConfig:
     """For one that has no record. `use_peft` lets its weights be frozen and rounded."""
-    if name := next((name for name in ("adapter_name_or_path", "ref_model_name_or_path") if name in changes), None):
-        raise UserError(f"--{name} would have no effect: it is for a run of DPO or GRPO, and {source} is no run.")
+    if name := next((name for name in _OF_A_RUN if name in changes), None):
+        raise UserError(f"--{name} would have no effect: it names what a run was given, and {source} is no run.")
     return DEFAULT(**{"output_dir": source, "model_name_or_path": source, "use_peft": True, **changes})
 
 
@@ -65,6 +66,8 @@ def config_for_answers(source: str, changes: Mapping[str, Any]) -> RunConfig:
     check_loadable(record, changes)
     length = record["settings"]["max_length"] or record["reading"]["length"]
     changes = {name: value for name, value in changes.items() if name != "adapter_name_or_path"}
+    if "lmbda" in record["settings"]:  # it is now only a model, whose teacher may be gone
+        record = record | {"objective": DEFAULT.objective}
     if issubclass(migrations.config_class(record), ScoringConfig):  # its columns are none of a prompt's
         own = {name: value for name, value in record["settings"].items() if not name.startswith("dataset_")}
         record = record | {"objective": DEFAULT.objective, "settings": own | {"warmup_steps": 0}}
@@ -92,7 +95,12 @@ def config_of(
         kept["system_prompt"] = record["prompting"]["system_prompt"]
     if not kept.get("per_device_eval_batch_size"):  # this one is known to have fitted
         kept["per_device_eval_batch_size"] = record.get("pace", kept)["per_device_train_batch_size"]
-    for name in kept.keys() & {"dataset_name", "eval_dataset_name", "ref_model_name_or_path"}:
+    for name in kept.keys() & {
+        "dataset_name",
+        "eval_dataset_name",
+        "ref_model_name_or_path",
+        "teacher_model_name_or_path",
+    }:
         kept[name] = located(kept[name], record, folder, prefers_moved)
     if "encoder_columns" in record and not changes.get("eval_dataset_name"):  # only the user's encoder reads them
         kept["dataset_ignore_columns"] = [*(kept["dataset_ignore_columns"] or ()), *record["encoder_columns"]]
@@ -116,6 +124,8 @@ def check_loadable(record: Mapping[str, Any], changes: Mapping[str, Any]) -> Non
             "--adapter_name_or_path would have no effect: it names the adapter that DPO or GRPO started from, "
             "and this run's base has none."
         )
+    if "teacher_model_name_or_path" in changes and "lmbda" not in record["settings"]:
+        raise UserError("--teacher_model_name_or_path would have no effect: this run had no teacher.")
     if "ref_model_name_or_path" in changes and not record["settings"].get("ref_model_name_or_path"):
         raise UserError("--ref_model_name_or_path would have no effect: this run named no reference.")
 

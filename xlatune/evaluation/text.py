@@ -11,7 +11,7 @@ _ENDING = 160  # characters of a question or an answer
 
 
 def table(result: Mapping[str, Any], title: str = "") -> list[str]:
-    base, tuned = result["base"], result["tuned"]
+    base, tuned, teacher = result["base"], result["tuned"], result.get("teacher")
     counts = (f"{tuned[k]:,} {k.replace('_', ' ')}" for k in ("examples", "answers", "tool_calls") if k in tuned)
     seen = tuned["seen_in_training"]
     lines = [f"{title}{', '.join(counts)}; seen_in_training: {_seen(seen)}"]
@@ -24,16 +24,29 @@ def table(result: Mapping[str, Any], title: str = "") -> list[str]:
         interval = "none from one example" if difference["low"] is None else span(difference, f"+{form}")
         said = verdict(name, difference, tuned).replace("unclear", "could be chance")
         interval, said = ("none", "no verdict") if difference["low"] is None and seen is None else (interval, said)
-        rows.append([name, f"{base[name]:{form}}", f"{tuned[name]:{form}}", f"{value:+{form}}", interval, said])
+        taught = [f"{teacher[name]:{form}}" if name in teacher else ""] if teacher else []
+        rows.append(
+            [name, *taught, f"{base[name]:{form}}", f"{tuned[name]:{form}}", f"{value:+{form}}", interval, said]
+        )
     if tuned["examples"] and not base:
         figures = ([name, f"{value:{form_of(name)}}"] for name, value in tuned.items() if isinstance(value, float))
         lines += table_lines(figures, "lr")
     elif tuned["examples"]:
-        lines += table_lines(rows, "lrrrll", ["", "base", "tuned", "change", "95% interval", ""])
+        lines += table_lines(
+            rows,
+            "l" + "r" * bool(teacher) + "rrrll",
+            ["", *["teacher"] * bool(teacher), "base", "tuned", "change", "95% interval", ""],
+        )
     else:
         lines.append("No verdict: the model was trained on all of them. Give other data as --eval_dataset_name.")
     for name, own in tuned.get("sets", {}).items():
-        lines += ["", *table({"base": base and base["sets"][name], "tuned": own}, f"{name}: ")]
+        lines += [
+            "",
+            *table(
+                {"base": base and base["sets"][name], "tuned": own, "teacher": teacher and teacher["sets"][name]},
+                f"{name}: ",
+            ),
+        ]
     return lines
 
 
@@ -67,7 +80,7 @@ def endings(answers: Sequence[Mapping[str, Any]]) -> list[str]:
     lines = []
     for line in answers:
         texts = {"question": line["prompt"]} | ({"reference": line["reference"]} if line["reference"] else {})
-        texts |= {side: line[side]["answer"] for side in ("base", "tuned") if side in line}
+        texts |= {side: line[side]["answer"] for side in ("teacher", "base", "tuned") if side in line}
         lines += ["", *table_lines([[name, ending(text)] for name, text in texts.items()], "ll")]
     return lines
 

@@ -27,6 +27,9 @@ class Reader:
             with suppress(ValueError):
                 add_response_schema(self._tokenizer)
 
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False)["input_ids"]
+
     def read(self, prompt: Sequence[int], answer: Sequence[int]) -> Reply:
         tokenizer, body = self._tokenizer, [token for token in answer if token not in self._stops]
         if not getattr(tokenizer, "response_template", None):

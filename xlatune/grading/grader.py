@@ -67,7 +67,7 @@ class Grader:
         replies = [self._reader.read(one.prompt, answer) for one, answer in zip(self.questions, answers, strict=True)]
         found = [
             {"answer": generator.text(self._tokenizer, answer)}
-            | self._marker.marks(question.reply, reply, generator.has_stopped(answer))
+            | self._marker.marks(question, reply, generator.has_stopped(answer))
             for question, answer, reply in zip(self.questions, answers, replies, strict=True)
         ]
 
@@ -86,18 +86,22 @@ class Grader:
         prompt, completion, reference = (self._tokenizer.decode(list(one), skip_special_tokens=True) for one in given)
         if isinstance(content, Chat):
             turns = [at for at, turn in enumerate(content.messages) if turn["role"] == "assistant"]
-            prompt = with_image_parts(content.messages[: turns[max(0, len(turns) - 1 - question.later)]])
+            end = None if question.record else turns[max(0, len(turns) - 1 - question.later)]
+            prompt = with_image_parts(content.messages[:end])
             calls = [{"type": "function", "function": {"name": name, "arguments": own}} for name, own in reply.calls]
             completion = [{"role": "assistant", "content": completion} | ({"tool_calls": calls} if calls else {})]
         elif isinstance(content, Text) and content.spans:
             prompt = content.text[: content.spans[-1][0]] or prompt
-        record = PromptRecord(original.columns, prompt, content, reference)
+        record = question.record or PromptRecord(original.columns, prompt, content, reference)
         return Rollout(original.place, record, question.prompt, answer, completion=completion)
 
 
 def _originals(data: PackedSequences, questions: Sequence[Question]) -> list[Original]:
     examples = data.examples.where([question.example for question in questions])  # type: ignore[arg-type]
     places = list(zip(examples.table["corpus"].tolist(), examples.of_records("rows").tolist(), strict=True))
+    if records := [question.record for question in questions if question.record]:
+        names = (f"{examples.corpora[source].name}, record {row + 1}" for source, row in places)
+        return [Original(name, one.columns, [one.content]) for name, one in zip(names, records, strict=True)]
     read = {
         number: examples.corpora[number].originals.records({row for source, row in places if source == number})
         for number in {source for source, _ in places}

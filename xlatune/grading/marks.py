@@ -7,6 +7,7 @@ from typing import Any
 from xlatune.config.criterion import OF_ANSWERS
 from xlatune.errors import UserError
 from xlatune.generation.replies import Reply, final_answer
+from xlatune.grading.exact_match import ExactMatch
 from xlatune.grading.questions import Question
 from xlatune.utils.console import warn
 
@@ -14,8 +15,12 @@ from xlatune.utils.console import warn
 class Marker:
     def __init__(self, questions: Sequence[Question], pattern: str | None) -> None:
         self._pattern = re.compile(pattern, re.M) if pattern else None
-        texts = [question.reply.text for question in questions if not question.reply.calls]
-        missed = [text for text in texts if self.final(text) is None]
+        self._match = ExactMatch(pattern) if pattern else None
+        asked = [one for one in questions if not one.reply.calls and (self._match or not one.record)]
+        texts, missed = (
+            [one.reply.text for one in asked],
+            [one for one in asked if "exact_match" not in self.names(one)],
+        )
         if missed and len(missed) == len(texts):
             raise UserError(f"answer_pattern {pattern} matches no reference. The first ends in {texts[0][-80:]!r}.")
         if missed:
@@ -26,10 +31,14 @@ class Marker:
 
     def names(self, question: Question) -> list[str]:
         """Of the marks that an answer to it gets."""
-        return [name for name in self.marks(question.reply, question.reply, True) if name in OF_ANSWERS]
+        return [name for name in self.marks(question, question.reply, True) if name in OF_ANSWERS]
 
-    def marks(self, wanted: Reply, given: Reply, has_stopped: bool) -> dict[str, Any]:
+    def marks(self, question: Question, given: Reply, has_stopped: bool) -> dict[str, Any]:
         """Calls match if they name the same tools with the same arguments, in any order."""
+        wanted, record = question.reply, question.record
+        if record and (self._match or record.reference is None):  # as GRPO's reward does it
+            (reward,) = self._match([given.text], [record.reference]) if self._match else [None]
+            return {"stopped": has_stopped} | ({} if reward is None else {"exact_match": bool(reward)})
         if wanted.calls:
             is_same = all(given.calls.count(c) == wanted.calls.count(c) for c in (*given.calls, *wanted.calls))
             return {"stopped": has_stopped, "tool_calls_parsed": bool(given.calls), "tool_calls_matched": is_same}

@@ -1,6 +1,6 @@
 """The questions in held-out examples, each with the data's own answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from xlatune.data.cache import Corpus
 from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
+from xlatune.data.prompt_records import PromptRecord
 from xlatune.data.sampler import shuffled
 from xlatune.data.types import DOCUMENT, Prompt
 from xlatune.errors import UserError
@@ -22,6 +23,7 @@ class Question(NamedTuple):
     example: int  # the answers of one conversation are no independent evidence
     set_name: str | None
     later: int  # answers that follow it in its conversation
+    record: PromptRecord | None = None  # in a set of prompts, whose answers are at most a column
 
 
 class _Stretch(NamedTuple):
@@ -36,6 +38,8 @@ def questions_in(
     data: PackedSequences, chosen: np.ndarray, reader: Reader, stop_tokens: Sequence[int]
 ) -> list[Question]:
     """Each chosen example's last answer, and every earlier one that calls a tool. One that was cut is whole here."""
+    if data.examples.corpora[0].records is not None:
+        return _of_prompts(data, chosen, reader.encode)
     names, found, stretches = data.set_names(), [], list(_stretches(data.examples, chosen))
     unmarked = [one for one in stretches if not one.corpus.originals.masks_only_answers(one.corpus.kinds[one.record])]
     masks: dict[bytes, np.ndarray] = {}
@@ -59,6 +63,18 @@ def questions_in(
                 found.append(Question(prompt, reference, reply, example, names[example], later))
     if not found:
         raise UserError("Generated answers need questions with answers, and the evaluation data is plain text.")
+    return found
+
+
+def _of_prompts(data: PackedSequences, chosen: np.ndarray, encode: Callable[[str], list[int]]) -> list[Question]:
+    examples, names, records, found = data.examples, data.set_names(), data.examples.records(), []
+    for number in chosen.tolist():
+        corpus, prompt = examples.corpora[examples.table["corpus"][number]], examples[number]
+        record = corpus.originals.encoder.read(corpus.record(records[number]))
+        text = "" if record.reference is None else str(record.reference)
+        found.append(
+            Question(Prompt(prompt.tokens), encode(text), Reply(text.strip(), []), number, names[number], 0, record)
+        )
     return found
 
 

@@ -188,6 +188,11 @@ class Estimator:
         weights = vocabulary * hidden * (size * self._is_gathered + size * is_trained)
         copies = 1 if self.is_one_graph else 2  # in fp32: the logits, and their softmax
         logits = min(LossOps.chunk_logits, plan.batch_size * self.shape.targets * vocabulary) * (size + 4 * copies)
+        if teacher := self.meta_model.teacher_head:  # with its states, which come in fp32
+            width = teacher.vocabulary if teacher.weight is None else teacher.weight.shape[1]
+            weights += width * (
+                teacher.vocabulary * size * self._is_gathered + 4 * plan.batch_size * self.shape.targets
+            )
         if self.meta_model.capabilities.why_whole_logits:
             logits += 4 * plan.batch_size * self.shape.length * vocabulary * size // self.mesh.context
         return (weights + logits) // self.mesh.tensor + self._activations(plan, 4 * hidden)

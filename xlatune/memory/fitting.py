@@ -55,6 +55,7 @@ def fit(
     allows_whole_base: bool = False,
     beside: int = 0,
     cache: int = 0,
+    must_lie_beside: bool = False,
 ) -> Fit:
     """`memory` is a device's own; None where the host's is used.
 
@@ -67,7 +68,7 @@ def fit(
     if beside:
         both = fit(config, with_others, memory, allows_whole_base)
         sampling = both.estimate._replace(kept_activations=cache // 2, working=0)
-        if not both.memory or max(both.estimate.total, sampling.total) <= _FILLED * both.memory:
+        if must_lie_beside or not both.memory or max(both.estimate.total, sampling.total) <= _FILLED * both.memory:
             return replace(both, beside=beside)
     if config.device_memory_gib:
         memory = int(min(config.device_memory_gib * GIB, memory or math.inf))

@@ -40,10 +40,10 @@ def check_host_memory(meta_model: MetaModel, backend: Backend, config: RunConfig
     backend.process_group.each(lambda: check_memory(needed, experts_remedy(meta_model)))
 
 
-def check_output_disk(output: UPath, meta_model: MetaModel, config: RunConfig, saves: int) -> None:
-    """`saves` counts the checkpoints that the schedule still asks for."""
+def check_output_disk(output: UPath, meta_model: MetaModel, config: RunConfig, saves: int) -> int:
+    """`saves` counts the checkpoints that the schedule still asks for. Returns the bytes that it counts on."""
     if not storage.is_local(output):
-        return
+        return 0
     weights = sum(weight.nbytes for weight in meta_model.trained)
     # One more for a stop or a timed save, and one for the best.
     keeps_best = config.load_best_model_at_end or config.save_strategy == "best"
@@ -55,3 +55,4 @@ def check_output_disk(output: UPath, meta_model: MetaModel, config: RunConfig, s
     needed = (count * state_bytes(meta_model, make_optimizer(config)) or weights) + model
     remedy = "Set save_total_limit, save less often, or choose another output_dir." + experts_remedy(meta_model)
     check_disk(output.path, needed, f"{count} checkpoint(s) and the result take", remedy)
+    return needed

@@ -23,7 +23,9 @@ class Flops:
             layer, attribute = weight.slots[0]
             count = weight.nbytes * 2 * (attribute == "codes") if weight.is_packed else math.prod(weight.shape)
             cost = round((6 if weight.trained else 4) * count * shares.get(layer, 1))
-            if any(module in head for module, _ in weight.slots):
+            if layer is meta_model.teacher_head:
+                self._per_target += cost // 2
+            elif any(module in head for module, _ in weight.slots):
                 self._per_target += cost
             elif not isinstance(layer, nn.Embedding):
                 self._per_token += cost

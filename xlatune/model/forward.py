@@ -15,6 +15,7 @@ from xlatune.errors import UserError
 from xlatune.model.attention import packed as attention
 from xlatune.model.attention.kv_cache import Cache
 from xlatune.model.attention.shared_prefixes import is_random
+from xlatune.model.divergence import Chunks, Divergence
 from xlatune.model.heads import backbone_of, has_head
 from xlatune.model.linear_attention.hybrids import Packing
 from xlatune.model.linear_attention.recurrence import State
@@ -22,6 +23,7 @@ from xlatune.model.loss import Head
 from xlatune.model.moe.experts import Mixture
 from xlatune.model.moe.routers import Routers
 from xlatune.model.ops import DeviceOps
+from xlatune.model.teacher_head import TeacherHead, finished
 from xlatune.model.vision.forward import showing
 from xlatune.model.vision.traits import AHEAD, FEATURES, POSITIONS, Vision
 from xlatune.utils.patching import replaced
@@ -68,10 +70,12 @@ class LanguageModel(nn.Module):
         trained_in_head: Sequence[tuple[nn.Module, str]] = (),
         router_weight: float = 0.0,
         noise_alpha: float | None = None,
+        teacher_head: TeacherHead | None = None,
     ) -> None:
         super().__init__()
         self.model, self.capabilities, self.trained_in_head = model, capabilities, trained_in_head
         self.routers, self.noise_alpha = Routers(model, router_weight), noise_alpha
+        self.teacher_head = teacher_head
         self.is_random = bool(noise_alpha or is_random(model))  # in training
 
     def forward(self, call: Call[T]) -> T:
@@ -91,6 +95,7 @@ class Forward:
         self._routers, self._config = language_model.routers, self._model.config.get_text_config()
         self._noise_alpha = language_model.noise_alpha if language_model.training else None
         self._trained_in_head = () if self._capabilities.why_whole_logits else language_model.trained_in_head
+        self._teacher_head = language_model.teacher_head
         self.is_random = language_model.training and language_model.is_random
         self._copies_apart = self.is_random or (language_model.training and bool(self._routers))  # of a shared prefix
 
@@ -142,6 +147,32 @@ class Forward:
         """Of each of the batch's targets, in their shape, and 0 where there is none."""
         head = _tempered(self._logits_without_dropout, temperature)
         return self._through_head(self._ops.log_probs, head, hidden, batch).reshape(batch["targets"].shape)
+
+    def states(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """[sequences, targets, width]: those of `hidden` that predict the batch's targets."""
+        return self._ops.pick(hidden, batch["order"], batch["targets"])[0].reshape(*batch["targets"].shape, -1)
+
+    def divergence(self, hidden: Tensor, states: Tensor, batch: Batch, kind: Divergence) -> tuple[Tensor, Tensor]:
+        """From the teacher that has those `states`, and this model's entropy: each summed over the batch's targets."""
+        hidden, chunks = self._beside_the_teacher(hidden, states, batch, kind)
+        return chunks.summed(hidden, [getattr(*slot) for slot in self._trained_in_head])
+
+    def divergences(self, hidden: Tensor, states: Tensor, batch: Batch, kind: Divergence) -> Tensor:
+        """In the shape of the targets, with no gradients."""
+        hidden, chunks = self._beside_the_teacher(hidden, states, batch, kind)
+        return chunks.by_target(hidden)[0].reshape(batch["targets"].shape)
+
+    def _beside_the_teacher(
+        self, hidden: Tensor, states: Tensor, batch: Batch, kind: Divergence
+    ) -> tuple[Tensor, Chunks]:
+        teacher = self._teacher_head
+        assert teacher
+        hidden, targets = self._ops.pick(hidden, batch["order"], batch["targets"])
+
+        def head(part: Tensor) -> Tensor:
+            return self._logits(part)[..., : teacher.vocabulary]
+
+        return hidden, Chunks(self._ops, kind, head, teacher, self._ops.as_picked(states), targets, teacher.vocabulary)
 
     def following(self, hidden: Tensor) -> Tensor:
         """The logits of the token after each sequence's last."""
@@ -240,13 +271,7 @@ class Forward:
         return logits
 
     def _finish(self, logits: Tensor) -> Tensor:
-        if factor := getattr(self._config, "logit_scale", None):
-            logits = logits * factor
-        if divisor := getattr(self._config, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(self._config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return logits
+        return finished(logits, self._config)
 
 
 def _tempered(head: Head, temperature: float) -> Head:

@@ -25,7 +25,7 @@ class LossOps:
         `targets` [sequences, tokens] are negative where there is none. `trained` are the tensors inside `head`
         that need gradients.
         """
-        length = self._chunk_length(targets, vocabulary)
+        length = self.chunk_length(targets, vocabulary)
         if torch.is_grad_enabled():
             return _WithGradients.apply(targets, head, length, self, hidden, *trained)
         total, hits = (hidden.new_zeros((), dtype=torch.float32) for _ in range(2))
@@ -38,7 +38,7 @@ class LossOps:
     @torch.no_grad()
     def predict(self, hidden: Tensor, targets: Tensor, head: Head, vocabulary: int) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and the most likely token in its place."""
-        length = self._chunk_length(targets, vocabulary)
+        length = self.chunk_length(targets, vocabulary)
         logs: list[Tensor] = []
         tokens: list[Tensor] = []
         for part, wanted in zip(hidden.split(length, 1), targets.split(length, 1), strict=True):
@@ -47,7 +47,7 @@ class LossOps:
             tokens.append(self.argmax(logits))
         return torch.cat(logs, 1), torch.cat(tokens, 1)
 
-    def _chunk_length(self, targets: Tensor, vocabulary: int) -> int:
+    def chunk_length(self, targets: Tensor, vocabulary: int) -> int:
         return chunk_length(targets.shape[1], len(targets) // self.batch_shards, vocabulary, self.chunk_logits)
 
     def rounded(self, logits: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class LossOps:
     ) -> Tensor:
         """Of each target, and 0 where there is none. If `head` is trained, the backward pass forms the logits again."""
         kind = _OfFrozenHead if torch.is_grad_enabled() and hidden.requires_grad and not trained else _LogProbs
-        return kind.apply(targets, head, self._chunk_length(targets, vocabulary), self, hidden, *trained)
+        return kind.apply(targets, head, self.chunk_length(targets, vocabulary), self, hidden, *trained)
 
     def target_log_probs(self, logits: Tensor, targets: Tensor) -> Tensor:
         """One chunk's."""

@@ -32,6 +32,7 @@ from xlatune.model.lora.targets import lora_settings
 from xlatune.model.moe import experts
 from xlatune.model.moe.grouped_matmul import ByExpert
 from xlatune.model.quantization import four_bit
+from xlatune.model.teacher_head import TeacherHead
 from xlatune.model.vision import attention as tower_attention
 from xlatune.model.vision.forward import tower_of
 from xlatune.model.vision.training import frozen_parts, projector_layers
@@ -127,6 +128,7 @@ class MetaModel:
         self.tower_layers = find_layers(tower_of(self.base)) if vision else []
         self.blocks = self.layers + self.tower_layers  # the units of sharding and of activation checkpointing
         self.weights = list_weights(self.model, self.is_adapter, self.idle, dtype)
+        self.teacher_head: TeacherHead | None = None
         self.trained = [weight for weight in self.weights if weight.trained]
         if self.initial_adapter and not files.config_only:
             self._check_initial_adapter(self.initial_adapter)
@@ -189,7 +191,13 @@ class MetaModel:
         head = set(self.base.get_output_embeddings().modules())
         slots = ([slot for slot in weight.slots if slot[0] in head] for weight in self.trained)
         in_head = [found[0] for found in slots if found]
-        return LanguageModel(self.base, self.capabilities, in_head, self.router_weight, self._noise_alpha)
+        return LanguageModel(
+            self.base, self.capabilities, in_head, self.router_weight, self._noise_alpha, self.teacher_head
+        )
+
+    def add_teacher_head(self, head: TeacherHead) -> None:
+        """Before it is loaded. No file of the result gets it."""
+        self.teacher_head, self.weights = head, [*self.weights, *head.weights(self.dtype)]
 
     def fingerprint(self) -> str:
         return model_fingerprint(self.files, self.pretrained)
@@ -223,6 +231,8 @@ class MetaModel:
 
     def read(self, weight: Weight) -> Tensor:
         """The weight's first value, on the CPU and in any type. Cut it before casting it: it may be a mapped file."""
+        if self.teacher_head and weight.slots[0][0] is self.teacher_head:
+            return self.teacher_head.read(weight.slots[0][1])
         adapter = self.initial_adapter
         given = adapter.find((weight.name, *weight.aliases)) if adapter and weight.trained else None
         if given is not None and given.shape == weight.shape:
@@ -306,7 +316,8 @@ class MetaModel:
         New rows can only be saved by themselves where a layer has no LoRA. Elsewhere peft saves the whole layer.
         """
         if not self.is_adapter:
-            return self.load_buffers() | {one.name: self.read(one).clone() for one in self.weights if not one.trained}
+            frozen = (one for one in self.weights if not (one.trained or one.slots[0][0] is self.teacher_head))
+            return self.load_buffers() | {one.name: self.read(one).clone() for one in frozen}
         if not (self.new_tokens.ids or self.new_tokens.added):
             return {}
         layers = {path: self.base.get_submodule(path) for path in self.token_layers}

@@ -44,6 +44,10 @@ class DeviceOps(LossOps):
         sequences = torch.arange(len(hidden), device=hidden.device)[:, None]
         return hidden[sequences, order[:, : targets.shape[1]].long()], targets
 
+    def as_picked(self, values: Tensor) -> Tensor:
+        """`values` [sequences, targets, width], in the sequences that `pick` gives."""
+        return values
+
     def spread(self, values: Tensor, order: Tensor) -> Tensor:
         """`values`, one for each target, at the places that predict them, and 0 elsewhere."""
         slots, count = order.argsort(dim=1), values.shape[1]

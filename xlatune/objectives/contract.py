@@ -37,6 +37,7 @@ class Objective(ABC):
     needs_forward = False  # for its `constants`. A step's batches then wait for the step before
     needs_reference = False  # the run then scores `referred_to` before its first step
     compares_with_start = False  # for `xlatune eval`, a given adapter is part of the base
+    form: Any = None  # what its step is compiled for, of the settings that are otherwise tensors
     keeps_first_weights = False  # on the devices, beside the trained ones
 
     def __init_subclass__(cls) -> None:

@@ -16,10 +16,11 @@ from xlatune.config import RunConfig
 from xlatune.data.collate import BatchShape
 from xlatune.distributed.mesh import fit_mesh
 from xlatune.errors import UserError
+from xlatune.generation.sizing import FILLED
 from xlatune.memory.estimate import Estimator
 from xlatune.memory.fitting import Fit, fit
 from xlatune.model.loading.files import ModelFiles
-from xlatune.optim import make_optimizer
+from xlatune.optim import NoState, make_optimizer
 from xlatune.plan.kernels import attention_block_share
 from xlatune.plan.target import OtherDevices, Target
 from xlatune.training.inputs import RunInputs
@@ -60,7 +61,10 @@ class Draft:
         length, parts, data = self.config.sequence_length, self.mesh.context, self.setup.data_if_read
         # With no data, the worst case: one example fills a sequence, and all of it carries loss.
         worst = BatchShape(length, length // parts, self.config.max_length, batch_size, parts, self.config.group_size)
-        size, knows = self.config.per_device_eval_batch_size or batch_size, data or self.source.generation()
+        size, knows = (
+            self.config.per_device_eval_batch_size or batch_size,
+            data or self.source.generation() or self.source.needs_room_beside,
+        )
         shape = self.source.shape(batch_size, parts) if knows else worst
         evaluation = self.source.eval_shape(size, parts) if knows else None
         if not knows and (self.config.eval_steps or self.config.eval_fraction or self.config.eval_dataset_name):
@@ -81,19 +85,47 @@ class Draft:
         )
         config = replace(self.config, device_memory_gib=memory_gib) if memory_gib else self.config
         beside = self.source.beside_bytes // self.mesh.copy_size
-        return fit(config, estimator, self.target.memory, estimator.allows_whole_base, beside, estimator.cache)
+        return fit(
+            config,
+            estimator,
+            self.target.memory,
+            estimator.allows_whole_base,
+            beside,
+            estimator.cache,
+            self.source.needs_room_beside,
+        )
 
     def tracer(self, chosen: Fit) -> "Tracer":
         from xlatune.plan.tracing import Tracer  # an estimate needs no torch_xla
 
         assert self.target.tpu
         job = self.job(chosen.config.per_device_train_batch_size)
-        job = replace(job, config=chosen.config, whole_base=chosen.whole_base)
+        job = replace(job, config=chosen.config, whole_base=chosen.whole_base, beside=chosen.beside)
         return Tracer(job, self.mesh, self.kernel, self.experts, self.target.tpu)
+
+    def tracer_of_teacher(self, chosen: Fit) -> "Tracer | None":
+        from xlatune.plan.tracing import Tracer
+
+        assert self.target.tpu
+        for job in self.source.other_jobs(self.job(chosen.config.per_device_train_batch_size).train_shape):
+            held = chosen.estimate._replace(kept_activations=0, working=0).total - chosen.beside
+            config, model = replace(job.config, gradient_accumulation_steps=1), job.meta_model
+            job = replace(job, config=config, other_optimizer=NoState(0.0), beside=held * bool(chosen.beside))
+            mesh = with_expert_axis(self.setup.placement.mesh, config, model)
+            fast = "plain" if config.experts_kernel == "plain" else "megablox" if self.is_tuned else "loop"
+            kernel = "model" if model.why_unpacked else "plain" if config.attention_kernel == "plain" else "splash"
+            return Tracer(job, mesh, kernel, fast if model.capabilities.mixtures else None, self.target.tpu)
+        return None
+
+    @cached_property
+    def teacher_bytes(self) -> int:
+        """On a device, of its weights."""
+        jobs = self.source.other_jobs(self.job(1).train_shape)
+        return sum(weight.nbytes for job in jobs for weight in job.meta_model.weights) // self.mesh.copy_size
 
     @cached_property
     def fits_by_estimate(self) -> bool:
-        return self.fit().estimate.total <= self.target.memory
+        return max(self.fit().estimate.total, self.teacher_bytes / FILLED) <= self.target.memory
 
     @cached_property
     def block_share(self) -> float:

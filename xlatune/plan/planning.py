@@ -52,6 +52,11 @@ def plan(
             shutil.copyfile(training.graphs[0].folder / name, Path(save_hlo))
         if report["fits"] and draft.job(1).eval_shape:
             report["evaluation"] = verdict.of_inference(draft, chosen, compiler)[1].facts()
+    if draft.teacher_bytes:
+        teaching = verdict.of_teacher(draft, chosen, compiler) if compiler else None
+        report["teacher"] = {"weights_gib": draft.teacher_bytes / GIB, "is_beside": bool(chosen.beside)}
+        report["teacher"] |= teaching.facts() if teaching else {}
+        report["fits"] &= report["teacher"].get("fits", True)
     report |= _from_settings(draft, chosen, report.get("peak_hbm_gib"))
     if config.sample_prompts or draft.source.generation():
         report["generation"] = generation = of_generation(draft, chosen, compiler if report["fits"] else None)
@@ -100,7 +105,7 @@ def _remedies(draft: Draft, most: float) -> list[str]:
                 changed = draft.changed(**changes)
             except UserError:  # the other settings rule it out
                 continue
-            if changed.fit().estimate.total <= most:
+            if max(changed.fit().estimate.total, changed.teacher_bytes) <= most:
                 return [" ".join(f"--{name} {str(value).lower()}" for name, value in changes.items())]
         return []
 
@@ -111,13 +116,15 @@ def _remedies(draft: Draft, most: float) -> list[str]:
         [{"optim": "adafactor"}] * (config.optim != "adafactor"),
         [{"use_peft": True}] * (not config.use_peft)
         + [{"use_peft": True, "load_in_4bit": True}] * (not config.load_in_4bit),
+        [{"teacher_load_in_4bit": True}] * (not getattr(config, "teacher_load_in_4bit", True)),
         [{"lora_experts_r": rank} for rank in (4, 0) if draft.meta_model.adapts_experts and rank < config.lora_r],
         [{"max_length": config.max_length // part} for part in halvings if config.max_length // part >= 128]
         * (not draft.source.generation()),
         [{"mesh": f"context={size}"} for size in halvings if devices % size == 0 and size > draft.mesh.context]
         * (config.backend == "xla"),
     ]
-    larger = (target for target in draft.target.larger() if draft.on(target).fit().estimate.total <= most)
+    others = map(draft.on, draft.target.larger())
+    larger = (one.target for one in others if max(one.fit().estimate.total, one.teacher_bytes) <= most)
     return [remedy for options in lighter for remedy in first_fitting(options)] + [
         f"--tpu {t}" for t in [next(larger, None)] if t
     ]

@@ -48,6 +48,10 @@ def as_text(plan: dict[str, Any]) -> str:
     if evaluation := plan.get("evaluation"):
         verdict = "fits" if evaluation["fits"] else "does not fit. Lower per_device_eval_batch_size"
         lines.append(f"Evaluation peaks at {evaluation['peak_hbm_gib']:.2f} GiB, and {verdict}.")
+    if teacher := plan.get("teacher"):
+        where = "beside the student, and is counted above" if teacher["is_beside"] else "before the student is loaded"
+        most = f" Its pass peaks at {teacher['peak_hbm_gib']:.2f} GiB." if "fits" in teacher else ""
+        lines.append(f"The teacher takes {teacher['weights_gib']:.2f} GiB a device {where}.{most}")
     if generation := plan.get("generation"):
         lines.append(_of_generation(generation))
     if not plan["fits"]:

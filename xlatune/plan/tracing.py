@@ -33,7 +33,7 @@ class Tracer:
         if xr.device_type() != "CPU" or startup.count_devices(None) != mesh.size:
             raise UserError(f"XLA has already started in this process, on other devices. {startup.RESTART}")
         startup.set_precision(job.meta_model.dtype)
-        self._job, self._sharding = job, Sharding(mesh, range(mesh.size))
+        self.job, self.mesh, self._sharding = job, mesh, Sharding(mesh, range(mesh.size))
         self._ragged = make_ragged(kernel, tpu, self._sharding)
         if job.config.xla_strategy == "spmd":
             self._step = Step(job, self._sharding, make_kernels(kernel, experts, "scan", tpu, job, self._sharding))
@@ -43,12 +43,12 @@ class Tracer:
     def training(self) -> list[Module]:
         """The first runs once for each micro-batch."""
         numbers = Place(tuple(self._step.numbers(Update(1, 0.0, 1)).shape), torch.float32, {})
-        batch = batch_inputs(self._job.objective.filler(self._job.train_shape))
+        batch = batch_inputs(self.job.objective.filler(self.job.train_shape))
         return self._modules({step.__name__: (step, batch) for step in self._step.functions}, {NUMBERS: numbers})
 
     def evaluation(self) -> list[Module]:
-        objective = self._job.objective
-        batch = batch_inputs(objective.filler(self._job.eval_shape or self._job.train_shape))
+        objective = self.job.objective
+        batch = batch_inputs(objective.filler(self.job.eval_shape or self.job.train_shape))
         return self._modules({"evaluate": (partial(self._step.infer, objective.checked_sums), batch)}, {})
 
     def generation(self, cache: CacheShape, sampling: Sampling) -> list[Module]:
@@ -84,5 +84,5 @@ class Tracer:
             beside = [place for name, place in places.items() if name not in names]
             size = sum(math.prod(sharding.local_shape(shape, spec)) * dtype.itemsize for shape, dtype, spec in beside)
             donated = [number for number, name in enumerate(names) if name in outputs]
-            found.append(Module(title, private.module_of(list(outputs.values())), donated, size))
+            found.append(Module(title, private.module_of(list(outputs.values())), donated, size + self.job.beside))
         return found

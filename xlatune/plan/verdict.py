@@ -50,6 +50,14 @@ def of_inference(
     return modules, _verdict(draft, chosen, modules, compiler)
 
 
+def of_teacher(draft: Draft, chosen: Fit, compiler: Compiler) -> Verdict | None:
+    """Of its pass: beside the student's state, or by itself if it goes first."""
+    if not (tracer := draft.tracer_of_teacher(chosen)):
+        return None
+    say("Tracing the teacher's pass.")
+    return _verdict(draft, chosen, tracer.evaluation(), compiler)
+
+
 def _verdict(draft: Draft, chosen: Fit, modules: list[Module], compiler: Compiler) -> Verdict:
     assert isinstance(target := draft.target, Target)
     graphs = [compile_module(module, target, compiler) for module in modules]

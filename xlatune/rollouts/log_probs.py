@@ -13,10 +13,12 @@ from xlatune.errors import RunError
 from xlatune.training.engine import Engine
 
 
-def packed(examples: Sequence[Example], engine: Engine) -> PackedSequences:
+def packed(examples: Sequence[Example], engine: Engine, may_pack: bool = True) -> PackedSequences:
     """Where there is no padding to save, a group stays together, since its prompt is then computed once."""
     shape, listed = engine.job.train_shape, Examples.of(examples)
-    packs = bool(examples) and engine.config.packing and not (engine.meta_model.why_unpacked or shape.images)
+    packs = (
+        may_pack and bool(examples) and engine.config.packing and not (engine.meta_model.why_unpacked or shape.images)
+    )
     data = PackedSequences(listed, shape.length, packs and engine.backend.padding != "none")
     if packs and engine.backend.padding == "none":
         data.lay_out(listed, np.arange(len(listed)), pack_in_order(listed.table["length"], shape.length))

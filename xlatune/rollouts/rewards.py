@@ -11,11 +11,12 @@ from xlatune.config import RolloutConfig
 from xlatune.config.functions import Function
 from xlatune.data.prompt_sets import Prompts
 from xlatune.errors import UserError
+from xlatune.grading.exact_match import ExactMatch
 from xlatune.grading.functions import Functions, Scorer, loaded
 from xlatune.grading.rollout import Rollout
 from xlatune.metrics.log import STEP_KEYS
+from xlatune.rollouts.environments import of_environments
 from xlatune.rollouts.reward_models import ModelReward
-from xlatune.rollouts.reward_sources import ExactMatch, of_environments
 from xlatune.utils.console import warn
 
 EXACT_MATCH = "exact_match"

@@ -30,7 +30,10 @@ def criterion_for(config: RunConfig, swept: set[str]) -> Criterion:
     if criterion.is_usual and isinstance(config, DPOConfig) and swept & _OF_PREFERENCE_LOSS:
         say("The trials' losses have different scales, so they are ranked by rewards/accuracies.")
         return Criterion("rewards/accuracies", -1)
-    if criterion.is_usual and (names := swept & _OF_THE_SCALE):
+    of_distillation = {"beta", "lmbda", "temperature", "label_loss_weight", "teacher_model_name_or_path"}
+    if criterion.is_usual and (
+        names := swept & (_OF_THE_SCALE | (of_distillation if config.objective == "distill" else set()))
+    ):
         warn(
             f"{min(names)} can change what the {criterion.name} measures, and so the ranking. "
             "Name a metric_for_best_model that it leaves alone."

@@ -7,11 +7,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from upath import UPath
 
+from xlatune.backends.contract import Job
 from xlatune.config import RunConfig
 from xlatune.config.functions import FUNCTIONS, Function, for_each
 from xlatune.data import sampler
@@ -20,16 +21,27 @@ from xlatune.data.collate import BatchShape, shape_of
 from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
 from xlatune.data.types import Example
+from xlatune.distributed.signals import Stopper
 from xlatune.errors import UserError
 from xlatune.generation.sampling import Sampling
 from xlatune.generation.sizing import Extent
 from xlatune.metrics.hooks import Followed
+from xlatune.model.meta_model import MetaModel
 from xlatune.training.engine import Engine
 from xlatune.training.evaluation import metrics_on
 from xlatune.training.schedule import few_steps
 
 if TYPE_CHECKING:
     from xlatune.training.setup import Setup
+
+
+class Before(NamedTuple):
+    """What is known of a run before its model is loaded."""
+
+    steps: int
+    output: UPath
+    reserved: int  # bytes of its disk, for the checkpoints and the result
+    stopper: Stopper
 
 
 class BatchSource(ABC):
@@ -39,6 +51,8 @@ class BatchSource(ABC):
     needs_forward = True  # so a step is asked for only after the one before, and not ahead of it
     unit = "sequences"  # that the global batch counts
     may_be_empty = False  # a step, which is then an update by a gradient of 0
+    needs_room_beside = False  # the models of `beside_bytes` cannot do without the devices
+    loads_a_model_first = False  # in `before_loading`
     may_log_more = False  # than `eval_names`
     logs: Sequence[str] = ()  # the files that it writes into the run's folder
 
@@ -127,6 +141,29 @@ class BatchSource(ABC):
     def beside_bytes(self) -> int:
         """Of other models, which it would like to shard over the devices too."""
         return 0
+
+    @property
+    def stop_tokens(self) -> Sequence[int]:
+        """That it teaches the model, beside those of the data."""
+        return ()
+
+    def complete(self, meta_model: MetaModel) -> None:  # noqa: B027
+        """Give a new one what the objective needs beside it."""
+
+    def fingerprint_of_models(self) -> str | None:
+        """Of the others that decide the result."""
+        return None
+
+    def other_jobs(self, shape: BatchShape) -> list[Job]:
+        """For a plan: of the models that it evaluates on a step's batches."""
+        return []
+
+    def before_loading(self, engine: Engine, run: Before | None) -> str | None:
+        """Work for which the devices must be empty. Returns why it stopped early. With no `run`, it only evaluates."""
+        return None
+
+    def after_finishing(self, output: UPath) -> None:  # noqa: B027
+        """In the first process, once the result is written."""
 
     def using(self, engine: Engine) -> AbstractContextManager[None]:
         """Around all steps and evaluations on a loaded engine."""

@@ -29,7 +29,7 @@ class RunInputs:
     verdicts: Sequence[Verdict] = ()  # of the step's check, from a start that was given up
     # These stay in the caller's process.
     files: ModelFiles | None = None
-    reference_files: ModelFiles | None = None  # of a reference that was passed loaded
+    reference_files: ModelFiles | None = None  # of a reference or a teacher that was passed loaded
     origin: dict[str, Any] | None = None  # of a loaded model: how it stands to its files
     adapter: InitialAdapter | None = None
     hooks: Sequence[Hook] = ()

@@ -42,6 +42,7 @@ from xlatune.optim import make_optimizer
 from xlatune.result import DROPPED, TrainResult, read_history
 from xlatune.training import answers, models, train_digests
 from xlatune.training.announce import announce
+from xlatune.training.batch_source import Before
 from xlatune.training.best_step import BestStep, is_sure_to_be_logged
 from xlatune.training.engine import Engine
 from xlatune.training.inputs import RunInputs
@@ -135,7 +136,7 @@ def _train(
     if changed := identity.changed_functions(saved):
         warn(f"{', '.join(changed)} has changed since step {saved['step']}. The run goes on with it as it is now.")
     saves = schedule.count_saves(saved.get("step", 0))
-    process_group.first(lambda: host.check_output_disk(output, meta_model, config, saves))
+    reserved = process_group.first(lambda: host.check_output_disk(output, meta_model, config, saves))
     recorded = process_group.first(lambda: read_run(output)) if setup.earlier else None
     verdicts = known_verdicts(recorded, setup.inputs.verdicts)
     shared = setup.inputs.shared or SharedLoad()
@@ -155,7 +156,8 @@ def _train(
     folders += [start.checkpoint.folder.parent] if start.checkpoint else []
     with explaining_memory(chosen, lambda: False, remedies):
         examples = [*source.known_examples(schedule.total), *([data.eval.examples] if data.eval else [])]
-        stop = load_with_reference(engine, setup, Wanted(examples, folders, bool(saved)), output, stopper)
+        stop = source.before_loading(engine, Before(schedule.total, output, reserved, stopper))
+        stop = stop or load_with_reference(engine, setup, Wanted(examples, folders, bool(saved)), output, stopper)
 
     shared.loaded = Loaded(setup, engine, chosen)
     if setup.inputs.before_training:
@@ -195,6 +197,7 @@ def _train(
         write_run(output, backend, engine.config, attempt | source.facts() | {"step": loop.step} | outcome)
         if not stop:
             process_group.first(lambda: samples.write(output, outcome["exported_step"]))
+            process_group.first(lambda: source.after_finishing(output))
     process_group.first(lambda: write_report(output))
     process_group.first(lambda: wait_for_drive(output))
     if loop.failure:
@@ -263,7 +266,15 @@ def _fit(backend: Backend, setup: Setup, job: Job) -> Fit:
     estimator = Estimator(job.meta_model, job.optimizer, backend.mesh, job.train_shape, *path, *beside)
     smallest = min(backend.process_group.gather(backend.memory or 0))  # all must choose alike
     others = setup.batch_source.beside_bytes // backend.mesh.copy_size
-    chosen = fit(job.config, estimator, smallest or None, estimator.allows_whole_base, others, beside[1])
+    chosen = fit(
+        job.config,
+        estimator,
+        smallest or None,
+        estimator.allows_whole_base,
+        others,
+        beside[1],
+        setup.batch_source.needs_room_beside,
+    )
     if chosen.reason:
         say(chosen.reason)
     return chosen
@@ -271,7 +282,7 @@ def _fit(backend: Backend, setup: Setup, job: Job) -> Fit:
 
 def _contents(backend: Backend, setup: Setup, start: Start) -> Contents:
     meta_model, data = setup.meta_model, setup.data
-    files = model_files(meta_model, data.tokenizer, data.end_tokens, data.reading.task)
+    files = model_files(meta_model, data.tokenizer, setup.end_tokens, data.reading.task)
     facts = setup.identity.facts() | data.reading.facts() | meta_model.new_tokens.facts()
     facts |= {
         "sitting": start.attempt,

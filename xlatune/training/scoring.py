@@ -10,11 +10,12 @@ from torch import Tensor
 
 from xlatune.backends.contract import Backend
 from xlatune.config import RunConfig
-from xlatune.data.collate import BatchShape, MicroBatch, collate, segments_of, shape_of, unpadded
+from xlatune.data.collate import Arrays, BatchShape, MicroBatch, Sequences, collate, segments_of, shape_of, unpadded
 from xlatune.data.examples import Examples
 from xlatune.data.packing import PackedSequences
 from xlatune.data.sampler import filled_up
 from xlatune.model.forward import Batch, Forward
+from xlatune.objectives.contract import BatchFunction
 from xlatune.utils.workers import ahead
 
 Reduce = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]  # of an example's targets, their logs and the argmax
@@ -95,6 +96,35 @@ class Scorer:
         """For each example, those of its trained tokens."""
         found = self._by_example(data, steps, shape, lambda _, logs, argmax: logs.tolist(), shares_prefixes=True)
         return [found[member] for member in range(len(data.examples))]
+
+    def own_results(
+        self,
+        name: str,
+        function: BatchFunction,
+        data: PackedSequences,
+        steps: Sequence[np.ndarray],
+        shape: BatchShape,
+        arrays_of: Callable[[Sequences, BatchShape], Arrays] = collate,
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each of this process's examples by its number, with the "values" that `function` gives for its targets."""
+        backend, own = self.backend, self.own_sequences(shape)
+
+        def put(numbers: np.ndarray) -> Any:
+            sequences, fitted = unpadded([list(data.examples_in([n])) for n in numbers[own]], shape, backend.padding)
+            packing, seeds = segments_of(sequences, fitted.length), np.zeros(len(own), np.int32)
+            return backend.put(MicroBatch(arrays_of(sequences, fitted), packing, seeds))
+
+        def with_targets(model: Forward, batch: Batch) -> dict[str, Tensor]:
+            return function(model, batch) | {"targets": batch["targets"].clone()}
+
+        results = backend.infer(
+            f"{name} ({shape.sequences_per_device} × {shape.length})", with_targets, ahead(put, steps)
+        )
+        for numbers, result in zip(steps, results, strict=True):
+            members, values = data.members_of(numbers[own]), result["values"][result["targets"] >= 0].float().numpy()
+            yield from zip(
+                members.tolist(), np.split(values, np.cumsum(data.examples.table["trained"][members])), strict=False
+            )
 
     def _for_any_targets(self, data: PackedSequences) -> BatchShape:
         return self.shape_for([data])._replace(targets=data.length // self.backend.mesh.context)

@@ -100,7 +100,10 @@ class Setup:
         layers = self._adapter_config.encode() if self._adapter_config else None
         rounds = not self.earlier or migrations.rounds_experts(self.earlier)
         dtype, four_bit_layer = self.placement.dtype, self.placement.four_bit_layer
-        return MetaModel(config, files, dtype, tokens, adapter, four_bit_layer, layers, rounds)
+        self.batch_source.complete(
+            made := MetaModel(config, files, dtype, tokens, adapter, four_bit_layer, layers, rounds)
+        )
+        return made
 
     @property
     def why_unpacked(self) -> str | None:
@@ -126,10 +129,14 @@ class Setup:
         return cache_shape(caching, generation[0], mesh, dtype, Room(2**60)).bytes_per_device(dtype)
 
     @property
+    def end_tokens(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys([*self.data.end_tokens, *self.batch_source.stop_tokens]))
+
+    @property
     def stop_tokens(self) -> list[int]:
         """Those that the result is saved with."""
         published = self.files.generation_config(self.meta_model.base.config).eos_token_id
-        return saved_stop_tokens(self.data.end_tokens, published, self.data.tokenizer)
+        return saved_stop_tokens(self.end_tokens, published, self.data.tokenizer)
 
     @cached_property
     def reference(self) -> MetaModel | None:
@@ -165,7 +172,7 @@ class Setup:
             chat_template=xxhash.xxh3_128_hexdigest(json.dumps(data.tokenizer.chat_template).encode()),
             objective=self.objective.name,
             length=int(self.config.max_length),
-            reference=self._reference_fingerprint,
+            reference=self.batch_source.fingerprint_of_models() or self._reference_fingerprint,
             batch_source=self.batch_source.name,
             functions=self.batch_source.fingerprints(),
             corrections=self.corrections._replace(adapter_config=self._adapter_config),

@@ -83,7 +83,7 @@ def _tensors(setup: Setup) -> list[Any]:
     return [
         [max(one.longest_example for one in shapes), [one.images and one.images[:2] for one in shapes]],
         [sizes.per_device_train_batch_size, sizes.gradient_accumulation_steps],
-        [objective.sum_names, objective.keeps_first_weights, objective.needs_reference],
+        [objective.sum_names, objective.keeps_first_weights, objective.needs_reference, objective.form],
         [data.new_tokens, data.added_tokens],
     ]
 
@@ -100,6 +100,8 @@ def _can_take_over(before: Setup, now: Setup) -> bool:
     if differing - {*NOT_COMPILED, *NOT_LOADED, *_OF_A_FOLDER} or (now.earlier or {}).get("finished"):
         return False
     if "seed" in differing and before.meta_model.new_tokens.ids:  # it drew their frozen rows
+        return False
+    if now.batch_source.loads_a_model_first:
         return False
     if now.config.ref_model_name_or_path and not _has_the_steps(before, now):  # that model needs the devices
         return False

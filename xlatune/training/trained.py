@@ -58,6 +58,7 @@ def load_trained(backend: Backend, setup: Setup, trained: UPath | None) -> Engin
     job = Job(config, meta_model, setup.objective, shape, saved=saved, beside=beside)
     engine = Engine.for_inference(backend, job, data.tokenizer, setup.stop_tokens)
     wanted = Wanted([data.eval.examples] if data.eval else [], [trained] if trained else [], bool(trained))
+    source.before_loading(engine, None)
     load_with_reference(engine, setup, wanted)
     return engine
 

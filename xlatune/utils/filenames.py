@@ -9,6 +9,7 @@ REPORT, EVALUATION, ANSWERS = "report.html", "evaluation.json", "answers.jsonl"
 DIGESTS, COMPLETIONS = "train_digests.npy", "completions.jsonl"
 TASK, FOLDS, OUT_OF_FOLD = "classifier.json", "folds.json", "out_of_fold.csv"
 SWEEP, COMPARISON, COMPARISON_PAGE = "sweep.json", "comparison.json", "comparison.html"
+TEACHER_STATES = ".teacher-states"
 REFERENCE = "reference.npz"  # no safetensors, all of which a server may take for the model
 ADAPTER_CONFIG, MODEL_CONFIG, TEMPLATES = "adapter_config.json", "config.json", "additional_chat_templates"
 GENERATION = "generation_config.json"

@@ -18,7 +18,7 @@ from xlatune.data.classification.targets import Row, dense, label_of, name_of, r
 from xlatune.data.encoder import naming
 from xlatune.data.formats import filters
 from xlatune.data.formats.columns import Columns
-from xlatune.data.formats.labelled import LabelledSchema, choose_columns, template_for
+from xlatune.data.formats.labelled import LabelledSchema, choose_columns, predicted_columns, template_for
 from xlatune.data.packing import PackedSequences
 from xlatune.data.readers.values import column_name
 from xlatune.data.sources.resolve import find_sources, named_for_evaluation
@@ -126,8 +126,12 @@ def _task(sources: Sequence[Source], request: DataRequest, folds: int | None) ->
     if not any(name_of(record.take(name)).strip() for record in first for name in texts):
         raise UserError(f"{sources[0].name} has no text in {', '.join(texts)}. Name its column as dataset_text_field.")
     rows = _rows(sources, labels, config)
+    predicted, names = predicted_columns(first[0]), labels
+    if are_predicted := labels == [*predicted]:
+        say("The labels are the predicted probabilities. To learn another column, name it as dataset_label_field.")
+        names = [*predicted.values()] if len(labels) > 1 else labels
     task = replace(
-        task_of(rows, labels, config),
+        task_of(rows, names, config, are_predicted),
         pad_token_id=request.tokenizer.pad_token_id,
         text_columns=texts,
         input_template=template_for(first[0], texts, config),

@@ -83,13 +83,13 @@ def refuse_rows(faults: Mapping[str, Sequence[str]], remedy: str = "") -> None:
         raise UserError("\n  ".join([*lines, *filter(None, [remedy])]))
 
 
-def task_of(rows: Sequence[Row], columns: Sequence[str], config: ClassificationConfig) -> Task:
+def task_of(rows: Sequence[Row], columns: Sequence[str], config: ClassificationConfig, are_predicted: bool) -> Task:
     """The kind of problem and its classes. Where the labels could mean two kinds, it asks."""
     given = [row for row in rows if row.label is not None and name_of(row.label).strip()]
     if not given:
         raise UserError(f"No record has a label in {', '.join(columns)}.")
     if names := _names_of_vectors(given, columns, config):
-        return _of_vectors(given, names, config)
+        return _of_vectors(given, names, config, are_predicted)
     if config.problem_type == MULTI or any(isinstance(row.label, list) for row in given):
         if config.problem_type not in (None, MULTI):
             raise UserError(f"{columns[0]} holds lists of labels, which only problem_type={MULTI} can learn.")
@@ -126,7 +126,7 @@ def _names_of_vectors(rows: Sequence[Row], columns: Sequence[str], config: Class
     return config.label_names or names
 
 
-def _of_vectors(rows: Sequence[Row], names: list[str], config: ClassificationConfig) -> Task:
+def _of_vectors(rows: Sequence[Row], names: list[str], config: ClassificationConfig, are_predicted: bool) -> Task:
     kind: str | None = config.problem_type
     if not kind:
         values = np.array(targets_of(rows, Task(problem_type=REGRESSION, labels=names)))
@@ -138,7 +138,7 @@ def _of_vectors(rows: Sequence[Row], names: list[str], config: ClassificationCon
             kind = REGRESSION
         elif is_whole.mean() > 0.99 and (is_whole.all() or not np.isin(values, (0, 1)).all()):
             kind = SINGLE
-        elif np.isin(values, (0, 1)).all():
+        elif are_predicted or np.isin(values, (0, 1)).all():
             kind = MULTI
         else:
             meanings = {MULTI: "Each is a label's probability", REGRESSION: "They are scores"}

@@ -52,7 +52,8 @@ class Columns:
         if self.is_formatted:  # the function could tell two names apart by their case
             record = {column_name(str(name)): cell for name, cell in record.items()}
         self.all = [column_name(str(name)) for name in record]
-        if len(set(self.all)) < len(self.all):
+        self.written = dict(zip(self.all, map(str, record), strict=True))
+        if len(self.written) < len(self.all):
             raise BadRecord(f"two columns have the same name but for case or spaces: {', '.join(map(str, record))}.")
         try:
             cells = zip(self.all, map(native, record.values()), strict=True)

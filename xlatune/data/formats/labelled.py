@@ -25,6 +25,7 @@ _PAIRS = (("text", "text_pair"), ("sentence1", "sentence2"), ("question1", "ques
 _LABELS = ("label", "labels", "target", "probabilities")
 _SECOND_LABELS = ("class", "category", "intent", "sentiment", "topic", "score", "rating", "stars", "tag", "tags", "y")
 _ID = re.compile(r"(\w+_)?(id|idx|index)|unnamed:.*")
+_OF_A_CLASS = "probability_"
 _WORDY = 4  # words in the usual cell of a column that could be the text
 _TEXT_ONLY = "a classifier reads text only"
 
@@ -74,6 +75,8 @@ def choose_columns(records: Sequence[Columns], config: Any, source: str) -> tupl
     texts, labels = _asked_texts(config), _named(config.dataset_label_field)
     others = [config.dataset_group_field or GROUP, config.dataset_weight_field or WEIGHT]
     taken = {*texts, *labels, *_named(others), *_named(config.dataset_ignore_columns)}
+    if predicted := [name for name in predicted_columns(records[0]) if name not in taken]:
+        labels, taken = labels or predicted, taken | {*predicted, "prediction", "fold"}
     free = [name for name in records[0].all if name not in taken and not _ID.fullmatch(name)]
     lead = f"{source} has the columns {', '.join(records[0].all)}"
     if config.input_template and not texts:
@@ -97,6 +100,12 @@ def choose_columns(records: Sequence[Columns], config: Any, source: str) -> tupl
             example = f", as in: {_flag('label', likely)}" if labels else ". It has none but the text's."
             raise UserError(f"{lead}. Name the label's, or one for each class{example}")
     return texts, labels
+
+
+def predicted_columns(record: Columns) -> dict[str, str]:
+    """Those with the probabilities that `predict` or a fold wrote, each with its class's name."""
+    own = (name for name in record.all if name == "probabilities" or name.startswith(_OF_A_CLASS))
+    return {name: record.written[name][len(_OF_A_CLASS) :] for name in own} if "prediction" in record.all else {}
 
 
 def _words(columns: Columns, name: str) -> float:

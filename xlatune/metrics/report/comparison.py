@@ -7,6 +7,7 @@ from xlatune.metrics import verdicts
 
 # Each with the count that it is taken over.
 _METRICS = {
+    "kl": ("KL from the teacher", "examples"),
     "loss": ("Loss", "examples"),
     "reward": ("Reward", "examples"),
     "rewards/accuracies": ("Preference accuracy", "examples"),
@@ -28,21 +29,29 @@ class Row(NamedTuple):
     difference: str
     interval: str
     verdict: str  # better, worse or unclear. Empty if there is no interval to tell by
+    teacher: str = ""
 
 
 def tables_of(evaluation: Mapping[str, Any]) -> list[tuple[str | None, list[Row]]]:
     """That of all the data, then each named set's."""
-    base, tuned = evaluation["base"], evaluation["tuned"]
-    named = [(name, _rows(base["sets"][name], scores)) for name, scores in (tuned.get("sets") or {}).items()]
-    return [(None, _rows(base, tuned)), *named]
+    base, tuned, teacher = evaluation["base"], evaluation["tuned"], evaluation.get("teacher") or {}
+    named = [
+        (name, _rows(base["sets"][name], scores, teacher.get("sets", {}).get(name, {})))
+        for name, scores in (tuned.get("sets") or {}).items()
+    ]
+    return [(None, _rows(base, tuned, teacher)), *named]
 
 
-def _rows(base: Mapping[str, Any], tuned: Mapping[str, Any]) -> list[Row]:
+def _rows(base: Mapping[str, Any], tuned: Mapping[str, Any], teacher: Mapping[str, Any]) -> list[Row]:
     own = [k for k in tuned if (k.startswith("rewards/") or k in tuned.get("metric_funcs", ())) and k not in _METRICS]
-    return [_row(name, base, tuned) for name in (*_METRICS, *own) if None not in (base.get(name), tuned.get(name))]
+    return [
+        _row(name, base, tuned, teacher.get(name))
+        for name in (*_METRICS, *own)
+        if None not in (base.get(name), tuned.get(name))
+    ]
 
 
-def _row(name: str, base: Mapping[str, Any], tuned: Mapping[str, Any]) -> Row:
+def _row(name: str, base: Mapping[str, Any], tuned: Mapping[str, Any], taught: float | None) -> Row:
     own = (f"Reward {name.partition('/')[2]}", "examples") if name.startswith("rewards/") else (name, "answers")
     label, counted = _METRICS.get(name, own)
     over = f"{tuned[counted]:,} {counted.replace('_', ' ')}" if counted in tuned else ""
@@ -53,4 +62,12 @@ def _row(name: str, base: Mapping[str, Any], tuned: Mapping[str, Any]) -> Row:
         interval = f"{change.format(low)} to {change.format(high)}"
         verdict = verdicts.verdict(name, difference, tuned)
     levels = level.format(base[name]), level.format(tuned[name])
-    return Row(label, over, *levels, change.format(difference["value"]), interval, verdict)
+    return Row(
+        label,
+        over,
+        *levels,
+        change.format(difference["value"]),
+        interval,
+        verdict,
+        "" if taught is None else level.format(taught),
+    )

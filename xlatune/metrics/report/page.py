@@ -44,7 +44,10 @@ def page(output: UPath) -> str:
     def answers(path: UPath) -> str:
         with closing(_lines(path)) as lines:
             first = list(itertools.islice(lines, MOST_ANSWERS + 1))
-        shown = [(a["prompt"], a["reference"], a["base"], a["tuned"], images_in(a)) for a in first[:MOST_ANSWERS]]
+        shown = [
+            (a["prompt"], a["reference"], a["base"], a["tuned"], a.get("teacher"), images_in(a))
+            for a in first[:MOST_ANSWERS]
+        ]
         return parts.answers(shown, len(first) > MOST_ANSWERS)
 
     def comparison(path: UPath) -> str:

@@ -77,6 +77,7 @@ class Layers:
         """Meanwhile, the model's forward pass is the step's. The backward pass must run in here too."""
         inside = {slot for layer in self.meta_model.blocks for slot in slots_of(layer)}
         outside = [slot for slot in slots_of(self.meta_model.base) if slot not in inside]
+        outside += slots_of(head) if (head := self.meta_model.teacher_head) else []
         with ExitStack() as undo:
             for number, layer in enumerate(self.meta_model.blocks):
                 layer.forward = partial(self._called, layer, number)

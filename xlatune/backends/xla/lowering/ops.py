@@ -38,6 +38,11 @@ class XlaOps(TpuOps):
         )
         return _Pick.apply(hidden, order, targets.shape[1], self._sharding), targets
 
+    def as_picked(self, values: Tensor) -> Tensor:
+        return self._sharding.constrain(
+            values.reshape(len(values) * self._sharding.mesh.context, -1, values.shape[2]), PARTS
+        )
+
     def spread(self, values: Tensor, order: Tensor) -> Tensor:
         parts = len(order) * self._sharding.mesh.context
         return super().spread(values.reshape(parts, -1), order.reshape(parts, -1)).reshape(order.shape)

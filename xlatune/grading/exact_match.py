@@ -1,12 +1,11 @@
-"""The rewards that are no plain function of the user's: a final answer's match, and an environment's."""
+"""Whether an answer ends in a record's own, which may be a bare value."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 from xlatune.generation.replies import final_answer
-from xlatune.grading.user_code import is_async
 
 _NUMBER = re.compile(r"[-+]?(\d{1,3}([,\s]\d{3})+|\d*)(\.\d+)?([eE][-+]?\d{1,3})?")
 _WITH_DECIMAL_COMMA = re.compile(r"[-+]?(\d{1,3}([.\s]\d{3})+|\d+),\d+")
@@ -42,15 +41,3 @@ def _number(text: str) -> Decimal | None:
     if _NUMBER.fullmatch(text) and re.match(r"[-+.]*\d", text):
         return Decimal(re.sub(r"[,\s]", "", text))
     return Decimal(re.sub(r"[.\s]", "", text).replace(",", ".")) if _WITH_DECIMAL_COMMA.fullmatch(text) else None
-
-
-def of_environments(kind: type) -> Callable[..., Any]:
-    """It does not apply to an answer in an environment of another class."""
-
-    def plain(environments: Sequence[Any], **_: Any) -> list[Any]:
-        return [one.get_reward() if type(one) is kind else None for one in environments]  # type: ignore[attr-defined]
-
-    async def awaited(environments: Sequence[Any], **_: Any) -> list[Any]:
-        return [await one.get_reward() if type(one) is kind else None for one in environments]  # type: ignore[attr-defined]
-
-    return awaited if is_async(kind.get_reward) else plain  # type: ignore[attr-defined]
