@@ -11,13 +11,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import pandas
+
 from benchmarks.children import print_table
 from benchmarks.grpo import MODEL
 
 RATES = [1e-4, 2e-4, 5e-4, 1e-3]
-BEST = "--backend cpu --max_length 384 --per_device_train_batch_size 2 --max_steps 18 --eval_steps 6 --eval_fraction 48"
-BEST += " --learning_rate 1e-3 --eval_max_new_tokens 100 --metric_for_best_model exact_match --load_best_model_at_end"
-FINAL_NUMBER = r"(-?\d[\d,]*)\D*$"
+BEST = (
+    "--backend cpu --max_length 512 --per_device_train_batch_size 1 --max_steps 18 --eval_steps 6 --eval_fraction 160"
+)
+BEST += " --learning_rate 1e-3 --eval_max_new_tokens 6 --metric_for_best_model exact_match"
 SWEEP = "--backend xla --max_length 256 --per_device_train_batch_size 1 --max_steps 3 --max_examples 64"
 SWEEP += " --overlong_examples drop --eval_fraction 2"
 
@@ -34,8 +37,11 @@ def _train(data, folder, flags, *others):
 
 
 def best(data):
-    with tempfile.TemporaryDirectory() as folder:
-        _train(data, folder, BEST, "--answer_pattern", FINAL_NUMBER)
+    """It learns the final numbers alone. So small a model rarely ends a worked solution, and then all steps get 0."""
+    with tempfile.TemporaryDirectory() as top:
+        table = pandas.read_json(data, lines=True)
+        table.assign(answer=table.answer.str.split().str[-1]).to_csv(short := f"{top}/final-numbers.csv", index=False)
+        _train(short, folder := f"{top}/run", BEST)
         _seconds("eval", folder)
         lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         rows = [

@@ -66,3 +66,30 @@ def test_a_trl_script_with_loaded_models_gives_the_commands_curve(distill, tiny_
     wanted = train(distill(prompts, lmbda=1, use_peft=True, lora_r=16, lora_alpha=32, backend="cpu")).output_dir
     assert runs.column(tmp_path) == pytest.approx(runs.column(wanted), rel=1e-4)
     assert any(one.any() for name, one in trainer.model.named_parameters() if "lora_B" in name)
+
+
+def test_a_sweep_of_losses_with_different_scales_is_ranked_by_kl(distill, own):
+    result = train(distill(distinct(0, 24), sweep={"beta": [0.02, 0]}, **own))
+    figures = [
+        [runs.column(f"{result.output_dir}/trial-{n}", name)[-1] for n in (1, 2)] for name in ("eval_loss", "eval_kl")
+    ]
+    assert figures[0][0] < figures[0][1] == pytest.approx(figures[1][1])
+    ranked = json.loads(Path(result.output_dir, "sweep.json").read_text())["trials"]
+    assert [one["figure"] for one in ranked] == figures[1] and figures[1][0] > 10 * figures[0][0]
+
+
+@pytest.mark.slow(but=["1"])
+@pytest.mark.parametrize("lmbda", [0, 1])
+def test_all_but_the_kl_is_measured_with_no_teacher(distill, own, tmp_path, lmbda):
+    teacher = job.teacher(tmp_path / "teacher")
+    foreign = job.teacher(tmp_path / "foreign", words=tiny.tokenizer(specials=("<a>", tiny.START, tiny.END)))
+    output = train(distill(distinct(0, 24), lmbda=lmbda, teacher_model_name_or_path=teacher, **own)).output_dir
+    flags = "--generate", "--max_new_tokens=4"
+    wanted = evaluated(output, *flags)
+    compared = json.loads(printed("compare", output, foreign, *flags, "--json", "--output_dir", tmp_path))["models"]
+    assert compared[0]["stopped"] == wanted["tuned"]["stopped"] and "kl" not in compared[1]
+    Path(teacher).rename(moved := tmp_path / "moved")
+    assert evaluated(output, *flags, "--teacher_model_name_or_path", moved) == wanted
+    found = evaluated(output, *flags)
+    assert found.keys() == {"base", "tuned"} and found["base"] == {k: v for k, v in wanted["base"].items() if k != "kl"}
+    assert "kl" not in evaluated(output, "--generate=false")["tuned"]

@@ -84,10 +84,18 @@ def test_ten_steps_are_trls_on_the_same_answers(on_policy, trl, request, backend
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
-def test_a_mix_of_answers_gives_one_curve_on_any_devices(distill, cpu, request, backend):
-    own = {"lmbda": 0.5, "beta": 0.5, "label_loss_weight": 0.1}
-    one = cpu(1).train(distill(**own))
-    two = request.getfixturevalue(backend)(2).train(distill(devices=2, gradient_accumulation_steps=2, **own))
+@pytest.mark.parametrize("lmbda", [0, 0.5])
+@pytest.mark.parametrize("case", ["two processes", "xla", "fsdpv2", "classic", "context", "tensor"])
+def test_there_is_one_curve_on_any_devices(distill, cpu, xla, classic, case, lmbda):
+    processes, devices, changes = {
+        "two processes": (cpu, 2, {"gradient_accumulation_steps": 2}),
+        "xla": (xla, 4, {"gradient_accumulation_steps": 2}),
+        "fsdpv2": (xla, 4, {"xla_strategy": "fsdpv2"}),
+        "classic": (lambda _: classic, 1, {"xla_strategy": "classic"}),
+        "context": (xla, 4, {"mesh": "context=2", "per_device_train_batch_size": 4}),
+        "tensor": (xla, 4, {"mesh": "tensor=2", "per_device_train_batch_size": 4}),
+    }[case]
+    own = {"lmbda": lmbda, "beta": 0.5, "label_loss_weight": 0.1}
+    wanted, found = cpu(1).train(distill(**own)), processes(devices).train(distill(devices=devices, **own | changes))
     for name in ("loss", "grad_norm", "completions/mean_length"):
-        assert runs.column(two, name) == pytest.approx(runs.column(one, name), rel=1e-4)
+        assert runs.column(found, name) == pytest.approx(runs.column(wanted, name), rel=1e-4)

@@ -95,6 +95,8 @@ def test_another_tokenizer_is_refused_with_two_commands_that_work(distill, tmp_p
         ({"beta": 2}, "from 0 to 1"),
         ({"lmbda": 1, "label_loss_weight": 1}, "answers are not read"),
         ({"lmbda": 0.5, "records": [{"text": "red cat"}] * 8}, "no prompts"),
+        ({"lmbda": 1, "records": [{"text": "red cat"}] * 8}, "can mean two things"),
+        ({"records": [{"prompt": "red cat"}] * 8}, "For prompts alone, set lmbda=1"),
         ({"seq_kd": True}, "xlatune generate"),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 
 from gpu_backend.attention import ByExample, Flex
 from tests.classification import job as labelled
+from tests.distillation.conftest import distill, teacher  # noqa: F401
 from tests.generation import inside
 from tests.generation.test_on_device import assert_as_transformers
 from tests.gpu_backend.test_codes import assert_sharded, train_watched
@@ -134,4 +135,13 @@ def test_images_give_the_cpus_curve(gpus, cpu, settings, miniature, tmp_path, na
     shared = {"model_name_or_path": miniature(name), "dataset_name": images.chats(tmp_path)[0], "use_peft": True}
     shared |= {"train_vision_tower": True, "train_projector": True}
     on_gpu, on_cpu = gpus.train(settings(gpus.devices, dtype=dtype, **shared)), cpu(1).train(settings(**shared))
+    assert runs.column(on_gpu) == pytest.approx(runs.column(on_cpu), abs=1e-3 if dtype == "float32" else 0.1)
+
+
+@pytest.mark.parametrize(("lmbda", "dtype"), [(0, "auto"), (0, "float32"), (0.5, "float32")])
+def test_distillation_gives_the_cpus_curve(gpus, cpu, distill, lmbda, dtype):  # noqa: F811
+    on_gpu, on_cpu = (
+        gpus.train(distill(devices=gpus.devices, lmbda=lmbda, dtype=dtype)),
+        cpu(1).train(distill(lmbda=lmbda)),
+    )
     assert runs.column(on_gpu) == pytest.approx(runs.column(on_cpu), abs=1e-3 if dtype == "float32" else 0.1)

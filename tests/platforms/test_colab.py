@@ -7,6 +7,7 @@ import pandas
 import pytest
 
 from tests.classification import job as labelled
+from tests.distillation.conftest import distill, teacher  # noqa: F401
 from tests.generation.test_on_device import assert_as_transformers
 from tests.model.test_published_families import as_trained
 from tests.objectives import test_preference
@@ -83,6 +84,15 @@ def test_folds_of_a_4bit_classifier_give_the_cpu_backends_predictions(colab, cpu
     folders = given["output_dir"], cpu(1).train(settings(objective="classify", **own))
     found, wanted = (pandas.read_csv(f"{folder}/out_of_fold.csv").filter(like="probability") for folder in folders)
     pandas.testing.assert_frame_equal(found, wanted, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lmbda", [0, 0.5])
+def test_distillation_gives_the_cpu_backends_curve(colab, cpu, distill, tmp_path, lmbda):  # noqa: F811
+    given, wanted = (distill(lmbda=lmbda, beta=0.5, use_peft=True) for _ in range(2))
+    (tmp_path / "run.json").write_text(json.dumps({k: v for k, v in given.items() if k != "objective"}))
+    colab.run("-m", "xlatune.distill", tmp_path / "run.json", "--backend", "torchtpu")
+    assert runs.column(given["output_dir"]) == pytest.approx(runs.column(cpu(1).train(wanted)), abs=1e-4)
 
 
 @pytest.mark.slow

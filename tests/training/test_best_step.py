@@ -21,7 +21,7 @@ SCRIPTED = {"metric_for_best_model": "scripted", "eval_steps": 1, "max_steps": 7
 @pytest.mark.parametrize(
     ("changes", "last", "exported"),
     [
-        ({"load_best_model_at_end": True, "eval_on_start": True, "max_steps": 6}, 6, 3),
+        ({"eval_on_start": True, "max_steps": 6}, 6, 3),
         ({"load_best_model_at_end": True, "greater_is_better": False}, 7, 6),
         ({"early_stopping_patience": 2}, 5, 3),
         ({"early_stopping_patience": 2, "early_stopping_threshold": 0.05}, 4, 3),
@@ -32,10 +32,16 @@ def test_the_result_is_the_best_step(changes, last, exported, graded):  # noqa: 
     assert (result.finished, result.step, runs.facts(result.output_dir)["exported_step"]) == (True, last, exported)
 
 
-def test_a_metric_by_itself_keeps_the_best_checkpoint_and_the_last_result(graded, capsys):  # noqa: F811
-    output = train(graded("scripted", **SCRIPTED | {"max_steps": 6, "save_steps": 2, "save_total_limit": 1})).output_dir
+def test_an_early_end_logs_the_steps_since_the_last_line(graded):  # noqa: F811
+    often, once = (train(graded("scripted", **SCRIPTED, early_stopping_patience=1, logging_steps=n)) for n in (1, 50))
+    assert runs.column(once.output_dir) == pytest.approx([sum(runs.column(often.output_dir)) / 4])
+
+
+def test_with_trls_default_a_metric_keeps_the_best_checkpoint_and_the_last_result(graded, capsys):  # noqa: F811
+    own = {"max_steps": 6, "save_steps": 2, "save_total_limit": 1, "load_best_model_at_end": False}
+    output = train(graded("scripted", **SCRIPTED | own)).output_dir
     assert sorted(path.name for path in Path(output).glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-6"]
-    assert runs.facts(output)["exported_step"] == 6 and "Step 2 has the highest" in capsys.readouterr().err
+    assert runs.facts(output)["exported_step"] == 6 and "step 2 has the highest" in capsys.readouterr().err
 
 
 @pytest.mark.slow(but=["4"])

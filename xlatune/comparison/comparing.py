@@ -114,6 +114,8 @@ def _notes(
         for one, survey in zip(contenders, surveys, strict=True)
         if survey.seen is None
     ]
+    if teacher := getattr(contenders[0].config, "teacher_model_name_or_path", None):
+        notes += [f"Each kl is from the teacher {teacher}."] * ("kl" in models[0])
     for own in models[1:]:
         if names := [
             k for k, value in own.items() if isinstance(value, float) and k in models[0] and k not in own["difference"]

@@ -37,8 +37,13 @@ class Contender(NamedTuple):
 def contenders_of(sources: Sequence[str], changes: Mapping[str, Any], given: Mapping[str, Any]) -> list[Contender]:
     """A sweep stands for its finished trials, the winner first."""
     sources = [name for source in sources for name in ranked_trials(source) or [source]]
-    if not 1 < len(sources) <= MOST_MODELS:
-        raise UserError(f"compare takes 2 to {MOST_MODELS} models, not {len(sources)}. For one, use `xlatune eval`.")
+    if len(sources) == 1:
+        raise UserError(
+            f"compare needs two models, or a sweep with two finished trials, and has only {sources[0]}. "
+            "For one, use `xlatune eval`."
+        )
+    if len(sources) > MOST_MODELS:
+        raise UserError(f"compare takes up to {MOST_MODELS} models, not {len(sources)}.")
     records, has_data = [find_record(runs_in(source)[0]) for source in sources], "eval_dataset_name" in changes
     runs = [at for at, record in enumerate(records) if record]
     first = next((at for at in runs if has_data or records[at]["fingerprints"]["eval_data"]), [*runs, 0][0])  # type: ignore[index]

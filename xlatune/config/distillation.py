@@ -15,7 +15,7 @@ from xlatune.config.values import plain
 from xlatune.errors import UserError
 from xlatune.utils.console import warn
 
-_OF_DATA = Condition(lambda c: c.lmbda < 1, "with lmbda=1 the data's answers are not read. Lower it")
+_OF_DATA = Condition(lambda c: c.lmbda < 1, "with lmbda=1 the data's answers are not read. Lower lmbda")
 _OWN = Condition(lambda c: c.lmbda > 0, "with lmbda=0 the student samples nothing")
 _PROMPTS = Condition(lambda c: c.lmbda == 1, "only prompts take it. Give each record a column of that name")
 _NO_TOOLS = "The student answers in one turn."

@@ -250,7 +250,9 @@ class CheckpointSettings:
         FREE, None, "The longest time with no checkpoint. Unset: 30, or never with save_strategy=no.", least=1e-9
     )
     save_total_limit: int | None = setting(FREE, None, "Checkpoints to keep. Unset: all.", least=1)
-    load_best_model_at_end: bool = setting(FIXED, False, "Make the best step the result, and not the last.")
+    load_best_model_at_end: bool | NoneUntilSetUp = setting(
+        FIXED, None, "Make the best step the result. Unset: if it is told by another figure than the loss or reward."
+    )
     metric_for_best_model: str | None = setting(
         INDIRECT, None, "The figure of an evaluation that tells the best step. Unset: its loss, or its reward."
     )

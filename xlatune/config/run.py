@@ -103,6 +103,8 @@ class RunConfig(  # a dataclass lists the fields of its last base first
             refuse(f"profile_steps is one step, or the first and the last, not {steps}.")
 
     def _check_criterion(self) -> None:
+        if self.load_best_model_at_end is None:
+            self.load_best_model_at_end = not self.criterion.is_usual
         self.load_best_model_at_end |= bool(self.early_stopping_patience)
         if self.early_stopping_patience and not self.evaluates_on_the_way:
             refuse("early_stopping_patience would have no effect: the run evaluates only at its end. Set eval_steps.")

@@ -22,24 +22,52 @@ from xlatune.model.divergence import Divergence
 from xlatune.model.forward import Batch, Forward
 from xlatune.objectives.distillation import STATES, Distillation
 from xlatune.training.setup import Placement
-from xlatune.utils.console import say
+from xlatune.utils.console import say, warn
 from xlatune.utils.resources import check_memory
+
+
+def measure_for(pair: Pair, data: PackedSequences, config: DistillationConfig, is_its_own: bool) -> OfTokens:
+    """All but the KL can be measured with no teacher. `is_its_own` says that `pair` is the run which it taught."""
+    try:
+        teacher = Teacher(config, Placement.of(pair.backend))
+    except UserError as error:
+        warn(f"There is no kl. If the teacher has moved, give it as --teacher_model_name_or_path. {error}")
+        return _without_a_teacher(pair, data, config)
+    if is_its_own and teacher.fingerprint != pair.trained.facts["fingerprints"]["reference"]:
+        raise UserError(f"{teacher.name} is not the teacher of this run. Give that as --teacher_model_name_or_path.")
+    rows = max(limits_of(pair.files).vocabulary, len(pair.tokenizer))
+    try:
+        shared = matching.shared_tokens(teacher, pair.tokenizer, rows, (), config)
+    except UserError:
+        warn(f"There is no kl, since {pair.source} has other tokens than the teacher {teacher.name}.")
+        return _without_a_teacher(pair, data, config)
+    return OfDistillation(pair, data, config, teacher, shared)
+
+
+def _without_a_teacher(pair: Pair, data: PackedSequences, config: DistillationConfig) -> OfTokens:
+    return (_OfPrompts if config.lmbda == 1 else OfTokens)(pair, data)
+
+
+class _OfPrompts(OfTokens):
+    def take(self) -> None:
+        self._pair.put(self._pair.engine.scorer.shape_for(self._scored)._replace(targets=1))
+
+    def figures(self, side: str) -> Figures:
+        return {}
 
 
 class OfDistillation(OfTokens):
     """The KL is forward, at temperature 1, and on the same tokens for every student: the data's answers, or else the
     teacher's greedy ones. The teacher is let go before the student is loaded."""
 
-    def __init__(self, pair: Pair, data: PackedSequences, config: DistillationConfig, is_its_own: bool) -> None:
+    has_teacher = True
+
+    def __init__(
+        self, pair: Pair, data: PackedSequences, config: DistillationConfig, teacher: Teacher, shared: matching.Shared
+    ) -> None:
         super().__init__(pair, data)
         self._config, self._has_answers, self._objective = config, config.lmbda < 1, Distillation(config)
-        self._teacher = teacher = Teacher(config, Placement.of(pair.backend))
-        if is_its_own and teacher.fingerprint != pair.trained.facts["fingerprints"]["reference"]:
-            raise UserError(
-                f"{teacher.name} is not the teacher of this run. Give that as --teacher_model_name_or_path."
-            )
-        rows = max(limits_of(pair.files).vocabulary, len(pair.tokenizer))
-        self._shared = matching.shared_tokens(teacher, pair.tokenizer, rows, (), config)
+        self._teacher, self._shared = teacher, shared
         pair.meta_model.add_teacher_head(teacher.head(self._shared.vocabulary))
         self._kl: dict[str, np.ndarray] = {}
 

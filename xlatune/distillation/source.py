@@ -225,6 +225,9 @@ class Taught(DatasetSource):
             for start in range(0, len(numbers), self.global_batch) if name in (None, own) else ():
                 yield data.examples_in(numbers[start : start + self.global_batch])
 
+    def _figure_names(self) -> list[str]:
+        return [*self._objective.sum_names, "kl"]
+
     def evaluate(self, engine: Engine, data: PackedSequences) -> dict[str, float]:
         """The student answers its share here too, with the same draws each time."""
         objective, totals, place = self._objective, dict[str, np.ndarray](), 0
@@ -233,14 +236,14 @@ class Taught(DatasetSource):
                 taught, place = self._taught(examples, place, EVALUATION, engine), place + len(examples)
                 constants, shape = {"beta": self.config.beta}, engine.job.train_shape
                 batches = (engine.put(taught, own, shape, constants) for own in self._micro_batches(taught, engine))
-                found = engine.backend.infer("evaluate", objective.checked_sums, batches)
-                sums = [sum(one[key].item() for one in found) for key in objective.sum_names]
+                found = engine.backend.infer("evaluate", objective.held_out_sums, batches)
+                sums = [sum(one[key].item() for one in found) for key in self._figure_names()]
                 for prefix in ("eval", *[f"eval_{name}"] * bool(name)):
                     totals[prefix] = totals.get(prefix, 0) + np.array([objective.normaliser(taught.examples), *sums])
         return {
             f"{prefix}_{key}": float(total / own[0])
             for prefix, own in sorted(totals.items())
-            for key, total in zip(objective.sum_names, own[1:], strict=True)
+            for key, total in zip(self._figure_names(), own[1:], strict=True)
         }
 
 

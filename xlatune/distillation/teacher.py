@@ -1,6 +1,7 @@
 """A teacher on the devices. It gives its last hidden states, and its output layer goes to the student."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -50,16 +51,22 @@ class LastStates(Objective):
 
 
 class _Given(Pair):
-    """One that a script has loaded."""
+    """One that a script has loaded, or that a plan knows by its config alone."""
 
     def __init__(self, backend: Backend, config: Any, files: ModelFiles) -> None:
         self.files = files
         super().__init__(backend, config)
 
     def _open(self, config: Any) -> None:
-        self.config, self.tokenizer = config, self.files.tokenizer()
-        published = self.files.generation_config(self.files.config()).eos_token_id
-        self.stop_tokens = saved_stop_tokens((), published, self.tokenizer)
+        self.config = config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.files.tokenizer()
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:  # type: ignore[override]
+        return saved_stop_tokens((), self.files.generation_config(self.files.config()).eos_token_id, self.tokenizer)
 
     @cached_property
     def _saved(self) -> models.Saved:
@@ -88,6 +95,9 @@ class Teacher:
         changes |= {"model_revision": config.teacher_model_revision} if config.teacher_model_revision else {}
         if self._given:
             return _Given(backend, config_of_model(self.name, changes), self._given)
+        if self._is_plan and os.path.isdir(self.name) and os.listdir(self.name) == ["config.json"]:
+            own = config_of_model(self.name, changes)
+            return _Given(backend, own, ModelFiles(own, config_only=True))
         try:
             record = find_record(name := run_of_model(self.name))
             is_plain = not record or (

@@ -24,7 +24,7 @@ from xlatune.grading.questions import Question, drawn, questions_in
 from xlatune.training.host_generation import Side
 from xlatune.utils.console import say
 
-_OF_DISTILLATION = "xlatune.distillation.judging:OfDistillation"  # a teacher is opened as any model here is
+_OF_DISTILLATION = "xlatune.distillation.judging:measure_for"  # a teacher is opened as any model here is
 
 
 def sampled_prompts(pair: Pair, numbers: np.ndarray, options: EvalOptions) -> np.ndarray:
@@ -63,7 +63,7 @@ def measured(
             for line, marks in zip(lines, marked, strict=True):
                 line[side] = marks
 
-    if measure:
+    if measure and measure.has_teacher:
         teaching = ["teacher"] * (len(sides) > 1)
         measure.take_of_teacher(partial(answer, side="teacher") if teaching else lambda _: None)
     elif isinstance(config, DPOConfig):

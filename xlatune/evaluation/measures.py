@@ -26,6 +26,7 @@ from xlatune.training.scoring import Scores
 
 class OfTokens:
     sides: tuple[Side, ...] = ()  # that it must be taken of, whichever's figures are wanted
+    has_teacher = False  # and so a `take_of_teacher`
 
     def __init__(self, pair: Pair, data: PackedSequences) -> None:
         self._pair, self._scored = pair, [data]

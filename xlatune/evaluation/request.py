@@ -63,6 +63,7 @@ def _as_in_the_run(record: Mapping[str, Any], given: dict[str, Any]) -> dict[str
     """What is not given is as in its own evaluations, so that the figures are the logged ones."""
     settings, criterion = record["settings"], Criterion.of(record["settings"])
     is_asked = any(map(settings.get, ("eval_generate", "metric_funcs", "answer_pattern")))
+    is_asked |= settings.get("lmbda") == 1  # its data has prompts alone
     if not given.get("generate", is_asked or criterion.name.endswith(OF_ANSWERS)):
         return given
     own = {"generate": True, "criterion": criterion, "num_answers": settings.get("eval_num_answers")}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -13,8 +13,11 @@ from xlatune.config.setting import AtLeast
 from xlatune.data.build import Data, DataRequest
 from xlatune.data.collate import NO_TARGET, Arrays, BatchShape, MicroBatch, Sequences, collate
 from xlatune.data.examples import Examples
+from xlatune.data.formats.columns import asked_for
+from xlatune.data.formats.sft import UNKNOWN
 from xlatune.data.packing import PackedSequences
-from xlatune.data.prompt_sets import build_held_out_prompts, build_prompts
+from xlatune.data.prompt_sets import Prompts, build_held_out_prompts, build_prompts
+from xlatune.data.readers.values import column_name
 from xlatune.data.types import Example
 from xlatune.errors import UserError
 from xlatune.model.divergence import Divergence
@@ -40,10 +43,27 @@ class Distillation(Objective):
         return cls(config)
 
     def read(self, request: DataRequest) -> Data:
-        data = build_prompts(request) if self.config.lmbda == 1 else super().read(self._with_room(request))
+        data = self._prompts(request) if self.config.lmbda == 1 else self._answers(request)
         if data.has_images:
             raise UserError("The data has images, and distillation is on text alone. Set ignore_images.")
         return data
+
+    def _prompts(self, request: DataRequest) -> Data:
+        data = build_prompts(request)
+        if not asked_for(self.config) and [*map(column_name, cast(Prompts, data.train).columns)] == ["text"]:
+            raise UserError(
+                "The data has only the column text, which can mean two things.\n  Text to learn from: --lmbda 0\n"
+                "  Prompts for the student to answer: --dataset_prompt_field text"
+            )
+        return data
+
+    def _answers(self, request: DataRequest) -> Data:
+        try:
+            return super().read(self._with_room(request))
+        except UserError as error:
+            if UNKNOWN not in str(error):
+                raise
+            raise UserError(f"{error}\n  For prompts alone, set lmbda=1.") from None
 
     def read_evaluation(self, request: DataRequest) -> PackedSequences:
         if self.config.lmbda == 1:
@@ -90,7 +110,15 @@ class Distillation(Objective):
             return super().filler(shape, 1, {"beta": 0.5})
 
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        config, hidden = self.config, model.hidden_sharing_prefixes(batch)
+        return self._sums(model, batch, model.hidden_sharing_prefixes(batch))
+
+    def held_out_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        """With forward KL at temperature 1, which has one scale whatever the loss is."""
+        sums = self._sums(model, batch, hidden := model.hidden_sharing_prefixes(batch))
+        return sums | {"kl": model.divergence(hidden, batch[STATES], batch, Divergence(0))[0]}
+
+    def _sums(self, model: Forward, batch: Batch, hidden: Tensor) -> dict[str, Tensor]:
+        config = self.config
         kind = Divergence(batch["beta"].max() if self.form is None else self.form, config.temperature)
         loss, entropy = model.divergence(hidden, batch[STATES], batch, kind)
         sums = {"entropy": entropy}

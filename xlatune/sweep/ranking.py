@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from xlatune.config import DPOConfig, RunConfig
+from xlatune.config import DistillationConfig, DPOConfig, RunConfig
 from xlatune.config.criterion import Criterion
 from xlatune.utils.console import say, warn
 
@@ -15,6 +15,7 @@ _OF_PREFERENCE_LOSS |= {"desirable_weight", "undesirable_weight"}
 # They change what a loss or a reward is taken over, or its scale.
 _OF_THE_SCALE = {"model_name_or_path", "assistant_only_loss", "completion_only_loss", "class_weights", "reward_funcs"}
 _OF_THE_SCALE |= {"reward_weights", "center_rewards_coefficient", "chat_template_path", "chat_template", "max_length"}
+_OF_DIVERGENCE, _OF_TEACHING = {"beta", "temperature", "label_loss_weight"}, {"lmbda", "teacher_model_name_or_path"}
 _OF_THE_SPLIT = {"seed", "dataset_name", "max_examples", "dataset_filter", "dataset_fractions"}
 _LEAST_SHARE, _CLEAR_GAP, _IN_A_ROW = 1 / 3, 1 / 4, 2
 
@@ -30,10 +31,11 @@ def criterion_for(config: RunConfig, swept: set[str]) -> Criterion:
     if criterion.is_usual and isinstance(config, DPOConfig) and swept & _OF_PREFERENCE_LOSS:
         say("The trials' losses have different scales, so they are ranked by rewards/accuracies.")
         return Criterion("rewards/accuracies", -1)
-    of_distillation = {"beta", "lmbda", "temperature", "label_loss_weight", "teacher_model_name_or_path"}
-    if criterion.is_usual and (
-        names := swept & (_OF_THE_SCALE | (of_distillation if config.objective == "distill" else set()))
-    ):
+    is_taught = isinstance(config, DistillationConfig)
+    if criterion.is_usual and is_taught and swept & _OF_DIVERGENCE:
+        say("The trials' losses have different scales, so they are ranked by kl.")
+        criterion = Criterion("kl", 1)
+    if config.criterion.is_usual and (names := swept & (_OF_THE_SCALE | (_OF_TEACHING if is_taught else set()))):
         warn(
             f"{min(names)} can change what the {criterion.name} measures, and so the ranking. "
             "Name a metric_for_best_model that it leaves alone."

@@ -113,6 +113,8 @@ class Loop:
             self.log.log_added(self.step)
             figures = self._evaluate() if evaluates else {}
             ends |= self._requested("end") or (evaluates and self.best.is_out_of_patience(self.log.history))
+            if ends and self.unlogged:
+                self._log()
             stop, is_overdue = self._agree()
             stop = stop or (DROPPED if evaluates and not ends and self._is_dropped() else None)
             is_due = self._requested("save") or self.schedule.saves(self.step)

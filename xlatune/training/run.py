@@ -322,12 +322,12 @@ def _export(loop: Loop, target: Target, start: Start) -> dict[str, Any]:
     step = best if best and config.load_best_model_at_end else loop.step
     is_saved = step == best or (loop.schedule.saves(step) and not (start.checkpoint and start.checkpoint.step == step))
     folder = retention.folder_of(output, step) if is_saved else loop.saver.save_weights(loop.progress("export"))
-    if step == best:
+    if step == best and config.load_best_model_at_end:
         say(f"Keeping step {step}, which has {config.criterion.words}.")
-    elif best:
+    elif best and step != best:
         warn(
-            f"The result is the last step, as load_best_model_at_end is not set. Step {best} has "
-            f"{config.criterion.words}: `xlatune export` takes {retention.folder_of(output, best)}."
+            f"The result is the last step, as load_best_model_at_end is off. Of the saved ones, step {best} "
+            f"has {config.criterion.words}: `xlatune export` takes {retention.folder_of(output, best)}."
         )
     elif config.load_best_model_at_end:
         warn(f"No evaluation had a figure for {config.criterion.name}, so the result is the last step.")

@@ -22,6 +22,7 @@ from xlatune.data.types import BadRecord, Chat, Content, Message, Text
 NO_TOWER = "this model has no vision tower"
 SOME_ANSWER = {"role": "assistant", "content": "An answer"}  # stands in for the one that a prompt lacks
 _LIKE_TURNS = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content)\1\s*:""")
+UNKNOWN = "of no known format"
 
 
 def to_content(
@@ -142,7 +143,7 @@ def convert(columns: Columns, config: RunConfig, has_images: bool = False) -> tu
         raise BadRecord(f"it has an answer, and no {name}.\n  To leave out such records: --dataset_filter {name}!=")
     flags = suggested_flags({name: cell for name, cell in columns.cells.items() if isinstance(cell, str)}, config)
     raise BadRecord(
-        f"its columns ({', '.join(columns.all)}) are of no known format. Add what is missing, or {NAME_THE_COLUMNS}"
+        f"its columns ({', '.join(columns.all)}) are {UNKNOWN}. Add what is missing, or {NAME_THE_COLUMNS}"
         + f"\n  For example: {flags}" * bool(flags)
     )
 
