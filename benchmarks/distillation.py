@@ -35,7 +35,8 @@ def speed(*words):
     def row(name):
         settings = JOB | {"max_steps": 4} | grpo.SPEEDS[name]
         count = JOB["per_device_train_batch_size"] // settings["per_device_train_batch_size"]
-        settings |= {"gradient_accumulation_steps": count}
+        # Left alone, TRL keeps the teacher in its published bf16, which is slow on a CPU.
+        settings |= {"gradient_accumulation_steps": count, "teacher_model_init_kwargs": {"dtype": "float32"}}
         found = in_child(grpo.timed, name.split(",")[0].lower(), "Distillation", settings, TEACHER, PROMPTS)
         return name, f"{found[0]:.1f}", f"{found[1]:.0f}", f"{found[2] / 2**30:.2f}"
 
