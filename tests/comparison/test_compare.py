@@ -91,6 +91,7 @@ def test_losses_over_other_tokens_get_no_verdict(drawn):
     assert "no difference in loss and mean_token_accuracy" in result["notes"][0]
 
 
+@pytest.mark.slow
 def test_runs_on_preferences_are_compared_where_their_scales_agree(drawn, tiny_model):
     data = tiny.write_jsonl(Path("pairs.jsonl").absolute(), as_pairs(job.records(0, 30)))
     one, other = (drawn(objective="dpo", dataset_name=data, beta=beta) for beta in (0.1, 0.5))
@@ -101,6 +102,7 @@ def test_runs_on_preferences_are_compared_where_their_scales_agree(drawn, tiny_m
     assert plain == pytest.approx({name: base[name] for name in ("chosen_is_likelier", "mean_token_accuracy")})
 
 
+@pytest.mark.slow
 def test_grpo_is_compared_with_the_sft_that_it_followed_on_its_rewards(drawn):
     start = drawn(use_peft=True)
     own = {"reward_funcs": [f"{job.HERE}:length"], "num_generations": 4, "max_completion_length": 6}

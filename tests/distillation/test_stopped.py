@@ -66,6 +66,7 @@ def test_killed_while_the_teacher_reads_the_students_answers(distill, lmbda):
     assert_as_unbroken(settings)
 
 
+@pytest.mark.slow
 def test_damaged_states_are_computed_again(distill):
     train_until(settings := distill(RECORDS, **OWN), 2)
     (path := Path(settings["output_dir"], TEACHER_STATES, min(parts(settings)))).write_bytes(bytes(path.stat().st_size))

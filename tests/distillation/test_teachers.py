@@ -17,7 +17,7 @@ from xlatune import UserError
 CPU = {"backend": "cpu"}
 
 
-@pytest.mark.slow(but=["gemma2", "qwen3_moe"])
+@pytest.mark.slow(but=["gemma2"])
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "granite", "cohere", "phi"])
 def test_a_family_with_its_own_logits(distill, cpu, tmp_path, family):
     own = {

@@ -78,7 +78,7 @@ def test_on_xla_the_trials_compile_once_and_have_their_own_bits(case, settings, 
     assert_each_is_as_alone(output, given, xla(4).train)
 
 
-@pytest.mark.slow(but=["tensors", "beta"])
+@pytest.mark.slow(but=["beta"])
 @pytest.mark.parametrize(
     "case", ["tensors", "constants", "ranks", "beta", "reference", "grpo", "classify", "processes"]
 )

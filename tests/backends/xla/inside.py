@@ -60,6 +60,16 @@ def watch(settings):
     return seen
 
 
+def watch_after_other_work(settings):
+    """The same, with a tensor that has not been computed yet."""
+    import torch
+    import torch_xla
+
+    watch(settings | {"output_dir": settings["output_dir"] + "-first", "max_steps": 1, "use_peft": True})
+    pending = torch.ones(3).to(torch_xla.device()).cumsum(0)
+    return watch(settings) | {"pending": pending.tolist()}
+
+
 class _Traced(BaseException):
     """No fault of the step."""
 

@@ -149,3 +149,9 @@ def test_as_traced_for_a_v5e_8_each_chip_does_an_eighth_of_the_matmuls(tiny_mode
     dots = [line for line in text.splitlines() if " dot(" in line]
     assert any("[3,128," in line for line in dots)
     assert not any(f"[{sequences},128," in line for line in dots for sequences in (6, 12, 24))
+
+
+@pytest.mark.slow
+def test_work_that_is_pending_does_not_make_the_step_compile_twice(xla, settings):
+    seen = xla(4).call(inside.watch_after_other_work, xla(4).settings(settings(4, **SAFE)))
+    assert seen["compilations"][1] == seen["compilations"][2] and seen["pending"] == [1, 2, 3]

@@ -44,6 +44,7 @@ class Fsdpv2Backend(SpmdBackend):
         return [("experts_kernel", "plain")] * (self._experts == "loop")
 
     def load(self, job: Job) -> None:
+        torch_xla.sync()  # else what is pending joins the first step's graph, and the second compiles anew
         with self._on_trial():
             self.step = step = WrappedStep(job, self.sharding)
             self.state = load_state(job, step.layout, self.sharding)
