@@ -113,6 +113,14 @@ def xla():
     yield from _shared(Child)
 
 
+@pytest.fixture
+def new_xla():
+    """The same for one test, which counts compilations: a shared process may have compiled its graph already."""
+    from tests.support.children import Child
+
+    yield from _shared(Child)
+
+
 @pytest.fixture(scope="session")
 def classic():
     """A shared child process in which SPMD is never switched on."""

@@ -90,10 +90,10 @@ def test_a_folder_of_folds_is_not_taken_for_one_model_nor_a_runs_for_folds(folds
 
 
 @pytest.mark.slow
-def test_five_compile_no_more_than_one_and_sharded_ones_give_the_same(folds, classify, xla, cpu):
+def test_five_compile_no_more_than_one_and_sharded_ones_give_the_same(folds, classify, new_xla, cpu):
     own = OWN | {"folds": 5, "lora_dropout": 0.0, "max_steps": 2, "load_in_4bit": True}
     tables = [cpu(1).train(classify(ROWS, **own)), cpu(2).train(classify(ROWS, 2, **own))]
-    tables.append(output := xla(4).train(classify(ROWS, 4, **own)))
+    tables.append(output := new_xla(4).train(classify(ROWS, 4, **own)))
     counts = [runs.facts(f"{output}/fold-{number}")["compilations"] for number in range(1, 6)]
     assert counts == [counts[0]] * 5 and counts[0] > 0
     wanted, *others = (pandas.read_csv(Path(folder, "out_of_fold.csv")).drop(columns="prediction") for folder in tables)

@@ -38,7 +38,7 @@ NAMED = {
 
 @pytest.mark.parametrize("model_type", NAMED)
 @pytest.mark.slow(but=["gemma2"])
-def test_a_named_architecture_matches_transformers(xla, cpu, settings, chat_files, tmp_path, model_type):
+def test_a_named_architecture_matches_transformers(new_xla, cpu, settings, chat_files, tmp_path, model_type):
     """Full fine-tuning, so that every gradient is compared."""
     model = any_model.model(tmp_path, model_type, **NAMED[model_type])
     path, held_out = chat_files["held_out"]
@@ -46,7 +46,7 @@ def test_a_named_architecture_matches_transformers(xla, cpu, settings, chat_file
     expected = oracle.train(settings(**shared), chat_files["few"][1])
 
     on_xla = settings(4, **shared)
-    seen = xla(4).call(inside.watch, xla(4).settings(on_xla))
+    seen = new_xla(4).call(inside.watch, new_xla(4).settings(on_xla))
     runs.assert_matches_oracle(on_xla["output_dir"], expected)
     assert (seen["compilations"], seen["fallbacks"]) == ([0, 1, 1, 1], [])
 

@@ -48,7 +48,7 @@ def test_one_graph_takes_any_routing(xla, settings, mesh, kernel):
 
 
 @pytest.mark.slow
-def test_all_tokens_on_one_expert_and_none_on_another(xla, cpu, classic, settings, chat_files, miniature, tmp_path):
+def test_all_tokens_on_one_expert_and_none_on_another(new_xla, cpu, classic, settings, chat_files, miniature, tmp_path):
     model = shutil.copytree(miniature("gpt-oss"), tmp_path / "model")
     for file in model.glob("*.safetensors"):
         skewed = {key: torch.tensor([9.0, 0, 0, -30]) for key in load_file(file) if key.endswith("router.bias")}
@@ -59,7 +59,7 @@ def test_all_tokens_on_one_expert_and_none_on_another(xla, cpu, classic, setting
     assert factors[..., 0].any() and not factors[..., 3].any()
 
     on_xla = settings(mesh="expert=4", per_device_train_batch_size=1, **shared)
-    seen = xla(4).call(inside.watch, xla(4).settings(on_xla))
+    seen = new_xla(4).call(inside.watch, new_xla(4).settings(on_xla))
     on_cpu = cpu(2).train(settings(per_device_train_batch_size=2, experts_kernel="grouped_mm", **shared))
     on_classic = classic.train(
         settings(per_device_train_batch_size=4, xla_strategy="classic", gradient_checkpointing=True, **shared)

@@ -63,7 +63,7 @@ def unbroken(swept):
 
 @pytest.mark.slow(but=["rates"])
 @pytest.mark.parametrize("case", ["rates", "decay", "beta", "fsdpv2", "clipping"])
-def test_on_xla_the_trials_compile_once_and_have_their_own_bits(case, settings, xla, tmp_path):
+def test_on_xla_the_trials_compile_once_and_have_their_own_bits(case, settings, new_xla, tmp_path):
     pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", preferences.pairs(24))
     grid, changes = {
         "rates": ({"learning_rate": RATES}, {}),
@@ -72,10 +72,10 @@ def test_on_xla_the_trials_compile_once_and_have_their_own_bits(case, settings, 
         "fsdpv2": ({"seed": [1, 2]}, {"xla_strategy": "fsdpv2", "packing": False}),
         "clipping": ({"max_grad_norm": [1, 0.01]}, {}),
     }[case]
-    output = xla(4).train(given := settings(4, sweep=grid, **OWN | changes))
+    output = new_xla(4).train(given := settings(4, sweep=grid, **OWN | changes))
     counts = {runs.facts(folder)["compilations"] for folder in Path(output).glob("trial-*")}
     assert len(counts) == 1 + (case == "clipping")
-    assert_each_is_as_alone(output, given, xla(4).train)
+    assert_each_is_as_alone(output, given, new_xla(4).train)
 
 
 @pytest.mark.slow(but=["beta"])

@@ -15,9 +15,9 @@ from tests.support.compiler import flops_of
     ("changes", "compilations"),
     [({}, 1), ({"gradient_accumulation_steps": 2, "use_peft": True, "lora_r": 256, "optim": "adafactor"}, 2)],
 )
-def test_a_run_compiles_once_reads_only_to_log_and_is_sharded(xla, settings, changes, compilations):
+def test_a_run_compiles_once_reads_only_to_log_and_is_sharded(new_xla, settings, changes, compilations):
     given = settings(4, max_steps=8, logging_steps=4, warmup_steps=3, weight_decay=0.0123, **changes)
-    seen = xla(4).call(inside.watch, xla(4).settings(given))
+    seen = new_xla(4).call(inside.watch, new_xla(4).settings(given))
 
     assert seen["compilations"] == [0] + [compilations] * 8
     assert seen["fallbacks"] == []

@@ -36,12 +36,12 @@ def test_tensor_and_context_axes(xla, settings, chat_files, tmp_path, devices, b
     assert parts == {devices}
 
 
-def test_only_layers_that_compute_alike_share_the_scan(xla, settings, chat_files, tmp_path):
+def test_only_layers_that_compute_alike_share_the_scan(new_xla, settings, chat_files, tmp_path):
     """The first has no rotary positions, which only an attribute shows. Then windowed and full attention alternate."""
     kinds = {"layer_types": ["full_attention", *["sliding_attention", "full_attention"] * 2], "sliding_window": 9}
     model = tiny.model(tmp_path, "smollm3", num_hidden_layers=5, no_rope_layers=[0, 1, 1, 1, 1], **kinds)
     given = settings(4, model_name_or_path=model, optim="adafactor", data="few", gradient_checkpointing="mlp")
-    xla(4).call(inside.with_stacks_filled_on_the_devices, xla(4).settings(given))
+    new_xla(4).call(inside.with_stacks_filled_on_the_devices, new_xla(4).settings(given))
     assert runs.facts(given["output_dir"])["looped_layers"] == 4
     assert runs.facts(given["output_dir"])["compilations"] == 3  # two of them load
     runs.assert_matches_oracle(given["output_dir"], oracle.train(given, chat_files["few"][1]))

@@ -10,11 +10,10 @@ EXACT = {"data": "few", "weight_decay": 0.1, "adam_epsilon": 1e-5}
 
 @pytest.mark.slow(but=["full", "lora"])
 @pytest.mark.parametrize("method", runs.METHODS)
-def test_losses_gradients_and_saved_model_match_transformers(xla, settings, chat_files, tiny_model, method):
+def test_losses_gradients_and_saved_model_match_transformers(new_xla, settings, chat_files, tiny_model, method):
     path, held_out = chat_files["held_out"]
-    # With a batch of its own, so that no other test has compiled the evaluation in this process.
     given = settings(4, eval_dataset_name=path, per_device_eval_batch_size=5, **EXACT, **runs.METHODS[method])
-    output = xla(4).train(given)
+    output = new_xla(4).train(given)
 
     runs.assert_matches_oracle(output, oracle.train(given, chat_files["few"][1]))
     last = runs.lines(output)[-1]
