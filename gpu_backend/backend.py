@@ -72,7 +72,7 @@ class FsdpBackend(EagerBackend):
         with device.without_greeting():
             devices = init_device_mesh(self._device.type, (self.mesh.data, self.mesh.fsdp), mesh_dim_names=FSDP_AXES)
         over = devices if self.mesh.data > 1 else devices["fsdp"]
-        self._model = sharding.shard_model(job.meta_model, over, self._compiled, job.config.remat)
+        self._model = sharding.shard_model(job, over, self.mesh, self._compiled)
         self._codes = codes = ShardedCodes(job.meta_model, devices.get_group("fsdp"), self._device)
         sharding.fill(self._model, codes, job, self.mesh, self.process_group.index, self._device)
         codes.check(self.process_group)

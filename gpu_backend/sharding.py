@@ -13,24 +13,36 @@ from torch.distributed.tensor import DTensor
 
 from gpu_backend.codes import ShardedCodes, take_out
 from xlatune.backends.contract import Job
-from xlatune.config.groups import Remat
 from xlatune.distributed.mesh import Mesh
 from xlatune.model.activation_checkpointing import wrap_layer
 from xlatune.model.forward import LanguageModel
 from xlatune.model.meta_model import MetaModel
+from xlatune.model.weights import Weight
 from xlatune.patches.torch_private import without_forward_hooks
 
 
 @torch.no_grad()
 def local(tensor: Tensor) -> Tensor:
     """Any operation on the DTensor itself would take a hundred times as long."""
-    assert isinstance(tensor, DTensor)
-    return tensor.to_local().detach()
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def shard_model(meta_model: MetaModel, devices: DeviceMesh, compiled: bool, remat: Remat) -> LanguageModel:
+def _held_dtype(job: Job, weight: Weight) -> torch.dtype:
+    """FSDP can widen a layer's weights for each use. So in fp32, 16 published bits stay 16."""
+    if not job.only_scores or weight.trained or weight.is_packed or weight.dtype != torch.float32:
+        return weight.dtype
+    stored = job.weight(weight)[(slice(0, 1),) * len(weight.shape)].dtype
+    return stored if stored in (torch.bfloat16, torch.float16) else weight.dtype
+
+
+def shard_model(job: Job, devices: DeviceMesh, mesh: Mesh, compiled: bool) -> LanguageModel:
+    meta_model, remat, ready = job.meta_model, job.config.remat, set[nn.Parameter]()
+    in_blocks = {module for block in meta_model.blocks for module in block.modules()}
     for weight in meta_model.weights:
-        weight.put(nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.trained))
+        dtype = _held_dtype(job, weight) if weight.slots[0][0] in in_blocks else weight.dtype
+        weight.put(empty := nn.Parameter(torch.empty(weight.shape, dtype=dtype, device="meta"), weight.trained))
+        if mesh.copy_size == 1 and not weight.trained and dtype == meta_model.dtype:
+            ready.add(empty)  # as it lies on the device. FSDP would still copy it for each use
     take_out([weight for weight in meta_model.weights if weight.is_packed])  # FSDP must never see them
     # Masters are fp32 and are cast as they are gathered; gradients are summed in fp32.
     policy = MixedPrecisionPolicy(meta_model.dtype, torch.float32, cast_forward_inputs=False)
@@ -38,9 +50,9 @@ def shard_model(meta_model: MetaModel, devices: DeviceMesh, compiled: bool, rema
     for layer in meta_model.blocks:  # a tower's shapes change with every micro-batch
         is_inside = remat == "mlp" and not model.routers
         wrap_layer(layer, remat, compiler if layer in meta_model.layers else None, remat_inside=is_inside)
-        fully_shard(layer, mesh=devices, mp_policy=policy)
+        fully_shard(layer, mesh=devices, mp_policy=policy, ignored_params=ready)
     # Embeddings and the output layer stay together in the root: in a unit of its own, a tied one comes untied.
-    fully_shard(model, mesh=devices, mp_policy=policy, reshard_after_forward=False)
+    fully_shard(model, mesh=devices, mp_policy=policy, reshard_after_forward=False, ignored_params=ready)
     if devices.device_type == "cpu" and devices.size() > 1:
         for unit in (model, *meta_model.blocks):  # asked for a mean, torch 2.8's gloo gives the sum
             unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
@@ -51,6 +63,9 @@ def shard_model(meta_model: MetaModel, devices: DeviceMesh, compiled: bool, rema
 def fill(model: nn.Module, codes: ShardedCodes, job: Job, mesh: Mesh, index: int, device: torch.device) -> None:
     buffers = dict(model.named_buffers())
     model.to_empty(device=device)
+    for weight in job.meta_model.weights:
+        if not weight.is_packed:
+            weight.put(weight.get())  # moving unties a weight that FSDP does not hold
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
     for weight in job.meta_model.weights:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,18 @@ def test_a_run_with_an_adapter(distill, settings, teacher, cpu, targets):
     tuned = cpu(1).train(settings(model_name_or_path=teacher, use_peft=True, learning_rate=3e-2, **own))
     given = distill(teacher_model_name_or_path=tuned, max_steps=1)
     runs.assert_matches_oracle(cpu(1).train(given), job.by_definition(given, oracle.load_output(tuned, teacher)))
+
+
+@pytest.mark.slow(but=["1"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_teacher_published_in_16_bits_computes_in_32(distill, teacher, cpu, tmp_path, devices):
+    model, curves = oracle.load(teacher).bfloat16(), []
+    for dtype in (torch.bfloat16, torch.float32):
+        shutil.copytree(teacher, folder := tmp_path / str(dtype))
+        model.to(dtype).save_pretrained(folder)
+        given = distill(devices=devices, teacher_model_name_or_path=str(folder), lmbda=0.5, max_steps=2)
+        curves.append(runs.column(cpu(devices).train(given)))
+    assert curves[0] == curves[1]
 
 
 def test_a_teacher_in_4_bits_is_the_one_that_bitsandbytes_rounds(distill, teacher, cpu):

@@ -153,6 +153,19 @@ def test_a_prompt_is_read_once_for_all_its_samples_and_a_follow_up_reads_only_it
     assert followed > 7 and found["read"] == [139 + 29 + 3 * followed]
 
 
+@pytest.mark.slow(but=["qwen3.5"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3", "lfm2"])
+def test_a_shared_prefix_is_read_once_and_changes_no_answer(xla, miniature, name):
+    start, *ends = inside.prompts((135, 1, 3, 9, 40, 2, 7, 7, 20))
+    given, call = {"model_name_or_path": miniature(name)}, Call([start + end for end in ends], Sampling(4, ()))
+    on_xla, model = xla(4).submit(inside.answers, xla(4).settings(given), call), as_trained(miniature(name), name)
+    unshared = sum(len(prompt) - 1 for prompt in call.prompts)
+    for found, saved in ((inside.answers(given | CPU, call, rows=8), 7 * 135), (on_xla.result(), 4 * 128)):
+        assert found["read"] == [unshared - saved]
+        for prompt, answer, logs in zip(call.prompts, found["answers"][0], found["log_probs"][0], strict=True):
+            assert logs == pytest.approx(log_probs_of(model, prompt, answer), abs=1e-4)
+
+
 def test_the_penalty_counts_the_prompt_and_the_answer_as_in_transformers(xla, tiny_model):
     given, call = (
         {"model_name_or_path": tiny_model},

@@ -58,13 +58,14 @@ class Checksums:
         return made, torch.zeros(made.shape)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_every_answer_is_that_of_its_own_history(seed):
     rng = random.Random(seed)
     rows, lanes, given = rng.randint(1, 7), rng.randint(1, 3), [1] * rng.randint(0, 12)
     shape, groups = CacheShape((), rows, 128, 8, rng.randint(1, rows)), []
+    starts = [rng.choices(range(1, 99), k=rng.randint(0, 40) * (seed >= 20)) for _ in range(3)]
     for number in range(rng.randint(1, 20)):
-        prompt = Prompt(rng.choices(range(1, 99), k=rng.randint(1, 30)))
+        prompt = Prompt(rng.choice(starts) + [100 + number] + rng.choices(range(1, 99), k=rng.randint(0, 29)))
         groups.append([Request(number, prompt, (key, 0), rng.randint(1, 60)) for key in range(rng.randint(1, 9))])
     device, events = (
         Checksums(shape, lanes),
@@ -81,7 +82,19 @@ def test_every_answer_is_that_of_its_own_history(seed):
             if wanted[-1] == STOP and wanted.count(STOP) < 3 and len(wanted) + len(given) < request.most:
                 wanted, followed = wanted + given, followed + len(given)
         assert request.answer == wanted
-    assert rows == 1 or device.tokens_read == followed + sum(len(group[0].prompt) - 1 for group in groups)
+    unshared = followed + sum(len(group[0].prompt) - 1 for group in groups)
+    assert rows == 1 or device.tokens_read == unshared or (seed >= 20 and device.tokens_read < unshared)
+
+
+@pytest.mark.parametrize(("compacts", "shared"), [(False, (16, 8)), (True, (21, 11))])
+def test_a_prefix_is_read_once_in_a_lane(compacts, shared):
+    starts = [[1] * 21] * 5 + [[2] * 11] * 3 + [[3] * 30]
+    prompts = [Prompt([*start, 10 + number, 5, 6]) for number, start in enumerate(starts)]
+    device = Checksums(shape := CacheShape((), 9, 64, 8, 2), 1)
+    groups = [[Request(number, prompt, (0, 0), 1)] for number, prompt in enumerate(prompts)]
+    Scheduler(device, shape, 1, [0], ProcessGroup(), Sampling(1, (STOP,)), Events(), None, compacts).run(groups)
+    assert [group[0].answer for group in groups] == [[following(prompt, 0)] for prompt in prompts]
+    assert device.tokens_read == sum(len(prompt) - 1 for prompt in prompts) - 4 * shared[0] - 2 * shared[1]
 
 
 def shape_of(slots, extent, gib):

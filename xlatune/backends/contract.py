@@ -84,6 +84,7 @@ class Job:
     carried: Mapping[str, Sliceable] = field(default_factory=dict)  # frozen tensors that an adapter brings, by path
     whole_base: bool = False  # the frozen weights are not sharded
     beside: int = 0  # bytes on a device, that are kept for other models
+    only_scores: bool = False  # it neither trains nor decodes
     other_optimizer: Optimizer | None = None  # than that of the settings
 
     @cached_property

@@ -77,7 +77,7 @@ class OfDistillation(OfTokens):
         self._shape = scorer.shape_for([PackedSequences(data.examples, length, False)])
         self._shape = self._shape._replace(targets=length // self._shape.parts, longest_example=length)
         say(f"Evaluating the teacher {teacher.name}.")
-        with teacher.loaded(self._pair.backend, self._shape):
+        with teacher.loaded(self._pair.backend, self._shape, answers=True):
             own, examples = teacher.pair, data.examples
             own.stop_tokens = list(dict.fromkeys([*self._pair.stop_tokens, *self._shared.stop_tokens]))
             own.tokenizer = self._pair.tokenizer

@@ -164,10 +164,10 @@ class Teacher:
         return bias if name == "bias" else (layer(torch.eye(self.width)) - bias).T
 
     @contextmanager
-    def loaded(self, backend: Backend, shape: BatchShape) -> Iterator[None]:
-        """Beside whatever `backend` holds, for batches of that shape."""
+    def loaded(self, backend: Backend, shape: BatchShape, answers: bool = False) -> Iterator[None]:
+        """Beside whatever `backend` holds, for batches of that shape. `answers` is whether it will generate too."""
         pair = self.pair
-        pair.backend = backend.twin()
+        pair.backend, pair.only_scores = backend.twin(), not answers
         with ExitStack() as held:
             held.callback(lambda: setattr(self, "pair", self._opened()))  # a model is loaded only once
             held.callback(pair.backend.unload)

@@ -37,8 +37,9 @@ from xlatune.utils.filenames import GENERATION, is_weights, kind_of
 
 class Pair:
     is_run = has_base = was_tuned_here = True
-    # To be set before the model is built: it scores no batches; and the other side will not be asked for.
-    is_for_answers = keeps_one_side = False
+    # To be set before the model is built: it scores no batches; it does nothing else; and the other side will not be
+    # asked for.
+    is_for_answers = only_scores = keeps_one_side = False
 
     def __init__(self, backend: Backend, config: RunConfig, adapter: str | None = None) -> None:
         """`adapter` is where the one that preference tuning started from is now."""
@@ -106,7 +107,7 @@ class Pair:
 
     def job(self, shape: BatchShape) -> Job:
         meta_model, weights, carried = self._saved
-        return Job(self.config, meta_model, SFT(), shape, saved=weights, carried=carried)
+        return Job(self.config, meta_model, SFT(), shape, saved=weights, carried=carried, only_scores=self.only_scores)
 
     @property
     def meta_model(self) -> MetaModel:

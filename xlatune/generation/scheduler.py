@@ -1,8 +1,9 @@
 """Which answer is in which row of the cache, and so what the devices do next.
 
 The rows of one batch shard are a lane. A prompt is read into a free row, and copied from there to a row for each of
-its samples as those come free; the last sample takes the prompt's own. A prompt's last token is left to decoding,
-so that reading needs no logits. Every process keeps the whole schedule, and so all run the same programs in turn.
+its samples as those come free; the last sample takes the prompt's own. A prefix that new prompts share is read once,
+and copied too. A prompt's last token is left to decoding, so that reading needs no logits. Every process keeps the
+whole schedule, and so all run the same programs in turn.
 """
 
 from collections import deque
@@ -16,6 +17,7 @@ from xlatune.data.images.budget import Budget
 from xlatune.data.types import Example, Prompt
 from xlatune.distributed.process_group import ProcessGroup
 from xlatune.generation.generator import Events, Request, going_on
+from xlatune.generation.prefixes import common_prefixes
 from xlatune.generation.programs import COPIES, NO_TOKEN, Decoder, Tensors, blank_batches
 from xlatune.generation.sampling import Sampling
 from xlatune.model.attention.kv_cache import BLOCK, CacheShape
@@ -31,6 +33,7 @@ class _Row:
     request: Request | None = None
     filled: int = 0
     shift: int = 0  # of its rotary positions, which count an image by its side
+    pause: int | None = None  # it reads no further for now
 
     @property
     def tokens(self) -> list[int]:
@@ -38,7 +41,8 @@ class _Row:
 
     @property
     def unread(self) -> int:
-        return len(self.prompt) + len(self.request.answer if self.request else ()) - 1 - self.filled
+        end = len(self.prompt) + len(self.request.answer if self.request else ()) - 1
+        return (end if self.pause is None else self.pause) - self.filled
 
 
 Lane = list[_Row | None]
@@ -62,8 +66,8 @@ class Scheduler:
         self._queue += sorted(groups, key=lambda group: -len(group[0].prompt))  # those read together are then alike
         while self._queue or any(map(any, self._lanes)):
             self._admit()
-            while any(row and row.unread for lane in self._lanes for row in lane):
-                self._read()
+            self._share_prefixes()
+            self._read_all()
             self._copy([self._fork(lane) for lane in self._lanes])
             if self.compacts and not self._queue:
                 self._copy([_compact(lane) for lane in self._lanes])
@@ -75,6 +79,31 @@ class Scheduler:
             number, group = spare.index(max(spare)), self._queue.popleft()
             self._lanes[number][self._lanes[number].index(None)] = _Row(group[0].prompt, list(group))
             spare[number] -= len(group)
+
+    def _share_prefixes(self) -> None:
+        """With static shapes only whole chunks are shared, and only where that saves a call."""
+        chunk, readers = self.shape.chunk, self.shape.readers
+        unit, least = (1, chunk) if self.compacts else (chunk, chunk * readers)
+        moves: list[list[tuple[int, int]]] = []
+        lengths: list[tuple[_Row, int]] = []
+        for lane in self._lanes:
+            new = {at: row for at, row in enumerate(lane) if row and row.waiting and not row.filled}
+            prompts = {at: row.prompt[:-1] for at, row in new.items() if not row.prompt.images}
+            moves.append([])
+            for length, (first, *others) in common_prefixes(prompts, unit, least):
+                moves[-1] += [(first, other) for other in others]
+                for at in (first, *others):
+                    new[at].pause = length * (at == first)
+                    lengths.append((new[at], length))
+        if lengths:
+            self._read_all()
+            self._copy(moves)
+        for row, length in lengths:
+            row.filled, row.pause = length, None
+
+    def _read_all(self) -> None:
+        while any(row and row.unread for lane in self._lanes for row in lane):
+            self._read()
 
     def _fork(self, lane: Lane) -> list[tuple[int, int]]:
         """Returns the rows to copy, and where to."""

@@ -65,10 +65,11 @@ def cache_shape(caching: Caching, extent: Extent, mesh: Mesh, dtype: torch.dtype
     chunk = whole if extent.patches else min(_LONGEST_CHUNK, whole)
     tokens = min(extent.longest + extent.new, (caching.positions or math.inf) + 1)
     capacity = _round_up(tokens, _LONGEST_CHUNK if tokens > _LONGEST_CHUNK else BLOCK)
-    readers = 1 if extent.patches else _READERS if room.shrinks else math.ceil(_READERS / mesh.batch_shards)
-    shape = CacheShape(caching.slots, 1, capacity, chunk, readers)
-    if rows_that_fit(caching, shape, dtype, room) < 4 * readers:  # rows are then the better use of memory
-        shape = shape._replace(readers=1)
+    readers = _READERS * _LONGEST_CHUNK // chunk if room.shrinks else math.ceil(_READERS / mesh.batch_shards)
+    shape = CacheShape(caching.slots, 1, capacity, chunk, 1 if extent.patches else readers)
+    # Rows are the better use of scarce memory.
+    while shape.readers > 1 and rows_that_fit(caching, shape, dtype, room) < 4 * shape.readers:
+        shape = shape._replace(readers=shape.readers // 2 if shape.readers > _READERS else 1)
     wanted = math.ceil(extent.answers / extent.samples / mesh.batch_shards) * extent.samples  # a prompt has one lane
     # A mixture spreads its tokens over the context axis too, and a row has only one.
     rows = _round_up(max(1, min(wanted, rows_that_fit(caching, shape, dtype, room))), mesh.context)

@@ -70,7 +70,7 @@ class ModelReward:
         (meta_model, weights, carried), kernels = self._saved, ("attention_kernel", "experts_kernel", "torch_compile")
         config = replace(self._own_config, **{name: getattr(self._config, name) for name in kernels})
         shape = self._shape(1, backend)._replace(longest_example=2**30)
-        job = Job(config, meta_model, SFT(), shape, saved=weights, carried=carried)
+        job = Job(config, meta_model, SFT(), shape, saved=weights, carried=carried, only_scores=True)
         self._engine = Engine.for_inference(backend.twin(), job)
         self._engine.load()
 
