@@ -68,6 +68,17 @@ def test_a_trl_script_with_loaded_models_gives_the_commands_curve(distill, tiny_
     assert any(one.any() for name, one in trainer.model.named_parameters() if "lora_B" in name)
 
 
+def test_eval_finds_the_adapter_that_a_second_train_began_from(tiny_model, teacher, own, tmp_path):
+    given = {name: own[name] for name in ("eval_dataset_name", "backend", "use_peft", "learning_rate")}
+    args = xlatune.DistillationConfig(str(tmp_path), lmbda=0, max_steps=1, max_length=128, dtype="float32", **given)
+    trainer = xlatune.DistillationTrainer(tiny_model, teacher, args, Dataset.from_list(distinct(0, 8)))
+    trainer.train()
+    first = evaluated(tmp_path)["tuned"]["loss"]
+    trainer.train()
+    trainer.save_model()
+    assert evaluated(tmp_path)["base"]["loss"] == pytest.approx(first)
+
+
 def test_a_sweep_of_losses_with_different_scales_is_ranked_by_kl(distill, own):
     result = train(distill(distinct(0, 24), sweep={"beta": [0.02, 0]}, **own))
     figures = [

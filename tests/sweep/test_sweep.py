@@ -18,7 +18,7 @@ from tests.support.children import WARM, config_of, train
 from xlatune import RunError, UserError
 from xlatune.backends.eager import EagerBackend
 from xlatune.config.criterion import Criterion
-from xlatune.sweep.ranking import Leader
+from xlatune.sweep.ranking import Leader, criterion_for
 
 RATES = [1e-4, 3e-2, 3e-3, 1e-3]
 OWN = {"use_peft": True, "lora_dropout": 0.1, "backend": "cpu"}
@@ -206,3 +206,28 @@ def test_folds_are_ranked_out_of_fold(classify):  # noqa: F811
 def test_a_grid_that_cannot_run_is_refused_before_its_first_trial(changes, message, swept):
     with pytest.raises(UserError, match=message):
         config_of(swept(**changes)).with_model()
+
+
+def test_trials_of_other_seeds_are_judged_on_the_same_examples(settings):
+    def held_out(folder):
+        return runs.facts(folder)["fingerprints"]["eval_data"]
+
+    own = OWN | {"eval_fraction": 0.2, "max_steps": 1}
+    output = train(settings(sweep={"seed": [1, 2]}, **own)).output_dir
+    usual, other = (held_out(train(settings(seed=seed, **own)).output_dir) for seed in (42, 2))
+    assert held_out(f"{output}/trial-1") == held_out(f"{output}/trial-2") == usual != other
+
+
+@pytest.mark.parametrize(
+    ("grid", "message", "remedy"),
+    [
+        ({"max_examples": [20, 40]}, "eval_dataset_name", {"eval_dataset_name": "a", "metric_for_best_model": "loss"}),
+        ({"assistant_only_loss": [True, False]}, "Name a metric", {"metric_for_best_model": "exact_match"}),
+    ],
+)
+def test_trials_whose_figures_cannot_be_compared_are_refused(settings, grid, message, remedy):
+    with pytest.raises(UserError, match=message):
+        train(given := settings(sweep=grid, eval_fraction=0.2, **OWN))
+    assert not Path(given["output_dir"]).exists()
+    config = config_of(given | {"eval_fraction": None if "eval_dataset_name" in remedy else 0.2} | remedy)
+    assert criterion_for(config, {*grid}).name == remedy["metric_for_best_model"]

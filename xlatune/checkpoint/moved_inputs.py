@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -33,6 +34,14 @@ def run_of_model(source: str) -> str:
         )
     say(f"The model in {folder} is that of its run {found}.")
     return f"{source.rstrip('/')}/{found}"
+
+
+def earlier_rounds(source: UPath) -> list[str]:
+    """For a trainer's later train(), the folders that may hold the result which it began from."""
+    run = run_folder(source)
+    if not (match := re.fullmatch(r"train-(\d+)", run.name)):
+        return []
+    return [str(folder) for folder in (run.parent / f"train-{int(match[1]) - 1}", run.parent) if folder.exists()]
 
 
 def _read(path: UPath) -> dict[str, Any]:

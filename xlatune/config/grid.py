@@ -46,7 +46,7 @@ _OF_JUDGING: tuple[str, ...] = (
     "eval_fraction",
     "dataset_test_split",
 )
-_OF_JUDGING += ("folds", "fold", "matmul_precision")
+_OF_JUDGING += ("folds", "fold", "split_seed", "matmul_precision")
 
 
 class Trial(NamedTuple):
@@ -59,11 +59,13 @@ def trials_of(config: "RunConfig") -> list[Trial]:
     grid = _checked(config)
     names = sorted(grid, key=lambda name: [RENAMED.get(name, name) in own for own in (NOT_COMPILED, NOT_LOADED)])
     trials: dict[str, Trial] = {}
+    draws_examples = config.eval_fraction or config.eval_num_answers or getattr(config, "folds", None)
+    one_split: dict[str, Any] = {"split_seed": config.held_out_seed} if "seed" in grid and draws_examples else {}
     for values in itertools.product(*(grid[name] for name in names)):
         given = dict(zip(names, values, strict=True))
         try:
             with silence():
-                changes = config.translate(given)
+                changes = config.translate(given) | one_split
                 own = replace(config, sweep=None, sweep_prune=False, **changes).with_model()
         except UserError as error:
             raise UserError(f"The sweep's trial with {shown(given)} cannot run: {error}") from None

@@ -116,6 +116,13 @@ class DataSettings:
     eval_fraction: float | None = setting(
         FIXED, None, "Hold this share of the training data out for evaluation; above 1, this many examples.", least=1e-9
     )
+    split_seed: int | None = setting(
+        FIXED,
+        None,
+        "The seed of what is held out, of the folds, and of the questions asked. Unset: seed.",
+        least=0,
+        below=2**53,
+    )
     dataset_messages_field: str | None = token_setting(FIXED, None, "The column that holds a conversation.")
     dataset_prompt_field: list[str] | None = token_setting(FIXED, None, "The question's column; several are joined.")
     dataset_completion_field: str | None = token_setting(FIXED, None, "The column of the answer.")

@@ -236,6 +236,10 @@ class RunConfig(  # a dataclass lists the fields of its last base first
         return self.group_size * self.max_length
 
     @property
+    def held_out_seed(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
+
+    @property
     def eval_batch_size(self) -> int:
         return self.per_device_eval_batch_size or self.per_device_train_batch_size
 

@@ -282,7 +282,7 @@ def _training(
     latest = [next(stream) for stream in streams]
     as_read = [fitted(latest, encoder, config)]
     train, held_out = as_read[0].with_loss(), None
-    split = request.holdout(train, config.eval_fraction, config.seed) if config.eval_fraction else None
+    split = request.holdout(train, config.eval_fraction, config.held_out_seed) if config.eval_fraction else None
     if split:
         train, held_out = train.where(~split.is_held_out), train.where(split.is_held_out)
     if config.dataset_weights:

@@ -136,7 +136,9 @@ class _Builder:
 
         latest = [next(stream) for stream in streams]
         as_read = [first := self._fitted(latest)]
-        split = self.request.holdout(first, config.eval_fraction, config.seed) if config.eval_fraction else None
+        split = (
+            self.request.holdout(first, config.eval_fraction, config.held_out_seed) if config.eval_fraction else None
+        )
         train = mixed(first.where(~split.is_held_out) if split else first)
         while (needed is None or len(train) < needed) and any(further := [next(one, None) for one in streams]):
             latest = [new or old for new, old in zip(further, latest, strict=True)]

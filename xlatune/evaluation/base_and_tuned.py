@@ -141,6 +141,7 @@ class Pair:
             return None, {}
         name = facts.get("given_adapter_name")  # one that was passed loaded has none
         found = moved_inputs.places(name, facts, self.source) or [name] * (not os.path.isabs(name)) if name else []
+        found += moved_inputs.earlier_rounds(self.source)
         for place in [self._adapter] if self._adapter else found:
             with suppress(*[UserError] * (not self._adapter)):
                 given = InitialAdapter.load(os.path.expanduser(place)).for_model(meta_model.build_plain(), self.files)

@@ -31,7 +31,7 @@ def sampled_prompts(pair: Pair, numbers: np.ndarray, options: EvalOptions) -> np
     """After GRPO every figure is one of answers, so num_answers chooses among the examples."""
     if not isinstance(pair.config, RolloutConfig):
         return numbers
-    return np.sort(numbers[shuffled(len(numbers), pair.config.seed, "questions")[: options.num_answers]])
+    return np.sort(numbers[shuffled(len(numbers), pair.config.held_out_seed, "questions")[: options.num_answers]])
 
 
 def measured(
@@ -83,7 +83,7 @@ def _grader(
 ) -> Grader:
     reader, seed = Reader(pair.tokenizer, pair.stop_tokens), pair.config.seed
     questions = list(filter(is_asked, questions_in(data, chosen, reader, pair.stop_tokens)))
-    questions = drawn(questions, pair.generator().positions, options.num_answers, seed)
+    questions = drawn(questions, pair.generator().positions, options.num_answers, pair.config.held_out_seed)
     most = {"max_new_tokens": pair.config.max_completion_length} if any(one.record for one in questions) else {}  # type: ignore[attr-defined]
     grading = Grading(options.metric_funcs, options.answer_pattern, most | options.sampling, seed)
     return Grader(data, questions, reader, pair.tokenizer, grading)

@@ -14,7 +14,7 @@ _SHARES = (*OF_ANSWERS, "accuracy", "macro_f1", "mean_token_accuracy", "rewards/
 
 
 def form_of(name: str) -> str:
-    return ".1%" if name in _SHARES else ".4f"
+    return "z.1%" if name in _SHARES else "z.4f"
 
 
 def baseline_table(result: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:

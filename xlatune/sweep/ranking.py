@@ -5,40 +5,47 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from xlatune.config import DistillationConfig, DPOConfig, RunConfig
+from xlatune.config import DistillationConfig, DPOConfig, RolloutConfig, RunConfig, ScoringConfig
 from xlatune.config.criterion import Criterion
-from xlatune.utils.console import say, warn
+from xlatune.errors import UserError
+from xlatune.utils.console import say
 
 History = Sequence[Mapping[str, Any]]
 _OF_PREFERENCE_LOSS = {"beta", "loss_type", "loss_weights", "label_smoothing", "simpo_gamma"}
 _OF_PREFERENCE_LOSS |= {"desirable_weight", "undesirable_weight"}
-# They change what a loss or a reward is taken over, or its scale.
-_OF_THE_SCALE = {"model_name_or_path", "assistant_only_loss", "completion_only_loss", "class_weights", "reward_funcs"}
-_OF_THE_SCALE |= {"reward_weights", "center_rewards_coefficient", "chat_template_path", "chat_template", "max_length"}
-_OF_DIVERGENCE, _OF_TEACHING = {"beta", "temperature", "label_loss_weight"}, {"lmbda", "teacher_model_name_or_path"}
-_OF_THE_SPLIT = {"seed", "dataset_name", "max_examples", "dataset_filter", "dataset_fractions"}
+_OF_DIVERGENCE = {"beta", "temperature", "label_loss_weight"}
+# They change what the usual figure is taken over, or its scale.
+_OF_TOKENS = {"model_name_or_path", "assistant_only_loss", "completion_only_loss", "chat_template_path"}
+_OF_TOKENS |= {"chat_template", "max_length"}
+_OF_THE_SCALE: list[tuple[type[RunConfig], set[str]]] = [
+    (RolloutConfig, {"reward_funcs", "reward_weights"}),
+    (ScoringConfig, {"class_weights", "center_rewards_coefficient"}),
+    (DistillationConfig, _OF_TOKENS - {"model_name_or_path"} | {"lmbda", "teacher_model_name_or_path"}),
+    (RunConfig, _OF_TOKENS),
+]
+_OF_EVERY_SET, _OF_THE_SPLIT = {"max_examples", "dataset_filter"}, {"dataset_name", "dataset_fractions"}
 _LEAST_SHARE, _CLEAR_GAP, _IN_A_ROW = 1 / 3, 1 / 4, 2
 
 
 def criterion_for(config: RunConfig, swept: set[str]) -> Criterion:
-    """The run's own, unless that is a loss whose scale differs between the trials."""
-    criterion = config.criterion
-    if config.eval_fraction and (names := swept & _OF_THE_SPLIT):
-        warn(
-            f"{min(names)} also decides what is held out, so the trials are judged on different examples. "
-            "To judge them on the same, give eval_dataset_name."
+    """The run's own, unless its scale differs between the trials. With no figure that they share, it refuses."""
+    if not config.eval_dataset_name and (names := swept & (_OF_THE_SPLIT | _OF_EVERY_SET)):
+        raise UserError(
+            f"{min(names)} also decides what the trials are judged on, so none could be called the winner. "
+            "Give them all one eval_dataset_name."
         )
+    criterion = config.criterion
     if criterion.is_usual and isinstance(config, DPOConfig) and swept & _OF_PREFERENCE_LOSS:
         say("The trials' losses have different scales, so they are ranked by rewards/accuracies.")
-        return Criterion("rewards/accuracies", -1)
-    is_taught = isinstance(config, DistillationConfig)
-    if criterion.is_usual and is_taught and swept & _OF_DIVERGENCE:
+        criterion = Criterion("rewards/accuracies", -1)
+    if criterion.is_usual and isinstance(config, DistillationConfig) and swept & _OF_DIVERGENCE:
         say("The trials' losses have different scales, so they are ranked by kl.")
         criterion = Criterion("kl", 1)
-    if config.criterion.is_usual and (names := swept & (_OF_THE_SCALE | (_OF_TEACHING if is_taught else set()))):
-        warn(
-            f"{min(names)} can change what the {criterion.name} measures, and so the ranking. "
-            "Name a metric_for_best_model that it leaves alone."
+    of_the_scale = _OF_EVERY_SET | next(own for kind, own in _OF_THE_SCALE if isinstance(config, kind))
+    if not config.metric_for_best_model and (names := swept & of_the_scale):
+        raise UserError(
+            f"{min(names)} can change what the {criterion.name} measures, and so which trial wins. Name a "
+            f"metric_for_best_model that it leaves alone. That may be {criterion.name}, if you know that it does."
         )
     return criterion
 

@@ -35,7 +35,7 @@ class GradedAnswers(Hook):
             )
         reader, seed = Reader(tokenizer, stops := setup.stop_tokens), setup.config.seed
         questions = questions_in(data, np.arange(len(data.examples)), reader, stops)
-        questions = drawn(questions, caching.positions, config.eval_num_answers, seed)
+        questions = drawn(questions, caching.positions, config.eval_num_answers, setup.config.held_out_seed)
         most = config.eval_max_new_tokens or (questions[0].record and getattr(config, "max_completion_length", None))
         sampling = {"max_new_tokens": most} if most else {}
         grading = Grading(config.metric_funcs or (), config.answer_pattern, sampling, seed)
