@@ -59,7 +59,7 @@ def trials_of(config: "RunConfig") -> list[Trial]:
     grid = _checked(config)
     names = sorted(grid, key=lambda name: [RENAMED.get(name, name) in own for own in (NOT_COMPILED, NOT_LOADED)])
     trials: dict[str, Trial] = {}
-    draws_examples = config.eval_fraction or config.eval_num_answers or getattr(config, "folds", None)
+    draws_examples = any(getattr(config, name, None) for name in ("eval_fraction", "eval_num_answers", "folds"))
     one_split: dict[str, Any] = {"split_seed": config.held_out_seed} if "seed" in grid and draws_examples else {}
     for values in itertools.product(*(grid[name] for name in names)):
         given = dict(zip(names, values, strict=True))
