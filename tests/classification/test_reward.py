@@ -52,7 +52,7 @@ def test_twenty_steps_follow_trls(tiny_model, tmp_path):
     with without_xla() as pool:
         theirs, ours = (pool.submit(histories, name, tiny_model, str(tmp_path)).result() for name in ("trl", "xlatune"))
     for own, wanted in zip(ours, theirs, strict=True):
-        assert len(own) == 20 and own[-1]["loss"] < 0.9 * own[0]["loss"]
+        assert len(own) == 20 and own[18]["loss"] < 0.9 * own[0]["loss"]  # on the same pairs
         for name in ("loss", "accuracy", "margin", "mean_reward"):
             assert [line[name] for line in own] == pytest.approx([line[name] for line in wanted], abs=1e-4), name
 

@@ -41,3 +41,9 @@ def test_help_imports_no_torch():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "yaml" in imported
     assert not imported & {"torch", "jax", "transformers"}
+
+
+def test_compare_imports_no_transformers_before_its_backend_starts():
+    """That would import torch_xla, before the environment is set for it."""
+    program = "import sys, xlatune.comparison.comparing; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

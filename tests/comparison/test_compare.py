@@ -112,6 +112,8 @@ def test_grpo_is_compared_with_the_sft_that_it_followed_on_its_rewards(drawn):
         [wanted[k]["reward"] for k in ("tuned", "base")]
     )
     assert compared(start, output)["models"][1]["loss"] == pytest.approx(runs.column(start, "eval_loss")[-1], rel=0.2)
+    page = Path("comparison/comparison.html").read_text()
+    assert "eval_loss of sft" in page and page.count("eval_loss") == page.count("eval_loss of ")
 
 
 def test_classifiers_are_compared_on_their_predictions(finished, classify, two, capsys):  # noqa: F811

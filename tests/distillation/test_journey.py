@@ -79,6 +79,12 @@ def test_eval_finds_the_adapter_that_a_second_train_began_from(tiny_model, teach
     assert evaluated(tmp_path)["base"]["loss"] == pytest.approx(first)
 
 
+@pytest.mark.parametrize("metric", [None, "kl"])
+def test_no_divergence_ranks_trials_that_take_it_on_other_answers(distill, own, metric):
+    with pytest.raises(xlatune.UserError, match=r"lmbda changes what .* exact_match"):
+        train(distill(sweep={"lmbda": [0, 0.5]}, metric_for_best_model=metric, **own))
+
+
 def test_a_sweep_of_losses_with_different_scales_is_ranked_by_kl(distill, own):
     result = train(distill(distinct(0, 24), sweep={"beta": [0.02, 0]}, **own))
     figures = [

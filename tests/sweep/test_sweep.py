@@ -91,7 +91,11 @@ def test_the_trials_share_what_they_can(case, settings, grpo, classify, cpu, tin
         "beta": (settings(**dpo), {"beta": [0.1, 0.5]}, 1),
         "reference": (settings(ref_model_name_or_path=tiny_model, **dpo), {"beta": [0.1, 0.5], "seed": [1, 2]}, 8),
         "grpo": (grpo(), {"beta": [0, 0.1, 0.5]}, 2),
-        "classify": (classify(), {"class_weights": [None, {"cat": 3}]}, 1),
+        "classify": (
+            classify(eval_fraction=0.25, metric_for_best_model="accuracy"),
+            {"class_weights": [None, {"cat": 3}]},
+            1,
+        ),
         "processes": (settings(2, **OWN), {"seed": [1, 2], "lora_r": [2, 4]}, None),
     }[case]
     if loads:

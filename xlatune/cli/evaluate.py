@@ -39,6 +39,10 @@ def run(argv: Sequence[str]) -> int:
     config, options, record = request_for(source, changes, given)
     found = run_task(config, partial(_evaluate, options=options))
     lines = [*text.table(found["result"]), *text.endings(found["answers"])]
+    if found["result"]["tuned"].get("exact_match") == 0 and not (
+        options.answer_pattern or "reward_funcs" in vars(config)
+    ):
+        lines += ["", "exact_match compares whole answers. To compare only the final answer, give --answer_pattern."]
     if record and "base" in found:
         lines += ["", "For a standard benchmark:", text.harness_command(source, record, found["base"])]
     show(found["result"], lines, as_json, json_file)

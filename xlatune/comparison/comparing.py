@@ -18,7 +18,6 @@ from upath import UPath
 
 from xlatune.checkpoint import migrations
 from xlatune.checkpoint.folds import runs_in
-from xlatune.checkpoint.ownership import Manifest, write_own
 from xlatune.checkpoint.sweeps import read_sweep
 from xlatune.comparison.contenders import Contender, contenders_of
 from xlatune.config import groups
@@ -39,9 +38,10 @@ _OF_AN_ATTEMPT += ["max_minutes", "overwrite_output_dir", "resume_from_checkpoin
 
 def compare(sources: Sequence[str], changes: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what comparison.json holds."""
-    contenders, output = contenders_of(sources, changes, given), _folder(sources, given["output_dir"])
+    contenders = contenders_of(sources, changes, given)
     lead = next(one for one in contenders if one.decides)
     surveys = run_task(lead.config, partial(_on_backend, "survey", contenders=contenders))
+    output = _folder(sources, given["output_dir"])
     records, seen = _shared_records(contenders, surveys)
     from xlatune.comparison.differences import aligned, figures_of, question_of
 
@@ -71,6 +71,8 @@ def _on_backend(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _folder(sources: Sequence[str], named: str | None) -> UPath:
+    from xlatune.checkpoint.ownership import Manifest
+
     is_a_sweep = len(sources) == 1 and read_sweep(storage.locate(sources[0]))
     folder = storage.locate(named or (sources[0] if is_a_sweep else "comparison"))
     with storage.reading_from(folder):
@@ -128,12 +130,18 @@ def _notes(
 
 
 def _write(output: UPath, result: dict[str, Any], contenders: Sequence[Contender], models: Sequence[Measured]) -> None:
+    from xlatune.checkpoint.ownership import write_own
     from xlatune.metrics.report.side_by_side import comparison_page
 
     histories = {}
     for name, record in ((one.name, one.record) for one in contenders if one.record):
         with suppress(OSError, ValueError):  # a checkpoint has its log in its record
             histories[name] = read_history(storage.locate(runs_in(name)[0])) or record.get("log_history", [])
+    objectives = {one.name: one.record.get("objective", "sft") for one in contenders if one.record}
+    if len({*objectives.values()}) > 1:  # each has a loss of its own, and those share no chart
+        for name, lines in histories.items():
+            renamed = {"eval_loss": f"eval_loss of {objectives[name]}"}
+            histories[name] = [{renamed.get(k, k): v for k, v in line.items() if k != "loss"} for line in lines]
     page = comparison_page(result, histories, [one.lines for one in models])
     write_own(output, {COMPARISON: json.dumps(result, indent=2).encode(), COMPARISON_PAGE: page.encode()})
     say(f"Wrote {COMPARISON} and {COMPARISON_PAGE} to {output}.")

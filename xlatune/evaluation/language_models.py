@@ -85,6 +85,8 @@ def _grader(
     questions = list(filter(is_asked, questions_in(data, chosen, reader, pair.stop_tokens)))
     questions = drawn(questions, pair.generator().positions, options.num_answers, pair.config.held_out_seed)
     most = {"max_new_tokens": pair.config.max_completion_length} if any(one.record for one in questions) else {}  # type: ignore[attr-defined]
+    if most and "max_new_tokens" not in options.sampling:
+        say(f"An answer may have {most['max_new_tokens']:,} tokens, as in the run. For more, give --max_new_tokens.")
     grading = Grading(options.metric_funcs, options.answer_pattern, most | options.sampling, seed)
     return Grader(data, questions, reader, pair.tokenizer, grading)
 

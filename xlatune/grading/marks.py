@@ -21,6 +21,10 @@ class Marker:
             [one.reply.text for one in asked],
             [one for one in asked if "exact_match" not in self.names(one)],
         )
+        if missed and not any(texts):
+            raise UserError(
+                "answer_pattern needs references, and the data has none. Set it to '', or give a column of answers."
+            )
         if missed and len(missed) == len(texts):
             raise UserError(f"answer_pattern {pattern} matches no reference. The first ends in {texts[0][-80:]!r}.")
         if missed:

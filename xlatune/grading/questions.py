@@ -62,7 +62,10 @@ def questions_in(
             if (reply := reader.read(prompt, reference)).calls or not later:
                 found.append(Question(prompt, reference, reply, example, names[example], later))
     if not found:
-        raise UserError("Generated answers need questions with answers, and the evaluation data is plain text.")
+        raise UserError(
+            "Generated answers need questions with answers, and the evaluation data is plain text. "
+            "To answer prompts alone, use `xlatune generate`."
+        )
     return found
 
 

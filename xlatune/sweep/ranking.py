@@ -20,9 +20,10 @@ _OF_TOKENS |= {"chat_template", "max_length"}
 _OF_THE_SCALE: list[tuple[type[RunConfig], set[str]]] = [
     (RolloutConfig, {"reward_funcs", "reward_weights"}),
     (ScoringConfig, {"class_weights", "center_rewards_coefficient"}),
-    (DistillationConfig, _OF_TOKENS - {"model_name_or_path"} | {"lmbda", "teacher_model_name_or_path"}),
+    (DistillationConfig, _OF_TOKENS - {"model_name_or_path"}),
     (RunConfig, _OF_TOKENS),
 ]
+_OF_TEACHING, _BY_A_TEACHER = {"lmbda", "teacher_model_name_or_path"}, ("loss", "kl", "divergence")
 _OF_EVERY_SET, _OF_THE_SPLIT = {"max_examples", "dataset_filter"}, {"dataset_name", "dataset_fractions"}
 _LEAST_SHARE, _CLEAR_GAP, _IN_A_ROW = 1 / 3, 1 / 4, 2
 
@@ -35,6 +36,11 @@ def criterion_for(config: RunConfig, swept: set[str]) -> Criterion:
             "Give them all one eval_dataset_name."
         )
     criterion = config.criterion
+    if criterion.name in _BY_A_TEACHER and (names := swept & _OF_TEACHING):
+        raise UserError(
+            f"{min(names)} changes what the {criterion.name} measures, so it cannot rank these trials. Judge their "
+            "answers: set metric_for_best_model to exact_match, with an answer_pattern, or to one of metric_funcs."
+        )
     if criterion.is_usual and isinstance(config, DPOConfig) and swept & _OF_PREFERENCE_LOSS:
         say("The trials' losses have different scales, so they are ranked by rewards/accuracies.")
         criterion = Criterion("rewards/accuracies", -1)
@@ -45,7 +51,8 @@ def criterion_for(config: RunConfig, swept: set[str]) -> Criterion:
     if not config.metric_for_best_model and (names := swept & of_the_scale):
         raise UserError(
             f"{min(names)} can change what the {criterion.name} measures, and so which trial wins. Name a "
-            f"metric_for_best_model that it leaves alone. That may be {criterion.name}, if you know that it does."
+            f"metric_for_best_model that it leaves alone, such as {'accuracy' if config.has_head else 'exact_match'}. "
+            f"To go by the {criterion.name} all the same, name that."
         )
     return criterion
 
