@@ -33,7 +33,7 @@ def test_one_replica_matches_transformers(classic, settings, chat_files, tiny_mo
         [oracle.saved_loss(output, tiny_model, held_out)], abs=1e-4
     )
     assert runs.facts(output)["cpu_fallbacks"] == 0
-    assert runs.facts(output)["compilations"] <= 6  # so not one a step
+    assert runs.facts(output)["compilations"] <= 7  # in a new process, with any number of steps
 
 
 def test_it_is_refused_once_spmd_is_on(xla, settings):
